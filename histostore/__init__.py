@@ -1,0 +1,32 @@
+"""Job metrics for Python background workers that need nothing but Redis."""
+
+from typing import TYPE_CHECKING
+
+from histostore.errors import StoreError
+from histostore.recording.api import configure, flush, record, report_exit
+from histostore.recording.deploys import mark_deploy
+from histostore.recording.track import track
+
+if TYPE_CHECKING:
+    from histostore.analysis.metrics import Metrics
+
+__all__ = [
+    "Metrics",
+    "StoreError",
+    "configure",
+    "flush",
+    "mark_deploy",
+    "record",
+    "report_exit",
+    "track",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Queries need numpy, which would inflate the memory of every worker.
+        if name == "Metrics":
+            from histostore.analysis.metrics import Metrics
+
+            return Metrics
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,48 @@
+"""Checks on the names and instants that users pass in."""
+
+import math
+from datetime import datetime
+from numbers import Real
+
+MAX_NAME_LENGTH = 512
+
+
+def check_name(value: object, what: str) -> str:
+    """Return the name as a plain string, or raise an error that says what is wrong with it."""
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {type(value).__name__}")
+    if len(value) > MAX_NAME_LENGTH:
+        raise ValueError(f"{what} has {len(value):,} characters; the limit is {MAX_NAME_LENGTH}")
+    if not value.strip():
+        raise ValueError(f"{what} must not be empty")
+    try:
+        # The round trip also turns a str subclass, such as an enum member, into its text.
+        return value.encode().decode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} is not valid Unicode: {value!a}") from None
+
+
+def epoch_seconds(instant: object, what: str) -> float:
+    """Read an instant given as epoch seconds or as an aware datetime."""
+    if isinstance(instant, datetime):
+        if instant.utcoffset() is None:
+            raise ValueError(f"{what} has no time zone; pass an aware datetime or epoch seconds")
+        seconds = instant.timestamp()
+    elif isinstance(instant, Real) and not isinstance(instant, bool):
+        seconds = float(instant)
+    else:
+        raise TypeError(
+            f"{what} must be epoch seconds or an aware datetime, not {type(instant).__name__}"
+        )
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"{what} must be an instant since 1970, not {instant!r}")
+    return seconds
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot steer a terminal or forge a log line."""
+    joiner = "\N{ZERO WIDTH JOINER}"  # part of many emoji
+    return "".join(
+        character if character.isprintable() or character == joiner else ascii(character)[1:-1]
+        for character in text
+    )

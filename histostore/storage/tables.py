@@ -1,0 +1,131 @@
+"""What is stored: tables of fixed-width rows, their tiers, and streams of notes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from histostore.buckets import BUCKET_COUNT
+from histostore.settings import Settings
+
+FORMAT_VERSION = 1
+STEPS_PER_BLOCK = 60
+TOTALS_IDLE_SECONDS = 30 * 86_400
+
+
+@dataclass(frozen=True)
+class Field:
+    """One BITFIELD counter. A sum that outgrows it spills into a side key; a maximum stops."""
+
+    name: str
+    bits: int
+    signed: bool = False
+    merge: Literal["sum", "max"] = "sum"
+
+    @property
+    def encoding(self) -> str:
+        return f"{'i' if self.signed else 'u'}{self.bits}"
+
+
+@dataclass(frozen=True)
+class Tier:
+    """A step length, and the setting that says how long its rows live."""
+
+    code: str
+    step_seconds: int
+    is_trend: bool
+
+    @property
+    def block_seconds(self) -> int:
+        return self.step_seconds * STEPS_PER_BLOCK
+
+    def retention_seconds(self, settings: Settings) -> int:
+        return round(settings.trend_retention if self.is_trend else settings.retention)
+
+
+MINUTES = Tier("m", 60, is_trend=False)
+TEN_MINUTES = Tier("t", 600, is_trend=True)
+TREND_MINUTES = Tier("l", 60, is_trend=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Rows of one shape: one for each series (a tuple of names) and step of each tier."""
+
+    code: str
+    fields: tuple[Field, ...]
+    tiers: tuple[Tier, ...]
+    totals: bool
+
+    def __post_init__(self) -> None:
+        if any(field.bits % 8 or not 0 < field.bits < 64 for field in self.fields):
+            raise ValueError("a field takes one to seven whole bytes")
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {field.name: position for position, field in enumerate(self.fields)}
+
+    @cached_property
+    def byte_offsets(self) -> tuple[int, ...]:
+        """Where each field starts, and last of all where the row ends."""
+        return tuple(accumulate((field.bits // 8 for field in self.fields), initial=0))
+
+    @property
+    def row_bytes(self) -> int:
+        return self.byte_offsets[-1]
+
+    @cached_property
+    def maxima(self) -> frozenset[int]:
+        return frozenset(n for n, field in enumerate(self.fields) if field.merge == "max")
+
+    def merge(self, row: dict[int, int], more: dict[int, int]) -> None:
+        """Add one sparse row, keyed by field position, into another."""
+        maxima = self.maxima
+        for position, value in more.items():
+            held = row.get(position, 0)
+            row[position] = max(held, value) if position in maxima else held + value
+
+
+JOBS = Table(
+    code="j",
+    fields=(
+        *(Field(f"bucket_{bucket}", 16) for bucket in range(BUCKET_COUNT)),
+        Field("failures", 16),
+        Field("retries", 16),
+        Field("total_us", 48),
+        Field("longest_us", 48, merge="max"),
+        Field("wait_count", 16),
+        Field("wait_us", 48),
+        Field("cpu_count", 16),
+        Field("cpu_us", 40),
+        Field("cpu_run_us", 48),
+        # One more than the peak, so that zero can mean "not measured".
+        Field("peak_bytes", 48, merge="max"),
+        Field("heap_bytes", 40, signed=True),
+        Field("heap_measured", 8, merge="max"),
+    ),
+    tiers=(MINUTES, TEN_MINUTES),
+    totals=True,
+)
+
+DROPS = Table(code="d", fields=(Field("runs", 48),), tiers=(TREND_MINUTES,), totals=True)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Timed notes, kept by the hour. ``keep_seconds`` defaults to ``trend_retention``."""
+
+    code: str
+    cap_per_hour: int
+    keep_seconds: float | None = None
+
+    def retention_seconds(self, settings: Settings) -> int:
+        return round(self.keep_seconds or settings.trend_retention)
+
+
+class Note(NamedTuple):
+    """An entry in a stream. The same text in the same hour is the same entry."""
+
+    stream: Stream
+    at: float
+    text: str

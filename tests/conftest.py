@@ -1,0 +1,57 @@
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+
+import histostore
+from histostore import settings
+from histostore.recording import lifecycle
+from tests.support.servers import RedisServer
+
+PROJECT_ROOT = Path(__file__).parent.parent
+
+# The developer's own settings must not point a test at the developer's own Redis.
+for variable in [name for name in os.environ if name.startswith(("HISTOSTORE_", "REDIS_URL"))]:
+    del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with RedisServer() as server:
+        yield server.url
+
+
+@pytest.fixture
+def namespace():
+    return f"test:{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def configure(redis_url, namespace):
+    def configure_for_test(**overrides):
+        where = {} if "client" in overrides else {"url": redis_url}
+        histostore.configure(**{**where, "namespace": namespace, **overrides})
+
+    yield configure_for_test
+    lifecycle.restart()
+    settings.set_current(None)
+
+
+@pytest.fixture
+def metrics(configure):
+    configure()
+    return histostore.Metrics()
+
+
+@pytest.fixture
+def worker_env(redis_url, namespace, tmp_path_factory):
+    return {
+        **os.environ,
+        "HISTOSTORE_URL": redis_url,
+        "HISTOSTORE_NAMESPACE": namespace,
+        "HISTOSTORE_FLUSH_INTERVAL": "0.2",
+        "HISTOSTORE_SAMPLE_INTERVAL": "0.2",
+        "PYTHONPATH": str(PROJECT_ROOT),
+        "TMPDIR": str(tmp_path_factory.mktemp("worker")),
+    }
