@@ -1,0 +1,1 @@
+"""Queries over the stored rows. Only `histostore.Metrics` is public."""

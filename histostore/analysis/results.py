@@ -1,0 +1,143 @@
+"""What queries return: frozen dataclasses whose attributes are the keys of the JSON documents."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import datetime, timezone
+from typing import Any
+
+COST_FIGURES = ("mean_cpu_seconds", "cpu_share", "peak_memory_bytes", "heap_growth_bytes")
+
+
+def instant(epoch_seconds: float) -> datetime:
+    return datetime.fromtimestamp(epoch_seconds, timezone.utc)
+
+
+def iso(moment: datetime) -> str:
+    # "Z" survives being pasted into a query string, where "+00:00" turns into a space.
+    return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    if isinstance(value, Document):
+        return value.to_dict()
+    if isinstance(value, datetime):
+        return iso(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    """A result, or a part of one."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the JSON document: dicts, lists, numbers, and instants as ISO 8601 in UTC."""
+        return {
+            each.name: _plain(getattr(self, each.name))
+            for each in fields(self)
+            if not each.name.startswith("_")
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Document):
+    """A whole answer: the window that it covers, and whatever makes it incomplete."""
+
+    start: datetime
+    end: datetime
+    step_seconds: int
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(Document):
+    """The figures of a set of runs. One that was not measured is None."""
+
+    executions: int = 0
+    successes: int = 0
+    failures: int = 0
+    retries: int = 0
+    total_seconds: float = 0.0
+    mean_seconds: float | None = None
+    max_seconds: float | None = None
+    p50_seconds: float | None = None
+    p95_seconds: float | None = None
+    p99_seconds: float | None = None
+    mean_wait_seconds: float | None = None
+    mean_cpu_seconds: float | None = None
+    cpu_share: float | None = None
+    peak_memory_bytes: int | None = None
+    heap_growth_bytes: int | None = None
+    _insights: bool = field(default=False, repr=False)
+
+    @property
+    def failure_rate(self) -> float | None:
+        """Failures and retries as a share of executions."""
+        return (self.failures + self.retries) / self.executions if self.executions else None
+
+    def to_dict(self) -> dict[str, Any]:
+        document = super().to_dict()
+        if not self._insights:
+            for figure in COST_FIGURES:
+                del document[figure]
+        return document
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSummary(Summary):
+    job_class: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueSummary(Summary):
+    queue: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Summary):
+    at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStep(Step):
+    histogram: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deploy(Document):
+    at: datetime
+    label: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobsReport(Report):
+    jobs: tuple[JobSummary, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueuesReport(Report):
+    queues: tuple[QueueSummary, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobReport(JobSummary, Report):
+    queue: str | None
+    queues: tuple[str, ...]
+    bucket_edges_seconds: tuple[float, ...]
+    histogram: tuple[int, ...]
+    series: tuple[JobStep, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesReport(Report):
+    series: tuple[Step, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeploysReport(Report):
+    deploys: tuple[Deploy, ...]

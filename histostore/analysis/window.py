@@ -1,0 +1,111 @@
+"""From a period and an end, as people give them, to the steps and the tier to read."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from histostore.analysis.results import instant
+from histostore.names import epoch_seconds
+from histostore.settings import Settings, parse_duration
+from histostore.storage.tables import MINUTES, TEN_MINUTES, Tier
+
+Period = str | float | timedelta | None
+Instant = str | float | datetime | None
+
+HOUR_SECONDS = 3600
+DAY_SECONDS = 24 * HOUR_SECONDS
+_MAX_TEXT_LENGTH = 64
+_EPOCH_TEXT = re.compile(r"\d{9,}(\.\d+)?")
+# An unescaped "+" in a query string arrives as a space.
+_OFFSET_AFTER_SPACE = re.compile(r"([T ]\d\d:\d\d[\d:.]*) (\d\d:?\d\d)$")
+
+
+@dataclass(frozen=True)
+class Window:
+    """The steps that begin from `start` to `end`, both included, in epoch seconds."""
+
+    start: int
+    end: float
+    step_seconds: int
+    tier: Tier
+
+    @property
+    def steps(self) -> range:
+        return range(self.start, int(self.end) + 1, self.step_seconds)
+
+    def header(self, warnings: Iterable[str] = ()) -> dict[str, Any]:
+        """Return the keywords that every `Report` takes."""
+        return {
+            "start": instant(self.start),
+            "end": instant(int(self.end)),
+            "step_seconds": self.step_seconds,
+            "warnings": tuple(dict.fromkeys(warnings)),
+        }
+
+
+def resolve(
+    settings: Settings, period: Period = None, end: Instant = None, default: float = HOUR_SECONDS
+) -> Window:
+    """Return the window, by the minute if minute rows still cover it, else by ten minutes."""
+    now = time.time()
+    length = _period_seconds(period, default, settings.trend_retention)
+    last = parse_instant(end, "end")
+    if last is None:
+        last = now
+    elif not length <= last <= now + DAY_SECONDS:
+        raise ValueError("end must be after 1970 and at most a day ahead; numbers are in seconds")
+    by_minute = _floor(last - length, 60) >= _floor(now - settings.retention, 60)
+    step_seconds, tier = (60, MINUTES) if by_minute else (600, TEN_MINUTES)
+    return Window(_floor(last - length, step_seconds), last, step_seconds, tier)
+
+
+def parse_instant(value: Instant, what: str) -> float | None:
+    """Read epoch seconds, an aware datetime, or ISO 8601 text (UTC if it names no zone)."""
+    if not isinstance(value, str):
+        return None if value is None else epoch_seconds(value, what)
+    text = _short_text(value, what).upper()
+    if not text:
+        return None
+    if _EPOCH_TEXT.fullmatch(text):
+        return float(text)
+    try:
+        moment = datetime.fromisoformat(
+            _OFFSET_AFTER_SPACE.sub(r"\1+\2", text).replace("Z", "+00:00")
+        )
+    except ValueError:
+        raise ValueError(
+            f"{what} must be an ISO 8601 instant such as 2026-03-01T14:30:00Z, "
+            f"or epoch seconds, not {value!r}"
+        ) from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
+
+
+def _period_seconds(period: Period, default: float, longest: float) -> float:
+    if isinstance(period, str):
+        period = _short_text(period, "period") or None
+    if period is None:
+        return min(default, longest)
+    if isinstance(period, timedelta):
+        period = period.total_seconds()
+    seconds = parse_duration(period, "period")
+    if not 0 < seconds <= longest:
+        raise ValueError(
+            f"period must be above zero and at most {longest / HOUR_SECONDS:g}h, "
+            "which is how long data is kept (trend_retention)"
+        )
+    return seconds
+
+
+def _short_text(text: str, what: str) -> str:
+    if len(text) > _MAX_TEXT_LENGTH:
+        raise ValueError(f"{what} is longer than {_MAX_TEXT_LENGTH} characters")
+    return text.strip()
+
+
+def _floor(at: float, step_seconds: int) -> int:
+    return int(at // step_seconds) * step_seconds
