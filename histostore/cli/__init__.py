@@ -1,0 +1,1 @@
+"""The ``histostore`` command. Nothing is imported here, so the demo's workers stay small."""
