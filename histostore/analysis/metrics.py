@@ -117,6 +117,6 @@ class Metrics:
 
 def _filter(value: str | None, what: str) -> str | None:
     # A form sends a field that was left blank as an empty string.
-    if value is None or value == "":
+    if value is None or (isinstance(value, str) and not value.strip()):
         return None
     return check_name(value, what)

@@ -68,7 +68,9 @@ def parse_instant(value: Instant, what: str) -> float | None:
     """Read epoch seconds, an aware datetime, or ISO 8601 text (UTC if it names no zone)."""
     if not isinstance(value, str):
         return None if value is None else epoch_seconds(value, what)
-    text = _short_text(value, what).upper()
+    if len(value) > _MAX_TEXT_LENGTH:
+        raise ValueError(f"{what} is longer than {_MAX_TEXT_LENGTH} characters")
+    text = value.strip().upper()
     if not text:
         return None
     if _EPOCH_TEXT.fullmatch(text):
@@ -86,25 +88,15 @@ def parse_instant(value: Instant, what: str) -> float | None:
 
 
 def _period_seconds(period: Period, default: float, longest: float) -> float:
-    if isinstance(period, str):
-        period = _short_text(period, "period") or None
-    if period is None:
+    if period is None or period == "":
         return min(default, longest)
-    if isinstance(period, timedelta):
-        period = period.total_seconds()
     seconds = parse_duration(period, "period")
-    if not 0 < seconds <= longest:
+    if seconds > longest:
         raise ValueError(
-            f"period must be above zero and at most {longest / HOUR_SECONDS:g}h, "
+            f"period must be at most {longest / HOUR_SECONDS:g}h, "
             "which is how long data is kept (trend_retention)"
         )
     return seconds
-
-
-def _short_text(text: str, what: str) -> str:
-    if len(text) > _MAX_TEXT_LENGTH:
-        raise ValueError(f"{what} is longer than {_MAX_TEXT_LENGTH} characters")
-    return text.strip()
 
 
 def _floor(at: float, step_seconds: int) -> int:
