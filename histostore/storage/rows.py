@@ -1,0 +1,117 @@
+"""Blocks, decoded with numpy."""
+
+from bisect import bisect_left, bisect_right
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Table, Tier
+
+HEADER_BYTES = 5
+
+
+class UnreadableBlock(Exception):
+    """The argument is the reason, as ``damage`` knows it."""
+
+
+class Block(NamedTuple):
+    """The rows of one key that fall in a window."""
+
+    series: int
+    start: int
+    steps: bytes
+    rows: memoryview
+    spill_count: int
+    blocks_back: int
+
+    @classmethod
+    def parse(
+        cls, value: bytes, table: Table, tier: Tier, series: int, number: int, window: range
+    ) -> "Block":
+        if value and value[0] > FORMAT_VERSION:
+            raise UnreadableBlock("newer")
+        row_bytes = table.row_bytes
+        if len(value) < HEADER_BYTES or len(value) != HEADER_BYTES + value[1] * (1 + row_bytes):
+            raise UnreadableBlock("size")
+        rows_offset = HEADER_BYTES + value[1]
+        steps = value[HEADER_BYTES:rows_offset]
+        if value[0] != FORMAT_VERSION or not steps or steps[-1] >= STEPS_PER_BLOCK:
+            raise UnreadableBlock("size")
+        first = bisect_left(steps, window[0] - number * STEPS_PER_BLOCK)
+        stop = bisect_right(steps, window[-1] - number * STEPS_PER_BLOCK)
+        rows = memoryview(value)[rows_offset + first * row_bytes : rows_offset + stop * row_bytes]
+        spill_count = int.from_bytes(value[2:4], "big")
+        start = number * tier.block_seconds
+        return cls(series, start, steps[first:stop], rows, spill_count, value[4])
+
+
+class Rows:
+    """A table's rows in a window: those of one series together, and in time order.
+
+    ``series`` holds each row's index into ``names``, and ``at`` the start of its step.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        tier: Tier,
+        names: list[tuple[str, ...]],
+        blocks: list[Block],
+        spills: dict[int, dict[tuple[int, int], int]],
+        problems: list[str],
+    ) -> None:
+        self.names = names
+        self.problems = problems
+        self._table = table
+        counts = np.array([len(block.steps) for block in blocks], np.int64)
+        steps = np.frombuffer(b"".join([block.steps for block in blocks]), np.uint8)
+        starts = np.array([block.start for block in blocks], np.int64)
+        self.series: NDArray[np.int64] = np.repeat(
+            np.array([block.series for block in blocks], np.int64), counts
+        )
+        self.at: NDArray[np.int64] = (
+            np.repeat(starts, counts) + steps.astype(np.int64) * tier.step_seconds
+        )
+        # The padding lets any field, even of no rows, be read as the top of eight bytes.
+        self._bytes = b"".join([*(block.rows for block in blocks), bytes(table.row_bytes + 8)])
+
+        first_rows = np.cumsum(counts) - counts
+        self._spills: dict[int, list[tuple[int, int]]] = {}
+        for block_index, amounts in spills.items():
+            for (step, position), amount in amounts.items():
+                if (row := blocks[block_index].steps.find(step)) >= 0:
+                    row += int(first_rows[block_index])
+                    self._spills.setdefault(position, []).append((row, amount))
+
+    def __len__(self) -> int:
+        return len(self.at)
+
+    def column(self, field_name: str) -> NDArray[np.int64]:
+        position = self._table.positions[field_name]
+        field = self._table.fields[position]
+        words = self._view(position, 1, ">i8" if field.signed else ">u8")[:, 0]
+        values = words.astype(words.dtype.newbyteorder("="))
+        values >>= 64 - field.bits
+        for row, amount in self._spills.get(position, ()):
+            values.view(np.int64)[row] += amount
+        return values.view(np.int64)
+
+    def columns(self, first_field_name: str, count: int) -> NDArray[np.integer]:
+        """Return neighbouring 16-bit counters as a matrix. Sum it with ``dtype=np.int64``."""
+        first = self._table.positions[first_field_name]
+        spilled = [position for position in self._spills if first <= position < first + count]
+        matrix = self._view(first, count, ">u2").astype(np.int64 if spilled else np.int32)
+        for position in spilled:
+            for row, amount in self._spills[position]:
+                matrix[row, position - first] += amount
+        return matrix
+
+    def _view(self, position: int, count: int, dtype: str) -> NDArray[np.integer]:
+        return np.ndarray(
+            (len(self), count),
+            dtype,
+            self._bytes,
+            offset=self._table.byte_offsets[position],
+            strides=(self._table.row_bytes, np.dtype(dtype).itemsize),
+        )

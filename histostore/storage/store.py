@@ -1,0 +1,279 @@
+"""Reading a namespace, marking deploys in it, and clearing it."""
+
+import math
+import struct
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from histostore.settings import Settings
+from histostore.storage import marks
+from histostore.storage.batches import index_seconds
+from histostore.storage.connection import Connection
+from histostore.storage.damage import Damage, describe, names_in
+from histostore.storage.keys import NOTE_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
+from histostore.storage.rows import Block, Rows, UnreadableBlock
+from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, Table, Tier
+
+_COMMANDS_PER_ROUND_TRIP = 2000
+# A key this near its expiry may be gone by the server's clock, and that is no damage.
+_CLOCK_MARGIN_SECONDS = 600
+_WRONG_TYPE = object()
+
+Names = tuple[str, ...]
+
+
+class _Series(NamedTuple):
+    names: Names
+    id: SeriesId
+    last_at: float
+
+
+class Store:
+    """Every method raises StoreError when Redis cannot be used."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._connection = Connection(settings)
+        self._keys = Keys(settings.namespace)
+
+    @property
+    def client(self) -> Any:
+        return self._connection.client
+
+    def ping(self) -> None:
+        with self._connection.explaining_errors():
+            self.client.ping()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def read(
+        self,
+        table: Table,
+        tier: Tier,
+        start: float,
+        end: float,
+        select: Callable[[Names], bool] | None = None,
+    ) -> Rows:
+        """Return the steps that begin from ``start`` to ``end`` and are inside the retention."""
+        oldest = time.time() - tier.retention_seconds(self.settings)
+        first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
+        window = range(first_step, int(end // tier.step_seconds) + 1)
+        found, damages = self._find_series(table, first_step * tier.step_seconds)
+        if select is not None:
+            found = [series for series in found if select(series.names)]
+            damages = [damage for damage in damages if _concerns(damage, select)]
+        keyed = self._read_blocks(table, tier, found, window, oldest, damages) if window else []
+
+        spills = {}
+        spilled = [n for n, (_, block) in enumerate(keyed) if block.spill_count and block.steps]
+        replies = self._fetch(("HGETALL", self._keys.spill(keyed[n][0])) for n in spilled)
+        for block_index, reply in zip(spilled, replies, strict=True):
+            block = keyed[block_index][1]
+            spills[block_index] = _parse_spill(reply)
+            if len(spills[block_index]) < block.spill_count:
+                damages.append(Damage("gone", table.code, found[block.series].id.index_entry))
+
+        # Only series with a row in the window are named.
+        blocks = [block for _, block in keyed]
+        present = dict.fromkeys(block.series for block in blocks if block.steps)
+        numbers = {series: number for number, series in enumerate(present)}
+        blocks = [Block(numbers.get(block.series, 0), *block[1:]) for block in blocks]
+        names = [found[series].names for series in present]
+        return Rows(table, tier, names, blocks, spills, describe(damages))
+
+    def _read_blocks(
+        self,
+        table: Table,
+        tier: Tier,
+        found: list[_Series],
+        window: range,
+        oldest: float,
+        damages: list[Damage],
+    ) -> list[tuple[str, Block]]:
+        first, last = window[0] // STEPS_PER_BLOCK, window[-1] // STEPS_PER_BLOCK
+        newest = [int(series.last_at // tier.block_seconds) for series in found]
+        wanted = [
+            (position, number, self._keys.block(table, tier, series.id, number))
+            for position, series in enumerate(found)
+            for number in range(first, min(last, newest[position]) + 1)
+        ]
+        replies = self._fetch(("GET", key) for _, _, key in wanted)
+
+        # The index names each series' newest block, and each block the one before it.
+        expected = set(enumerate(newest))
+        keyed, absent = [], []
+        for (position, number, key), value in zip(wanted, replies, strict=True):
+            try:
+                if value is None:
+                    absent.append((position, number))
+                    continue
+                if value is _WRONG_TYPE:
+                    raise UnreadableBlock("type")
+                block = Block.parse(value, table, tier, position, number, window)
+            except UnreadableBlock as error:
+                damages.append(Damage(error.args[0], table.code, found[position].id.index_entry))
+            else:
+                keyed.append((key, block))
+                expected.add((position, number - block.blocks_back))
+        for position, number in expected.intersection(absent):
+            if number * tier.block_seconds > oldest + _CLOCK_MARGIN_SECONDS:
+                damages.append(Damage("gone", table.code, found[position].id.index_entry))
+        return keyed
+
+    def _find_series(self, table: Table, since: float) -> tuple[list[_Series], list[Damage]]:
+        commands: list[Sequence[Any]] = []
+        for shard in SHARDS:
+            index_key = self._keys.index(table, shard)
+            commands += [
+                ("ZRANGEBYSCORE", index_key, since, "+inf", "WITHSCORES"),
+                ("EXISTS", index_key),
+                ("HGETALL", self._keys.state(shard)),
+                ("ZRANGEBYSCORE", self._keys.damage(shard), since, "+inf"),
+            ]
+        replies = iter(self._fetch(commands))
+        found, damages = [], []
+        for shard in SHARDS:
+            index, has_index, state, noted = islice(replies, 4)
+            if _WRONG_TYPE in (index, state, noted):
+                damages.append(Damage("type", table.code))
+            for entry, last_at in _scored(index):
+                if (names := names_in(entry)) is not None:
+                    found.append(_Series(names, identify(entry)._replace(shard=shard), last_at))
+            numbers = _numbers_in(state)
+            if numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+                damages.append(Damage("newer", table.code))
+            written_at = numbers.get(f"written_at:{table.code}", 0)
+            if not has_index and written_at > max(since, time.time() - 86_400):
+                damages.append(Damage("index", table.code))
+            if noted is not _WRONG_TYPE:
+                damages += [
+                    damage
+                    for damage in map(Damage.parse, noted)
+                    if damage.table_code in (table.code, "notes")
+                ]
+        return sorted(found), damages
+
+    def series_names(self, table: Table, since: float) -> list[Names]:
+        """Return the series that have a row in the minute of ``since`` or later."""
+        return [series.names for series in self._find_series(table, since // 60 * 60)[0]]
+
+    def totals(self, table: Table) -> list[tuple[Names, dict[str, int]]]:
+        """Return each series' running sums, which outlive its rows."""
+        found, _ = self._find_series(table, 0)
+        replies = self._fetch(("GET", self._keys.totals(table, series.id)) for series in found)
+        layout = struct.Struct(f">{len(table.fields)}q")
+        totals: dict[Names, Counter[str]] = defaultdict(Counter)
+        for series, value in zip(found, replies, strict=True):
+            if isinstance(value, bytes) and len(value) == layout.size:
+                amounts = zip(table.fields, layout.unpack(value), strict=True)
+                totals[series.names].update(
+                    {field.name: amount for field, amount in amounts if field.merge == "sum"}
+                )
+        return [(names, dict(sums)) for names, sums in totals.items()]
+
+    def notes(self, stream: Stream, start: float, end: float) -> list[tuple[float, str]]:
+        start = max(start, time.time() - stream.retention_seconds(self.settings))
+        hours = range(int(start // NOTE_BLOCK_SECONDS), int(end // NOTE_BLOCK_SECONDS) + 1)
+        replies = self._fetch(
+            ("ZRANGEBYSCORE", self._keys.notes(stream, hour), start, end, "WITHSCORES")
+            for hour in hours
+        )
+        return [(at, text) for reply in replies for text, at in _scored(reply)]
+
+    def deploys(self, start: float, end: float) -> list[tuple[float, str]]:
+        start = max(start, time.time() - marks.MARK_RETENTION_SECONDS)
+        # Marks are kept to the millisecond, and one that was just made may have been rounded up.
+        bounds = (start, end + 0.0005)
+        [reply] = self._fetch([("ZRANGEBYSCORE", self._keys.deploys, *bounds, "WITHSCORES")])
+        return [(at, entry.partition(" ")[2]) for entry, at in _scored(reply)]
+
+    def mark_deploy(self, label: str, at: float) -> bool:
+        return marks.add_mark(self._connection, self._keys, label, at)
+
+    def last_write_at(self) -> float | None:
+        """Return when a batch last arrived, by the server's clock."""
+        states = self._fetch(("HGETALL", self._keys.state(shard)) for shard in SHARDS)
+        return max(
+            (
+                number
+                for state in states
+                for name, number in _numbers_in(state).items()
+                if name.startswith("written_at:")
+            ),
+            default=None,
+        )
+
+    def key_names(self, tables: Iterable[Table], streams: Iterable[Stream] = ()) -> list[bytes]:
+        """Return every key that may hold these tables and streams, without a SCAN."""
+        now = time.time()
+        keys = [self._keys.deploys]
+        keys += [key(shard) for shard in SHARDS for key in (self._keys.state, self._keys.damage)]
+        for table in tables:
+            keys += [self._keys.index(table, shard) for shard in SHARDS]
+            for series in self._find_series(table, now - index_seconds(self.settings))[0]:
+                keys.append(self._keys.totals(table, series.id))
+                for tier in table.tiers:
+                    first = int(now - tier.retention_seconds(self.settings)) // tier.block_seconds
+                    for number in range(first, int(series.last_at) // tier.block_seconds + 1):
+                        block_key = self._keys.block(table, tier, series.id, number)
+                        keys += (block_key, self._keys.spill(block_key))
+        for stream in streams:
+            first = int(now - stream.retention_seconds(self.settings)) // NOTE_BLOCK_SECONDS
+            hours = range(first, int(now) // NOTE_BLOCK_SECONDS + 2)
+            keys += [self._keys.notes(stream, hour) for hour in hours]
+        return [key.encode() for key in keys]
+
+    def clear(self) -> int:
+        """Remove the namespace's keys, and return how many there were."""
+        with self._connection.explaining_errors():
+            keys = set(self.client.scan_iter(match=self._keys.pattern, count=1000))
+        return sum(self._fetch(("UNLINK", key) for key in keys))
+
+    def _fetch(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
+        replies: list[Any] = []
+        remaining = iter(commands)
+        while some := list(islice(remaining, _COMMANDS_PER_ROUND_TRIP)):
+            replies += self._connection.pipelined(some)
+        for position, reply in enumerate(replies):
+            if isinstance(reply, Exception):
+                if "WRONGTYPE" not in str(reply):
+                    raise self._connection.explain(reply) from reply
+                replies[position] = _WRONG_TYPE
+        return replies
+
+
+def _concerns(damage: Damage, select: Callable[[Names], bool]) -> bool:
+    names = names_in(damage.index_entry)
+    return names is None or select(names)
+
+
+def _scored(reply: Any) -> list[tuple[str, float]]:
+    """Read a WITHSCORES reply, which is flat in RESP2 and paired in RESP3."""
+    if reply is _WRONG_TYPE or not reply:
+        return []
+    pairs = zip(reply[::2], reply[1::2], strict=True) if isinstance(reply[0], bytes) else reply
+    return [(member.decode(errors="replace"), float(score)) for member, score in pairs]
+
+
+def _numbers_in(reply: Any) -> dict[str, int]:
+    """Read a hash of integers, leaving out whatever else it holds."""
+    if reply is _WRONG_TYPE:
+        return {}
+    return {
+        name.decode(errors="replace"): int(value)
+        for name, value in reply.items()
+        if value.removeprefix(b"-").isdigit()
+    }
+
+
+def _parse_spill(reply: Any) -> dict[tuple[int, int], int]:
+    amounts = {}
+    for name, amount in _numbers_in(reply).items():
+        step, _, position = name.partition(":")
+        if step.isdecimal() and position.isdecimal() and int(step) < STEPS_PER_BLOCK:
+            amounts[int(step), int(position)] = amount
+    return amounts
