@@ -1,0 +1,1 @@
+"""``histostore demo``: a private Redis, real workers, sample history and the UI."""

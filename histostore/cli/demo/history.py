@@ -1,0 +1,152 @@
+"""Sample data for the day before the demo started, from a simulation of its own workers."""
+
+import math
+import random
+import sys
+from dataclasses import dataclass
+
+import histostore
+from histostore.cli.demo.scenario import (
+    DEPLOYS,
+    MEGABYTE,
+    RECYCLE_AFTER_GROWTH_BYTES,
+    RECYCLE_AFTER_JOBS,
+    SUPERVISORS,
+    JobClass,
+    Supervisor,
+    as_it_was,
+)
+from histostore.recording.lifecycle import current_recorder
+from histostore.storage.fleet_tables import CRASHED, FLEET, RestartEvent, Usage, usage_rows
+
+_HOURS = 25
+_HOURS_BEFORE_READY = 2
+_MINUTES_PER_DAY = 1440
+# About what the real processes use, so that the charts have no step where the samples end.
+_IDLE_WORKER_BYTES = 34 * MEGABYTE
+_IDLE_WORKER_CORES = 0.005
+_SUPERVISOR_BYTES = 36 * MEGABYTE
+
+
+@dataclass
+class _Worker:
+    leaked_bytes: int = 0
+    jobs_done: int = 0
+    free_at: float = 0
+
+
+class _SimulatedHour:
+    """Plays one supervisor's workers through one hour, and records what they would have."""
+
+    def __init__(self, supervisor: Supervisor, hours_back: int, started_at: float) -> None:
+        self._supervisor = supervisor
+        self._minutes_back = range(hours_back * 60 + 59, hours_back * 60 - 1, -1)
+        self._started_at = started_at
+        # Seeded, so that every demo tells the same story.
+        self._dice = random.Random(f"{supervisor.name} {hours_back}")
+        self._workers = [
+            _Worker(jobs_done=self._dice.randrange(RECYCLE_AFTER_JOBS))
+            for _ in range(supervisor.worker_count)
+        ]
+        self._cpu_seconds = self._byte_seconds = 0.0
+        recorder = current_recorder()
+        assert recorder is not None
+        self._recorder = recorder
+
+    def play(self) -> None:
+        for minutes_back in self._minutes_back:
+            start = _minute_start(self._started_at, minutes_back)
+            self._cpu_seconds = self._byte_seconds = 0.0
+            for second, job_class in self._arrivals(minutes_back):
+                self._run(job_class, start + second)
+            self._record_usage(start)
+
+    def _arrivals(self, minutes_back: int) -> list[tuple[float, JobClass]]:
+        traffic = 1 + 0.45 * math.sin(math.tau * minutes_back / _MINUTES_PER_DAY)
+        arrivals = []
+        for current in self._supervisor.job_classes:
+            job_class = as_it_was(current, minutes_back)
+            second = 0.0
+            runs_per_second = job_class.runs_per_minute / 60 * traffic
+            while (second := second + self._dice.expovariate(runs_per_second)) < 60:
+                arrivals.append((second, job_class))
+        return sorted(arrivals, key=lambda arrival: arrival[0])
+
+    def _run(self, job_class: JobClass, queued_at: float) -> None:
+        dice = self._dice
+        worker = min(self._workers, key=lambda each: each.free_at)
+        wait_seconds = max(worker.free_at - queued_at, 0.001)
+        seconds = job_class.draw_seconds(dice)
+        cpu_seconds = seconds * job_class.cpu_share * dice.uniform(0.9, 1.1)
+        peak_bytes = _IDLE_WORKER_BYTES + worker.leaked_bytes + job_class.working_bytes
+        worker.free_at = ended_at = queued_at + wait_seconds + seconds
+        if ended_at > self._started_at:
+            return
+        histostore.record(
+            job_class.name,
+            seconds,
+            queue=job_class.queue,
+            outcome="failure" if job_class.kills_worker else job_class.draw_outcome(dice),
+            wait_seconds=wait_seconds,
+            cpu_seconds=cpu_seconds,
+            peak_memory_bytes=peak_bytes,
+            heap_growth_bytes=job_class.leaked_bytes + round(dice.gauss(0, 40)),
+            at=ended_at,
+        )
+        self._cpu_seconds += cpu_seconds
+        self._byte_seconds += job_class.working_bytes * seconds
+        worker.leaked_bytes += job_class.leaked_bytes
+        worker.jobs_done += 1
+        if job_class.kills_worker:
+            self._replace(worker, CRASHED, running=(job_class.name,))
+        elif worker.leaked_bytes >= RECYCLE_AFTER_GROWTH_BYTES:
+            self._replace(worker, "memory")
+        elif worker.jobs_done >= RECYCLE_AFTER_JOBS:
+            self._replace(worker, "max_jobs")
+
+    def _replace(self, worker: _Worker, reason: str, running: tuple[str, ...] = ()) -> None:
+        restart = RestartEvent(
+            at=worker.free_at,
+            supervisor=self._supervisor.name,
+            queue_group=",".join(self._supervisor.queues),
+            reason=reason,
+            running=running,
+            signal="SIGKILL" if reason == CRASHED else None,
+            memory_bytes=_IDLE_WORKER_BYTES + worker.leaked_bytes,
+        )
+        for table, names, row in restart.rows():
+            self._recorder.add_row(table, names, restart.at, row)
+        self._recorder.add_note(restart.note())
+        worker.leaked_bytes = worker.jobs_done = 0
+
+    def _record_usage(self, start: float) -> None:
+        held_bytes = sum(_IDLE_WORKER_BYTES + worker.leaked_bytes for worker in self._workers)
+        usage = Usage(
+            memory_bytes=held_bytes + self._byte_seconds / 60,
+            cpu_cores=_IDLE_WORKER_CORES * len(self._workers) + self._cpu_seconds / 60,
+            supervisor_memory_bytes=_SUPERVISOR_BYTES,
+            workers=len(self._workers),
+        )
+        for minute, row in usage_rows(start, min(start + 60, self._started_at), usage):
+            self._recorder.add_row(FLEET, (self._supervisor.name,), minute, row)
+
+
+def _minute_start(started_at: float, minutes_back: int) -> float:
+    return (started_at // 60 - minutes_back) * 60
+
+
+def fill(started_at: float) -> None:
+    """Write the newest hours first, and print a line once the first pages have what they show."""
+    for deploy in DEPLOYS:
+        at = _minute_start(started_at, deploy.minutes_before_start) + 30
+        histostore.mark_deploy(deploy.label, at=at)
+    for hours_back in range(_HOURS):
+        for supervisor in SUPERVISORS:
+            _SimulatedHour(supervisor, hours_back, started_at).play()
+        histostore.flush(timeout=60)
+        if hours_back + 1 == _HOURS_BEFORE_READY:
+            print("ready", flush=True)
+
+
+if __name__ == "__main__":
+    fill(float(sys.argv[1]))

@@ -1,0 +1,117 @@
+"""The made-up shop whose jobs the demo runs. Live workers and sample history both draw on it."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+MEGABYTE = 1_000_000
+RECYCLE_AFTER_GROWTH_BYTES = 24 * MEGABYTE
+RECYCLE_AFTER_JOBS = 900
+
+
+@dataclass(frozen=True)
+class JobClass:
+    name: str
+    queue: str
+    runs_per_minute: float
+    median_seconds: float
+    spread: float = 0.3
+    cpu_share: float = 0.05
+    working_bytes: int = MEGABYTE
+    leaked_bytes: int = 0
+    early_return_rate: float = 0.0
+    failure_rate: float = 0.0
+    retry_rate: float = 0.0
+    kills_worker: bool = False
+    # Queued at the start, so that nobody has to wait minutes to see a restart.
+    opening_runs: int = 1
+
+    def draw_seconds(self, dice: random.Random) -> float:
+        returns_early = dice.random() < self.early_return_rate
+        median_seconds = 0.004 if returns_early else self.median_seconds
+        return median_seconds * dice.lognormvariate(0, self.spread)
+
+    def draw_outcome(self, dice: random.Random) -> str:
+        roll = dice.random()
+        if roll < self.failure_rate:
+            return "failure"
+        return "retry" if roll < self.failure_rate + self.retry_rate else "success"
+
+
+JOB_CLASSES = (
+    JobClass("accounts.touch_session", "default", 70, 0.004, cpu_share=0.6, opening_runs=5),
+    JobClass("billing.render_invoice", "default", 24, 0.9, cpu_share=0.08),
+    JobClass("search.reindex_product", "default", 36, 0.35, early_return_rate=0.45),
+    JobClass("webhooks.deliver", "default", 30, 0.22, 0.6, failure_rate=0.06, retry_rate=0.14),
+    JobClass("mail.send_receipt", "mailers", 20, 0.45, cpu_share=0.02, retry_rate=0.01),
+    JobClass("mail.send_digest", "mailers", 6, 1.3, 0.4, working_bytes=8 * MEGABYTE),
+    JobClass(
+        "media.make_thumbnail",
+        "media",
+        8,
+        0.15,
+        cpu_share=0.9,
+        working_bytes=6 * MEGABYTE,
+        leaked_bytes=2 * MEGABYTE,
+        opening_runs=30,
+    ),
+    JobClass(
+        "media.decode_huge_scan", "media", 0.04, 0.5, working_bytes=90 * MEGABYTE, kills_worker=True
+    ),
+    JobClass("reports.export_orders", "reports", 3, 4.0, 0.5, working_bytes=40 * MEGABYTE),
+)
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    name: str
+    queues: tuple[str, ...]
+    worker_count: int
+
+    @property
+    def job_classes(self) -> list[JobClass]:
+        return [job_class for job_class in JOB_CLASSES if job_class.queue in self.queues]
+
+
+SUPERVISORS = (
+    Supervisor("storefront", ("default", "mailers"), worker_count=3),
+    Supervisor("backoffice", ("media", "reports"), worker_count=2),
+)
+
+
+@dataclass(frozen=True)
+class Deploy:
+    minutes_before_start: int
+    label: str
+    # How classes differed from JOB_CLASSES until this deploy changed them.
+    earlier: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+# The newest is over 30 minutes old, so its comparison never sets sample runs against real ones.
+DEPLOYS = (
+    Deploy(
+        33,
+        "[sample] 4be17c9 Load invoice lines one by one",
+        {
+            "billing.render_invoice": {"median_seconds": 0.3},
+            "webhooks.deliver": {"failure_rate": 0.005, "retry_rate": 0.015},
+        },
+    ),
+    Deploy(
+        190,
+        "[sample] 9a03f5d Cache the search analyzers",
+        {"search.reindex_product": {"median_seconds": 0.8}},
+    ),
+    Deploy(400, "[sample] c71d2e0 Reword the receipt"),
+    Deploy(
+        960,
+        "[sample] 58f6ab4 Keep decoded images in memory",
+        {"media.make_thumbnail": {"leaked_bytes": 0, "median_seconds": 0.24}},
+    ),
+)
+
+
+def as_it_was(job_class: JobClass, minutes_before_start: float) -> JobClass:
+    for deploy in DEPLOYS:
+        if minutes_before_start > deploy.minutes_before_start:
+            job_class = replace(job_class, **deploy.earlier.get(job_class.name, {}))  # type: ignore[arg-type]
+    return job_class

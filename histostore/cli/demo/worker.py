@@ -1,0 +1,72 @@
+"""A demo worker: takes job names from its standard input, a datagram socket, and runs them."""
+
+import json
+import mmap
+import os
+import random
+import signal
+import socket
+import sys
+import time
+
+import histostore
+from histostore.cli.demo.scenario import (
+    JOB_CLASSES,
+    RECYCLE_AFTER_GROWTH_BYTES,
+    RECYCLE_AFTER_JOBS,
+    JobClass,
+)
+from histostore.cli.stopping import StopRequest
+
+_LEAKED: list[bytes] = []
+
+
+def _perform(job_class: JobClass, dice: random.Random, stop: StopRequest) -> None:
+    """Really use the time, CPU and memory that the class is meant to use."""
+    seconds = job_class.draw_seconds(dice)
+    ends_at = time.monotonic() + seconds
+    computes_until = time.thread_time() + seconds * job_class.cpu_share
+    # A mapping goes back to the system when closed; malloc might keep it.
+    with mmap.mmap(-1, job_class.working_bytes, flags=mmap.MAP_PRIVATE) as memory:
+        for offset in range(0, len(memory), mmap.PAGESIZE):
+            memory[offset] = 1
+        while time.thread_time() < computes_until:
+            sum(range(1000))
+        while (remaining_seconds := ends_at - time.monotonic()) > 0:
+            if stop.wait(min(remaining_seconds, 0.1)):
+                return
+        if job_class.kills_worker:
+            os.kill(os.getpid(), signal.SIGKILL)
+    if job_class.leaked_bytes:
+        _LEAKED.append(b"x" * job_class.leaked_bytes)
+
+
+def work(queue: socket.socket) -> str:
+    """Run jobs until it is time to go, and return the reason."""
+    stop = StopRequest()
+    dice = random.Random()
+    job_classes = {job_class.name: job_class for job_class in JOB_CLASSES}
+    supervisor_pid = os.getppid()
+    jobs_done = 0
+    queue.settimeout(0.2)
+    while not stop.made and os.getppid() == supervisor_pid:
+        try:
+            name, queued_at = json.loads(queue.recv(1024))
+        except TimeoutError:
+            continue
+        job_class = job_classes[name]
+        with histostore.track(
+            name, queue=job_class.queue, wait_seconds=time.time() - queued_at
+        ) as run:
+            _perform(job_class, dice, stop)
+            run.outcome = job_class.draw_outcome(dice)
+        jobs_done += 1
+        if sum(map(len, _LEAKED)) >= RECYCLE_AFTER_GROWTH_BYTES:
+            return "memory"
+        if jobs_done >= RECYCLE_AFTER_JOBS:
+            return "max_jobs"
+    return "shutdown"
+
+
+if __name__ == "__main__":
+    histostore.report_exit(work(socket.socket(fileno=sys.stdin.fileno())))

@@ -1,0 +1,111 @@
+"""``histostore job``: one class's figures and histogram."""
+
+import difflib
+import re
+from collections.abc import Sequence
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from histostore import Metrics
+from histostore.analysis import formats
+from histostore.cli import options
+from histostore.cli.columns import available_columns
+from histostore.cli.terminal import (
+    Document,
+    console,
+    format_window,
+    print_json,
+    print_warnings,
+)
+from histostore.names import printable
+from histostore.settings import Settings
+
+_MAX_BAR_WIDTH = 50
+_WIDTH_BESIDE_BARS = 32
+_MAX_SUGGESTIONS = 3
+
+
+@click.command()
+@click.argument("name")
+@options.period_option
+@options.end_option
+@options.queue_option
+@options.json_option
+@options.connection_options
+def job(
+    settings: Settings,
+    name: str,
+    period: str | None,
+    end: str | None,
+    queue: str | None,
+    as_json: bool,
+) -> None:
+    """Draw the histogram of one job class."""
+    metrics = Metrics(settings.url, namespace=settings.namespace)
+    document = metrics.job(name, queue=queue, period=period, end=end).to_dict()
+    if as_json:
+        print_json(document)
+        return
+    print_warnings(document)
+    if not document["executions"]:
+        known = [entry.job_class for entry in metrics.jobs(period=period, end=end).jobs]
+        raise LookupError(
+            f"No runs of {name!r} from {format_window(document)}. {_remedy(name, queue, known)}"
+        )
+    output = console()
+    title = name if queue is None else f"{name} in queue {queue}"
+    output.print(Text.assemble((printable(title), "bold"), f", {format_window(document)}\n"))
+    output.print(_figures(document, settings.insights), "")
+    if any(document["histogram"]):
+        bar_width = max(1, min(_MAX_BAR_WIDTH, output.width - _WIDTH_BESIDE_BARS))
+        output.print(_histogram(document, bar_width, "#" if output.options.ascii_only else "█"))
+    else:
+        output.print("No histogram: only successful runs are timed.")
+
+
+def _remedy(name: str, queue: str | None, known: Sequence[str]) -> str:
+    if name in known:
+        return f"It ran, but not in queue {queue!r}: leave out --queue."
+    if near := _near_names(name, known):
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    return "Try a longer --period, or list the classes with 'histostore top'."
+
+
+def _near_names(typed: str, known: Sequence[str]) -> list[str]:
+    """Rank by likeness to the whole name or to its last part, since people skip the module."""
+    wanted = typed.strip().casefold()
+
+    def likeness(name: str) -> float:
+        whole = name.casefold()
+        last_part = re.split(r"[.:/]", whole)[-1]
+        ratio = max(difflib.SequenceMatcher(None, wanted, s).ratio() for s in (whole, last_part))
+        return max(ratio, 0.8) if wanted in whole else ratio
+
+    ranked = sorted(((likeness(name), name) for name in known), reverse=True)[:_MAX_SUGGESTIONS]
+    return [name for score, name in ranked if score >= max(0.6, ranked[0][0] - 0.1)]
+
+
+def _figures(document: Document, insights: bool) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    for column in available_columns(insights):
+        grid.add_row(Text(column.heading, style="dim"), column.cell(document, formats.NOT_MEASURED))
+    return grid
+
+
+def _histogram(document: Document, bar_width: int, block: str) -> Table:
+    counts: list[int] = document["histogram"]
+    filled = [bucket for bucket, count in enumerate(counts) if count]
+
+    table = Table(box=None, pad_edge=False)
+    for heading in ("run time", "runs", "share"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column(style="cyan", no_wrap=True)
+    for bucket in range(filled[0], filled[-1] + 1):
+        count = counts[bucket]
+        # One slow run among a million still gets a mark.
+        length = max(1, round(bar_width * count / max(counts))) if count else 0
+        share = f"{count / sum(counts):.1%}"
+        table.add_row(formats.BUCKET_LABELS[bucket], formats.count(count), share, block * length)
+    return table

@@ -1,0 +1,205 @@
+"""``histostore top``: a table of job classes or queues."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import click
+from rich.cells import cell_len
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from histostore import Metrics
+from histostore.cli import options
+from histostore.cli.columns import COLUMNS, Column, available_columns
+from histostore.cli.terminal import (
+    Document,
+    console,
+    format_window,
+    print_json,
+    print_warnings,
+    warn,
+)
+from histostore.errors import StoreError
+from histostore.names import printable
+from histostore.settings import Settings, parse_duration
+
+# In a narrow terminal whole columns go, in this order, so that no figure is ever cut short.
+_FIRST_TO_HIDE = ("successes", "max", "cpu%", "p99", "wait", "retries", "p50", "cpu", "growth",
+                  "peak", "mean", "failures", "runs", "p95", "total")  # fmt: skip
+_NAME_WIDTH_WORTH_KEEPING = 36
+_COLUMN_GAP = 2
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """Which list of a document is shown, and how."""
+
+    list_key: str
+    name_key: str
+    columns: list[Column]
+    sort_column: Column | None  # None sorts by name
+    reverse: bool
+    limit: int | None
+
+    def rows(self, document: Document) -> list[Document]:
+        rows: list[Document] = document[self.list_key]
+        if self.sort_column is None:
+            ordered = sorted(
+                rows, key=lambda row: row[self.name_key].casefold(), reverse=self.reverse
+            )
+        else:
+            key = self.sort_column.key
+            measured = [row for row in rows if row[key] is not None]
+            ordered = sorted(measured, key=lambda row: row[key], reverse=not self.reverse)
+            ordered += [row for row in rows if row[key] is None]
+        return ordered[: self.limit]
+
+    def arranged(self, document: Document) -> Document:
+        return {**document, self.list_key: self.rows(document)}
+
+    def render(self, document: Document, width: int) -> RenderableType:
+        rows = self.rows(document)
+        if not rows:
+            return Text(f"No runs from {format_window(document)}. Try a longer --period.")
+        names = [printable(row[self.name_key]) for row in rows]
+        name_width = min(max(map(cell_len, [self.name_key, *names])), _NAME_WIDTH_WORTH_KEEPING)
+        columns = self._columns_that_fit(rows, width - name_width)
+
+        table = Table(box=None, pad_edge=False)
+        table.add_column(self.name_key.replace("_", " "), overflow="fold")
+        for column in columns:
+            heading_style = "underline" if column is self.sort_column else ""
+            table.add_column(
+                column.heading, justify="right", no_wrap=True, header_style=heading_style
+            )
+        for name, row in zip(names, rows, strict=True):
+            table.add_row(name, *(column.cell(row) for column in columns))
+
+        footer = f"{len(rows)} of {len(document[self.list_key])}, {format_window(document)}"
+        if hidden := [column.heading for column in self.columns if column not in columns]:
+            footer += f"\nToo narrow for: {', '.join(hidden)}"
+        return Group(table, Text(footer, style="dim"))
+
+    def _columns_that_fit(self, rows: list[Document], width: int) -> list[Column]:
+        widths = {
+            column: _COLUMN_GAP + max(len(column.heading), *(len(column.cell(r)) for r in rows))
+            for column in self.columns
+        }
+        for column in sorted(self.columns, key=lambda each: _FIRST_TO_HIDE.index(each.heading)):
+            if sum(widths.values()) > width and column is not self.sort_column:
+                del widths[column]
+        return list(widths)
+
+
+def _sort_column(typed: str, insights: bool) -> Column | None:
+    """Accept a column's heading or its JSON key."""
+    wanted = typed.strip().lower().replace("-", "_").replace(" ", "_")
+    if wanted in ("name", "job_class", "queue"):
+        return None
+    for column in COLUMNS:
+        if wanted in (column.heading, column.key):
+            if column.needs_insights and not insights:
+                raise ValueError(f"Sorting by {column.heading} needs HISTOSTORE_INSIGHTS=true.")
+            return column
+    headings = ", ".join(column.heading for column in available_columns(insights))
+    raise ValueError(f"There is no column {typed!r}. Sort by one of: name, {headings}.")
+
+
+def _watch(
+    read: Callable[[], Document], listing: _Listing, interval_seconds: float, as_json: bool
+) -> NoReturn:
+    """Redraw a terminal in place; append to anything else."""
+    output = console()
+    in_place = output.is_terminal and not output.is_dumb_terminal and not as_json
+    document = read()  # A wrong URL fails at once. Only later outages are waited out.
+    screen = Live(console=output, screen=True, auto_refresh=False)
+    trouble: list[str] = []
+    try:
+        while True:
+            if in_place:
+                notices = [*trouble, *document["warnings"]]
+                lines = [Text(printable(notice), style="yellow") for notice in notices]
+                screen.start()
+                screen.update(Group(*lines, listing.render(document, output.width)), refresh=True)
+            elif trouble:
+                warn(trouble[0])
+            elif as_json:
+                print_json(listing.arranged(document), indent=None)
+            else:
+                print_warnings(document)
+                output.print(listing.render(document, output.width), "")
+            time.sleep(interval_seconds)
+            try:
+                document, trouble = read(), []
+            except StoreError as error:
+                trouble = [str(error)]
+    finally:
+        screen.stop()
+
+
+@click.command()
+@options.period_option
+@options.end_option
+@options.queue_option
+@click.option("-q", "--filter", "text", metavar="TEXT", help="Only classes with this in the name.")
+@click.option("--by-queue", is_flag=True, help="List queues instead of classes.")
+@click.option(
+    "--sort",
+    metavar="COLUMN",
+    default="total",
+    show_default=True,
+    help=f"One of: name, {', '.join(column.heading for column in COLUMNS)}.",
+)
+@click.option("--reverse", is_flag=True, help="Smallest first.")
+@click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
+@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C.")
+@click.option(
+    "--interval", metavar="DURATION", default="5s", show_default=True, help="For --watch."
+)
+@options.json_option
+@options.connection_options
+def top(
+    settings: Settings,
+    period: str | None,
+    end: str | None,
+    queue: str | None,
+    text: str | None,
+    by_queue: bool,
+    sort: str,
+    reverse: bool,
+    limit: int | None,
+    watch: bool,
+    interval: str,
+    as_json: bool,
+) -> None:
+    """List job classes, most total time first."""
+    if by_queue and (queue or text):
+        raise click.UsageError("--by-queue lists every queue; leave out --queue and --filter.")
+    listing = _Listing(
+        list_key="queues" if by_queue else "jobs",
+        name_key="queue" if by_queue else "job_class",
+        columns=available_columns(settings.insights),
+        sort_column=_sort_column(sort, settings.insights),
+        reverse=reverse,
+        limit=limit,
+    )
+    metrics = Metrics(settings.url, namespace=settings.namespace)
+
+    def read() -> Document:
+        if by_queue:
+            return metrics.queues(period=period, end=end).to_dict()
+        return metrics.jobs(period=period, end=end, q=text, queue=queue).to_dict()
+
+    if watch:
+        _watch(read, listing, parse_duration(interval, "--interval"), as_json)
+    document = read()
+    if as_json:
+        print_json(listing.arranged(document))
+    else:
+        print_warnings(document)
+        output = console()
+        output.print(listing.render(document, output.width))

@@ -1,0 +1,90 @@
+"""``histostore watch``: the fleet reporter, beside any supervisor."""
+
+import click
+import psutil
+
+import histostore
+from histostore.cli import options
+from histostore.cli.stopping import StopRequest
+from histostore.cli.terminal import format_destination, warn
+from histostore.fleet import Reporter
+from histostore.names import printable
+from histostore.settings import Settings
+from histostore.storage.store import Store
+
+_CHECK_SECONDS = 0.5
+
+
+@click.command()
+@click.option(
+    "--pid",
+    type=click.IntRange(min=1, max=2**31 - 1),
+    metavar="PID",
+    required=True,
+    help="The supervisor, whose children are the workers.",
+)
+@click.option(
+    "--supervisor",
+    metavar="NAME",
+    required=True,
+    help="Its name on the charts; the same on every host and after every deploy.",
+)
+@click.option(
+    "--queues",
+    metavar="A,B",
+    multiple=True,
+    help="The queues that it serves, to label its restarts.",
+)
+@options.connection_options
+def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]) -> None:
+    """Report a supervisor's worker memory, CPU and restarts.
+
+    Runs until the supervisor ends, or until Ctrl-C or SIGTERM.
+    """
+    try:
+        process = psutil.Process(pid)
+    except psutil.NoSuchProcess:
+        raise LookupError(
+            f"There is no process {pid}. Give the supervisor's pid as this machine or "
+            "container sees it."
+        ) from None
+    stop = StopRequest()
+    histostore.configure(settings.url, namespace=settings.namespace)
+    queue_names = [name.strip() for name in ",".join(queues).split(",") if name.strip()]
+    reporter = Reporter(supervisor, pid=pid, queues=queue_names)
+    # Neither a switch turned off nor an outage ends the command: as a sidecar it would be
+    # restarted in a loop.
+    if settings.insights and settings.enabled:
+        _warn_if_unreachable(settings)
+    else:
+        switch = "HISTOSTORE_ENABLED" if settings.insights else "HISTOSTORE_INSIGHTS"
+        warn(f"Nothing is reported until {switch}=true is set, here and for the workers.")
+    reporter.start()
+    try:
+        click.echo(
+            f"Watching process {pid} as {printable(supervisor)}, "
+            f"for {format_destination(settings)}."
+        )
+        while not stop.wait(_CHECK_SECONDS) and _is_alive(process):
+            pass
+    finally:
+        reporter.stop()
+    if not stop.made:
+        click.echo(f"Process {pid} has ended.")
+
+
+def _warn_if_unreachable(settings: Settings) -> None:
+    store = Store(settings)
+    try:
+        store.ping()
+    except histostore.StoreError as error:
+        warn(str(error))
+    finally:
+        store.close()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
