@@ -1,0 +1,144 @@
+"""Worker restarts: counts by reason, the latest ones, and the jobs that were running in crashes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+
+from histostore.analysis.fleet import last_instant
+from histostore.analysis.results import Document, Report, instant
+from histostore.analysis.window import Window
+from histostore.storage.fleet_tables import (
+    CRASH_NOTES,
+    KILLERS,
+    RECYCLE_NOTES,
+    RESTART_REASONS,
+    RESTARTS,
+    RestartEvent,
+)
+from histostore.storage.rows import Rows
+from histostore.storage.store import Store
+from histostore.storage.tables import TREND_MINUTES, Stream
+
+RECENT_OF_EACH_KIND = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartCount(Document):
+    supervisor: str
+    queue_group: str
+    reason: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartPoint(Document):
+    at: datetime
+    memory: int
+    max_jobs: int
+    max_time: int
+    timeout: int
+    lost_connection: int
+    crashed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restart(Document):
+    """``job_class`` is None if the worker was idle, or ran several classes: see ``running``."""
+
+    at: datetime
+    supervisor: str
+    queue_group: str
+    reason: str
+    job_class: str | None
+    running: tuple[str, ...]
+    signal: str | None
+    memory_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Killer(Document):
+    """A job class, and how many workers crashed while they ran it."""
+
+    job_class: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartsReport(Report):
+    """``counts`` and ``killers`` have the largest first, and ``recent`` the newest."""
+
+    counts: tuple[RestartCount, ...]
+    points: tuple[RestartPoint, ...]
+    recent: tuple[Restart, ...]
+    killers: tuple[Killer, ...]
+
+
+def read_restarts(store: Store, window: Window) -> RestartsReport:
+    restarts = store.read(RESTARTS, TREND_MINUTES, window.start, last_instant(window))
+    killers = store.read(KILLERS, TREND_MINUTES, window.start, last_instant(window))
+    warnings = [*restarts.problems, *killers.problems]
+    events = [
+        event
+        for stream in (CRASH_NOTES, RECYCLE_NOTES)
+        for event in _latest_events(store, stream, window, warnings)
+    ]
+    return RestartsReport(
+        **window.header(warnings),
+        counts=tuple(
+            RestartCount(supervisor=supervisor, queue_group=queue_group, reason=reason, count=count)
+            for (supervisor, queue_group, reason), count in _ranked(restarts)
+        ),
+        points=_points(restarts, window),
+        recent=tuple(map(_restart, sorted(events, key=lambda event: -event.at))),
+        killers=tuple(Killer(job_class=name, count=count) for (name,), count in _ranked(killers)),
+    )
+
+
+def _ranked(rows: Rows) -> list[tuple[tuple[str, ...], int]]:
+    counts = np.bincount(rows.series, rows.column("count"), len(rows.names)).astype(np.int64)
+    totals = [(names, count) for names, count in zip(rows.names, counts.tolist(), strict=True)]
+    return sorted(totals, key=lambda total: (-total[1], total[0]))
+
+
+def _points(rows: Rows, window: Window) -> tuple[RestartPoint, ...]:
+    step = (rows.at - window.start) // window.step_seconds
+    reason_of_row = np.array([names[2] for names in rows.names], dtype=object)[rows.series]
+    counts = {
+        reason: np.bincount(
+            step, rows.column("count") * (reason_of_row == reason), len(window.steps)
+        ).tolist()
+        for reason in RESTART_REASONS
+    }
+    return tuple(
+        RestartPoint(at=instant(at), **{reason: int(counts[reason][n]) for reason in counts})
+        for n, at in enumerate(window.steps)
+    )
+
+
+def _latest_events(
+    store: Store, stream: Stream, window: Window, warnings: list[str]
+) -> list[RestartEvent]:
+    events = []
+    notes = store.notes(stream, window.start, last_instant(window))
+    for at, text in notes[-RECENT_OF_EACH_KIND:]:
+        try:
+            events.append(RestartEvent.parse(at, text))
+        except (ValueError, TypeError):
+            warnings.append("A recent restart is damaged in Redis and is left out of the list.")
+    return events
+
+
+def _restart(event: RestartEvent) -> Restart:
+    return Restart(
+        at=instant(int(event.at)),
+        supervisor=event.supervisor,
+        queue_group=event.queue_group,
+        reason=event.reason,
+        job_class=event.job_class,
+        running=event.running,
+        signal=event.signal,
+        memory_bytes=event.memory_bytes,
+    )

@@ -1,0 +1,60 @@
+"""How a process ended, as far as Linux tells one that is not its parent."""
+
+import fcntl
+import os
+import signal
+import struct
+from contextlib import suppress
+
+# From linux/pidfd.h. Kernels from 6.15 on keep the status of a process that has been reaped.
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 1 << 3
+_PIDFD_INFO = struct.Struct("=Q52xi")  # the mask, then at byte 60 the wait status
+
+
+class ExitStatus:
+    """Holds on to a living process, in order to learn how it ends."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._pidfd: int | None = None
+        with suppress(AttributeError, OSError):
+            self._pidfd = os.pidfd_open(pid)
+
+    def exit_code(self, *, is_zombie: bool) -> int | None:
+        """Return the exit code, minus the signal that ended the process, or None if unknown."""
+        status = self._zombie_status() if is_zombie else None
+        if status is None:
+            status = self._reaped_status()
+        return None if status is None else os.waitstatus_to_exitcode(status)
+
+    def close(self) -> None:
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+            self._pidfd = None
+
+    def _zombie_status(self) -> int | None:
+        try:
+            with open(f"/proc/{self._pid}/stat", "rb") as stat:
+                return int(stat.read().rpartition(b")")[2].split()[49])
+        except (OSError, IndexError):
+            return None
+
+    def _reaped_status(self) -> int | None:
+        if self._pidfd is None:
+            return None
+        try:
+            answer = fcntl.ioctl(
+                self._pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
+            )
+        except OSError:
+            return None
+        mask, status = _PIDFD_INFO.unpack(answer)
+        return int(status) if mask & _PIDFD_INFO_EXIT else None
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,131 @@
+"""What reporters store: usage by the minute, restart counts, and the notes that go with them."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, astuple, dataclass, field
+
+from histostore.storage.tables import TREND_MINUTES, Field, Note, Stream, Table
+
+SHUTDOWN = "shutdown"
+CRASHED = "crashed"
+_RECYCLING_REASONS = ("memory", "max_jobs", "max_time", "timeout", "lost_connection")
+EXIT_REASONS = (*_RECYCLING_REASONS, SHUTDOWN)
+RESTART_REASONS = (*_RECYCLING_REASONS, CRASHED)
+
+MINUTE_MS = 60_000
+
+# Series: (supervisor,). Amounts are multiplied by the time for which they were held, so the rows
+# of any number of reporters add up, however often and whenever each one samples.
+FLEET = Table(
+    code="f",
+    fields=(
+        Field("memory_kib_ms", 48),
+        Field("cpu_us", 40),
+        Field("supervisor_kib_ms", 48),
+        Field("worker_ms", 32),
+        # The first and last instants that were watched, both in a form that merges as a maximum.
+        Field("first_to_end_ms", 16, merge="max"),
+        Field("start_to_last_ms", 16, merge="max"),
+    ),
+    tiers=(TREND_MINUTES,),
+    totals=False,
+)
+# Series: (supervisor, queue_group, reason).
+RESTARTS = Table(code="r", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), totals=True)
+# Series: (job_class,).
+KILLERS = Table(code="k", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), totals=False)
+
+# Apart, so that a fleet which recycles workers all day cannot push out its rare crashes.
+CRASH_NOTES = Stream("c", cap_per_hour=200)
+RECYCLE_NOTES = Stream("r", cap_per_hour=200)
+SAMPLE_NOTES = Stream("s", cap_per_hour=100_000, keep_seconds=300)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one supervisor's processes hold, at an instant or as a mean over a span."""
+
+    memory_bytes: float = 0
+    cpu_cores: float = 0
+    supervisor_memory_bytes: float = 0
+    workers: float = 0
+
+
+def usage_rows(start: float, end: float, usage: Usage) -> Iterator[tuple[int, dict[str, int]]]:
+    """Share a span of time out among the minutes that it touches, as (minute, FLEET row)."""
+    start_ms, end_ms = round(start * 1000), round(end * 1000)
+    for minute_ms in range(start_ms - start_ms % MINUTE_MS, end_ms, MINUTE_MS):
+        first_ms, last_ms = max(start_ms - minute_ms, 0), min(end_ms - minute_ms, MINUTE_MS)
+        held_ms = last_ms - first_ms
+        if held_ms > 0:
+            row = {
+                "memory_kib_ms": round(usage.memory_bytes / 1024 * held_ms),
+                "cpu_us": round(usage.cpu_cores * 1000 * held_ms),
+                "supervisor_kib_ms": round(usage.supervisor_memory_bytes / 1024 * held_ms),
+                "worker_ms": round(usage.workers * held_ms),
+                "first_to_end_ms": MINUTE_MS - first_ms,
+                "start_to_last_ms": last_ms,
+            }
+            yield minute_ms // 1000, row
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One reporter's usage over one span. Readers use it for the minutes still being written."""
+
+    reporter: str
+    supervisor: str
+    start: float
+    end: float
+    usage: Usage
+    # Until then the reporter is taken to be running, unless this sample is its last.
+    valid_until: float
+    is_last: bool = False
+
+    def note(self) -> Note:
+        # Filed under its expiry, so that one range read finds the reporters that are running.
+        text = json.dumps((*astuple(self)[:5], self.is_last), separators=(",", ":"))
+        return Note(SAMPLE_NOTES, self.valid_until, text)
+
+    @classmethod
+    def parse(cls, at: float, text: str) -> "Sample":
+        reporter, supervisor, start, end, usage, is_last = json.loads(text)
+        amounts = Usage(*map(float, usage))
+        return cls(str(reporter), str(supervisor), float(start), float(end), amounts, at, is_last)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartEvent:
+    """One worker that died and was replaced."""
+
+    at: float
+    supervisor: str
+    queue_group: str
+    reason: str
+    running: tuple[str, ...] = ()
+    signal: str | None = None
+    memory_bytes: int | None = None
+    # Keeps alike restarts from merging into one note.
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    @property
+    def job_class(self) -> str | None:
+        """The class that was running. With several at once, nothing says which is to blame."""
+        return self.running[0] if len(self.running) == 1 else None
+
+    def rows(self) -> Iterator[tuple[Table, tuple[str, ...], dict[str, int]]]:
+        """Yield the counts to add, as (table, names, row)."""
+        yield RESTARTS, (self.supervisor, self.queue_group, self.reason), {"count": 1}
+        if self.reason == CRASHED and self.job_class is not None:
+            yield KILLERS, (self.job_class,), {"count": 1}
+
+    def note(self) -> Note:
+        facts = {name: value for name, value in asdict(self).items() if value and name != "at"}
+        stream = CRASH_NOTES if self.reason == CRASHED else RECYCLE_NOTES
+        return Note(stream, self.at, json.dumps(facts, separators=(",", ":")))
+
+    @classmethod
+    def parse(cls, at: float, text: str) -> "RestartEvent":
+        facts = dict(json.loads(text))
+        return cls(at=at, running=tuple(facts.pop("running", ())), **facts)
