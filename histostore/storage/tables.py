@@ -1,7 +1,6 @@
 """What is stored: tables of fixed-width rows, their tiers, and streams of notes."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -48,35 +47,22 @@ TEN_MINUTES = Tier("t", 600, is_trend=True)
 TREND_MINUTES = Tier("l", 60, is_trend=True)
 
 
-@dataclass(frozen=True, eq=False)
 class Table:
     """Rows of one shape: one for each series (a tuple of names) and step of each tier."""
 
-    code: str
-    fields: tuple[Field, ...]
-    tiers: tuple[Tier, ...]
-    totals: bool
-
-    def __post_init__(self) -> None:
-        if any(field.bits % 8 or not 0 < field.bits < 64 for field in self.fields):
+    def __init__(
+        self, code: str, fields: tuple[Field, ...], tiers: tuple[Tier, ...], totals: bool
+    ) -> None:
+        if any(field.bits % 8 or not 0 < field.bits < 64 for field in fields):
             raise ValueError("a field takes one to seven whole bytes")
-
-    @cached_property
-    def positions(self) -> dict[str, int]:
-        return {field.name: position for position, field in enumerate(self.fields)}
-
-    @cached_property
-    def byte_offsets(self) -> tuple[int, ...]:
-        """Where each field starts, and last of all where the row ends."""
-        return tuple(accumulate((field.bits // 8 for field in self.fields), initial=0))
-
-    @property
-    def row_bytes(self) -> int:
-        return self.byte_offsets[-1]
-
-    @cached_property
-    def maxima(self) -> frozenset[int]:
-        return frozenset(n for n, field in enumerate(self.fields) if field.merge == "max")
+        self.code = code
+        self.fields = fields
+        self.tiers = tiers
+        self.totals = totals
+        self.positions = {field.name: position for position, field in enumerate(fields)}
+        self.maxima = frozenset(n for n, field in enumerate(fields) if field.merge == "max")
+        self.byte_offsets = tuple(accumulate((field.bits // 8 for field in fields), initial=0))
+        self.row_bytes = self.byte_offsets[-1]
 
     def merge(self, row: dict[int, int], more: dict[int, int]) -> None:
         """Add one sparse row, keyed by field position, into another."""
