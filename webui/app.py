@@ -1,0 +1,60 @@
+"""Puts the routes, the access check and the error pages together."""
+
+import os
+from functools import partial
+
+from flask import Blueprint, Flask
+from werkzeug.exceptions import HTTPException
+
+from histostore import Metrics, StoreError
+from webui import access, api, assets, responses
+from webui.pages import deploys, fleet, job, ranking
+from webui.view import Site
+
+_PAGES = {
+    "home": ("/", ranking.jobs_page),
+    "queues": ("/queues", ranking.queues_page),
+    "job": ("/job", job.job_page),
+    "deploys": ("/deploys", deploys.deploys_page),
+    "fleet": ("/fleet", fleet.fleet_page),
+}
+
+
+def create_blueprint(
+    *, authorize: access.Authorize | None = None, metrics: Metrics | None = None
+) -> Blueprint:
+    """Return the UI as a blueprint, to be registered under any prefix.
+
+    `authorize` runs before every request but those for ``/healthz``. It returns True to let the
+    request in, False to refuse it, or a response such as a redirect to a login page. It may take
+    the request as its one argument. With neither `authorize` nor ``HISTOSTORE_AUTH``, the UI
+    answers only on loopback. `metrics` is what to show; by default, ``histostore.Metrics()``.
+    """
+    site = Site(metrics or Metrics(), notice=os.environ.get("HISTOSTORE_WEB_NOTICE"))
+    open_to_all = os.environ.get("HISTOSTORE_WEB_ANY_HOST") == "1"
+
+    blueprint = Blueprint("histostore", __name__, template_folder="templates")
+    blueprint.before_request(partial(access.check, site.settings.auth, authorize, open_to_all))
+    blueprint.after_request(responses.finish)
+    for error in (ValueError, LookupError, StoreError, HTTPException):
+        blueprint.register_error_handler(error, partial(responses.explain, site))
+
+    for endpoint, (rule, page) in _PAGES.items():
+        blueprint.add_url_rule(rule, endpoint, partial(page, site))
+    blueprint.add_url_rule("/api/<name>", "api", partial(api.document, site))
+    blueprint.add_url_rule("/metrics", "metrics", partial(api.prometheus, site))
+    blueprint.add_url_rule("/healthz", "healthz", partial(api.health, site))
+    blueprint.add_url_rule("/assets/<version>/<name>", "asset", assets.serve)
+    return blueprint
+
+
+def create_app(
+    *, authorize: access.Authorize | None = None, metrics: Metrics | None = None
+) -> Flask:
+    """Return the UI as a WSGI application. The arguments are those of `create_blueprint`."""
+    app = Flask(__name__, static_folder=None)
+    blueprint = create_blueprint(authorize=authorize, metrics=metrics)
+    # A blueprint must leave unknown paths to its host. Here they are ours, to guard and explain.
+    blueprint.add_url_rule("/<path:path>", "unknown", responses.unknown_path)
+    app.register_blueprint(blueprint)
+    return app

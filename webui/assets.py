@@ -1,0 +1,43 @@
+"""Style sheets, scripts and plotly.js, under a URL that changes whenever one of them does."""
+
+import gzip
+import hashlib
+from functools import cache
+from pathlib import Path
+
+import plotly  # type: ignore[import-untyped]
+from flask import Response, request
+from werkzeug.exceptions import NotFound
+
+# Not the mimetypes module: it follows the machine's registry, which may call a script text.
+_CONTENT_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_OWN_FILES = sorted(
+    path for path in (Path(__file__).parent / "static").iterdir() if path.suffix in _CONTENT_TYPES
+)
+_PLOTLY_FILE = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
+_FILES = {path.name: path for path in (*_OWN_FILES, _PLOTLY_FILE)}
+
+
+@cache
+def current_version() -> str:
+    contents = b"".join(path.read_bytes() for path in _OWN_FILES)
+    return hashlib.sha256(contents + plotly.__version__.encode()).hexdigest()[:12]
+
+
+@cache
+def _compressed(name: str) -> bytes:
+    return gzip.compress(_FILES[name].read_bytes(), compresslevel=6)
+
+
+def serve(version: str, name: str) -> Response:
+    if name not in _FILES:
+        raise NotFound("There is no such file.")
+    response = Response(mimetype=_CONTENT_TYPES[_FILES[name].suffix])
+    if request.accept_encodings["gzip"]:
+        response.data, response.content_encoding = _compressed(name), "gzip"
+    else:
+        response.data = _FILES[name].read_bytes()
+    # During an upgrade, an old server may be asked for a new page's files: serve, but don't pin.
+    if version == current_version():
+        response.headers["Cache-Control"] = "private, max-age=31536000, immutable"
+    return response

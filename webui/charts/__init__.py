@@ -1,0 +1,1 @@
+"""Plotly figures as plain dicts, which cost a tenth of graph objects to build."""

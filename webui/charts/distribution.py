@@ -1,0 +1,100 @@
+"""Charts of the run-time buckets. All take their labels from one list."""
+
+from collections.abc import Sequence
+
+from histostore.analysis.formats import BUCKET_LABELS
+from histostore.analysis.results import JobReport
+from histostore.buckets import BUCKET_COUNT
+from webui.charts.figures import Figure, TimeAxis, Trace, base_layout, literal
+
+_LABELS = [literal(label) for label in BUCKET_LABELS]
+_FEWEST_BUCKETS_SHOWN = 8
+
+
+def _buckets_in_use(*histograms: Sequence[int]) -> range:
+    """From the first bucket, so that left is always fast, to just past the slowest run."""
+    last = max(bucket for each in histograms for bucket, runs in enumerate(each) if runs)
+    return range(min(max(last + 2, _FEWEST_BUCKETS_SHOWN), BUCKET_COUNT))
+
+
+def _bars(name: str, colour: str, histogram: Sequence[int], buckets: range) -> Trace:
+    total = max(sum(histogram), 1)
+    return {
+        "type": "bar",
+        "name": name,
+        "x": [_LABELS[bucket] for bucket in buckets],
+        "y": [histogram[bucket] for bucket in buckets],
+        "customdata": [[histogram[bucket], histogram[bucket] / total] for bucket in buckets],
+        "hovertemplate": "%{customdata[0]:,} runs (%{customdata[1]:.1%})",
+        "marker": {"color": colour},
+    }
+
+
+def _bar_figure(traces: list[Trace]) -> Figure:
+    layout = base_layout()
+    layout.update(hovermode="x unified", barmode="overlay", bargap=0.12, barcornerradius=3)
+    layout["xaxis"].update(type="category", fixedrange=True, showspikes=False)
+    layout["xaxis"].update(autotickangles=[0, -45, -90])
+    return {"data": traces, "layout": layout}
+
+
+def histogram(job: JobReport) -> Figure | None:
+    if not job.successes:
+        return None
+    buckets = _buckets_in_use(job.histogram)
+    figure = _bar_figure([_bars("Successes", "var(--series-0)", job.histogram, buckets)])
+    figure["layout"]["yaxis"].update(tickformat=",d", dtick=1 if max(job.histogram) < 5 else None)
+    return figure
+
+
+def overlaid(before: Sequence[int], after: Sequence[int]) -> Figure | None:
+    """Draw each side as shares of its own runs, so that a change in traffic does not show."""
+    if not any(before) and not any(after):
+        return None
+    buckets = _buckets_in_use(before, after)
+    traces = [
+        _bars("Before", "var(--neutral)", before, buckets),
+        _bars("After", "var(--series-0)", after, buckets) | {"opacity": 0.7},
+    ]
+    for trace in traces:
+        trace["y"] = [share for _, share in trace["customdata"]]
+    figure = _bar_figure(traces)
+    figure["layout"]["yaxis"].update(tickformat=".0%")
+    return figure
+
+
+def bubbles(job: JobReport, axis: TimeAxis) -> Figure | None:
+    if not job.successes:
+        return None
+    # In the middle of its step, a bubble is on the proper side of a deploy line.
+    middle = job.step_seconds // 2
+    points = [
+        (int(step.at.timestamp()) + middle, _LABELS[bucket], runs)
+        for step in job.series
+        for bucket, runs in enumerate(step.histogram)
+        if runs
+    ]
+    instants, labels, counts = (list(values) for values in zip(*points, strict=True))
+    widest_pixels = max(9, min(22, 1400 // len(axis.window.steps)))
+    marker = {
+        "color": "var(--series-0)",
+        "opacity": 0.6,
+        "line": {"width": 0},
+        "size": counts,
+        "sizemode": "area",
+        "sizeref": 2 * max(counts) / widest_pixels**2,
+        "sizemin": 1,
+    }
+    trace = {"type": "scatter", "mode": "markers", "x": instants, "y": labels, "marker": marker}
+    trace["hovertemplate"] = "%{x}<br>%{y}: %{marker.size:,} runs<extra></extra>"
+    figure = axis.figure([trace])
+    shown = _LABELS[: len(_buckets_in_use(job.histogram))]
+    figure["layout"]["yaxis"].update(
+        type="category",
+        categoryorder="array",
+        categoryarray=shown,
+        range=[-0.7, len(shown) - 0.3],
+        nticks=0,
+        zeroline=False,
+    )
+    return figure

@@ -1,0 +1,228 @@
+"""What all charts share: the look, the escaping, the time axis and the deploy lines.
+
+Instants are epoch seconds and colours are CSS variables; static/charts.js turns both into what
+the reader's zone and theme call for.
+"""
+
+import html
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from histostore.analysis import formats
+from histostore.analysis.results import Deploy
+from histostore.analysis.window import Window
+from histostore.names import printable
+from webui.view import deploy_url
+
+Figure = dict[str, Any]
+Trace = dict[str, Any]
+
+PALETTE_SIZE = 10
+_DEPLOY_LABEL_LENGTH = 28
+_NAME_LENGTH = 48
+_HOVER_POINTS_PER_DEPLOY = 9
+
+
+@dataclass(frozen=True)
+class Unit:
+    """How a quantity reads on hover, and the scales that its axis may take, largest first."""
+
+    format: Callable[[Any], str]
+    scales: tuple[tuple[float, str], ...] = ((1, ""),)
+
+
+SECONDS = Unit(formats.duration, ((3600, " h"), (60, " min"), (1, " s"), (1e-3, " ms")))
+PERCENTILES = Unit(formats.percentile, SECONDS.scales)
+BYTES = Unit(formats.size, ((1e9, " GB"), (1e6, " MB"), (1e3, " kB"), (1, " B")))
+COUNT = Unit(formats.count)
+CORES = Unit("{:.2f} cores".format)
+
+
+@dataclass(frozen=True)
+class Series:
+    """Values by the start of their step, in epoch seconds. A missing step is a gap."""
+
+    name: str
+    colour: str
+    values: dict[int, Any]
+
+
+def series_colour(place: int) -> str:
+    return f"var(--series-{place % PALETTE_SIZE})"
+
+
+def series_of(name: str, colour: str, steps: Iterable[Any], figure: str) -> Series:
+    return Series(name, colour, {int(step.at.timestamp()): getattr(step, figure) for step in steps})
+
+
+def literal(text: str, length: int = _NAME_LENGTH) -> str:
+    """Shorten a user's text, and keep Plotly from reading tags or %{fields} in it."""
+    shown = printable(text)
+    if len(shown) > length:
+        shown = shown[: length - 1] + "…"
+    return html.escape(shown, quote=False).replace("%", "&#37;")
+
+
+def base_layout() -> dict[str, Any]:
+    axis = {"gridcolor": "var(--grid)", "linecolor": "var(--border)", "automargin": True}
+    return {
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "font": {"color": "var(--muted)", "size": 11},
+        "margin": {"l": 62, "r": 14, "t": 24, "b": 38},
+        "showlegend": False,
+        "hoverlabel": {
+            "bgcolor": "var(--card)",
+            "bordercolor": "var(--border)",
+            "font": {"color": "var(--text)", "size": 12},
+            "namelength": -1,
+        },
+        "xaxis": {**axis, "showgrid": False, "showline": True, "zeroline": False},
+        "yaxis": {
+            **axis,
+            "fixedrange": True,
+            "rangemode": "tozero",
+            "zerolinecolor": "var(--border)",
+            "ticklabelstandoff": 6,
+            "nticks": 6,
+        },
+    }
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """The window and the deploys that a page's time charts share."""
+
+    window: Window
+    deploys: Sequence[Deploy]
+
+    def lines(self, series: Sequence[Series], unit: Unit) -> Figure | None:
+        return self._plot(series, unit, _line_style)
+
+    def totals(self, series: Sequence[Series], unit: Unit) -> Figure | None:
+        """Draw sums as lines, faded in the step still in progress, where each seems to fall."""
+        figure = self.lines(series, unit)
+        last, step = self.window.steps[-1], self.window.step_seconds
+        if figure and last + step > time.time():
+            veil = {"type": "rect", "x0": last - step, "x1": last + step, "line": {"width": 0}}
+            veil |= {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": "var(--card)", "opacity": 0.6}
+            figure["layout"]["shapes"].insert(0, veil)
+        return figure
+
+    def bars(self, series: Sequence[Series], unit: Unit) -> Figure | None:
+        return self._plot(series, unit, self._bar_style)
+
+    def _bar_style(self, series: Series, values: list[Any]) -> Trace:
+        # A bar covers its step, so that it stands on the proper side of a deploy line.
+        step_ms = self.window.step_seconds * 1000
+        width = 0.84 if len(values) <= 150 else 1
+        marker = {"color": series.colour, "line": {"width": 0}}
+        return {"type": "bar", "marker": marker, "offset": 0, "width": step_ms * width}
+
+    def _plot(
+        self, series: Sequence[Series], unit: Unit, style: Callable[[Series, list[Any]], Trace]
+    ) -> Figure | None:
+        """Return None if nothing was measured: an empty chart would read as zero."""
+        steps = list(self.window.steps)
+        columns = [[each.values.get(at) for at in steps] for each in series]
+        sizes = [abs(value) for values in columns for value in values if value is not None]
+        if not sizes:
+            return None
+        largest = max(sizes)
+        scale, suffix = next((s for s in unit.scales if largest >= 3 * s[0]), unit.scales[-1])
+        traces = [
+            {
+                **style(each, values),
+                "name": literal(each.name),
+                "x": steps,
+                "y": [None if value is None else float(f"{value / scale:.6g}") for value in values],
+                "hovertext": [
+                    "" if value is None else literal(unit.format(value)) for value in values
+                ],
+                "hovertemplate": "%{hovertext}",
+            }
+            for each, values in zip(series, columns, strict=True)
+            if any(value is not None for value in values)
+        ]
+        figure = self.figure(traces)
+        figure["layout"].update(hovermode="x unified", barmode="relative")
+        figure["layout"]["yaxis"].update(ticksuffix=suffix, tickformat=",~r")
+        if unit is COUNT and largest < 5:
+            figure["layout"]["yaxis"].update(dtick=1 if len(traces) < 3 else 2)
+        return figure
+
+    def figure(self, traces: list[Trace]) -> Figure:
+        """Put traces whose x is epoch seconds on this axis, under the deploy lines."""
+        window = self.window
+        layout = base_layout()
+        layout["meta"] = {"end": window.end}
+        layout["xaxis"].update(
+            type="date",
+            range=[window.start, window.steps[-1] + window.step_seconds],
+            spikecolor="var(--neutral)",
+            spikethickness=-2,
+            spikedash="solid",
+        )
+        layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False}
+        layout["yaxis2"]["fixedrange"] = True
+        layout["shapes"] = [_deploy_line(deploy) for deploy in self.deploys]
+        layout["annotations"] = [_deploy_label(deploy) for deploy in self.deploys]
+        hover_targets = [_deploy_hover_targets(self.deploys)] if self.deploys else []
+        return {"data": traces + hover_targets, "layout": layout}
+
+
+def _line_style(series: Series, values: list[Any]) -> Trace:
+    line = {"color": series.colour, "width": 1.8}
+    # A value between two gaps has no line to be seen by, so it gets a dot.
+    alone = [
+        value is not None and before is None and after is None
+        for before, value, after in zip([None, *values], values, [*values[1:], None], strict=False)
+    ]
+    if not any(alone):
+        return {"type": "scatter", "mode": "lines", "line": line}
+    marker = {"size": [5 * each for each in alone], "opacity": 1, "line": {"width": 0}}
+    return {"type": "scatter", "mode": "lines+markers", "line": line, "marker": marker}
+
+
+def _deploy_line(deploy: Deploy) -> dict[str, Any]:
+    at = deploy.at.timestamp()
+    line = {"color": "var(--deploy)", "width": 1.5}
+    return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
+
+
+def _deploy_label(deploy: Deploy) -> dict[str, Any]:
+    text = literal(deploy.label, _DEPLOY_LABEL_LENGTH)
+    return {
+        "text": f'<a href="{html.escape(deploy_url(deploy))}" target="_self">{text}</a>',
+        "hovertext": literal(deploy.label, 120),
+        # The browser needs the visible length to tell whether neighbouring labels collide.
+        "name": str(len(html.unescape(text))),
+        "x": deploy.at.timestamp(),
+        "yref": "paper",
+        "y": 1,
+        "yanchor": "bottom",
+        "showarrow": False,
+        "font": {"color": "var(--deploy)", "size": 11},
+    }
+
+
+def _deploy_hover_targets(deploys: Sequence[Deploy]) -> Trace:
+    """Shapes take no hover or click, so unseen points along each line do."""
+    heights = [(n + 0.5) / _HOVER_POINTS_PER_DEPLOY for n in range(_HOVER_POINTS_PER_DEPLOY)]
+    labels = [literal(deploy.label, 120) for deploy in deploys]
+    urls = [deploy_url(deploy) for deploy in deploys]
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "name": "Deploy",
+        "meta": "deploys",
+        "yaxis": "y2",
+        "x": [deploy.at.timestamp() for deploy in deploys for _ in heights],
+        "y": heights * len(deploys),
+        "hovertext": [label for label in labels for _ in heights],
+        "customdata": [url for url in urls for _ in heights],
+        "hovertemplate": "Deploy: %{hovertext}<extra></extra>",
+        "marker": {"color": "var(--deploy)", "opacity": 0, "size": 10},
+    }

@@ -1,0 +1,70 @@
+"""The figures of a summary as table columns: heading, meaning and format."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from histostore.analysis.formats import count, duration, percentile, share, size
+from histostore.analysis.results import COST_FIGURES, Summary
+
+S = TypeVar("S", bound=Summary)
+
+
+@dataclass(frozen=True)
+class Column:
+    figure: str
+    heading: str
+    meaning: str
+    format: Callable[[Any], str]
+
+    def value(self, summary: Summary) -> Any:
+        return getattr(summary, self.figure)
+
+    def text(self, summary: Summary) -> str:
+        return self.format(self.value(summary))
+
+
+_ESTIMATE = "of successful runs took at most this long; an estimate inside a bucket"
+COLUMNS = {
+    column.figure: column
+    for column in (
+        Column("successes", "Successes", "Runs that succeeded", count),
+        Column("failures", "Failures", "Runs that failed for good", count),
+        Column("retries", "Retries", "Attempts that ended and will run again", count),
+        Column("failure_rate", "Failure rate", "Failures and retries over all runs", share),
+        Column("total_seconds", "Total", "Time spent in successful runs", duration),
+        Column("mean_seconds", "Mean", "Total time over successes", duration),
+        Column("p50_seconds", "p50", f"Half {_ESTIMATE}", percentile),
+        Column("p95_seconds", "p95", f"95% {_ESTIMATE}", percentile),
+        Column("p99_seconds", "p99", f"99% {_ESTIMATE}", percentile),
+        Column("mean_wait_seconds", "Wait", "Mean time in the queue", duration),
+        Column("mean_cpu_seconds", "CPU", "Mean CPU time of a run", duration),
+        Column("cpu_share", "CPU share", "CPU over run time: high computes, low waits", share),
+        Column("peak_memory_bytes", "Peak memory", "The worker's highest during a run", size),
+        Column("heap_growth_bytes", "Heap growth", "Left allocated by all runs; sampled", size),
+    )
+}
+
+
+def visible_columns(insights: bool) -> list[Column]:
+    return [each for each in COLUMNS.values() if insights or each.figure not in COST_FIGURES]
+
+
+def ordered(summaries: Sequence[S], sort: str, name_field: str) -> list[S]:
+    """Sort by a figure or by "name"; a leading minus reverses. What was not measured goes last."""
+    figure, descending = sort.removeprefix("-"), sort.startswith("-")
+    if figure == "name":
+        return sorted(
+            summaries, key=lambda each: getattr(each, name_field).casefold(), reverse=descending
+        )
+    value = COLUMNS[figure].value
+    measured = [each for each in summaries if value(each) is not None]
+    unmeasured = [each for each in summaries if value(each) is None]
+    return sorted(measured, key=value, reverse=descending) + unmeasured
+
+
+def leaders(summaries: Sequence[S], figure: str, limit: int) -> list[S]:
+    """Return those with the most of a figure, leaving out any that has none of it."""
+    value = COLUMNS[figure].value
+    having = [each for each in summaries if (value(each) or 0) > 0]
+    return sorted(having, key=value, reverse=True)[:limit]

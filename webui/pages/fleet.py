@@ -1,0 +1,110 @@
+"""The workers' memory, CPU and restarts, beside the load that they carried."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from histostore.analysis.fleet import FleetPoint, FleetReport
+from histostore.analysis.restarts import RestartsReport
+from histostore.analysis.window import DAY_SECONDS
+from webui.charts.cards import Chart, runs_chart, wait_chart
+from webui.charts.figures import (
+    BYTES,
+    CORES,
+    COUNT,
+    PALETTE_SIZE,
+    Series,
+    TimeAxis,
+    series_colour,
+    series_of,
+)
+from webui.columns import leaders
+from webui.pages.answers import killers
+from webui.view import Period, Site, render
+
+# Bottom to top, so that a rare crash is not lost on a pile of routine restarts.
+_REASON_COLOURS = {
+    "crashed": "var(--bad)",
+    "timeout": series_colour(3),
+    "lost_connection": series_colour(6),
+    "memory": series_colour(1),
+    "max_time": series_colour(2),
+    "max_jobs": "var(--neutral)",
+}
+_CLASSES_LISTED = 8
+_NO_REPORTER = "No reporter has sent a sample in this period; see histostore watch"
+
+
+def fleet_page(site: Site) -> str:
+    period = Period.requested(site, DAY_SECONDS)
+    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    load = site.metrics.series(**period.query)
+    charts = [runs_chart(axis, load.series, period.step), wait_chart(axis, load.series)]
+    if not site.settings.insights:
+        return render(site, "fleet", period=period, warnings=load.warnings, charts=charts)
+
+    fleet, restarts = site.metrics.fleet(**period.query), site.metrics.restarts(**period.query)
+    memory, cpu, supervisor_memory = _usage_charts(fleet, axis)
+    jobs = site.metrics.jobs(**period.query).jobs
+    return render(
+        site,
+        "fleet",
+        period=period,
+        warnings=[*load.warnings, *fleet.warnings, *restarts.warnings],
+        charts=[memory, cpu, *charts, supervisor_memory, _restart_chart(restarts, axis, period)],
+        supervisors=[_latest(each.supervisor, each.points, restarts) for each in fleet.supervisors],
+        restarts=restarts,
+        killers=killers(restarts)[:_CLASSES_LISTED],
+        leakers=leaders(jobs, "heap_growth_bytes", _CLASSES_LISTED),
+    )
+
+
+def _usage_charts(fleet: FleetReport, axis: TimeAxis) -> list[Chart]:
+    largest = sorted(
+        fleet.supervisors, key=lambda each: -sum(point.memory_bytes or 0 for point in each.points)
+    )
+    drawn = sorted(largest[:PALETTE_SIZE], key=lambda each: each.supervisor)
+
+    def lines(figure: str) -> list[Series]:
+        each_supervisor = [
+            series_of(each.supervisor, series_colour(place), each.points, figure)
+            for place, each in enumerate(drawn)
+        ]
+        total = series_of("All supervisors", "var(--text)", fleet.points, figure)
+        return each_supervisor if len(drawn) == 1 else [total, *each_supervisor]
+
+    return [
+        Chart(name, title, caption, axis.lines(lines(figure), unit), _NO_REPORTER)
+        for name, title, caption, figure, unit in (
+            ("memory", "Worker memory", "mean resident total", "memory_bytes", BYTES),
+            ("cpu", "Worker CPU", "mean cores in use", "cpu_cores", CORES),
+            (
+                "supervisor-memory",
+                "Supervisors' own memory",
+                "growth here is no job's fault",
+                "supervisor_memory_bytes",
+                BYTES,
+            ),
+        )
+    ]
+
+
+def _restart_chart(restarts: RestartsReport, axis: TimeAxis, period: Period) -> Chart:
+    seen = {each.reason for each in restarts.counts}
+    series = [
+        series_of(reason, colour, restarts.points, reason)
+        for reason, colour in _REASON_COLOURS.items()
+        if reason in seen
+    ]
+    caption = f"per {period.step}, by reason"
+    return Chart("restarts", "Restarts", caption, axis.bars(series, COUNT), "No restart recorded")
+
+
+def _latest(name: str, points: Sequence[FleetPoint], restarts: RestartsReport) -> dict[str, Any]:
+    """Return a supervisor's row of the table."""
+    own = [each for each in restarts.counts if each.supervisor == name]
+    return {
+        "name": name,
+        "point": next((each for each in reversed(points) if each.memory_bytes is not None), None),
+        "restarts": sum(each.count for each in own),
+        "crashes": sum(each.count for each in own if each.reason == "crashed"),
+    }

@@ -1,0 +1,80 @@
+"""One class: how its run times are spread, how that moved, and what it costs."""
+
+from flask import request
+
+from histostore.analysis.results import JobReport
+from webui.charts import distribution
+from webui.charts.cards import Chart, runs_chart, wait_chart
+from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_colour, series_of
+from webui.columns import visible_columns
+from webui.pages import answers
+from webui.view import Period, Site, render
+
+
+def job_page(site: Site) -> str:
+    period = Period.requested(site)
+    name, queue = request.args.get("job_class", ""), request.args.get("queue")
+    job = site.metrics.job(name, queue=queue, **period.query)
+    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    charts = _time_charts(job, axis, period.step)
+    killers = []
+    if site.settings.insights:
+        charts += _cost_charts(job, axis, period.step)
+        killers = answers.killers(site.metrics.restarts(**period.query))
+    return render(
+        site,
+        "job",
+        period=period,
+        job=job,
+        warnings=job.warnings,
+        columns=visible_columns(site.settings.insights),
+        regression=answers.regressions(answers.recent_comparisons(site, period)).get(name),
+        killer=next((each for each in killers if each.job_class == name), None),
+        charts=charts,
+    )
+
+
+def _time_charts(job: JobReport, axis: TimeAxis, step: str) -> list[Chart]:
+    percentiles = [
+        series_of(name, series_colour(place), job.series, f"{name}_seconds")
+        for name, place in (("p99", 3), ("p95", 1), ("p50", 0))
+    ]
+    untimed = "No successful run to time"
+    return [
+        Chart(
+            "histogram",
+            "Run time",
+            "successful runs by bucket; left is faster",
+            distribution.histogram(job),
+            untimed,
+        ),
+        Chart(
+            "bubbles",
+            f"Run time per {step}",
+            "area is the number of runs; lower is faster",
+            distribution.bubbles(job, axis),
+            untimed,
+        ),
+        runs_chart(axis, job.series, step),
+        Chart(
+            "percentiles",
+            "Percentiles",
+            "estimates inside a bucket",
+            axis.lines(percentiles, PERCENTILES),
+            untimed,
+        ),
+        wait_chart(axis, job.series),
+    ]
+
+
+def _cost_charts(job: JobReport, axis: TimeAxis, step: str) -> list[Chart]:
+    cpu = [series_of("Mean CPU", series_colour(1), job.series, "mean_cpu_seconds")]
+    if job.mean_cpu_seconds is not None:
+        cpu.insert(0, series_of("Mean run time", "var(--neutral)", job.series, "mean_seconds"))
+    peak = [series_of("Peak memory", series_colour(3), job.series, "peak_memory_bytes")]
+    growth = [series_of("Heap growth", series_colour(4), job.series, "heap_growth_bytes")]
+    return [
+        Chart("cpu", "CPU", "the gap to the run time is waiting", axis.lines(cpu, SECONDS)),
+        Chart("peak", "Peak memory", "of the whole worker", axis.lines(peak, BYTES)),
+        Chart("growth", "Heap growth", f"per {step}; sampled", axis.bars(growth, BYTES)),
+    ]

@@ -1,0 +1,120 @@
+"""The home page and the queues page: total time by name, as a chart and a table."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from flask import request
+
+from histostore.analysis.results import Deploy, Summary
+from histostore.analysis.timeline import timelines
+from histostore.names import check_name
+from histostore.storage.tables import JOBS
+from webui.charts.cards import Chart
+from webui.charts.figures import PALETTE_SIZE, SECONDS, Series, TimeAxis, series_colour
+from webui.columns import COLUMNS, ordered, visible_columns
+from webui.pages import answers
+from webui.view import Period, Site, render
+
+NameField = Literal["job_class", "queue"]
+
+ROWS_AT_FIRST = 250
+_LINES_AT_FIRST = 6
+_DEFAULT_SORT = "-total_seconds"
+
+
+def jobs_page(site: Site) -> str:
+    period, sort, picked = Period.requested(site), _requested_sort(), _picked_lines()
+    search, queue = _optional_name("q"), _optional_name("queue")
+    report = site.metrics.jobs(queue=queue, **period.query)
+    if not report.jobs and not report.warnings and not _queue_names(site, 0):
+        return render(site, "welcome")
+    # Filtered here and not by the query, because the answers on top are about every class.
+    matching = _matching(report.jobs, "job_class", search)
+    deploys = site.metrics.deploys(**period.query).deploys
+    return render(
+        site,
+        "jobs",
+        warnings=report.warnings,
+        queue=queue,
+        queues=sorted({*_queue_names(site, period.window.start), *filter(None, [queue])}),
+        answers=answers.gather(site, period, report.jobs),
+        **_ranking(site, period, deploys, matching, "job_class", sort, picked, queue),
+    )
+
+
+def queues_page(site: Site) -> str:
+    period, sort, picked = Period.requested(site), _requested_sort(), _picked_lines()
+    search = _optional_name("q")
+    report = site.metrics.queues(**period.query)
+    if not report.queues and not report.warnings and not _queue_names(site, 0):
+        return render(site, "welcome")
+    matching = _matching(report.queues, "queue", search)
+    deploys = site.metrics.deploys(**period.query).deploys
+    ranking = _ranking(site, period, deploys, matching, "queue", sort, picked, None)
+    return render(site, "queues", warnings=report.warnings, **ranking)
+
+
+def _queue_names(site: Site, since: float) -> set[str]:
+    return {queue for _, queue in site.store.series_names(JOBS, since)}
+
+
+def _optional_name(parameter: str) -> str | None:
+    text = request.args.get(parameter, "")
+    return check_name(text, parameter) if text.strip() else None
+
+
+def _requested_sort() -> str:
+    sort = request.args.get("sort", "").strip().lower() or _DEFAULT_SORT
+    if sort.removeprefix("-") not in ("name", *COLUMNS):
+        raise ValueError(f"sort must be name or one of {', '.join(COLUMNS)}, with - to reverse")
+    return sort
+
+
+def _picked_lines() -> list[str]:
+    """The names to draw, in the order of the palette. An empty one holds a place."""
+    picked = request.args.getlist("show")
+    if len(picked) > PALETTE_SIZE:
+        raise ValueError(f"show may be given at most {PALETTE_SIZE} times")
+    return [name and check_name(name, "show") for name in picked]
+
+
+def _matching(summaries: Sequence[Summary], field: NameField, search: str | None) -> list[Summary]:
+    wanted = (search or "").strip().casefold()
+    return [each for each in summaries if wanted in getattr(each, field).casefold()]
+
+
+def _ranking(
+    site: Site,
+    period: Period,
+    deploys: Sequence[Deploy],
+    summaries: Sequence[Summary],
+    field: NameField,
+    sort: str,
+    picked: list[str],
+    queue: str | None,
+) -> dict[str, Any]:
+    # By name, so that two lines do not trade colours when they trade ranks.
+    shown = picked or sorted(getattr(each, field) for each in summaries[:_LINES_AT_FIRST])
+    colours = {name: series_colour(place) for place, name in enumerate(shown) if name}
+    totals = timelines(site.store, period.window, field, colours, queue) if colours else {}
+    series = [
+        Series(name, colours[name], dict(zip(period.window.steps, seconds, strict=True)))
+        for name, seconds in totals.items()
+    ]
+    figure = TimeAxis(period.window, deploys).totals(series, SECONDS)
+    when_empty = "Tick a row of the table to draw it" if summaries else "No runs"
+    rows = ordered(summaries, sort, field)
+    return {
+        "period": period,
+        "chart": Chart("total", "Total execution time", f"per {period.step}", figure, when_empty),
+        "field": field,
+        "columns": visible_columns(site.settings.insights),
+        "rows": rows if request.args.get("rows") == "all" else rows[:ROWS_AT_FIRST],
+        "row_count": len(rows),
+        "run_count": sum(each.executions for each in rows),
+        "most_seconds": max((each.total_seconds for each in rows), default=0),
+        "sort": sort,
+        "shown": shown,
+        "colours": colours,
+        "palette_is_full": len(shown) == PALETTE_SIZE and all(shown),
+    }

@@ -1,0 +1,74 @@
+"""What every response goes through, and how errors are put to the reader."""
+
+import gzip
+from typing import NoReturn
+
+from flask import Response, jsonify, make_response, request
+from werkzeug.exceptions import HTTPException, NotFound
+
+from histostore import StoreError
+from webui.view import Site, render
+
+# plotly.js styles its charts inline and needs 'unsafe-inline' for that; scripts get no such leave.
+CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; "
+    "style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
+    "base-uri 'none'; form-action 'self'; frame-ancestors 'self'"
+)
+_WORTH_COMPRESSING_BYTES = 4096
+_TITLES = {
+    400: "That request cannot be answered",
+    401: "Sign-in needed",
+    403: "Access refused",
+    404: "Not found",
+    503: "Redis is unavailable",
+}
+
+
+def finish(response: Response) -> Response:
+    response.headers["Content-Security-Policy"] = CONTENT_SECURITY_POLICY
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers["Referrer-Policy"] = "same-origin"
+    response.headers.setdefault("Cache-Control", "no-store")
+    response.vary.add("Accept-Encoding")
+    if (
+        request.accept_encodings["gzip"]
+        and response.status_code == 200
+        and response.is_sequence
+        and not response.content_encoding
+        and len(response.data) > _WORTH_COMPRESSING_BYTES
+    ):
+        response.data, response.content_encoding = gzip.compress(response.data, 1), "gzip"
+    return response
+
+
+def unknown_path(path: str) -> NoReturn:
+    raise NotFound("There is no page at this address.")
+
+
+def explain(site: Site, error: Exception) -> Response:
+    """Answer with the cause, in the form that the route's reader expects."""
+    status, reason = _status_and_reason(error)
+    endpoint = (request.endpoint or "").rpartition(".")[2]
+    if endpoint == "api":
+        response = jsonify(error=reason)
+    elif endpoint in ("metrics", "asset") or status in (401, 403):
+        # A visitor who is refused could not load the style sheet either.
+        response = Response(f"{reason}\n", mimetype="text/plain")
+    else:
+        title = _TITLES.get(status, "Something went wrong")
+        response = make_response(render(site, "error", title=title, reason=reason, status=status))
+    response.status_code = status
+    if isinstance(error, HTTPException):
+        response.headers.extend(each for each in error.get_headers() if each[0] != "Content-Type")
+    return response
+
+
+def _status_and_reason(error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.code or 500, error.description or error.name
+    if isinstance(error, StoreError):
+        return 503, str(error)
+    if isinstance(error, KeyError | IndexError):
+        raise error  # A bug, which must reach the log rather than pass for a missing deploy.
+    return (404 if isinstance(error, LookupError) else 400), str(error)

@@ -1,0 +1,108 @@
+// Draws the figures that the server put in the page, in this reader's colours, zone and zoom.
+import { wallClock } from "./clock.js";
+import { parameter, setParameter } from "./state.js";
+
+const CONFIG = {
+  displayModeBar: false,
+  displaylogo: false,
+  showSendToCloud: false,
+  showTips: false,
+  doubleClick: false,
+};
+const LABEL_PIXELS_PER_CHARACTER = 6.5;
+const AXIS_PIXELS = 80;
+const drawn = new Map(); // plot element -> what it was last drawn from
+
+/** Figures name colours as var(--name), which Plotly cannot work with. */
+function withColours(figureText) {
+  const probe = document.body.appendChild(document.createElement("i"));
+  const colours = {};
+  const figure = JSON.parse(figureText, (key, value) => {
+    if (!key.endsWith("color") || typeof value !== "string" || !value.startsWith("var(")) return value;
+    probe.style.color = value;
+    return (colours[value] ??= getComputedStyle(probe).color);
+  });
+  probe.remove();
+  return figure;
+}
+
+function zoom() {
+  const range = parameter("zoom")?.split("-").map(Number);
+  return range?.length === 2 && range[0] < range[1] && range[1] < 1e11 ? range : null;
+}
+
+export function setZoom(range) {
+  setParameter("zoom", range && range.map(Math.round).join("-"));
+  drawCharts();
+}
+
+/** Deploy labels lie above the chart while there is room, and along their lines when there is not. */
+function placeDeployLabels(labels, [start, end], widthPixels) {
+  const pixelsPerSecond = (widthPixels - AXIS_PIXELS) / (end - start);
+  let occupiedTo = -Infinity;
+  let crowded = false;
+  for (const label of labels) {
+    label.visible = label.x >= start && label.x <= end;
+    if (!label.visible) continue;
+    const width = Number(label.name) * LABEL_PIXELS_PER_CHARACTER;
+    const fitsOnTheRight = (end - label.x) * pixelsPerSecond > width;
+    const left = label.x * pixelsPerSecond - (fitsOnTheRight ? 0 : width);
+    label.xanchor = fitsOnTheRight ? "left" : "right";
+    crowded ||= left < occupiedTo;
+    occupiedTo = left + width;
+  }
+  if (crowded) {
+    for (const label of labels) Object.assign(label, { textangle: -90, xanchor: "right", yanchor: "top" });
+  }
+}
+
+function placeInTime({ data, layout }, widthPixels) {
+  const clock = wallClock(layout.meta.end);
+  const range = zoom() ?? layout.xaxis.range;
+  placeDeployLabels(layout.annotations, range, widthPixels);
+  layout.xaxis.range = range.map(clock.text);
+  layout.xaxis.hoverformat = `%b %-d, %H:%M ${clock.zone}`;
+  for (const trace of data) trace.x = trace.x.map(clock.text);
+  for (const shape of layout.shapes) [shape.x0, shape.x1] = [shape.x0, shape.x1].map(clock.text);
+  for (const label of layout.annotations) label.x = clock.text(label.x);
+  layout.annotations.push({
+    text: clock.zone, font: { size: 10 }, showarrow: false,
+    xref: "paper", x: 1, xanchor: "right", yref: "paper", y: 0, yanchor: "top", yshift: -19,
+  });
+  // On a touch screen a drag must scroll the page.
+  if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
+}
+
+function listen(plot) {
+  plot.on("plotly_relayout", (change) => {
+    if (!("xaxis.range[0]" in change || "xaxis.range[1]" in change)) return;
+    setZoom(plot.layout.xaxis.range.map(wallClock(plot.layout.meta.end).seconds));
+  });
+  plot.on("plotly_doubleclick", () => setZoom(null));
+  plot.on("plotly_click", ({ points }) => {
+    const deploy = points.find((point) => point.data.meta === "deploys");
+    if (deploy) location.assign(deploy.customdata);
+  });
+}
+
+export function drawCharts() {
+  for (const plot of drawn.keys()) {
+    if (plot.isConnected) continue;
+    Plotly.purge(plot);
+    drawn.delete(plot);
+  }
+  const view = [getComputedStyle(document.body).color, parameter("tz"), zoom()].join();
+  for (const plot of document.querySelectorAll(".plot")) {
+    const figureText = plot.parentElement.querySelector("script").textContent;
+    const source = `${view} ${plot.clientWidth} ${figureText}`;
+    if (drawn.get(plot) === source) continue;
+    const figure = withColours(figureText);
+    Object.assign(figure.layout, { width: plot.clientWidth, height: plot.clientHeight });
+    figure.layout.font.family = getComputedStyle(plot).fontFamily;
+    if (figure.layout.xaxis.type === "date") placeInTime(figure, plot.clientWidth);
+    Plotly.react(plot, figure.data, figure.layout, CONFIG);
+    if (!drawn.has(plot)) listen(plot);
+    drawn.set(plot, source);
+  }
+  document.querySelector("#reset-zoom")?.toggleAttribute("hidden", !zoom());
+}

@@ -1,0 +1,66 @@
+// The server speaks UTC. This turns its instants into the reader's zone, and names the zone.
+import { parameter, preference, setParameter, setPreference } from "./state.js";
+
+const AGE_UNITS = [["d", 86400], ["h", 3600], ["min", 60]];
+
+function usesUtc() {
+  return (parameter("tz") ?? preference("tz"))?.toLowerCase() === "utc";
+}
+
+export function toggleZone() {
+  const zone = usesUtc() ? "local" : "utc";
+  setPreference("tz", zone);
+  setParameter("tz", zone);
+}
+
+function formatter(options) {
+  return new Intl.DateTimeFormat("en-US", { timeZone: usesUtc() ? "UTC" : undefined, hourCycle: "h23", ...options });
+}
+
+export function zoneName(date) {
+  return formatter({ timeZoneName: "short" }).formatToParts(date).find((part) => part.type === "timeZoneName").value;
+}
+
+/**
+ * Plotly knows no zones, so a chart is given wall-clock text. One offset serves the whole chart:
+ * with two, a line would double back on the night when the clocks change.
+ */
+export function wallClock(referenceSeconds) {
+  const reference = new Date(referenceSeconds * 1000);
+  const offsetSeconds = usesUtc() ? 0 : -60 * reference.getTimezoneOffset();
+  return {
+    zone: zoneName(reference),
+    text: (seconds) => new Date((seconds + offsetSeconds) * 1000).toISOString().slice(0, -1).replace("T", " "),
+    seconds: (text) => {
+      const [day, time = "00"] = text.split(" ");
+      return Date.parse(`${day}T${time.includes(":") ? time : `${time}:00`}Z`) / 1000 - offsetSeconds;
+    },
+  };
+}
+
+function age(seconds) {
+  const unit = AGE_UNITS.find(([, length]) => seconds >= (length > 60 ? 2 : 1) * length);
+  return unit ? `${Math.floor(seconds / unit[1])} ${unit[0]} ago` : "just now";
+}
+
+export function localiseTimes(root) {
+  const minute = { hour: "2-digit", minute: "2-digit" };
+  const day = { month: "short", day: "numeric" };
+  const styles = {
+    minute: formatter({ ...day, ...minute }),
+    zoned: formatter({ ...day, ...minute, timeZoneName: "short" }),
+    second: formatter({ ...day, ...minute, second: "2-digit", timeZoneName: "short" }),
+  };
+  // Ages are counted from the server's clock, so that a wrong clock here cannot distort them.
+  const now = new Date(root.querySelector("#updated").dateTime);
+  for (const element of root.querySelectorAll("time")) {
+    const date = new Date(element.dateTime);
+    const style = element.dataset.style;
+    element.textContent = style === "age" ? age((now - date) / 1000) : styles[style].format(date);
+    element.title = styles.second.format(date);
+  }
+}
+
+export function zoneLabel() {
+  return usesUtc() ? "UTC" : `Local (${zoneName(new Date())})`;
+}

@@ -1,0 +1,119 @@
+// Wires the controls. Listeners sit on the document, because a refresh may replace any element.
+import { drawCharts, setZoom } from "./charts.js";
+import { localiseTimes, toggleZone, zoneLabel } from "./clock.js";
+import { refresh, startRefreshing, toggleLive, visit } from "./refresh.js";
+import { parameter, setPreference, urlWith } from "./state.js";
+
+const THEMES = { auto: "Auto", light: "Light", dark: "Dark" };
+const TYPING_PAUSE_MS = 250;
+const root = document.documentElement;
+const find = (selector) => document.querySelector(selector);
+
+function render() {
+  find("#zone").textContent = zoneLabel();
+  find("#theme").textContent = `◐ ${THEMES[root.dataset.theme] ?? THEMES.auto}`;
+  localiseTimes(document);
+  drawCharts();
+}
+
+const BUTTONS = {
+  zone() {
+    toggleZone();
+    render();
+  },
+  theme() {
+    const names = Object.keys(THEMES);
+    root.dataset.theme = names[(names.indexOf(root.dataset.theme) + 1) % names.length];
+    setPreference("theme", root.dataset.theme);
+    render();
+  },
+  live(button) {
+    const live = toggleLive();
+    button.setAttribute("aria-pressed", live);
+    button.textContent = live ? "Live" : "Paused";
+  },
+  "reset-zoom": () => setZoom(null),
+};
+
+function followInPlace(link) {
+  const url = new URL(link.href);
+  // The server's links know nothing of the zone and zoom chosen since the page was built.
+  const sameWindow = ["period", "end"].every((name) => url.searchParams.get(name) === parameter(name));
+  for (const name of sameWindow ? ["tz", "zoom"] : ["tz"]) {
+    if (parameter(name)) url.searchParams.set(name, parameter(name));
+  }
+  visit(url);
+}
+
+/** A line keeps its place in the list, and so its colour, when another is taken away. */
+function pickLine(checkbox) {
+  const table = checkbox.closest("table");
+  const shown = JSON.parse(table.dataset.shown);
+  const place = shown.indexOf(checkbox.checked ? "" : checkbox.value);
+  shown[place < 0 ? shown.length : place] = checkbox.checked ? checkbox.value : "";
+  table.dataset.shown = JSON.stringify(shown);
+  visit(urlWith({ show: shown }), { replace: true });
+}
+
+function applyFilter(field) {
+  visit(urlWith({ [field.name]: field.value || null, show: null }), { replace: field.name === "q" });
+}
+
+function moveAmongRows(step) {
+  const links = [...document.querySelectorAll("[data-row]")];
+  const place = links.findIndex((link) => link.closest("tr, li").contains(document.activeElement));
+  links[Math.max(0, place + step)]?.focus();
+}
+
+const KEYS = {
+  "/": () => find("#filter")?.select(),
+  j: () => moveAmongRows(1),
+  k: () => moveAmongRows(-1),
+  x: () => document.activeElement.closest("tr")?.querySelector("input")?.click(),
+  "[": () => find("a[rel=prev]")?.click(),
+  "]": () => find("a[rel=next]")?.click(),
+  r: refresh,
+};
+
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("button");
+  const link = event.target.closest("a[data-in-place]");
+  if (button) {
+    BUTTONS[button.id]?.(button);
+  } else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
+    event.preventDefault();
+    followInPlace(link);
+  }
+});
+
+document.addEventListener("change", ({ target }) => {
+  if (target.name === "show") pickLine(target);
+  else if (target.name === "queue") applyFilter(target);
+});
+
+let typing = null;
+document.addEventListener("input", ({ target }) => {
+  if (target.id !== "filter") return;
+  clearTimeout(typing);
+  typing = setTimeout(() => applyFilter(target), TYPING_PAUSE_MS);
+});
+
+document.addEventListener("keydown", (event) => {
+  // AltGr, which many layouts need for brackets, arrives as Ctrl and Alt together.
+  if (event.metaKey || (event.ctrlKey && !event.altKey)) return;
+  if (event.target.matches("#filter, select")) {
+    if (event.target.id === "filter" && ["Enter", "ArrowDown"].includes(event.key)) {
+      event.preventDefault();
+      moveAmongRows(1);
+    }
+  } else if (Object.hasOwn(KEYS, event.key)) {
+    event.preventDefault();
+    KEYS[event.key]();
+  }
+});
+
+new ResizeObserver(() => requestAnimationFrame(drawCharts)).observe(document.body);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
+find(".switches").hidden = false;
+render();
+startRefreshing();

@@ -1,0 +1,98 @@
+// Loads a newer copy of the page, or the same page with other parameters, without leaving it.
+import { drawCharts } from "./charts.js";
+import { localiseTimes } from "./clock.js";
+import { morph } from "./morph.js";
+
+const INTERVAL_MS = 10_000;
+const TIMEOUT_MS = 60_000;
+// A page that is slow to build is asked for less often, so that open tabs cannot swamp the server.
+const REST_PER_MS_OF_WORK = 10;
+
+const root = document.documentElement;
+let request = null;
+let timer = null;
+let live = true;
+
+function showTrouble(text) {
+  const banner = document.querySelector("#trouble");
+  banner.hidden = !text;
+  banner.textContent = text ?? "";
+  root.toggleAttribute("data-stale", Boolean(text));
+}
+
+function show(page) {
+  localiseTimes(page);
+  document.title = page.title;
+  for (const part of [".tabs", "main", "footer"]) morph(document.querySelector(part), page.querySelector(part));
+  showTrouble(null);
+  drawCharts();
+}
+
+async function load({ keepOnError }) {
+  request?.abort();
+  clearTimeout(timer);
+  const own = (request = new AbortController());
+  const started = performance.now();
+  try {
+    // Built from the origin because fetch() refuses a URL that holds a user and password.
+    const response = await fetch(location.origin + location.pathname + location.search, {
+      signal: AbortSignal.any([own.signal, AbortSignal.timeout(TIMEOUT_MS)]),
+    });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    const version = page.documentElement.dataset.version;
+    if (!version) keepStale(`The server answered ${response.status} with another page; reload to see it`);
+    else if (version !== root.dataset.version) location.reload();
+    else if (response.ok || !keepOnError) show(page);
+    else keepStale(page.querySelector("h1").textContent);
+  } catch (error) {
+    if (own.signal.aborted) return;
+    if (!(error instanceof TypeError || error instanceof DOMException)) throw error;
+    keepStale("The web server does not answer");
+  } finally {
+    if (request === own) {
+      request = null;
+      root.removeAttribute("data-loading");
+      schedule(Math.max(INTERVAL_MS, REST_PER_MS_OF_WORK * (performance.now() - started)));
+    }
+  }
+}
+
+function keepStale(cause) {
+  showTrouble(`${cause}. This page is as it was on ${document.querySelector("#updated").textContent}.`);
+}
+
+export function refresh() {
+  // During an outage the last figures are worth more than an error page.
+  if (!request) load({ keepOnError: !document.querySelector("#error") });
+}
+
+function refreshIfWatched() {
+  if (live && !document.hidden) refresh();
+}
+
+function schedule(delayMs) {
+  clearTimeout(timer);
+  timer = setTimeout(refreshIfWatched, Math.min(delayMs, 12 * INTERVAL_MS));
+}
+
+function loadCurrentUrl() {
+  root.setAttribute("data-loading", "");
+  load({ keepOnError: false });
+}
+
+export function visit(url, { replace = false } = {}) {
+  history[replace ? "replaceState" : "pushState"](null, "", url);
+  loadCurrentUrl();
+}
+
+export function toggleLive() {
+  live = !live;
+  refreshIfWatched();
+  return live;
+}
+
+export function startRefreshing() {
+  addEventListener("popstate", loadCurrentUrl);
+  document.addEventListener("visibilitychange", refreshIfWatched);
+  schedule(INTERVAL_MS);
+}

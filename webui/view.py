@@ -1,0 +1,167 @@
+"""What pages have in common: the data source, the period being looked at, links and rendering."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from flask import render_template, request, url_for
+from markupsafe import Markup
+
+from histostore import Metrics
+from histostore.analysis import formats
+from histostore.analysis.results import Deploy, instant, iso
+from histostore.analysis.window import HOUR_SECONDS, Window, resolve
+from histostore.names import printable
+from histostore.settings import Settings, parse_duration
+from histostore.storage.store import Store
+from webui import assets
+from webui.memo import Memo
+
+_PERIOD_HOURS = (1, 2, 4, 8, 24, 48, 72)
+_PAGE_PARAMETERS = (
+    "job_class",
+    "queue",
+    "q",
+    "deploy",
+    "at",
+    "period",
+    "end",
+    "sort",
+    "show",
+    "rows",
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One mounted UI."""
+
+    metrics: Metrics
+    notice: str | None
+    comparisons: Memo = field(default_factory=Memo)
+
+    @property
+    def store(self) -> Store:
+        return self.metrics._store
+
+    @property
+    def settings(self) -> Settings:
+        return self.store.settings
+
+
+@dataclass(frozen=True)
+class Period:
+    """The request's period and end, and the picker that changes them."""
+
+    seconds: float
+    end: str | None
+    window: Window
+    longest_seconds: float
+
+    @classmethod
+    def requested(cls, site: Site, default_seconds: float = HOUR_SECONDS) -> "Period":
+        text, end = (request.args.get(name, "").strip() or None for name in ("period", "end"))
+        longest = site.settings.trend_retention
+        window = resolve(site.settings, text, end, default_seconds)
+        seconds = parse_duration(text, "period") if text else min(default_seconds, longest)
+        return cls(seconds, end, window, longest)
+
+    @property
+    def query(self) -> dict[str, Any]:
+        """The keywords that ask `Metrics` for this period."""
+        return {"period": self.seconds, "end": self.end}
+
+    @property
+    def step(self) -> str:
+        return "minute" if self.window.step_seconds == 60 else "10 minutes"
+
+    @property
+    def label(self) -> str:
+        return _period_label(self.seconds)
+
+    @property
+    def choices(self) -> list[str]:
+        usual = {hours * HOUR_SECONDS for hours in _PERIOD_HOURS}
+        every = sorted({*usual, self.seconds, self.longest_seconds})
+        return [_period_label(seconds) for seconds in every if seconds <= self.longest_seconds]
+
+    @property
+    def earlier_url(self) -> str | None:
+        kept_from = time.time() - self.longest_seconds
+        return same_page(end=_minute(self.window.start)) if self.window.start > kept_from else None
+
+    @property
+    def later_url(self) -> str | None:
+        end = self.window.end + self.seconds
+        return self.end and same_page(end=_minute(end) if end < time.time() - 120 else None)
+
+    @property
+    def pinned_url(self) -> str:
+        return same_page(end=_minute(self.window.end))
+
+
+def _minute(at: float) -> str:
+    return iso(instant(at // 60 * 60))
+
+
+def _period_label(seconds: float) -> str:
+    unit, length = next(
+        (each for each in (("h", HOUR_SECONDS), ("m", 60)) if seconds % each[1] == 0), ("s", 1)
+    )
+    return f"{seconds / length:.10g}{unit}"
+
+
+def link(endpoint: str, **parameters: Any) -> str:
+    """Return the URL of another page, over the same period."""
+    carried = {name: request.args.get(name) or None for name in ("period", "end")}
+    return url_for(f".{endpoint}", **{**carried, **parameters})
+
+
+def same_page(**changes: Any) -> str:
+    """Return this page's URL with some parameters replaced, or removed by None."""
+    # Only known names: url_for reads some others, such as _external, as orders.
+    kept: dict[str, Any] = {name: request.args.getlist(name) for name in _PAGE_PARAMETERS}
+    return url_for(request.endpoint or "", **{**kept, **changes})
+
+
+def deploy_url(deploy: Deploy) -> str:
+    return url_for(".deploys", deploy=deploy.label, at=iso(deploy.at))
+
+
+def plural(number: int, singular: str, many: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else many or singular + 's'}"
+
+
+def _moment(at: Any, style: str = "minute") -> Markup:
+    """Return a <time> in UTC, which the browser rewrites in the reader's zone."""
+    return Markup('<time datetime="{}" data-style="{}">{:%b %d, %H:%M} UTC</time>').format(
+        iso(at), style, at
+    )
+
+
+# Handed to each template, because a blueprint's filters would leak into the host's templates.
+_HELPERS: Mapping[str, Any] = {
+    "formats": formats,
+    "instant": instant,
+    "iso": iso,
+    "link": link,
+    "same_page": same_page,
+    "deploy_url": deploy_url,
+    "moment": _moment,
+    "period_label": _period_label,
+    "plural": plural,
+    "printable": printable,
+}
+
+
+def render(site: Site, template: str, **context: Any) -> str:
+    return render_template(
+        f"histostore/{template}.html",
+        site=site,
+        insights=site.settings.insights,
+        version=assets.current_version(),
+        now=instant(int(time.time())),
+        **_HELPERS,
+        **context,
+    )
