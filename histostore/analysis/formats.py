@@ -10,12 +10,15 @@ _TIME_UNITS = (("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3), ("µs", 1
 _SIZE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1.0))
 
 
+def _digits(amount: float) -> str:
+    return f"{amount:,.0f}" if abs(amount) >= 100 else f"{amount:.3g}"
+
+
 def _scaled(value: float, units: tuple[tuple[str, float], ...]) -> str:
     # Rounding comes before the choice of unit, so that 999.9 ms reads "1 s".
     rounded = abs(float(f"{value:.3g}"))
     unit, scale = next((each for each in units if rounded >= each[1]), units[-1])
-    amount = value / scale
-    return f"{amount:,.0f} {unit}" if abs(amount) >= 100 else f"{amount:.3g} {unit}"
+    return f"{_digits(value / scale)} {unit}"
 
 
 def duration(seconds: float | None) -> str:
@@ -40,7 +43,9 @@ def count(number: int) -> str:
 
 
 def share(fraction: float | None) -> str:
-    return NOT_MEASURED if fraction is None else f"{fraction * 100:.3g}%"
+    if fraction is None:
+        return NOT_MEASURED
+    return "< 0.01%" if 0 < fraction < 1e-4 else f"{_digits(fraction * 100)}%"
 
 
 def _edge(seconds: float) -> str:

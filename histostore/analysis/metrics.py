@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from histostore.analysis.compare import compare
+from histostore.analysis.compare_results import CompareReport
+from histostore.analysis.fleet import FleetReport, read_fleet
 from histostore.analysis.jobs import read_job, read_jobs, read_queues, read_series
+from histostore.analysis.restarts import RestartsReport, read_restarts
 from histostore.analysis.results import (
     Deploy,
     DeploysReport,
@@ -84,26 +88,20 @@ class Metrics:
         deploys = tuple(Deploy(at=instant(at), label=label) for at, label in marks)
         return DeploysReport(deploys=deploys, **window.header())
 
-    def compare(self, deploy: str | None = None, *, at: Instant = None) -> Any:
+    def compare(self, deploy: str | None = None, *, at: Instant = None) -> CompareReport:
         """Compare each class before and after a deploy; `LookupError` if there is none.
 
         `deploy` is a label or its prefix, by default the latest. `at` chooses among marks
         that share a label.
         """
-        from histostore.analysis.compare import compare
-
         return compare(self._store, _filter(deploy, "deploy"), parse_instant(at, "at"))
 
-    def fleet(self, *, period: Period = None, end: Instant = None) -> Any:
+    def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
         """Return the workers' memory and CPU in each step; `LookupError` with insights off."""
-        from histostore.analysis.fleet import read_fleet
-
         return read_fleet(self._store, self._insights_window(period, end))
 
-    def restarts(self, *, period: Period = None, end: Instant = None) -> Any:
+    def restarts(self, *, period: Period = None, end: Instant = None) -> RestartsReport:
         """Return how often workers were replaced, and why; `LookupError` with insights off."""
-        from histostore.analysis.restarts import read_restarts
-
         return read_restarts(self._store, self._insights_window(period, end))
 
     def _window(self, period: Period, end: Instant) -> Window:

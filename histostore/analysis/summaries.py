@@ -69,7 +69,7 @@ def group(rows: Rows, keys: Integers) -> Groups:
     keys = keys[order]
     starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
 
-    def merged(values: Integers, merge: str) -> Integers:
+    def merged(values: NDArray[np.integer[Any]], merge: str) -> Integers:
         operation = np.maximum if merge == "max" else np.add
         return operation.reduceat(values[order], starts, axis=0, dtype=np.int64)
 
