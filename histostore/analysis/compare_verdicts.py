@@ -16,8 +16,8 @@ from histostore.analysis.results import Summary
 from histostore.analysis.summaries import Groups
 from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
 
-# The chance that a deploy which changed nothing has any class called regressed.
-FALSE_ALARM_BUDGET = 0.015
+# The most that the chance may be of any `regressed` after a deploy that changed nothing.
+FALSE_ALARM_BUDGET = 0.02
 FEWEST_RUNS_TO_JUDGE = 20
 FEWEST_RUNS_FOR_UNCHANGED = 30
 

@@ -134,23 +134,22 @@ def mean_test(before: Sample, after: Sample, ceilings: tuple[float, float]) -> E
 
     The steps' means show how noisy the mean is. The ceilings serve when there are too few steps.
     """
-    if before.mean == after.mean:
-        return Evidence()
-    # Means are kept to the microsecond, so one of zero stands for anything smaller.
-    means = max(before.mean, 1e-6), max(after.mean, 1e-6)
-    moved = math.log(means[1] / means[0])
     counts = np.array([before.count, after.count])
-    squares = np.square(means)
-    tests = []
-    if not _is_restless(before, ceilings[0]):
-        tests.append(Evidence.of_score(_ratio(moved, (ceilings / squares / counts).sum())))
-    if degrees := before.degrees + after.degrees:
-        spreads = np.array([before.step_variance, after.step_variance]) / squares
-        pooled = (spreads[0] * before.degrees + spreads[1] * after.degrees) / degrees
+
+    def score(variances: Sequence[float], weights: Sequence[float]) -> float:
         # A small sample of skewed times often misses the tail, and then looks both fast and
         # steady. Taking the larger of the pooled and the separate variances guards against that.
-        variance = max(pooled * (1 / counts).sum(), (spreads / counts).sum())
-        tests.append(Evidence.of_score(_ratio(moved, variance), degrees))
+        pooled = np.dot(variances, weights) / sum(weights) * (1 / counts).sum()
+        return _ratio(after.mean - before.mean, max(pooled, np.dot(variances, 1 / counts)))
+
+    tests = []
+    if not _is_restless(before, ceilings[0]):
+        tests.append(Evidence.of_score(score(ceilings, (before.count, after.count))))
+    if degrees := before.degrees + after.degrees:
+        by_step = score(
+            (before.step_variance, after.step_variance), (before.degrees, after.degrees)
+        )
+        tests.append(Evidence.of_score(by_step, degrees))
     return strongest(*((test, 1 / len(tests)) for test in tests))
 
 
@@ -233,4 +232,5 @@ def _is_restless(sample: Sample, run_variance: float) -> bool:
 
 
 def _ratio(difference: float, variance: float) -> float:
-    return difference / math.sqrt(max(variance, 1e-30))
+    # The floor keeps rounding errors from counting as evidence when all runs are alike.
+    return difference / math.sqrt(max(variance, 1e-20))

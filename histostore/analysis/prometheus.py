@@ -1,0 +1,146 @@
+"""The whole fleet's figures in Prometheus's text format, read from the running totals."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from histostore.analysis.fleet import latest_usage
+from histostore.analysis.summaries import group
+from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
+from histostore.storage.fleet_tables import RESTARTS
+from histostore.storage.store import Names, Store
+from histostore.storage.tables import DROPS, JOBS, MINUTES
+
+# Every Prometheus reads this version, and our names need nothing newer.
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PEAK_WINDOW_SECONDS = 600
+
+_JOB_LABELS = ("job_class", "queue")
+_BOUNDS = (*map(str, UPPER_EDGES_SECONDS), "+Inf")
+
+Totals = Sequence[tuple[Names, Mapping[str, int]]]
+
+
+def exposition(store: Store) -> tuple[bytes, str]:
+    """Return the body of a scrape and its content type. It only reads."""
+    return generate_latest(_Scrape(store)), CONTENT_TYPE
+
+
+@dataclass(frozen=True)
+class _Scrape(Collector):
+    store: Store
+
+    def collect(self) -> Iterable[Metric]:
+        jobs = self.store.totals(JOBS)
+        families = [*_runs(jobs), *_housekeeping(self.store)]
+        if self.store.settings.insights:
+            families += [*_job_cost(self.store, jobs), *_workers(self.store)]
+        return [family for family in families if family.samples]
+
+
+def _runs(jobs: Totals) -> Iterator[Metric]:
+    attempts = CounterMetricFamily(
+        "histostore_jobs", "Attempts that ended, by outcome.", labels=(*_JOB_LABELS, "outcome")
+    )
+    durations = HistogramMetricFamily(
+        "histostore_job_duration_seconds", "Run time of successful attempts.", labels=_JOB_LABELS
+    )
+    for names, total in jobs:
+        counts = list(accumulate(total[f"bucket_{bucket}"] for bucket in range(BUCKET_COUNT)))
+        # All three from the start: rate() cannot see the step from no series to one failure.
+        attempts.add_metric((*names, "success"), counts[-1])
+        attempts.add_metric((*names, "failure"), total["failures"])
+        attempts.add_metric((*names, "retry"), total["retries"])
+        buckets = list(zip(_BOUNDS, counts, strict=True))
+        durations.add_metric(names, buckets, total["total_us"] / 1e6)
+    yield attempts
+    yield durations
+    yield _summary(jobs, "wait", "Time from when a job was due until it started.")
+
+
+def _summary(jobs: Totals, figure: str, meaning: str) -> Metric:
+    family = SummaryMetricFamily(f"histostore_job_{figure}_seconds", meaning, labels=_JOB_LABELS)
+    for names, total in jobs:
+        if measured_runs := total[f"{figure}_count"]:
+            family.add_metric(names, measured_runs, total[f"{figure}_us"] / 1e6)
+    return family
+
+
+def _housekeeping(store: Store) -> Iterator[Metric]:
+    yield CounterMetricFamily(
+        "histostore_dropped_runs",
+        "Runs that workers discarded because they could not write them to Redis.",
+        sum(total["runs"] for _, total in store.totals(DROPS)),
+    )
+    yield _gauge(
+        "histostore_last_deploy_timestamp_seconds",
+        "When the latest deploy was marked.",
+        (),
+        [((), at) for at, _ in store.deploys(0, time.time())[-1:]],
+    )
+
+
+def _job_cost(store: Store, jobs: Totals) -> Iterator[Metric]:
+    yield _summary(jobs, "cpu", "CPU time of the successful attempts in which it was measured.")
+    now = time.time()
+    rows = store.read(JOBS, MINUTES, (now - PEAK_WINDOW_SECONDS) // 60 * 60, now)
+    recent = dict(zip(rows.names, group(rows, rows.series).figures(insights=True), strict=True))
+    yield _gauge(
+        "histostore_job_peak_memory_bytes",
+        "Highest resident memory of a worker during a job, in the last 10 minutes.",
+        _JOB_LABELS,
+        [(names, figures["peak_memory_bytes"]) for names, figures in recent.items()],
+    )
+    # A total of zero may mean that nothing was measured, so it needs a recent row to vouch for it.
+    sampled = {names for names, each in recent.items() if each["heap_growth_bytes"] is not None}
+    yield _gauge(
+        "histostore_job_heap_growth_bytes",
+        "Running sum of what jobs left allocated; a sampled estimate that can fall.",
+        _JOB_LABELS,
+        [
+            (names, total["heap_bytes"])
+            for names, total in jobs
+            if total["heap_bytes"] or names in sampled
+        ],
+    )
+
+
+def _workers(store: Store) -> Iterator[Metric]:
+    usages = latest_usage(store)
+    for name, figure, meaning in (
+        ("worker_memory_bytes", "memory_bytes", "Resident memory of all worker processes."),
+        ("worker_cpu_cores", "cpu_cores", "Cores in use by all worker processes."),
+        ("workers", "workers", "Worker processes that are running."),
+        ("supervisor_memory_bytes", "supervisor_memory_bytes", "Supervisors' own resident memory."),
+    ):
+        values = [((usage.supervisor,), getattr(usage, figure)) for usage in usages]
+        yield _gauge(f"histostore_{name}", meaning, ("supervisor",), values)
+    restarts = CounterMetricFamily(
+        "histostore_worker_restarts",
+        "Workers that died and were replaced.",
+        labels=("supervisor", "queue_group", "reason"),
+    )
+    for names, total in store.totals(RESTARTS):
+        restarts.add_metric(names, total["count"])
+    yield restarts
+
+
+def _gauge(
+    name: str, meaning: str, labels: Names, values: Iterable[tuple[Names, float | None]]
+) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=labels)
+    for names, value in values:
+        if value is not None:
+            family.add_metric(names, value)
+    return family

@@ -1,0 +1,158 @@
+"""``histostore doctor``: whether this Redis and this platform can do the job."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Literal, NamedTuple
+
+import click
+from rich.text import Text
+
+from histostore.analysis import formats
+from histostore.analysis.results import instant, iso
+from histostore.cli.options import connection_options
+from histostore.cli.terminal import console
+from histostore.names import printable
+from histostore.recording.cost import measurable
+from histostore.settings import Settings
+from histostore.storage import health
+from histostore.storage.store import Store
+
+EXIT_PROBLEM = 1
+OLDEST_VERSION = (6, 2)
+TOLERATED_SKEW_SECONDS = 5
+NEARLY_FULL = 0.9
+
+Status = Literal["ok", "note", "unknown", "warning", "problem"]
+_STYLES: dict[Status, str] = {
+    "ok": "green",
+    "note": "dim",
+    "unknown": "yellow",
+    "warning": "bold yellow",
+    "problem": "bold red",
+}
+
+
+class Finding(NamedTuple):
+    status: Status
+    subject: str
+    text: str
+
+
+@click.command()
+@connection_options
+def doctor(settings: Settings) -> None:
+    """Check the server, the stored data and what this platform can measure.
+
+    Writes nothing. Exits 1 if runs cannot be recorded, and 2 if Redis cannot be reached.
+    """
+    output, statuses = console(), set()
+    with closing(Store(settings)) as store:
+        for status, subject, text in _findings(store):
+            statuses.add(status)
+            badge = (f"{status:<9}", _STYLES[status])
+            output.print(Text.assemble(badge, f"{subject:<13}", printable(text)), soft_wrap=True)
+    if "problem" in statuses:
+        raise click.exceptions.Exit(EXIT_PROBLEM)
+
+
+def _findings(store: Store) -> Iterator[Finding]:
+    servers = health.servers(store)
+    server = _server(store.settings, servers)
+    yield server
+    yield Finding("ok", "Namespace", store.settings.namespace)
+    if server.status != "problem":
+        for subject, refusal in health.refusals(store).items():
+            yield _permission(subject, refusal)
+        yield max(map(_eviction, servers), key=lambda each: list(_STYLES).index(each.status))
+        skews = [server.clock_ahead_seconds for server in servers]
+        skew = max((each for each in skews if each is not None), key=abs, default=None)
+        yield _clock(skew)
+        yield _memory(health.footprint(store))
+        yield _last_write(store.last_write_at(), time.time() + (skew or 0))
+    yield from _cost_figures(store.settings)
+
+
+def _server(settings: Settings, servers: list[health.Server]) -> Finding:
+    info, address = servers[0].info, settings.address
+    if "redis_version" not in info:
+        return Finding("ok", "Server", f"{address} (version unknown: this user may not run INFO)")
+    product = "Valkey" if "valkey_version" in info else "Redis"
+    text = f"{product} {info.get('valkey_version', info['redis_version'])} at {address}"
+    if tuple(map(int, str(info["redis_version"]).split(".")[:2])) < OLDEST_VERSION:
+        return Finding("problem", "Server", f"{text} is too old. Use 6.2 or later.")
+    if info.get("cluster_enabled"):
+        if "+cluster://" not in address:
+            remedy = "Start the URL with redis+cluster:// or rediss+cluster://."
+            return Finding("problem", "Server", f"{text} is one node of a cluster. {remedy}")
+        text += f", a cluster; primaries: {len(servers)}"
+    return Finding("ok", "Server", text)
+
+
+def _permission(subject: str, refusal: str | None) -> Finding:
+    if refusal is None:
+        return Finding("ok", subject, "allowed")
+    remedy = "Workers need a primary with free memory, and the ACL in docs/redis.rst."
+    return Finding("problem", subject, f"refused: {refusal.rstrip('.')}. {remedy}")
+
+
+def _eviction(server: health.Server) -> Finding:
+    policy, limit = server.info.get("maxmemory_policy"), server.info.get("maxmemory")
+    if policy is None or limit is None:
+        return Finding("unknown", "Eviction", "INFO is denied, or does not give the policy")
+    if not limit:
+        return Finding("ok", "Eviction", f"no memory limit, so nothing is evicted ({policy})")
+    used = server.info.get("used_memory", 0)
+    text = f"{policy}, {formats.size(used)} of {formats.size(limit)} used"
+    if policy != "noeviction":
+        # Every key of ours expires, so a volatile-* policy spares none of them.
+        danger = "a full server evicts metrics. Set maxmemory-policy noeviction, or keep room"
+    elif used > NEARLY_FULL * limit:
+        danger = "a full server refuses new runs. Raise maxmemory, or shorten the retention"
+    else:
+        return Finding("ok", "Eviction", text)
+    return Finding("warning", "Eviction", f"{text}: {danger}.")
+
+
+def _clock(ahead_seconds: float | None) -> Finding:
+    if ahead_seconds is None:
+        return Finding("unknown", "Clock", "this user may not run TIME")
+    if abs(ahead_seconds) <= TOLERATED_SKEW_SECONDS:
+        return Finding("ok", "Clock", f"within {TOLERATED_SKEW_SECONDS} s of this machine's")
+    side = "ahead of" if ahead_seconds > 0 else "behind"
+    return Finding(
+        "warning",
+        "Clock",
+        f"the server is {formats.duration(abs(ahead_seconds))} {side} this machine, so runs "
+        "can land in the wrong minute or expire at the wrong time. Run NTP on both.",
+    )
+
+
+def _memory(held: health.Footprint) -> Finding:
+    keys = f"{formats.count(held.keys)} keys"
+    if held.size_bytes is None:
+        return Finding("unknown", "Memory", f"{keys}; this user may not run MEMORY USAGE")
+    return Finding("ok", "Memory", f"{formats.size(held.size_bytes)} in {keys}")
+
+
+def _last_write(at: float | None, server_now: float) -> Finding:
+    if at is None:
+        remedy = "Check that the workers have this HISTOSTORE_URL and HISTOSTORE_NAMESPACE."
+        return Finding("warning", "Last write", f"none yet. {remedy}")
+    age = formats.duration(max(int(server_now - at), 0))
+    return Finding("ok", "Last write", f"{age} ago, at {iso(instant(at))}")
+
+
+def _cost_figures(settings: Settings) -> Iterator[Finding]:
+    if not settings.enabled:
+        yield Finding("warning", "Recording", "off here. Unset HISTOSTORE_ENABLED to record.")
+    if settings.insights:
+        yield Finding("ok", "Insights", "on")
+    else:
+        yield Finding("note", "Insights", "off. Set HISTOSTORE_INSIGHTS=true to measure job cost.")
+    for figure, obstacle in measurable().items():
+        subject = figure[0].upper() + figure[1:]
+        if obstacle is None:
+            yield Finding("ok", subject, "can be measured on this platform")
+        else:
+            yield Finding("note", subject, f"cannot be measured on this platform: {obstacle}")

@@ -1,0 +1,117 @@
+"""Whether a Redis is fit to hold a namespace. The checks change nothing and scan nothing."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import redis
+from redis.exceptions import NoScriptError
+
+from histostore.storage import fleet_tables
+from histostore.storage.connection import Connection
+from histostore.storage.keys import SHARDS, Keys
+from histostore.storage.store import Store
+from histostore.storage.tables import DROPS, JOBS
+
+_TABLES = (JOBS, DROPS, fleet_tables.FLEET, fleet_tables.RESTARTS, fleet_tables.KILLERS)
+_STREAMS = (fleet_tables.CRASH_NOTES, fleet_tables.RECYCLE_NOTES, fleet_tables.SAMPLE_NOTES)
+_KEYS_PER_ROUND_TRIP = 2000
+
+
+@dataclass(frozen=True)
+class Server:
+    """One primary. `info` is empty, and the clock None, where this user may not ask."""
+
+    info: dict[str, Any]
+    clock_ahead_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the namespace holds. `size_bytes` is None where MEMORY USAGE is denied."""
+
+    keys: int
+    size_bytes: int | None
+
+
+def servers(store: Store) -> list[Server]:
+    """Describe the server, or each primary of a cluster."""
+    client = store.client
+    with Connection(store.settings).explaining_errors():
+        if isinstance(client, redis.RedisCluster):
+            return [_describe(client.get_redis_connection(node)) for node in client.get_primaries()]
+        return [_describe(client)]
+
+
+def _describe(client: Any) -> Server:
+    try:
+        info = client.info()
+    except redis.ResponseError:
+        info = {}
+    try:
+        asked_at = time.time()
+        seconds, microseconds = client.time()
+        answered_at = time.time()
+    except redis.ResponseError:
+        return Server(info, None)
+    # The server read its clock at some point of the round trip, so only the rest is skew.
+    theirs = seconds + microseconds / 1e6
+    return Server(info, theirs - min(max(theirs, asked_at), answered_at))
+
+
+def refusals(store: Store) -> dict[str, str | None]:
+    """Try BITFIELD and scripts in every shard, on a key that is never made. None means allowed."""
+    keys = [Keys(store.settings.namespace).guard(shard, "probe") for shard in SHARDS]
+    attempts = {
+        "BITFIELD": [("BITFIELD", key, "GET", "u8", 0) for key in keys],
+        "Scripts": [
+            (command, script, 1, key)
+            for key in keys
+            for command, script in (("EVAL", "return redis.call('TIME')"), ("EVALSHA", "0" * 40))
+        ],
+    }
+    with Connection(store.settings).explaining_errors():
+        return {name: _first_refusal(store.client, tried) for name, tried in attempts.items()}
+
+
+def _first_refusal(client: Any, commands: list[Any]) -> str | None:
+    for command in commands:
+        try:
+            client.execute_command(*command)
+        except NoScriptError:
+            continue
+        except redis.ResponseError as error:
+            return " ".join(str(error).split())
+    return None
+
+
+def footprint(store: Store) -> Footprint:
+    """Measure every key that the indexes know."""
+    keys = store.key_names(_TABLES, _STREAMS)
+    with Connection(store.settings).explaining_errors():
+        try:
+            sizes = _ask_of_each(store.client, keys, ("MEMORY", "USAGE"), ("SAMPLES", 0))
+        except redis.ResponseError:
+            return Footprint(sum(_ask_of_each(store.client, keys, ("EXISTS",), ())), None)
+    held = [size for size in sizes if size]
+    return Footprint(len(held), sum(held))
+
+
+def _ask_of_each(
+    client: Any, keys: list[bytes], command: tuple[str, ...], options: tuple[Any, ...]
+) -> list[Any]:
+    # Cluster clients find the key of MEMORY USAGE by asking the server, once for each command.
+    by_server = defaultdict(list)
+    for key in keys:
+        clustered = isinstance(client, redis.RedisCluster)
+        server = client.get_redis_connection(client.get_node_from_key(key)) if clustered else client
+        by_server[server].append(key)
+    replies = []
+    for server, held in by_server.items():
+        for first in range(0, len(held), _KEYS_PER_ROUND_TRIP):
+            pipeline = server.pipeline(transaction=False)
+            for key in held[first : first + _KEYS_PER_ROUND_TRIP]:
+                pipeline.execute_command(*command, key, *options)
+            replies += pipeline.execute()
+    return replies
