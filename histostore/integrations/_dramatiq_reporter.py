@@ -1,0 +1,68 @@
+"""The reporter's home under Dramatiq: a middleware fork, which is a sibling of the workers."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import threading
+
+from dramatiq.cli import import_broker, make_argument_parser
+
+from histostore.fleet import Reporter
+from histostore.integrations._common import default_supervisor, guarded, shared_queues, warn_once
+from histostore.integrations._dramatiq_middleware import middleware_of
+from histostore.recording import lifecycle, slot_files
+
+_POLL_SECONDS = 0.2
+
+
+def run_reporter() -> int:
+    """Watch the main process's workers until the last one has gone."""
+    main_pid = os.getppid()
+    stopping = threading.Event()
+    # Dramatiq stops its forks as soon as a shutdown begins, but the workers have yet to drain,
+    # and the shutdown may be due to a crash that has not been recorded.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stopping.set())
+    _watch(main_pid, stopping)
+    lifecycle.finish()
+    return 0
+
+
+@guarded
+def _watch(main_pid: int, stopping: threading.Event) -> None:
+    def worker_pids() -> list[int]:
+        # Not all children: other middleware has forks too.
+        slots = slot_files.read_slots(slot_files.directory())
+        return [slot.pid for slot in slots if slot.is_alive and slot.parent_pid == main_pid]
+
+    supervisor, queues = _load_application()
+    name = supervisor or default_supervisor("dramatiq", queues)
+    with Reporter(
+        name, pid=main_pid, queues=queues, workers=worker_pids, crashes="abrupt"
+    ) as reporter:
+        while not reporter.wait(_POLL_SECONDS):
+            if stopping.is_set() and not worker_pids():
+                return
+
+
+def _load_application() -> tuple[str | None, list[str]]:
+    """Import what the workers import, and return the supervisor's name and its queues.
+
+    Dramatiq gives a fork nothing, and the application may call ``histostore.configure``.
+    """
+    try:
+        arguments = make_argument_parser().parse_args()  # type: ignore[no-untyped-call]
+    except SystemExit:
+        warn_once(
+            "histostore cannot find the application in Dramatiq's command line; fleet figures go "
+            "under the name 'dramatiq', to the Redis that the environment names"
+        )
+        return None, []
+    _, broker = import_broker(arguments.broker)  # type: ignore[no-untyped-call]
+    for module in arguments.modules:
+        importlib.import_module(module)
+    middleware = middleware_of(broker)
+    queues = shared_queues(arguments.queues or broker.get_declared_queues())
+    return middleware.supervisor if middleware else None, queues

@@ -1,0 +1,38 @@
+"""Dramatiq: ``instrument(broker)`` in the module that makes the broker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dramatiq import Broker
+
+from histostore.integrations._common import ignore_matcher
+from histostore.integrations._dramatiq_middleware import Histostore, middleware_of
+from histostore.names import check_name
+
+__all__ = ["instrument"]
+
+
+def instrument(
+    broker: Broker, *, supervisor: str | None = None, ignore: str | Iterable[str] | None = None
+) -> None:
+    """Record this broker's messages, and with insights on its workers' memory, CPU and crashes.
+
+    Producers need the call too, for queue wait. A second call only updates the options it names.
+
+    Args:
+        supervisor: The name on the fleet charts. By default, ``dramatiq:`` and the queues.
+        ignore: Shell-style patterns of actor names that are not recorded.
+    """
+    if not isinstance(broker, Broker):
+        raise TypeError(f"instrument takes a Dramatiq broker, not {type(broker).__name__}")
+    middleware = middleware_of(broker) or Histostore()
+    if supervisor is not None:
+        middleware.supervisor = check_name(supervisor, "supervisor")
+    if ignore is not None:
+        middleware.is_ignored = ignore_matcher(ignore)
+    if middleware not in broker.middleware:
+        # First in the list is last after a message: the retry has been decided by then, and the
+        # time limit can no longer interrupt our own code.
+        first = type(broker.middleware[0]) if broker.middleware else None
+        broker.add_middleware(middleware, before=first)
