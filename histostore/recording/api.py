@@ -11,9 +11,9 @@ from histostore import settings as _settings
 from histostore.names import epoch_seconds
 from histostore.recording import lifecycle, slot
 from histostore.recording.buffer import FOLD_LENGTH, SERIES
+from histostore.storage.fleet_tables import EXIT_REASONS
 
 OUTCOMES = ("success", "failure", "retry")
-EXIT_REASONS = ("memory", "max_jobs", "max_time", "timeout", "lost_connection", "shutdown")
 
 _LONGEST_SECONDS = 366 * 86_400.0
 _LARGEST_BYTES = 2.0**47
@@ -102,8 +102,7 @@ def report_exit(reason: str) -> None:
     """
     if reason not in EXIT_REASONS:
         raise ValueError(f"reason must be one of {', '.join(EXIT_REASONS)}, not {reason!r}")
-    recorder = lifecycle.current_recorder()
-    if recorder is not None and recorder.settings.insights:
+    if lifecycle.current_recorder() is not None:
         slot.write_exit_reason(reason)
     lifecycle.finish()
 

@@ -38,7 +38,8 @@ class Batch:
 def split(rows: Iterable[Row], notes: Iterable[Note]) -> Iterator[Batch]:
     filling: dict[str, Batch] = {}
     weights: dict[str, int] = defaultdict(int)
-    for item in (*rows, *notes):
+    items: list[Row | Note] = [*rows, *notes]
+    for item in items:
         shard = series_id(item.names).shard if isinstance(item, Row) else shard_of(item.stream)
         batch = filling.setdefault(shard, Batch(shard, [], []))
         weights[shard] += _ROW_WEIGHT

@@ -1,7 +1,7 @@
 """Blocks, decoded with numpy."""
 
 from bisect import bisect_left, bisect_right
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,11 +97,11 @@ class Rows:
             values.view(np.int64)[row] += amount
         return values.view(np.int64)
 
-    def columns(self, first_field_name: str, count: int) -> NDArray[np.integer]:
+    def columns(self, first_field_name: str, count: int) -> NDArray[Any]:
         """Return neighbouring 16-bit counters as a matrix. Sum it with ``dtype=np.int64``."""
         first = self._table.positions[first_field_name]
         spilled = [position for position in self._spills if first <= position < first + count]
-        matrix = self._view(first, count, ">u2").astype(np.int64 if spilled else np.int32)
+        matrix: NDArray[Any] = self._view(first, count, ">u2").astype("i8" if spilled else "i4")
         for position in spilled:
             for row, amount in self._spills[position]:
                 matrix[row, position - first] += amount
