@@ -1,4 +1,4 @@
-"""What every integration needs: name patterns, a default name and a guard against its own faults."""
+"""What integrations share: name patterns, a default name and a guard against their own faults."""
 
 from __future__ import annotations
 
@@ -25,15 +25,11 @@ def ignore_matcher(patterns: str | Iterable[str] | None) -> Callable[[str], bool
     listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
     for pattern in listed:
         if not isinstance(pattern, str):
-            raise TypeError(
-                f"ignore takes name patterns such as 'reports.*', not {pattern!r}"
-            )
+            raise TypeError(f"ignore takes name patterns such as 'reports.*', not {pattern!r}")
 
     @functools.lru_cache(maxsize=4096)
     def is_ignored(job_class: str) -> bool:
-        return any(
-            job_class == each or fnmatch.fnmatchcase(job_class, each) for each in listed
-        )
+        return any(job_class == each or fnmatch.fnmatchcase(job_class, each) for each in listed)
 
     return is_ignored
 

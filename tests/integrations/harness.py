@@ -12,11 +12,11 @@ import psutil
 
 from tests.support.waiting import wait_until
 
-DEADLINE_SECONDS = 90
+DEADLINE_SECONDS = 60
 
 
 class WorkerCommand:
-    """``with WorkerCommand(["-m", "celery", ...], env) as worker`` runs this Python with those arguments.
+    """Runs this Python with the given arguments, such as ``["-m", "celery", ...]``.
 
     Leaving the block kills whatever is left of the group, and prints the log for pytest to show
     when the test has failed.
@@ -56,9 +56,7 @@ class WorkerCommand:
             assert found or not ended, f"the worker ended before it logged {text!r}"
             return found
 
-        wait_until(
-            has_appeared, f"{text!r} in the worker's log", timeout=DEADLINE_SECONDS
-        )
+        wait_until(has_appeared, f"{text!r} in the worker's log", timeout=DEADLINE_SECONDS)
 
     def children(self, recursive=False):
         """The command's child processes, as psutil processes."""
@@ -78,9 +76,7 @@ class WorkerCommand:
             return
         # Some frameworks move a child into a group of its own.
         with contextlib.suppress(psutil.NoSuchProcess):
-            for child in (
-                self.children(recursive=True) if self.process.poll() is None else ()
-            ):
+            for child in self.children(recursive=True) if self.process.poll() is None else ():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
         with contextlib.suppress(ProcessLookupError):

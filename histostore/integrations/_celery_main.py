@@ -1,0 +1,71 @@
+"""The life of a Celery worker's main process, which holds the reporter."""
+
+from __future__ import annotations
+
+import atexit
+from typing import Any
+
+from celery import signals
+from celery.concurrency.prefork import TaskPool as PreforkPool
+
+from histostore.fleet import Reporter
+from histostore.integrations._celery_messages import served_queues
+from histostore.integrations._celery_pool import Children, KilledTasks
+from histostore.integrations._celery_tasks import TaskHooks
+from histostore.integrations._common import default_supervisor, guarded, shared_queues
+from histostore.recording import lifecycle
+from histostore.recording.recorder import Recorder
+
+
+class MainProcess:
+    def __init__(self, worker: Any, hooks: TaskHooks) -> None:
+        self._worker = worker
+        self._hooks = hooks
+        self._killed: KilledTasks | None = None
+        self._children: Children | None = None
+        self._reporter: Reporter | None = None
+
+    def start(self, recorder: Recorder, supervisor: str | None) -> None:
+        # A boot step stops before the pool has drained. The signal comes later, but not on a cold
+        # shutdown; atexit covers that one, but not the restart on SIGHUP.
+        signals.worker_shutdown.connect(self._finish, sender=self._worker, weak=False)
+        atexit.register(self._finish)
+        recorder.start()
+        if isinstance(self._worker.pool, PreforkPool):
+            self._killed = KilledTasks(self._hooks)
+            self._killed.start()
+        if recorder.settings.insights:
+            self._start_reporter(supervisor)
+
+    def close(self) -> None:
+        if self._children is not None and self._reporter is not None:
+            self._children.close(self._reporter)
+
+    def _start_reporter(self, supervisor: str | None) -> None:
+        queues = shared_queues(served_queues(self._worker.app))
+        name = supervisor or default_supervisor("celery", queues)
+        if self._killed is None:
+            self._reporter = Reporter(name, queues=queues, workers="self")
+        else:
+            self._children = Children.of(self._worker.pool, self._killed)
+            self._reporter = Reporter(
+                name,
+                queues=queues,
+                workers=self._children.pids if self._children else "children",
+                crashes="told",
+                count_failures=False,
+            )
+            if self._children is not None:
+                self._children.report_to(self._reporter)
+        self._reporter.start()
+
+    @guarded
+    def _finish(self, **_: Any) -> None:
+        atexit.unregister(self._finish)
+        signals.worker_shutdown.disconnect(self._finish, sender=self._worker)
+        self._hooks.disconnect()
+        if self._killed is not None:
+            self._killed.stop()
+        if self._reporter is not None:
+            self._reporter.stop()
+        lifecycle.finish()
