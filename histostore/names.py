@@ -1,10 +1,11 @@
 """Checks on the names and instants that users pass in."""
 
-import math
 from datetime import datetime
 from numbers import Real
+from typing import Any
 
 MAX_NAME_LENGTH = 512
+_YEAR_9999_SECONDS = 253_370_764_800
 
 
 def check_name(value: object, what: str) -> str:
@@ -24,19 +25,20 @@ def check_name(value: object, what: str) -> str:
 
 def epoch_seconds(instant: object, what: str) -> float:
     """Read an instant given as epoch seconds or as an aware datetime."""
+    seconds: Any
     if isinstance(instant, datetime):
         if instant.utcoffset() is None:
             raise ValueError(f"{what} has no time zone; pass an aware datetime or epoch seconds")
         seconds = instant.timestamp()
     elif isinstance(instant, Real) and not isinstance(instant, bool):
-        seconds = float(instant)
+        seconds = instant
     else:
         raise TypeError(
             f"{what} must be epoch seconds or an aware datetime, not {type(instant).__name__}"
         )
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"{what} must be an instant since 1970, not {instant!r}")
-    return seconds
+    if not 0 <= seconds < _YEAR_9999_SECONDS:
+        raise ValueError(f"{what} must be from 1970 to 9998 (seconds, not ms), not {instant!r:.40}")
+    return float(seconds)
 
 
 def printable(text: str) -> str:

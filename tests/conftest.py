@@ -8,6 +8,7 @@ import histostore
 from histostore import settings
 from histostore.recording import lifecycle
 from tests.support.servers import RedisServer
+from tests.support.topologies import TOPOLOGIES
 
 PROJECT_ROOT = Path(__file__).parent.parent
 
@@ -18,8 +19,15 @@ for variable in [name for name in os.environ if name.startswith(("HISTOSTORE_", 
 
 @pytest.fixture(scope="session")
 def redis_url():
-    with RedisServer() as server:
-        yield server.url
+    with TOPOLOGIES[os.environ.get("TEST_TOPOLOGY", "single")]() as servers:
+        yield servers.url
+
+
+@pytest.fixture
+def server():
+    """A server of the test's own, to inspect or to break."""
+    with RedisServer() as own:
+        yield own
 
 
 @pytest.fixture

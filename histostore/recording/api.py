@@ -15,6 +15,7 @@ from histostore.storage.fleet_tables import EXIT_REASONS
 
 OUTCOMES = ("success", "failure", "retry")
 
+_NUMBERS = (float, int, Real, Decimal)
 _LONGEST_SECONDS = 366 * 86_400.0
 _LARGEST_BYTES = 2.0**47
 _FURTHEST_AHEAD_SECONDS = 3600
@@ -110,17 +111,19 @@ def report_exit(reason: str) -> None:
 def check_instant(at: object) -> float:
     instant = epoch_seconds(at, "at")
     if instant > time() + _FURTHEST_AHEAD_SECONDS:
-        raise ValueError(f"at is more than an hour ahead: {at!r}; it takes seconds, not ms")
+        raise ValueError(f"at is more than an hour ahead: {at!r}")
     return instant
 
 
 def check_wait(wait_seconds: object) -> float:
     """A negative wait comes from skewed clocks, and counts as zero."""
+    if type(wait_seconds) is float and 0.0 <= wait_seconds <= _LONGEST_SECONDS:
+        return wait_seconds
     return max(_check_amount(wait_seconds, "wait_seconds", -math.inf, _LONGEST_SECONDS), 0.0)
 
 
 def _check_amount(value: object, name: str, lowest: float, highest: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, int, Real, Decimal)):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     amount = float(value) if not isinstance(value, int) else value
     if not lowest <= amount <= highest:

@@ -1,0 +1,51 @@
+import pytest
+import redis
+
+import histostore
+from tests.support.servers import RedisServer
+from tests.support.topologies import TOPOLOGIES
+
+
+def assert_round_trip():
+    for _ in range(70_000):
+        histostore.record("job", 0.1)
+    assert histostore.flush(30)
+    histostore.mark_deploy("v1")
+    metrics = histostore.Metrics()
+    report = metrics.job("job")
+    assert (report.executions, report.warnings) == (70_000, ())
+    assert [deploy.label for deploy in metrics.deploys().deploys] == ["v1"]
+    assert metrics._store.clear() > 0
+    assert metrics.jobs().jobs == ()
+
+
+@pytest.mark.parametrize("name", TOPOLOGIES)
+def test_recording_reading_and_clearing_work(name, configure):
+    with TOPOLOGIES[name]() as servers:
+        configure(url=servers.url)
+        assert_round_trip()
+        configure()
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_a_ready_client_works_in_either_protocol(protocol, server, configure):
+    configure(client=redis.Redis("127.0.0.1", server.port, protocol=protocol))
+    assert_round_trip()
+
+
+def test_a_socket_url_works_although_it_asks_for_text(configure, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "redis.sock"
+    with RedisServer("--unixsocket", path):
+        configure(url=f"unix://{path}?db=2&decode_responses=True")
+        assert_round_trip()
+        configure()
+
+
+@pytest.mark.parametrize(
+    ("password", "cause"), [("hunter2", "user and password"), ("hunter2/x", "percent-encode")]
+)
+def test_a_bad_password_is_explained_and_not_shown(password, cause):
+    with RedisServer("--requirepass", "other") as server:
+        with pytest.raises(histostore.StoreError, match=cause) as raised:
+            histostore.Metrics(f"redis://:{password}@127.0.0.1:{server.port}").jobs()
+        assert "hunter2" not in str(raised.value)
