@@ -14,17 +14,19 @@ end
 
 -- BITFIELD counts as a write. A server that is full or read-only, or that denies the command,
 -- refuses here, before anything has changed.
-local stored = redis.pcall('BITFIELD', guard, 'GET', 'i64', 0)
-if is_wrong_type(stored) then stored = {0} elseif stored.err then return stored end
+local stored = redis.pcall('BITFIELD', guard, 'GET', 'i64', 0, 'GET', 'i64', 64)
+if stored.err and not is_wrong_type(stored) then return stored end
 
--- The writer's own count stands in for a guard that was evicted or lost in a failover.
-local sequence, applied = tonumber(ARGV[1]), math.max(stored[1], tonumber(ARGV[2]))
+-- A guard holds its number and the negative, so that a damaged one cannot swallow batches. The
+-- writer's own count stands in for a guard that is damaged, evicted or lost in a failover.
+local guarded = not stored.err and stored[1] == -stored[2] and stored[1] or 0
+local sequence, applied = tonumber(ARGV[1]), math.max(guarded, tonumber(ARGV[2]))
 if sequence <= applied then return {} end
 if sequence > applied + 1 then return redis.error_reply('TRYLATER an earlier batch comes first') end
 
 local batch = cjson.decode(ARGV[3])
 local now = tonumber(redis.call('TIME')[1])
-redis.call('SET', guard, struct.pack('>i8', sequence), 'EX', batch.guard_seconds)
+redis.call('SET', guard, struct.pack('>i8i8', sequence, -sequence), 'EX', batch.guard_seconds)
 
 local found, subject = {}, ''
 local function report(reason)
