@@ -53,8 +53,7 @@ class Books:
 
     def add_lost_jobs(self, slot: SlotContents) -> None:
         """Count each job that was running when its worker died as one failure."""
-        # A closed slot's process lived on, and may well have recorded those runs itself.
-        if slot.jobs and not slot.was_closed:
+        if slot.jobs:
             _send((JOBS, names, time.time(), {"failures": 1}) for names in slot.jobs)
 
 

@@ -71,7 +71,7 @@ class Worker:
         return self.slot is None and not self.is_python and not self.exit_code
 
     def take(self, slot: SlotContents) -> None:
-        # A process that closes its slot may open another; its first word stands.
+        # A process that replaces itself through exec opens another slot; its first word stands.
         if self.slot is None or self.slot.pid != slot.pid or not self.reason:
             self.slot = slot
 

@@ -69,7 +69,8 @@ class Slot:
     def end(self, lane: int) -> None:
         """Note that the job has ended. Call it once, before the run is recorded."""
         self._cells[lane] = 0
-        self._free_lanes.append(lane)
+        if lane != layout.SPARE_LANE:
+            self._free_lanes.append(lane)
 
     def leave_for_replacement(self, tag: int, seconds: float, memory_bytes: float) -> None:
         """Have the file kept for a while if this process dies, for a successor with this tag."""
@@ -103,16 +104,14 @@ class Slot:
             return
         self._cells[layout.MEMORY_KIB] = _resident_kib()
         self._cells[layout.REASON] = EXIT_REASONS.index(reason) + 1
-        if not self._is_watched():
-            # The next call may be os._exit, and nobody would come for the file.
-            self._files.remove(self._path)
-            if self.on_exit_reason is not None:
-                self.on_exit_reason(reason)
+        if self.on_exit_reason is not None and not self._is_watched():
+            self.on_exit_reason(reason)
 
     def _close(self) -> None:
+        # The lanes stay live: a worker may say its last word and then be killed while it drains.
         self._cells[layout.CLOSED] = 1
-        is_watched = self._is_watched()
-        self._files.release(self._detach(), self._path, keep_file=is_watched)
+        if not self._is_watched():
+            self._files.remove(self._path)
 
     def _detach(self) -> int:
         """Let go of the file, so that jobs in flight write to private memory from now on."""
@@ -154,10 +153,9 @@ def write_exit_reason(reason: str) -> None:
 
 def close_slot() -> None:
     """Mark an orderly exit. The file goes at once, unless a reporter is there to collect it."""
-    slot = _current.pop("slot", None)
+    slot = _current.get("slot")
     if slot is not None:
-        with suppress(OSError):  # the application has closed every descriptor
-            slot._close()
+        slot._close()
 
 
 def _has_reporter() -> bool:

@@ -202,13 +202,13 @@ def _decode(path: str, is_alive: bool, written_at: float, data: bytes) -> SlotCo
 
 
 def sweep(folder: str) -> None:
-    """Remove the files of dead processes that no reporter is going to read."""
+    """Remove the files that their owners have left and no reporter is going to read."""
     for path in _paths(folder, "reporter-"):
         if path not in _held_paths:
             with suppress(OSError), _probe(path) as (_, is_alive):
                 if not is_alive:
                     remove(path)
     for slot in read_slots(folder):
-        is_wanted = slot.is_alive or slot.keep_until > time.time()
+        is_wanted = not slot.was_closed and (slot.is_alive or slot.keep_until > time.time())
         if not is_wanted and not is_watched(folder, slot.parent_pid, slot.grandparent_pid):
             remove(slot.path)

@@ -39,7 +39,7 @@ KILLERS = Table(code="k", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), 
 # Apart, so that a fleet which recycles workers all day cannot push out its rare crashes.
 CRASH_NOTES = Stream("c", cap_per_hour=200)
 RECYCLE_NOTES = Stream("r", cap_per_hour=200)
-SAMPLE_NOTES = Stream("s", cap_per_hour=100_000, keep_seconds=300)
+SAMPLE_NOTES = Stream("s", cap_per_hour=20_000, keep_seconds=300)
 
 
 @dataclass(frozen=True)
