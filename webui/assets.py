@@ -5,7 +5,7 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-import plotly  # type: ignore[import-untyped]
+import plotly
 from flask import Response, request
 from werkzeug.exceptions import NotFound
 

@@ -1,7 +1,8 @@
 """The figures of a summary as table columns: heading, meaning and format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypeVar
 
 from histostore.analysis.formats import count, duration, percentile, share, size
@@ -48,6 +49,16 @@ COLUMNS = {
 
 def visible_columns(insights: bool) -> list[Column]:
     return [each for each in COLUMNS.values() if insights or each.figure not in COST_FIGURES]
+
+
+def cells(summary: Summary, columns: Sequence[Column]) -> Iterator[tuple[Column, Any, int]]:
+    """Yield a row's (column, value, span). Unmeasured neighbours share one cell, to save width."""
+    for absent, group in groupby(columns, lambda column: column.value(summary) is None):
+        neighbours = list(group)
+        if absent:
+            yield neighbours[0], None, len(neighbours)
+        else:
+            yield from ((column, column.value(summary), 1) for column in neighbours)
 
 
 def ordered(summaries: Sequence[S], sort: str, name_field: str) -> list[S]:

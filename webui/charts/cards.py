@@ -23,7 +23,7 @@ class Chart:
         return [
             (html.unescape(trace["name"]), trace.get("line", trace.get("marker"))["color"])
             for trace in traces
-            if "name" in trace and trace.get("meta") != "deploys"
+            if trace.get("name", self.title) != self.title and trace.get("meta") != "deploys"
         ]
 
 
@@ -38,5 +38,5 @@ def runs_chart(axis: TimeAxis, steps: Sequence[Step], step: str) -> Chart:
 
 
 def wait_chart(axis: TimeAxis, steps: Sequence[Step]) -> Chart:
-    series = [series_of("Mean wait", series_colour(2), steps, "mean_wait_seconds")]
+    series = [series_of("Queue wait", series_colour(2), steps, "mean_wait_seconds")]
     return Chart("wait", "Queue wait", "mean time before a run starts", axis.lines(series, SECONDS))

@@ -42,7 +42,7 @@ def histogram(job: JobReport) -> Figure | None:
     if not job.successes:
         return None
     buckets = _buckets_in_use(job.histogram)
-    figure = _bar_figure([_bars("Successes", "var(--series-0)", job.histogram, buckets)])
+    figure = _bar_figure([_bars("Run time", "var(--series-0)", job.histogram, buckets)])
     figure["layout"]["yaxis"].update(tickformat=",d", dtick=1 if max(job.histogram) < 5 else None)
     return figure
 
@@ -54,7 +54,7 @@ def overlaid(before: Sequence[int], after: Sequence[int]) -> Figure | None:
     buckets = _buckets_in_use(before, after)
     traces = [
         _bars("Before", "var(--neutral)", before, buckets),
-        _bars("After", "var(--series-0)", after, buckets) | {"opacity": 0.7},
+        _bars("After", "var(--series-0)", after, buckets) | {"width": 0.44},
     ]
     for trace in traces:
         trace["y"] = [share for _, share in trace["customdata"]]
@@ -66,10 +66,8 @@ def overlaid(before: Sequence[int], after: Sequence[int]) -> Figure | None:
 def bubbles(job: JobReport, axis: TimeAxis) -> Figure | None:
     if not job.successes:
         return None
-    # In the middle of its step, a bubble is on the proper side of a deploy line.
-    middle = job.step_seconds // 2
     points = [
-        (int(step.at.timestamp()) + middle, _LABELS[bucket], runs)
+        (int(step.at.timestamp()), _LABELS[bucket], runs)
         for step in job.series
         for bucket, runs in enumerate(step.histogram)
         if runs

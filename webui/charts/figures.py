@@ -20,9 +20,10 @@ Figure = dict[str, Any]
 Trace = dict[str, Any]
 
 PALETTE_SIZE = 10
-_DEPLOY_LABEL_LENGTH = 28
-_NAME_LENGTH = 48
+_DEPLOY_LABEL_LENGTH = 120
+_NAME_LENGTH = 60
 _HOVER_POINTS_PER_DEPLOY = 9
+_MOST_BARS_WITH_GAPS = 130
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def literal(text: str, length: int = _NAME_LENGTH) -> str:
     """Shorten a user's text, and keep Plotly from reading tags or %{fields} in it."""
     shown = printable(text)
     if len(shown) > length:
-        shown = shown[: length - 1] + "…"
+        # The middle goes, since dotted names differ at their ends.
+        shown = f"{shown[: length // 3]}…{shown[-(length - length // 3 - 1) :]}"
     return html.escape(shown, quote=False).replace("%", "&#37;")
 
 
@@ -106,20 +108,13 @@ class TimeAxis:
         figure = self.lines(series, unit)
         last, step = self.window.steps[-1], self.window.step_seconds
         if figure and last + step > time.time():
-            veil = {"type": "rect", "x0": last - step, "x1": last + step, "line": {"width": 0}}
+            veil = {"type": "rect", "x0": last - step / 2, "x1": last + step, "line": {"width": 0}}
             veil |= {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": "var(--card)", "opacity": 0.6}
             figure["layout"]["shapes"].insert(0, veil)
         return figure
 
     def bars(self, series: Sequence[Series], unit: Unit) -> Figure | None:
-        return self._plot(series, unit, self._bar_style)
-
-    def _bar_style(self, series: Series, values: list[Any]) -> Trace:
-        # A bar covers its step, so that it stands on the proper side of a deploy line.
-        step_ms = self.window.step_seconds * 1000
-        width = 0.84 if len(values) <= 150 else 1
-        marker = {"color": series.colour, "line": {"width": 0}}
-        return {"type": "bar", "marker": marker, "offset": 0, "width": step_ms * width}
+        return self._plot(series, unit, _bar_style)
 
     def _plot(
         self, series: Sequence[Series], unit: Unit, style: Callable[[Series, list[Any]], Trace]
@@ -131,7 +126,7 @@ class TimeAxis:
         if not sizes:
             return None
         largest = max(sizes)
-        scale, suffix = next((s for s in unit.scales if largest >= 3 * s[0]), unit.scales[-1])
+        scale, suffix = next((s for s in unit.scales if largest >= 2 * s[0]), unit.scales[-1])
         traces = [
             {
                 **style(each, values),
@@ -148,6 +143,7 @@ class TimeAxis:
         ]
         figure = self.figure(traces)
         figure["layout"].update(hovermode="x unified", barmode="relative")
+        figure["layout"]["bargap"] = 0.15 if len(steps) <= _MOST_BARS_WITH_GAPS else 0
         figure["layout"]["yaxis"].update(ticksuffix=suffix, tickformat=",~r")
         if unit is COUNT and largest < 5:
             figure["layout"]["yaxis"].update(dtick=1 if len(traces) < 3 else 2)
@@ -169,8 +165,15 @@ class TimeAxis:
         layout["yaxis2"]["fixedrange"] = True
         layout["shapes"] = [_deploy_line(deploy) for deploy in self.deploys]
         layout["annotations"] = [_deploy_label(deploy) for deploy in self.deploys]
+        # Drawn in the middle of its step, a value is on the proper side of a deploy line.
+        centred = {"xperiod": window.step_seconds * 1000, "xperiodalignment": "middle"}
+        traces = [trace | centred for trace in traces]
         hover_targets = [_deploy_hover_targets(self.deploys)] if self.deploys else []
         return {"data": traces + hover_targets, "layout": layout}
+
+
+def _bar_style(series: Series, values: list[Any]) -> Trace:
+    return {"type": "bar", "marker": {"color": series.colour, "line": {"width": 0}}}
 
 
 def _line_style(series: Series, values: list[Any]) -> Trace:
@@ -196,9 +199,9 @@ def _deploy_label(deploy: Deploy) -> dict[str, Any]:
     text = literal(deploy.label, _DEPLOY_LABEL_LENGTH)
     return {
         "text": f'<a href="{html.escape(deploy_url(deploy))}" target="_self">{text}</a>',
-        "hovertext": literal(deploy.label, 120),
-        # The browser needs the visible length to tell whether neighbouring labels collide.
-        "name": str(len(html.unescape(text))),
+        "hovertext": text,
+        "bgcolor": "var(--card)",
+        "borderpad": 0,
         "x": deploy.at.timestamp(),
         "yref": "paper",
         "y": 1,
@@ -211,7 +214,7 @@ def _deploy_label(deploy: Deploy) -> dict[str, Any]:
 def _deploy_hover_targets(deploys: Sequence[Deploy]) -> Trace:
     """Shapes take no hover or click, so unseen points along each line do."""
     heights = [(n + 0.5) / _HOVER_POINTS_PER_DEPLOY for n in range(_HOVER_POINTS_PER_DEPLOY)]
-    labels = [literal(deploy.label, 120) for deploy in deploys]
+    labels = [literal(deploy.label, _DEPLOY_LABEL_LENGTH) for deploy in deploys]
     urls = [deploy_url(deploy) for deploy in deploys]
     return {
         "type": "scatter",

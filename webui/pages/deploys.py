@@ -21,11 +21,14 @@ _CARD_FIGURES = {*_TABLE_FIGURES, "p50_seconds", "mean_cpu_seconds"}
 
 def deploys_page(site: Site) -> str:
     label, at = request.args.get("deploy"), request.args.get("at")
+    try:
+        report = site.metrics.compare(label, at=at)
+    except LookupError as error:
+        if label or at or type(error) is not LookupError:
+            raise
+        return render(site, "no_deploys")
     # Not Metrics.deploys: marks are kept for longer than the longest period.
     marks = site.store.deploys(0, time.time() + DAY_SECONDS)[-_MOST_MARKS_LISTED:]
-    if not (marks or label or at):
-        return render(site, "no_deploys")
-    report = site.metrics.compare(label, at=at)
     chosen = request.args.get("job_class")
     featured = [job for job in report.jobs if job.job_class == chosen] + [
         job for job in report.jobs if job.changes and job.job_class != chosen

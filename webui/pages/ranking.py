@@ -11,7 +11,7 @@ from histostore.names import check_name
 from histostore.storage.tables import JOBS
 from webui.charts.cards import Chart
 from webui.charts.figures import PALETTE_SIZE, SECONDS, Series, TimeAxis, series_colour
-from webui.columns import COLUMNS, ordered, visible_columns
+from webui.columns import COLUMNS, cells, ordered, visible_columns
 from webui.pages import answers
 from webui.view import Period, Site, render
 
@@ -110,6 +110,7 @@ def _ranking(
         "field": field,
         "columns": visible_columns(site.settings.insights),
         "rows": rows if request.args.get("rows") == "all" else rows[:ROWS_AT_FIRST],
+        "cells": cells,
         "row_count": len(rows),
         "run_count": sum(each.executions for each in rows),
         "most_seconds": max((each.total_seconds for each in rows), default=0),

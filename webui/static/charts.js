@@ -1,5 +1,6 @@
 // Draws the figures that the server put in the page, in this reader's colours, zone and zoom.
 import { wallClock } from "./clock.js";
+import { placeDeployLabels } from "./deploy-labels.js";
 import { parameter, setParameter } from "./state.js";
 
 const CONFIG = {
@@ -9,8 +10,6 @@ const CONFIG = {
   showTips: false,
   doubleClick: false,
 };
-const LABEL_PIXELS_PER_CHARACTER = 6.5;
-const AXIS_PIXELS = 80;
 const drawn = new Map(); // plot element -> what it was last drawn from
 
 /** Figures name colours as var(--name), which Plotly cannot work with. */
@@ -36,33 +35,16 @@ export function setZoom(range) {
   drawCharts();
 }
 
-/** Deploy labels lie above the chart while there is room, and along their lines when there is not. */
-function placeDeployLabels(labels, [start, end], widthPixels) {
-  const pixelsPerSecond = (widthPixels - AXIS_PIXELS) / (end - start);
-  let occupiedTo = -Infinity;
-  let crowded = false;
-  for (const label of labels) {
-    label.visible = label.x >= start && label.x <= end;
-    if (!label.visible) continue;
-    const width = Number(label.name) * LABEL_PIXELS_PER_CHARACTER;
-    const fitsOnTheRight = (end - label.x) * pixelsPerSecond > width;
-    const left = label.x * pixelsPerSecond - (fitsOnTheRight ? 0 : width);
-    label.xanchor = fitsOnTheRight ? "left" : "right";
-    crowded ||= left < occupiedTo;
-    occupiedTo = left + width;
-  }
-  if (crowded) {
-    for (const label of labels) Object.assign(label, { textangle: -90, xanchor: "right", yanchor: "top" });
-  }
-}
-
-function placeInTime({ data, layout }, widthPixels) {
+function placeInTime({ data, layout }) {
   const clock = wallClock(layout.meta.end);
   const range = zoom() ?? layout.xaxis.range;
-  placeDeployLabels(layout.annotations, range, widthPixels);
+  placeDeployLabels(layout, range);
   layout.xaxis.range = range.map(clock.text);
   layout.xaxis.hoverformat = `%b %-d, %H:%M ${clock.zone}`;
-  for (const trace of data) trace.x = trace.x.map(clock.text);
+  for (const trace of data) {
+    trace.x = trace.x.map(clock.text);
+    trace.xperiod0 = trace.x[0]; // Some zones are not a whole number of steps from UTC.
+  }
   for (const shape of layout.shapes) [shape.x0, shape.x1] = [shape.x0, shape.x1].map(clock.text);
   for (const label of layout.annotations) label.x = clock.text(label.x);
   layout.annotations.push({
@@ -99,7 +81,7 @@ export function drawCharts() {
     const figure = withColours(figureText);
     Object.assign(figure.layout, { width: plot.clientWidth, height: plot.clientHeight });
     figure.layout.font.family = getComputedStyle(plot).fontFamily;
-    if (figure.layout.xaxis.type === "date") placeInTime(figure, plot.clientWidth);
+    if (figure.layout.xaxis.type === "date") placeInTime(figure);
     Plotly.react(plot, figure.data, figure.layout, CONFIG);
     if (!drawn.has(plot)) listen(plot);
     drawn.set(plot, source);

@@ -1,0 +1,215 @@
+"""Every test here also fails on a console error, a CSP violation or a request to another host."""
+
+import contextlib
+import re
+from datetime import datetime, timedelta, timezone
+
+import flask
+import pytest
+from playwright.sync_api import expect
+
+import histostore
+import webui
+from tests.support.browser import chromium, serving, watched_page
+from tests.support.servers import RedisServer
+from tests.support.waiting import wait_until
+from tests.webui import scenes
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser):
+    with contextlib.ExitStack() as stack:
+
+        def open_page(path="/", app=None, **options):
+            origin = stack.enter_context(serving(app or webui.create_app()))
+            page = stack.enter_context(watched_page(browser, origin, **options))
+            page.goto(path)
+            return page
+
+        yield open_page
+
+
+@pytest.fixture
+def bad_deploy(configure):
+    configure(insights=True)
+    scenes.record_a_bad_deploy()
+    scenes.record_usage("main", 400e6, 1.5)
+    scenes.record_restart("crashed", "Report", signal="SIGKILL")
+
+
+def rows(page):
+    return page.locator("#table a[data-row]")
+
+
+def time_range(page, chart="total"):
+    return page.locator(f"#plot-{chart}").evaluate("plot => plot.layout.xaxis.range")
+
+
+def drag_across(page, chart):
+    area = page.locator(f"#plot-{chart} .nsewdrag").first
+    area.scroll_into_view_if_needed()
+    box = area.bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.9, box["y"] + 50, steps=3)
+    page.mouse.up()
+    page.wait_for_url(re.compile("zoom="))
+
+
+def test_from_home_to_a_class_to_its_deploy_under_a_prefix(bad_deploy, visit):
+    app = flask.Flask("host")
+    app.register_blueprint(webui.create_blueprint(), url_prefix="/ops/jobs")
+    page = visit("/ops/jobs/", app)
+    expect(page.locator("#plot-total .js-line")).to_have_count(3)
+    rows(page).get_by_text("Report").click()
+
+    expect(page.locator("#plot-histogram .bars .point")).not_to_have_count(0)
+    expect(page.locator("#plot-bubbles .xy .scatterlayer .point")).not_to_have_count(0)
+    line = page.locator("#plot-bubbles .shapelayer path")
+    expect(line).to_have_css("stroke", "rgb(220, 38, 38)")
+    box = line.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] * 5 / 6)
+    expect(page.locator("#plot-bubbles .hoverlayer")).to_contain_text(scenes.DEPLOY)
+
+    page.locator("#plot-bubbles .annotation", has_text=scenes.DEPLOY).click()
+    expect(page.locator("h1")).to_have_text(scenes.DEPLOY)
+    expect(page.locator("#plot-change-0 .trace.bars")).to_have_count(2)
+    page.get_by_role("link", name="Fleet").click()
+    expect(page.locator(".plot .shapelayer path")).to_have_count(6)
+
+
+def test_names_that_look_like_markup_stay_text(configure, visit):
+    configure(insights=True)
+    label = "<b>v2</b> %{x} & <i>co"
+    scenes.record_a_bad_deploy(label, scenes.MARKUP_NAMES[0], queue=scenes.MARKUP_NAMES[1])
+    for name in scenes.MARKUP_NAMES:
+        histostore.record(name, 50.0, at=scenes.minutes_ago(40))
+        scenes.record_usage(name, 100e6, 1.0)
+        scenes.record_restart("crashed", name, supervisor=name)
+    page = visit()
+    page.locator("#plot-total .nsewdrag").first.hover()
+    for name in scenes.MARKUP_NAMES:
+        expect(rows(page).get_by_text(name, exact=True)).to_be_visible()
+        expect(page.locator("#total .key")).to_contain_text(name)
+        expect(page.locator("#plot-total .hoverlayer")).to_contain_text(name)
+    expect(page.locator("#plot-total .annotation a").first).to_have_text(label)
+
+    job_url = rows(page).first.get_attribute("href")
+    for path in ("/", "/queues", "/fleet", "/deploys", job_url):
+        page.goto(path)
+        expect(page.locator(".plot .main-svg").first).to_be_visible()
+        expect(page.locator("main :is(img, b, a[href='/elsewhere'])")).to_have_count(0)
+    expect(page.locator("h1")).to_have_text(scenes.MARKUP_NAMES[0])
+
+
+def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_zoom(bad_deploy, visit):
+    page = visit()
+    page.get_by_role("link", name="Class", exact=True).click()
+    expect(rows(page)).to_have_text(["Mail", "Report", "Sync"])
+    page.get_by_label("Draw Report").uncheck()
+    expect(page.locator("#plot-total .js-line")).to_have_count(2)
+    whole = time_range(page)
+    drag_across(page, "total")
+    zoomed = time_range(page)
+    assert zoomed[0] > whole[0]
+
+    histostore.record("Archive", 0.1)
+    scenes.flush()
+    for step in (lambda: None, page.reload):  # first the timer, then the URL alone
+        step()
+        expect(rows(page)).to_have_text(["Archive", "Mail", "Report", "Sync"])
+        expect(page.locator("#plot-total .js-line")).to_have_count(2)
+        assert time_range(page) == zoomed
+    page.get_by_role("button", name="Reset zoom").click()
+    assert time_range(page)[0] < zoomed[0]
+
+
+def test_zooming_one_chart_zooms_all_and_a_double_click_undoes_it(bad_deploy, visit):
+    page = visit("/fleet")
+    drag_across(page, "memory")
+    zoomed = time_range(page, "memory")
+    assert time_range(page, "restarts") == zoomed
+    page.locator("#plot-cpu .nsewdrag").first.dblclick(position={"x": 20, "y": 20}, force=True)
+    expect(page.get_by_role("button", name="Reset zoom")).to_be_hidden()
+    assert time_range(page, "restarts")[0] < zoomed[0]
+
+
+def test_the_keyboard_filters_and_opens_a_class_and_back_undoes_a_period(bad_deploy, visit):
+    page = visit()
+    page.get_by_role("link", name="8h", exact=True).click()
+    expect(page.locator(".segments [aria-current]")).to_have_text("8h")
+    page.go_back()
+    expect(page.locator(".segments [aria-current]")).to_have_text("1h")
+    page.keyboard.press("/")
+    page.keyboard.type("syn")
+    expect(rows(page)).to_have_text(["Sync"])
+    expect(page.locator("#filter")).to_be_focused()
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("Sync")
+
+
+def test_times_are_local_or_utc_with_the_zone_named(bad_deploy, visit):
+    end = datetime.fromtimestamp(scenes.minutes_ago(1), timezone.utc)
+    local = end + timedelta(hours=5, minutes=30)
+    page = visit(f"/?end={end.timestamp():.0f}", timezone_id="Asia/Kolkata")
+    expect(page.locator("#toolbar")).to_contain_text(f"{local:%H:%M} GMT+5:30")
+    assert f"{local - timedelta(hours=1):%H:%M}" in time_range(page)[0]
+    page.locator("#zone").click()
+    expect(page.locator("#toolbar")).to_contain_text(f"{end:%H:%M} UTC")
+    assert f"{end - timedelta(hours=1):%H:%M}" in time_range(page)[0]
+    page.get_by_role("link", name="Queues").click()
+    expect(page.locator("#zone")).to_have_text("UTC")
+
+
+def test_the_theme_follows_the_system_until_chosen_and_charts_follow_it(bad_deploy, visit):
+    page = visit(color_scheme="dark")
+    deploy_line = page.locator("#plot-total .shapelayer path").last
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 22)")
+    expect(deploy_line).to_have_css("stroke", "rgb(255, 92, 92)")
+    page.locator("#theme").click()
+    expect(deploy_line).to_have_css("stroke", "rgb(220, 38, 38)")
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
+
+
+def test_no_page_is_wider_than_a_phone(bad_deploy, visit):
+    long_name = "a" * 512
+    histostore.record(long_name, 1.0, queue=long_name)
+    histostore.record(long_name, 1.0, outcome="failure")
+    scenes.flush()
+    page = visit(viewport={"width": 360, "height": 740})
+    for path in ("/", "/queues", f"/job?job_class={long_name}", "/deploys", "/fleet"):
+        page.goto(path)
+        expect(page.locator(".plot .main-svg").first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+
+
+def test_an_open_page_goes_from_empty_to_charts_and_rides_out_an_outage(configure, visit):
+    def refreshed_until(locator):
+        wait_until(lambda: page.keyboard.press("r") or locator.is_visible(), str(locator))
+
+    with RedisServer() as server:
+        configure(url=server.url)
+        page = visit(tolerate="503")
+        expect(page.locator("h1")).to_have_text("Record your first job")
+        histostore.record("Mail", 0.1)
+        scenes.flush()
+        refreshed_until(page.locator("#plot-total .main-svg").first)
+
+        server.client.save()
+        server.stop()
+        refreshed_until(page.locator("#trouble", has_text="Redis is unavailable"))
+        expect(rows(page)).to_have_text(["Mail"])
+        page.reload()
+        expect(page.locator("h1")).to_have_text("Redis is unavailable")
+
+        server.start()
+        refreshed_until(rows(page))
+        configure(enabled=False)

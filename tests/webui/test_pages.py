@@ -1,0 +1,230 @@
+import html
+import re
+
+import flask
+import plotly.graph_objects as go
+import pytest
+import redis
+
+import histostore
+import webui
+from histostore.recording.lifecycle import current_recorder
+from histostore.storage.tables import DROPS
+from tests.webui import scenes
+from tests.webui.scenes import figures_of, minutes_ago, row_names, text_of
+
+PAGES = ("/", "/queues", "/job?job_class=Report", "/deploys", "/fleet")
+
+
+def line_names(response):
+    traces = figures_of(response)["total"]["data"]
+    return [trace["name"] for trace in traces if trace.get("meta") != "deploys"]
+
+
+def test_an_empty_store_shows_an_example_that_records_a_job(client):
+    example = re.search(r"<pre>(.*?)</pre>", client.get("/").text, re.DOTALL)[1]
+    assert [client.get(path).status_code for path in PAGES] == [200] * len(PAGES)
+    exec(html.unescape(example), {"__name__": "billing"})
+    scenes.flush()
+    assert row_names(client.get("/")) == ["billing.send_invoice"]
+
+
+def test_a_quiet_period_is_not_taken_for_an_empty_store(client):
+    histostore.record("Nightly", 1.0, at=minutes_ago(180))
+    scenes.flush()
+    assert "Nothing ran in this period" in text_of(client.get("/"))
+    assert row_names(client.get("/?period=4H")) == ["Nightly"]
+
+
+def test_home_names_the_slower_job_its_deploy_and_the_job_that_kills_workers(insights_client):
+    scenes.record_a_bad_deploy()
+    scenes.record_restart("crashed", "Sync", signal="SIGKILL")
+    scenes.record_restart("crashed", "Sync", signal="SIGKILL")
+    scenes.record_restart("crashed")
+    scenes.record_restart("memory")
+    home = insights_client.get("/?q=mail")
+    assert re.search(
+        rf"1 class regressed after {scenes.DEPLOY}.* Report p95 .+ → .+ over 200 runs",
+        text_of(home, "deploy-answer"),
+    )
+    crashes = text_of(home, "crash-answer")
+    assert "3 crashes among 4 restarts" in crashes
+    assert "1 restart for memory; Report grows the heap most" in crashes
+    assert re.search(r"Sync 2 crashes, last .* \(killed\) No single job to name 1 crash", crashes)
+    assert "Sync 42 runs (10%)" in text_of(home, "failure-answer")
+
+
+def test_a_harmless_deploy_does_not_hide_the_harmful_one_before_it(client):
+    scenes.record_a_bad_deploy(minutes=30)
+    histostore.mark_deploy("Fix a typo", at=minutes_ago(2))
+    assert f"regressed after {scenes.DEPLOY}" in text_of(client.get("/"), "deploy-answer")
+
+
+def test_a_regression_that_a_later_deploy_mended_is_no_longer_an_alarm(client):
+    scenes.record_a_bad_deploy(minutes=30)
+    histostore.mark_deploy("Revert", at=minutes_ago(19))
+    for run in range(300):
+        histostore.record("Report", 0.4, queue="reports", at=minutes_ago(9 + run % 10))
+    scenes.flush()
+    assert "No regression after Revert" in text_of(client.get("/"), "deploy-answer")
+
+
+def test_the_table_sorts_and_filters_with_unmeasured_figures_last(insights_client):
+    scenes.record_a_bad_deploy()
+    for query, expected in [
+        ("", ["Report", "Sync", "Mail"]),
+        ("sort=name", ["Mail", "Report", "Sync"]),
+        ("sort=-failure_rate", ["Sync", "Report", "Mail"]),
+        ("sort=peak_memory_bytes", ["Report", "Sync", "Mail"]),
+        ("q=+REP+", ["Report"]),
+        ("queue=default", ["Sync", "Mail"]),
+    ]:
+        assert row_names(insights_client.get(f"/?{query}")) == expected
+    assert row_names(insights_client.get("/queues")) == ["reports", "default"]
+    mail = text_of(insights_client.get("/?q=Mail"), "table")
+    assert mail.count("< 20 ms") == 3
+    assert mail.endswith("< 20 ms Not enough data")
+
+
+def test_the_chart_draws_the_picked_lines_in_steady_colours(client):
+    scenes.record_a_bad_deploy()
+    assert line_names(client.get("/")) == ["Mail", "Report", "Sync"]
+    picked = client.get("/?show=&show=&show=Sync")
+    assert line_names(picked) == ["Sync"]
+    line = figures_of(picked)["total"]["data"][0]
+    assert line["line"] == figures_of(client.get("/"))["total"]["data"][2]["line"]
+    assert max(line["y"]) == 1800
+    assert figures_of(picked)["total"]["layout"]["yaxis"]["ticksuffix"] == " ms"
+
+
+def test_two_thousand_classes_come_a_screenful_at_a_time_and_can_all_be_reached(client):
+    for number in range(2000):
+        histostore.record(f"Job{number:04}", 1 + number / 1000)
+    scenes.flush()
+    home = client.get("/")
+    assert (len(row_names(home)), len(line_names(home))) == (250, 6)
+    assert "The first 250 of 2,000" in text_of(home)
+    assert row_names(client.get("/?q=0007")) == ["Job0007"]
+    assert row_names(client.get("/?sort=total_seconds"))[0] == "Job0000"
+    assert len(row_names(client.get("/?rows=all"))) == 2000
+
+
+@pytest.mark.parametrize("seconds", [0.015, 0.02, 0.05, 400])
+def test_bars_and_bubbles_give_a_run_the_same_label(client, seconds):
+    histostore.record("Report", seconds)
+    scenes.flush()
+    figures = figures_of(client.get("/job?job_class=Report"))
+    bars, bubbles = figures["histogram"]["data"][0], figures["bubbles"]["data"][0]
+    label = {0.015: "< 20 ms", 0.02: "< 30 ms", 0.05: "< 65 ms", 400: "≥ 335 s"}[seconds]
+    assert html.unescape(bars["x"][bars["y"].index(1)]) == label
+    assert [html.unescape(each) for each in bubbles["y"]] == [label]
+
+
+def test_a_class_that_only_fails_has_runs_but_no_times(client):
+    histostore.record("Report", 1.0, outcome="failure")
+    scenes.flush()
+    page = client.get("/job?job_class=Report")
+    assert list(figures_of(page)) == ["runs"]
+    assert "No successful run to time" in text_of(page, "histogram")
+
+
+def test_every_figure_is_valid_plotly_and_every_time_chart_has_the_deploy(insights_client):
+    scenes.record_a_bad_deploy()
+    scenes.record_usage("main", 400e6, 1.5)
+    scenes.record_restart("memory")
+    figures = [each for path in PAGES for each in figures_of(insights_client.get(path)).values()]
+    assert len(figures) == 1 + 1 + 8 + 1 + 6
+    for figure in figures:
+        layout = go.Figure(figure).layout
+        if layout.xaxis.type == "date":
+            assert [shape.line.color for shape in layout.shapes][-1] == "var(--deploy)"
+            assert scenes.DEPLOY in layout.annotations[0].text
+            assert 'href="/deploys?deploy=d0f12ab3' in layout.annotations[0].text
+
+
+def test_the_deploys_page_shows_what_changed_appeared_and_vanished(client):
+    scenes.record_a_bad_deploy()
+    histostore.record("Old", 1.0, at=minutes_ago(18))
+    histostore.record("New", 1.0, at=minutes_ago(12))
+    scenes.flush()
+    page = client.get("/deploys")
+    assert "1 regressed, 0 improved, 2 unchanged, 2 without" in text_of(page, "verdict")
+    assert text_of(page, "change-0").startswith("Report regressed p95")
+    assert [bars["name"] for bars in figures_of(page)["change-0"]["data"]] == ["Before", "After"]
+    assert text_of(page, "appeared").endswith("New")
+    assert text_of(page, "vanished").endswith("Old")
+    assert text_of(client.get("/deploys?job_class=Mail"), "change-0").startswith("Mail unchanged")
+    assert client.get("/deploys?deploy=unknown").status_code == 404
+
+
+def test_the_fleet_page_shares_one_axis_and_leaves_gaps_for_missing_samples(insights_client):
+    scenes.record_a_bad_deploy()
+    scenes.record_usage("main", 400e6, 1.5)
+    scenes.record_usage("mail", 100e6, 0.5)
+    scenes.record_restart("crashed", "Report", signal="SIGKILL", memory_bytes=512_000_000)
+    page = insights_client.get("/fleet")
+    figures = figures_of(page)
+    assert len({tuple(each["data"][0]["x"]) for each in figures.values()}) == 1
+    total = figures["memory"]["data"][0]
+    assert total["name"] == "All supervisors"
+    assert {value and round(value) for value in total["y"]} == {None, 500}
+    assert "crashed killed Report main reports 512 MB" in text_of(page, "recent")
+    assert "Report 420 kB" in text_of(page, "leakers")
+
+
+def test_with_insights_off_cost_is_hidden_behind_one_line(configure):
+    configure(insights=True)
+    scenes.record_a_bad_deploy()
+    scenes.record_usage("main", 400e6, 1.5)
+    configure(insights=False)
+    client = webui.create_app().test_client()
+    for path in PAGES:
+        text = text_of(client.get(path))
+        assert not re.search("Peak memory|Heap growth|Worker memory|Restarts", text)
+        assert text.count("HISTOSTORE_INSIGHTS=true") == (path != "/deploys")
+    assert list(figures_of(client.get("/fleet"))) == ["runs", "wait"]
+
+
+def test_dropped_runs_are_announced(client):
+    histostore.record("Report", 1.0)
+    current_recorder().add_row(DROPS, (), minutes_ago(1), {"runs": 1234})
+    scenes.flush()
+    for path in ("/", "/queues", "/job?job_class=Report", "/fleet"):
+        assert "dropped 1,234 runs" in text_of(client.get(path), "warnings")
+
+
+def test_a_damaged_key_costs_its_own_figures_and_is_announced(client, redis_url, namespace):
+    server = redis.Redis.from_url(redis_url)
+    histostore.record("Broken", 1.0, at=minutes_ago(1))
+    scenes.flush()
+    for key in server.scan_iter(f"{namespace}:*", _type="string"):
+        server.set(key, b"short", keepttl=True)
+    histostore.record("Report", 1.0)
+    scenes.flush()
+    home = client.get("/")
+    assert row_names(home) == ["Report"]
+    assert "Broken" in text_of(home, "warnings")
+    assert [client.get(path).status_code for path in PAGES] == [200] * len(PAGES)
+
+
+def test_under_a_prefix_every_link_stays_inside_it_and_leads_somewhere(configure):
+    configure(insights=True)
+    scenes.record_a_bad_deploy()
+    scenes.record_restart("crashed", "Report")
+    app = flask.Flask("host")
+    app.register_blueprint(webui.create_blueprint(), url_prefix="/a/b", name="renamed")
+    client = app.test_client()
+    markup = "".join(client.get(f"/a/b{path}").text for path in PAGES)
+    links = {html.unescape(url) for url in re.findall(r'(?:href|src)="(/[^"]*)"', markup)}
+    assert len(links) > 30
+    for url in links:
+        assert url.startswith("/a/b/")
+        assert client.get(url).status_code == 200, url
+
+
+def test_the_period_picker_offers_only_what_is_kept(configure):
+    configure(retention="1h", trend_retention="3h")
+    histostore.record("Report", 1.0)
+    scenes.flush()
+    page = webui.create_app().test_client().get("/?period=90m")
+    assert "‹ 1h 90m 2h 3h ›" in text_of(page)
