@@ -4,7 +4,7 @@ import click
 
 import histostore
 from histostore.cli import options
-from histostore.cli.terminal import format_destination
+from histostore.cli.terminal import format_destination, warn
 from histostore.names import printable
 from histostore.settings import Settings
 
@@ -17,6 +17,9 @@ def mark_deploy(settings: Settings, label: tuple[str, ...]) -> None:
 
     The default LABEL is the short hash and subject of the current git commit.
     """
+    if not settings.enabled:
+        warn("No deploy was marked, because HISTOSTORE_ENABLED is off.")
+        return
     histostore.configure(settings.url, namespace=settings.namespace)
     marked = histostore.mark_deploy(" ".join(label) if label else None)
     click.echo(f'Marked deploy "{printable(marked)}" in {format_destination(settings)}.')

@@ -1,7 +1,6 @@
 """``histostore watch``: the fleet reporter, beside any supervisor."""
 
 import click
-import psutil
 
 import histostore
 from histostore.cli import options
@@ -18,10 +17,10 @@ _CHECK_SECONDS = 0.5
 @click.command()
 @click.option(
     "--pid",
-    type=click.IntRange(min=1, max=2**31 - 1),
+    type=int,
     metavar="PID",
     required=True,
-    help="The supervisor, whose children are the workers.",
+    help="The supervisor, as this machine or container sees it. Its children are the workers.",
 )
 @click.option(
     "--supervisor",
@@ -41,17 +40,12 @@ def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]
 
     Runs until the supervisor ends, or until Ctrl-C or SIGTERM.
     """
-    try:
-        process = psutil.Process(pid)
-    except psutil.NoSuchProcess:
-        raise LookupError(
-            f"There is no process {pid}. Give the supervisor's pid as this machine or "
-            "container sees it."
-        ) from None
     stop = StopRequest()
     histostore.configure(settings.url, namespace=settings.namespace)
-    queue_names = [name.strip() for name in ",".join(queues).split(",") if name.strip()]
-    reporter = Reporter(supervisor, pid=pid, queues=queue_names)
+    try:
+        reporter = Reporter(supervisor, pid=pid, queues=",".join(queues))
+    except ValueError as error:
+        raise click.UsageError(f"{error}.", click.get_current_context()) from error
     # Neither a switch turned off nor an outage ends the command: as a sidecar it would be
     # restarted in a loop.
     if settings.insights and settings.enabled:
@@ -59,16 +53,13 @@ def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]
     else:
         switch = "HISTOSTORE_ENABLED" if settings.insights else "HISTOSTORE_INSIGHTS"
         warn(f"Nothing is reported until {switch}=true is set, here and for the workers.")
-    reporter.start()
-    try:
+    with reporter:
         click.echo(
             f"Watching process {pid} as {printable(supervisor)}, "
             f"for {format_destination(settings)}."
         )
-        while not stop.wait(_CHECK_SECONDS) and _is_alive(process):
+        while not stop.wait(_CHECK_SECONDS) and not reporter.wait(0):
             pass
-    finally:
-        reporter.stop()
     if not stop.made:
         click.echo(f"Process {pid} has ended.")
 
@@ -81,10 +72,3 @@ def _warn_if_unreachable(settings: Settings) -> None:
         warn(str(error))
     finally:
         store.close()
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -5,6 +5,8 @@ import random
 import sys
 from dataclasses import dataclass
 
+import psutil
+
 import histostore
 from histostore.cli.demo.scenario import (
     DEPLOYS,
@@ -22,10 +24,11 @@ from histostore.storage.fleet_tables import CRASHED, FLEET, RestartEvent, Usage,
 _HOURS = 25
 _HOURS_BEFORE_READY = 2
 _MINUTES_PER_DAY = 1440
-# About what the real processes use, so that the charts have no step where the samples end.
-_IDLE_WORKER_BYTES = 34 * MEGABYTE
-_IDLE_WORKER_CORES = 0.005
-_SUPERVISOR_BYTES = 36 * MEGABYTE
+# This process has imported what the real ones do. Taking its size for theirs spares the charts
+# a step where the sample data ends.
+_SUPERVISOR_BYTES = psutil.Process().memory_info().rss
+_IDLE_WORKER_BYTES = _SUPERVISOR_BYTES + 4 * MEGABYTE
+_IDLE_WORKER_CORES = 0.003
 
 
 @dataclass

@@ -55,7 +55,7 @@ JOB_CLASSES = (
         opening_runs=30,
     ),
     JobClass(
-        "media.decode_huge_scan", "media", 0.04, 0.5, working_bytes=90 * MEGABYTE, kills_worker=True
+        "media.decode_huge_scan", "media", 0.02, 0.5, working_bytes=90 * MEGABYTE, kills_worker=True
     ),
     JobClass("reports.export_orders", "reports", 3, 4.0, 0.5, working_bytes=40 * MEGABYTE),
 )

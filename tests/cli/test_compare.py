@@ -1,0 +1,50 @@
+import json
+import time
+
+import pytest
+
+import histostore
+from tests.cli.support import error_line
+
+
+@pytest.fixture
+def deploy(metrics):
+    def mark_among_runs(label, minutes_ago, **seconds_before_and_after):
+        at = time.time() - minutes_ago * 60
+        histostore.mark_deploy(label, at=at)
+        for job_class, sides in seconds_before_and_after.items():
+            for direction, seconds in zip((-1, 1), sides, strict=True):
+                for run in range(400 if seconds else 0):
+                    ended_at = at + direction * 60 * (1 + run % 20)
+                    histostore.record(job_class, seconds * (0.8 + run % 41 / 100), at=ended_at)
+        assert histostore.flush(timeout=60)
+
+    return mark_among_runs
+
+
+def test_a_regression_exits_1_and_is_listed_first(cli, deploy):
+    deploy("v2 [b]", 40, fixed=(3, 1), slowed=(1, 3), same=(1, 1), new=(0, 1), old=(1, 0))
+    result = cli("compare")
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert result.returncode == 1
+    assert lines[0].startswith("Deploy v2 [b] at ")
+    assert lines.index("regressed slowed") < lines.index("improved fixed")
+    assert "→" in lines[lines.index("regressed slowed") + 1]
+    assert {"appeared new", "vanished old"} <= set(lines)
+    assert lines[-1] == "1 regressed, 1 improved, 1 unchanged, 2 not enough data"
+
+
+def test_a_prefix_chooses_the_deploy_and_no_regression_exits_0(cli, deploy, metrics):
+    deploy("aaa111 Harmless", 140, job=(1, 1))
+    deploy("bbb222 Harmful", 40, job=(1, 3))
+    assert cli("compare", "aaa").returncode == 0
+    result = cli("compare", "--deploy", "bbb", "--json")
+    assert result.returncode == 1
+    assert json.loads(result.stdout) == metrics.compare("bbb").to_dict()
+
+
+def test_it_exits_2_when_it_cannot_tell(cli, deploy):
+    assert "mark-deploy" in error_line(cli("compare"))
+    deploy("v1", 40, new=(0, 1))
+    assert "enough runs" in error_line(cli("compare"))
+    assert "v9" in error_line(cli("compare", "v9"))

@@ -1,0 +1,171 @@
+import os
+import re
+import signal
+import socket
+from datetime import datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.cli.support import announced_url, error_line, fetch, fetch_json
+from tests.conftest import PROJECT_ROOT
+from tests.integrations.harness import WorkerCommand
+from tests.support.servers import RedisServer
+from tests.support.waiting import wait_until
+
+DEMO = ["-m", "histostore", "demo", "--bind", "127.0.0.1:0"]
+
+
+def started_by(env):
+    """Living processes of the demo that ran in this environment, orphans included."""
+    found = []
+    for process in psutil.process_iter(["environ", "cwd"]):
+        places = ((process.info["environ"] or {}).get("TMPDIR", ""), process.info["cwd"] or "")
+        # Redis overwrites its environment with its title, but works in the demo's folder.
+        if any(place.startswith(env["TMPDIR"] + os.sep) for place in places):
+            found.append(process)
+    return found
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """A demo started by someone who has a Redis and settings of their own."""
+    with RedisServer() as own_redis:
+        env = os.environ | {
+            "PYTHONPATH": str(PROJECT_ROOT),
+            "TMPDIR": str(tmp_path_factory.mktemp("demo")),
+            "HISTOSTORE_URL": own_redis.url,
+            "REDIS_URL": own_redis.url,
+            "HISTOSTORE_ENABLED": "false",
+            "HISTOSTORE_AUTH": "ops:secret",
+            "HISTOSTORE_RETENTION": "unreadable",
+        }
+        connections = own_redis.client.info()["total_connections_received"]
+        with WorkerCommand(DEMO, env) as command:
+            url = announced_url(command)
+            yield SimpleNamespace(
+                url=url,
+                command=command,
+                own_redis=own_redis,
+                connections_before=connections,
+                started_at=psutil.Process(command.pid).create_time(),
+                api=lambda route: fetch_json(f"{url}/api/{route}"),
+            )
+
+
+def test_the_first_page_is_full_and_names_its_sample_data(demo):
+    assert len(demo.api("series")["series"]) >= 59
+    assert "sample data" in fetch(demo.url)[1]
+    assert "sample data" in demo.command.log
+    labels = [deploy["label"] for deploy in demo.api("deploys?period=24h")["deploys"]]
+    assert labels and all("sample" in label for label in labels)
+
+
+def test_its_jobs_are_fast_two_humped_failing_and_slower_after_a_deploy(demo):
+    jobs = {entry["job_class"]: entry for entry in demo.api("jobs")["jobs"]}
+    assert jobs["accounts.touch_session"]["p95_seconds"] < 0.02
+    assert jobs["webhooks.deliver"]["failures"] and jobs["webhooks.deliver"]["retries"]
+    histogram = demo.api("job?job_class=search.reindex_product")["histogram"]
+    assert histogram[0] > 10 * histogram[3] < histogram[8]
+    verdicts = {entry["job_class"]: entry["verdict"] for entry in demo.api("compare")["jobs"]}
+    regressed = {name for name, verdict in verdicts.items() if verdict == "regressed"}
+    assert regressed == {"billing.render_invoice", "webhooks.deliver"}
+    assert max(jobs, key=lambda n: jobs[n]["heap_growth_bytes"] or 0) == "media.make_thumbnail"
+
+
+def test_real_workers_run_jobs_leak_until_recycled_and_crash(demo):
+    def live_restarts():
+        return {
+            (restart["reason"], restart["job_class"] if restart["reason"] == "crashed" else None)
+            for restart in demo.api("restarts")["recent"]
+            if datetime.fromisoformat(restart["at"].replace("Z", "+00:00")).timestamp()
+            > demo.started_at
+        }
+
+    expected = {("memory", None), ("crashed", "media.decode_huge_scan")}
+    wait_until(lambda: expected <= live_restarts(), "a recycled and a killed worker", timeout=120)
+
+    def runs_lately():
+        return demo.api("job?job_class=accounts.touch_session&period=10m")["executions"]
+
+    runs = runs_lately()
+    wait_until(lambda: runs_lately() > runs, "more runs", timeout=120)
+
+
+def test_a_whole_day_of_fleet_and_restarts_fills_in(demo):
+    def filled():
+        return all(point["memory_bytes"] for point in demo.api("fleet")["points"][:-1])
+
+    wait_until(filled, "a day of history", timeout=180)
+    reasons = {count["reason"] for count in demo.api("restarts")["counts"]}
+    assert reasons == {"memory", "max_jobs", "crashed"}
+    for page in ("/", "/queues", "/deploys", "/fleet", "/job?job_class=mail.send_digest"):
+        assert fetch(demo.url + page)[0] == 200
+
+
+def test_it_listens_on_loopback_only_and_its_workers_stay_light(demo):
+    hosts, workers = set(), 0
+    for child in demo.command.children(recursive=True):
+        try:
+            hosts |= {s.laddr.ip for s in child.net_connections() if s.status == "LISTEN"}
+            if "histostore.cli.demo.worker" in child.cmdline():
+                workers += 1
+                assert "numpy" not in Path(f"/proc/{child.pid}/maps").read_text()
+        except (psutil.NoSuchProcess, FileNotFoundError):
+            continue  # A worker was recycled just now.
+    assert hosts == {"127.0.0.1"}
+    assert workers >= 3
+
+
+def test_the_command_it_suggests_works(demo, cli):
+    redis_url = re.search(r"histostore top --url (\S+)", demo.command.log)[1]
+    result = cli("top", "--url", redis_url, HISTOSTORE_NAMESPACE="")
+    assert "billing.render_invoice" in result.stdout
+
+
+def test_it_never_connects_to_the_users_redis(demo):
+    assert demo.own_redis.client.info()["total_connections_received"] == demo.connections_before
+
+
+@pytest.mark.parametrize(
+    ("signal_number", "once_running"),
+    [(signal.SIGINT, True), (signal.SIGTERM, True), (signal.SIGTERM, False)],
+)
+def test_stopping_it_leaves_no_process_and_no_file(worker_env, signal_number, once_running):
+    with WorkerCommand(DEMO, worker_env) as command:
+        if once_running:
+            announced_url(command)
+        wait_until(lambda: started_by(worker_env), "the demo's processes", timeout=90)
+        os.killpg(command.pid, signal_number)  # As a terminal does.
+        assert command.wait() == 0
+        assert started_by(worker_env) == []
+        assert os.listdir(worker_env["TMPDIR"]) == []
+        assert "Traceback" not in command.log
+
+
+def test_killing_it_outright_leaves_no_process(worker_env):
+    with WorkerCommand(DEMO, worker_env) as command:
+        announced_url(command)
+        command.stop(signal.SIGKILL)
+        wait_until(lambda: not started_by(worker_env), "the demo's processes to end", timeout=90)
+
+
+def test_losing_its_redis_ends_it_with_the_reason(worker_env):
+    with WorkerCommand(DEMO, worker_env) as command:
+        announced_url(command)
+        next(child for child in command.children() if child.name().endswith("-server")).kill()
+        assert command.wait() == 2
+        assert "error: The demo's Redis server ended" in command.log
+        assert started_by(worker_env) == []
+
+
+def test_without_a_redis_server_it_says_how_to_get_one(cli, tmp_path):
+    assert "apt install redis-server" in error_line(cli("demo", PATH=str(tmp_path)))
+
+
+def test_a_busy_port_or_a_public_address_is_refused_before_anything_starts(cli):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert "in use" in error_line(cli("demo", "--bind", busy.getsockname()[1]))
+    assert "--no-auth" in error_line(cli("demo", "--bind", "0.0.0.0:0"))
