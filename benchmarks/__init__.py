@@ -1,0 +1,1 @@
+"""Measurements of histostore beside its baselines. Run them with scripts/benchmark."""

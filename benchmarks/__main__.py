@@ -1,0 +1,67 @@
+"""Measure histostore beside its baselines, and print the ratios."""
+
+import argparse
+import os
+import platform
+import subprocess
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from multiprocessing import get_context
+
+from benchmarks.measuring import run
+from tests.support.servers import server_program
+
+BENCHMARKS = {
+    "record": "benchmarks.hot_path:record",
+    "track": "benchmarks.hot_path:track",
+    "track-insights": "benchmarks.hot_path:track_with_insights",
+    "heap-sampling": "benchmarks.worker:heap_sampling",
+    "worker": "benchmarks.worker:ordinary_worker",
+    "memory": "benchmarks.memory:busy_classes",
+    "memory-sparse": "benchmarks.memory:hourly_classes",
+    "query": "benchmarks.query:against_sidekiq",
+    "query-2000": "benchmarks.query:ten_times_the_classes",
+    "flush": "benchmarks.flush:steady_flushes",
+    "backlog": "benchmarks.flush:backlog",
+    "celery": "benchmarks.celery_throughput:no_op_tasks",
+}
+
+
+def describe_machine():
+    server = subprocess.check_output([server_program(), "--version"], text=True).split(" sha=")[0]
+    packages = ("redis", "hiredis", "numpy", "prometheus_client", "celery")
+    return (
+        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
+        f"load {os.getloadavg()[0]:.1f}; Python {platform.python_version()}; {server}\n"
+        + ", ".join(f"{package} {version(package)}" for package in packages)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(BENCHMARKS)}"
+    )
+    names = parser.parse_args().names or list(BENCHMARKS)
+    for unknown in sorted(set(names) - BENCHMARKS.keys()):
+        parser.error(f"no benchmark is named {unknown!r}; choose from {', '.join(BENCHMARKS)}")
+    # The user's own settings would change what is measured, and where it is written.
+    for variable in list(os.environ):
+        if variable.startswith(("HISTOSTORE_", "CELERY_", "PROMETHEUS_", "REDIS_URL")):
+            del os.environ[variable]
+
+    print(describe_machine())
+    figures = []
+    for name in names:
+        print(f"\n{name}", flush=True)
+        # A fresh process, so that no benchmark inherits another's heap, imports or threads.
+        with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
+            for figure in process.submit(run, BENCHMARKS[name]).result():
+                print(f"  {figure}", flush=True)
+                figures.append(figure)
+    met = [figure.met for figure in figures if figure.met is not None]
+    print(f"\n{sum(met)} of {len(met)} targets met")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""What it costs to answer /api/jobs for eight hours, from the request to the JSON bytes."""
+
+import time
+
+import redis
+
+import webui
+from benchmarks import sidekiq, workload
+from benchmarks.measuring import Figure, best_seconds
+from histostore.storage.keys import Keys, series_id
+from histostore.storage.tables import JOBS
+
+RECORDED_CLASSES = 20
+ROUTE = "/api/jobs?period=8h"
+CLOCKS = {"process CPU": time.process_time, "elapsed": time.perf_counter}
+
+
+def against_sidekiq(server):
+    assert redis.utils.HIREDIS_AVAILABLE, "the baseline is defined with hiredis"
+    get = _filled_app(server, 200)
+    for runs in workload.busy_minutes(workload.class_names(200), range(480)):
+        sidekiq.write(server.client, runs)
+    for clock_name, clock in CLOCKS.items():
+        ours, theirs = best_seconds(
+            get, lambda: sidekiq.fetch_eight_hours(server.client), repeats=7, clock=clock
+        )
+        work = f"{ROUTE}, 200 classes, against fetching Sidekiq's hashes, {clock_name}"
+        yield Figure(work, ours * 1e3, "ms", theirs * 1e3, at_most=0.6)
+
+
+def ten_times_the_classes(server):
+    get_few, get_many = _filled_app(server, 200), _filled_app(server, 2000)
+    many, few = best_seconds(get_many, get_few, repeats=5)
+    work = f"{ROUTE}, 2,000 classes against 200, process CPU"
+    yield Figure(work, many * 1e3, "ms", few * 1e3, at_most=12)
+    (home,) = best_seconds(lambda: get_many("/?period=8h"), repeats=3)
+    yield Figure("the home page for 8 hours, 2,000 classes, process CPU", home * 1e3, "ms")
+
+
+def _filled_app(server, class_count):
+    """Fill eight hours in a namespace of their own, and return a function that gets a page."""
+    namespace = f"classes{class_count}"
+    workload.configure(server, insights=True, namespace=namespace)
+    names = workload.class_names(class_count)
+    for runs in workload.busy_minutes(names[:RECORDED_CLASSES], range(479, -1, -1)):
+        workload.record_with_cost(runs)
+    workload.flush()
+    _copy_classes(server.client, Keys(namespace), names)
+    workload.check_stored(class_count * 480 * 2, "9h")
+    browser = webui.create_app().test_client()
+
+    def get(path=ROUTE):
+        response = browser.get(path)
+        assert response.status_code == 200, response.text
+        return response
+
+    document = get().json
+    assert (len(document["jobs"]), document["step_seconds"]) == (class_count, 60)
+    return get
+
+
+def _copy_classes(client, keys, names):
+    """Copy the recorded classes' blocks to the rest: recording a million rows takes minutes."""
+    now = int(time.time())
+    pipeline = client.pipeline(transaction=False)
+    every_series = [series_id((name, "default")) for name in names]
+    for position, series in enumerate(every_series[RECORDED_CLASSES:]):
+        source = every_series[position % RECORDED_CLASSES]
+        last_at = client.zscore(keys.index(JOBS, source.shard), source.index_entry)
+        pipeline.zadd(keys.index(JOBS, series.shard), {series.index_entry: last_at})
+        for tier in JOBS.tiers:
+            for number in range(
+                (now - 9 * 3600) // tier.block_seconds, now // tier.block_seconds + 1
+            ):
+                pipeline.copy(*(keys.block(JOBS, tier, each, number) for each in (source, series)))
+    pipeline.execute()

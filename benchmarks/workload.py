@@ -1,0 +1,64 @@
+"""The runs that the benchmarks record."""
+
+import random
+import time
+from typing import NamedTuple
+
+import histostore
+
+
+class Run(NamedTuple):
+    job_class: str
+    seconds: float
+    outcome: str
+    at: float
+
+
+def configure(server, **settings):
+    """Record into this server. Unless told otherwise, only `flush()` writes."""
+    histostore.configure(server.url, **{"flush_interval": "1h", **settings})
+
+
+def flush():
+    assert histostore.flush(timeout=600), "the flush failed"
+
+
+def class_names(count):
+    return [f"billing.tasks.SendInvoiceEmail{number:05}" for number in range(count)]
+
+
+def run_seconds(chance):
+    """Draw a skewed time: the median is 135 ms, and one run in twenty takes over 1.6 s."""
+    return chance.lognormvariate(-2, 1.5)
+
+
+def busy_minutes(names, minutes_ago, outcomes=("success", "failure")):
+    """Yield, for each of the minutes, a list with a run of each outcome for each class."""
+    chance = random.Random(0)
+    now = time.time()
+    for age in minutes_ago:
+        yield [
+            Run(name, run_seconds(chance), outcome, now - age * 60)
+            for name in names
+            for outcome in outcomes
+        ]
+
+
+def record_with_cost(runs):
+    for run in runs:
+        histostore.record(
+            run.job_class,
+            run.seconds,
+            outcome=run.outcome,
+            wait_seconds=0.25,
+            cpu_seconds=run.seconds / 2,
+            peak_memory_bytes=180_000_000,
+            heap_growth_bytes=4096,
+            at=run.at,
+        )
+
+
+def check_stored(executions, period="1h"):
+    """Refuse a figure whose runs did not all reach Redis."""
+    stored = sum(queue.executions for queue in histostore.Metrics().queues(period=period).queues)
+    assert stored == executions, f"{stored:,} runs were stored, of {executions:,}"
