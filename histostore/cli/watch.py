@@ -4,12 +4,12 @@ import click
 
 import histostore
 from histostore.cli import options
+from histostore.cli.reachable import warn_if_unreachable
 from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import format_destination, warn
 from histostore.fleet import Reporter
 from histostore.names import printable
 from histostore.settings import Settings
-from histostore.storage.store import Store
 
 _CHECK_SECONDS = 0.5
 
@@ -49,7 +49,7 @@ def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]
     # Neither a switch turned off nor an outage ends the command: as a sidecar it would be
     # restarted in a loop.
     if settings.insights and settings.enabled:
-        _warn_if_unreachable(settings)
+        warn_if_unreachable(settings)
     else:
         switch = "HISTOSTORE_ENABLED" if settings.insights else "HISTOSTORE_INSIGHTS"
         warn(f"Nothing is reported until {switch}=true is set, here and for the workers.")
@@ -62,13 +62,3 @@ def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]
             pass
     if not stop.made:
         click.echo(f"Process {pid} has ended.")
-
-
-def _warn_if_unreachable(settings: Settings) -> None:
-    store = Store(settings)
-    try:
-        store.ping()
-    except histostore.StoreError as error:
-        warn(str(error))
-    finally:
-        store.close()

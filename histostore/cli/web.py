@@ -10,6 +10,7 @@ from gunicorn.app.base import BaseApplication
 import webui
 from histostore.cli import options
 from histostore.cli.listener import browser_url, listen
+from histostore.cli.reachable import warn_if_unreachable
 from histostore.cli.terminal import format_destination
 from histostore.settings import Settings
 
@@ -60,6 +61,7 @@ def web(settings: Settings, bind: str, no_auth: bool, workers: int) -> None:
     os.environ.update(HISTOSTORE_URL=settings.url, HISTOSTORE_NAMESPACE=settings.namespace)
     if no_auth:
         os.environ["HISTOSTORE_WEB_ANY_HOST"] = "1"
+    warn_if_unreachable(settings)
     app = webui.create_app()
     click.echo(f"Serving {browser_url(listener)} from {format_destination(settings)}.")
     _Server(app, listener, workers).run()

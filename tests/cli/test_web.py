@@ -56,9 +56,10 @@ def test_no_auth_allows_another_address_and_any_host_name(worker_env):
         assert fetch(url, {"Host": "metrics.example.com"})[0] == 200
 
 
-def test_it_starts_while_redis_is_down_and_answers_503(worker_env):
+def test_it_starts_while_redis_is_down_with_a_warning_and_answers_503(worker_env):
     with web(worker_env, "--bind", "0", "--url", f"redis://127.0.0.1:{free_port()}") as server:
         assert fetch(announced_url(server))[0] == 503
+        assert server.log.startswith("warning: ")
 
 
 def test_a_busy_port_is_one_line(cli):
