@@ -134,7 +134,13 @@ class Deaths:
         """Return the worker that had this pid last, with whatever its slot says."""
         self.update({})
         worker = self._living.get(pid) or next((w for w in self._dead[::-1] if w.pid == pid), None)
-        if worker is None:
+        if worker is not None:
+            return worker
+        try:
+            # It started after the last look, and the next must know it for the same worker.
+            worker = self._living[pid] = self._meet(psutil.Process(pid))
+            self._fill_vacancy()
+        except psutil.NoSuchProcess:
             worker = Worker(pid, forget_at=time.monotonic() + REPLACEMENT_SECONDS, is_replaced=True)
             self._dead.append(worker)
         return worker

@@ -272,6 +272,19 @@ def test_a_worker_s_own_reason_beats_the_framework_s(supervisor, watch, stored, 
     assert stored.reasons() == expected
 
 
+def test_a_stop_told_of_a_worker_not_yet_seen_stays_planned(supervisor, watch, stored):
+    listed = []
+    reporter = watch(crashes="told", workers=lambda: listed)
+    recycle = "signal.signal(15, lambda *_: (histostore.report_exit('max_jobs'), sys.exit()))\n"
+    worker = supervisor.spawn_ready(recycle + IDLE)
+    reporter.worker_ended("shutdown", pid=worker)
+    listed.append(worker)
+    wait_until(lambda: any(point.workers for point in stored.points()), "the worker to be seen")
+    end(worker, signal.SIGTERM)
+    reporter.stop()
+    assert stored.reasons() == {}
+
+
 OWN_REPORTER = (
     "from histostore.fleet import Reporter\n"
     "Reporter({name!r}, queues='mail', workers='self').start()\n"
