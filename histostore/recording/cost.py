@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import threading
-from asyncio import Handle, _get_running_loop
+from asyncio import AbstractEventLoop, _get_running_loop
 from contextvars import ContextVar
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING
@@ -24,59 +24,90 @@ if TYPE_CHECKING:
 logger = logging.getLogger("histostore")
 
 _modules = sys.modules
-# The outermost jobs in progress, on all threads.
-_running: set[Measurement] = set()
+# The outermost jobs in progress, oldest first. Only the oldest can have had the process to itself.
+_running: list[Measurement] = []
 # The latest outermost job of this thread, task or greenlet. It may have ended: see _running.
 _outermost: ContextVar[Measurement | None] = ContextVar("histostore_job", default=None)
-# The job that has had the process to itself since it began, if there is one.
-_alone: Measurement | None = None
+# The worker's first job, if its cost and that of the jobs inside it is left out.
+_skipped: Measurement | None = None
 
 _measure_first_job = False
 _keep_peak_above_bytes: int | None = None
 
 
 class Measurement:
-    """One job's readings. After `Meter.stop`, a figure that could not be measured is None."""
+    """One job's readings. After `stop`, a figure that could not be measured is None."""
 
     __slots__ = (
-        "account",
-        "cpu_seconds",
-        "cpu_started",
-        "lane",
-        "loop_marker",
-        "meter",
-        "peak_bytes",
-        "sample",
-        "wanted",
-        "watermark",
+        *("account", "cpu_seconds", "cpu_started", "lane", "loop_marker"),
+        *("peak_bytes", "sample", "slot", "watermark"),
     )
-    meter: Meter
-    wanted: bool  # False for a worker's first job and for the jobs inside it
-    cpu_started: float | None  # None when the thread's clock says nothing about this job
-    loop_marker: _LoopMarker | None
-    watermark: Watermark | None  # set if it was reset for this job
-    account: Account | None  # set if the run counts towards its class's heap growth
-    sample: Sample | None
-    lane: int | None
+    cpu_started: float | None  # None if the thread's clock says nothing about this job
     cpu_seconds: float | None
+    loop_marker: _LoopMarker | None
+    # These two are about the whole process, so a job that overlaps this one clears them.
+    watermark: Watermark | None
+    account: Account | None
     peak_bytes: int | None
+    sample: Sample | None
+    slot: Slot | None
+    lane: int
+
+    def stop(self) -> None:
+        """Take the closing readings, on the thread that took the opening ones."""
+        try:
+            started = self.cpu_started
+            self.cpu_seconds = None if started is None else thread_time() - started
+            if (
+                (self.loop_marker is not None and self.loop_marker.waiting_for is None)
+                or ("greenlet" in _modules and _greenlets_share_thread())
+                or ("trio" in _modules and _trio_shares_thread())
+            ):
+                self.cpu_seconds = None
+            watermark = self.watermark
+            self.peak_bytes = None if watermark is None else watermark.read_bytes()
+            if self.sample is not None and self.account is not None:
+                self.sample.stop()
+        finally:
+            if self in _running:
+                _running.remove(self)
+                if self.slot is not None:
+                    self.slot.end(self.lane)
+
+    def book(self, series: Series, at: float, run_seconds: float) -> None:
+        """Add a successful job's figures to its series."""
+        cpu_seconds = self.cpu_seconds
+        if cpu_seconds is not None and cpu_seconds >= 0.0:
+            if cpu_seconds > run_seconds:  # the CPU readings enclose the clock's
+                cpu_seconds = run_seconds * 1.0  # a float of its own, as the heap sampler assumes
+            series.cpu.extend((at, cpu_seconds))
+            series.cpu_runs.extend((at, run_seconds))
+        if self.peak_bytes is not None and self.watermark is not None:
+            series.peaks.extend((at, self.peak_bytes))
+        account = self.account
+        if account is None:
+            return
+        if self.sample is not None and (owed_bytes := self.sample.book(at)) is not None:
+            series.growth.extend((at, owed_bytes))
+        else:
+            account.unmeasured_runs += 1
+            if account.per_run_bytes:
+                series.growth.extend((at, account.per_run_bytes))
 
 
 class _LoopMarker:
-    """Learns whether a job let the event loop run other tasks on its thread."""
+    """A callback that shows whether the event loop has had a turn, and so its other tasks."""
 
-    __slots__ = ("handle", "loop_ran")
-    handle: Handle
-
-    def __init__(self) -> None:
-        self.loop_ran = False
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        self.waiting_for: AbstractEventLoop | None = loop
+        loop.call_soon(self)
 
     def __call__(self) -> None:
-        self.loop_ran = True
+        self.waiting_for = None
 
 
 class Meter:
-    """Measures the jobs of one process."""
+    """Starts the measuring of one process's jobs."""
 
     def __init__(
         self, *, skip_first_job: bool, sampler: HeapSampler | None, slot: Slot | None
@@ -84,6 +115,7 @@ class Meter:
         self._skip_next_job = skip_first_job
         self._sampler = sampler
         self._slot = slot
+        self._marker: _LoopMarker | None = None
         self._watermark: Watermark | None = None
         try:
             self._watermark = Watermark()
@@ -91,109 +123,80 @@ class Meter:
             logger.info("The peak memory of jobs is not measured: %s", error)
 
     def start(self, job_class: str, queue: str) -> Measurement:
-        global _alone
+        """Take the opening readings."""
+        global _skipped
         job = Measurement()
-        job.meter = self
-        job.wanted = True
-        job.watermark = job.account = job.sample = job.lane = job.loop_marker = None
+        job.account = job.sample = job.slot = None
         loop = _get_running_loop()
-        if loop is not None:
-            marker = job.loop_marker = _LoopMarker()
-            marker.handle = loop.call_soon(marker)
-        if _running and (outer := _outermost.get()) is not None and outer in _running:
+        job.loop_marker = None if loop is None else self._mark(loop)
+        if _running and (outer := _outermost.get()) in _running:
             # The peak, the heap and the slot belong to the outer job.
-            job.wanted = outer.wanted
-            job.cpu_started = thread_time()
+            job.watermark = None
+            job.cpu_started = None if outer is _skipped else thread_time()
             return job
-        if self._skip_next_job:
-            self._skip_next_job = False
-            job.wanted = _measure_first_job
         _outermost.set(job)
+        job.watermark = watermark = self._watermark
+        sampler = self._sampler
+        if sampler is not None:
+            job.account = sampler.accounts[job_class, queue]
         try:
-            # In this order, no switch of threads can leave a job that overlaps marked as alone.
-            _alone = job
-            _running.add(job)
+            _running.append(job)
             if self._slot is not None:
                 job.lane = self._slot.begin(job_class, queue)
+                job.slot = self._slot
             if len(_running) > 1:
-                _alone = None
-            elif job.wanted:
-                sampler = self._sampler
-                if sampler is not None:
-                    if sampler.unsettled is not None:
-                        sampler.settle(sampler.unsettled)
-                    names = job_class, queue
-                    account = sampler.accounts.get(names) or sampler.open_account(names)
-                    job.account = account
-                    if account is not None and perf_counter() >= account.due_at:
-                        job.sample = sampler.start(account)
-                if self._watermark is not None and self._watermark.reset(_keep_peak_above_bytes):
-                    job.watermark = self._watermark
+                for overlapped in (job, _running[0]):
+                    overlapped.watermark = overlapped.account = watermark = None
+            if self._skip_next_job:
+                self._skip_next_job = False
+                if not _measure_first_job:
+                    job.watermark = job.account = job.cpu_started = None
+                    _skipped = job
+                    return job
+            account = job.account
+            if account is not None and sampler is not None:
+                if sampler.unsettled is not None:
+                    sampler.settle(sampler.unsettled)
+                if perf_counter() >= account.due_at:
+                    job.sample = sampler.start(account)
+            if watermark is not None and not watermark.reset(_keep_peak_above_bytes):
+                job.watermark = None
             job.cpu_started = thread_time()
+            return job
         except BaseException:
             # A time limit's signal raises on any line. Left in, the job would enclose all others.
-            self._leave(job)
+            job.cpu_started = job.sample = None
+            job.stop()
             raise
-        return job
-
-    def stop(self, job: Measurement) -> None:
-        """Take the closing readings, on the thread that took the opening ones."""
-        try:
-            cpu_started = job.cpu_started
-            job.cpu_seconds = None if cpu_started is None else thread_time() - cpu_started
-            if job.loop_marker is not None:
-                job.loop_marker.handle.cancel()
-                if job.loop_marker.loop_ran:
-                    job.cpu_seconds = None
-            if "greenlet" in _modules and _greenlets_share_thread():
-                job.cpu_seconds = None
-            job.peak_bytes = None if job.watermark is None else job.watermark.read_bytes()
-            if job.sample is not None and self._sampler is not None and _alone is job:
-                self._sampler.stop(job.sample)
-            if _alone is not job:
-                job.peak_bytes = job.account = None
-        finally:
-            self._leave(job)
-
-    def book(self, job: Measurement, series: Series, at: float, run_seconds: float) -> None:
-        """Add a successful job's figures to its series."""
-        if not job.wanted:
-            return
-        cpu_seconds = job.cpu_seconds
-        if cpu_seconds is not None and cpu_seconds >= 0.0:
-            if cpu_seconds > run_seconds:  # the CPU readings enclose the clock's
-                cpu_seconds = run_seconds * 1.0  # a float of its own, as the heap sampler assumes
-            series.cpu.extend((at, cpu_seconds))
-            series.cpu_runs.extend((at, run_seconds))
-        if job.peak_bytes is not None:
-            series.peaks.extend((at, job.peak_bytes))
-        account = job.account
-        if account is None:
-            return
-        sample = job.sample
-        if sample is not None and sample.growth_bytes is not None and self._sampler is not None:
-            series.growth.extend((at, self._sampler.book(sample, sample.growth_bytes, at)))
-        else:
-            account.unmeasured_runs += 1
-            if account.per_run_bytes:
-                series.growth.extend((at, account.per_run_bytes))
-
-    def _leave(self, job: Measurement) -> None:
-        _running.discard(job)
-        if job.lane is not None and self._slot is not None:
-            self._slot.end(job.lane)
 
     def close(self) -> None:
         if self._watermark is not None:
             self._watermark.close()
 
+    def _mark(self, loop: AbstractEventLoop) -> _LoopMarker:
+        # Shared, or jobs that never yield would pile their markers up in the loop's queue.
+        marker = self._marker
+        if marker is None or marker.waiting_for is not loop:
+            marker = self._marker = _LoopMarker(loop)
+        return marker
+
 
 def _greenlets_share_thread() -> bool:
-    if _modules["greenlet"].getcurrent().parent is not None:
+    # Looked up with care, since another thread may be half-way through importing the module.
+    get_current = getattr(_modules["greenlet"], "getcurrent", None)
+    if get_current is not None and get_current().parent is not None:
         return True
     # The main greenlet yields to others only through a hub, which its first wait creates.
-    hubs = _modules.get("gevent._hub_local")
-    return hubs is not None and hubs.get_hub_if_exists() is not None
+    get_hub = getattr(_modules.get("gevent._hub_local"), "get_hub_if_exists", None)
+    return get_hub is not None and get_hub() is not None
+
+
+def _trio_shares_thread() -> bool:
+    try:
+        _modules["trio"].lowlevel.current_task()
+    except (AttributeError, RuntimeError):
+        return False
+    return True
 
 
 class _Undecided:
@@ -230,16 +233,16 @@ meter: Meter | _Undecided | None = _Undecided()
 
 
 def _forget_meter() -> None:
-    global meter, _alone
-    old, meter, _alone = meter, _Undecided(), None
+    global meter
+    old, meter = meter, _Undecided()
     if isinstance(old, Meter):
         old.close()
 
 
 def _forget_parent() -> None:
     for job in _running:
-        # The thread's CPU clock starts again in the child, and the lane is the parent's.
-        job.wanted, job.lane = False, None
+        # The child's clock and mark start afresh, so it cannot finish its parent's readings.
+        job.cpu_started = job.watermark = job.account = None
     _running.clear()
 
 
@@ -279,11 +282,9 @@ class JobMeter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._meter.stop(self._job)
+        self._job.stop()
         self._meter.close()
-        if self._job.wanted:
-            self.cpu_seconds = self._job.cpu_seconds
-            self.peak_memory_bytes = self._job.peak_bytes
+        self.cpu_seconds, self.peak_memory_bytes = self._job.cpu_seconds, self._job.peak_bytes
 
 
 def measurable() -> dict[str, str | None]:

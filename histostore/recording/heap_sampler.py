@@ -16,7 +16,6 @@ from time import perf_counter, thread_time
 from histostore.recording import buffer, heap, lifecycle
 from histostore.recording.heap_ledger import Entry, Ledger
 
-_MAX_ACCOUNTS = 2000
 # Time that may be spent at once. Half of it is kept for classes that have few samples yet.
 _BURST_SECONDS = 0.02
 _FEW_SAMPLES = 3
@@ -57,10 +56,18 @@ class _Reading:
 _NOT_READ = _Reading(0, 0, None, 0.0)
 
 
+class _Accounts(dict[tuple[str, str], Account | None]):
+    def __missing__(self, names: tuple[str, str]) -> Account | None:
+        if len(self) >= lifecycle.MAX_SERIES:
+            return None
+        return self.setdefault(names, Account(names))
+
+
 class Sample:
     """One run that is being measured."""
 
-    def __init__(self, account: Account, *, deep: bool) -> None:
+    def __init__(self, sampler: HeapSampler, account: Account, *, deep: bool) -> None:
+        self._sampler = sampler
         self.account = account
         self.deep = deep
         self.is_check = deep and not account.deep_samples_left
@@ -71,6 +78,21 @@ class Sample:
         self.in_hand_bytes = math.inf
         self.entry = Entry(0, 0)
 
+    def stop(self) -> None:
+        self._sampler.stop(self)
+
+    def book(self, at: float) -> int | None:
+        """Enter a successful run. Returns the bytes to add to its class, or None if spoiled."""
+        if self.growth_bytes is None:
+            return None
+        self.account.samples_until_check -= 1
+        self.entry, owed_bytes = self.account.add(self.growth_bytes)
+        if min(self.growth_bytes, self.in_hand_bytes) > _RESOLUTION_BYTES:
+            self.booked_at = at
+            self._sampler.unsettled = self
+            return owed_bytes
+        return owed_bytes + _conclude_check(self)
+
     def note_result(self, result: object) -> None:
         """Say that the job's frame is gone, and the caller holds nothing of it but `result`."""
         self.in_hand_bytes = _size_at_most(result)
@@ -80,7 +102,7 @@ class HeapSampler:
     """Only the job that has the process to itself calls this, so it needs no lock."""
 
     def __init__(self, share: float, flush_interval: float) -> None:
-        self.accounts: dict[tuple[str, str], Account] = {}
+        self.accounts = _Accounts()
         # The last sample, if the next job's start may show that some of its growth has gone.
         self.unsettled: Sample | None = None
         self._heap = heap.Heap()
@@ -91,11 +113,6 @@ class HeapSampler:
         self._deep_cost: float | None = None
         self._heap_bytes = self._heap.bytes_in_use()
         self._credited_at = perf_counter()
-
-    def open_account(self, names: tuple[str, str]) -> Account | None:
-        if len(self.accounts) >= _MAX_ACCOUNTS:
-            return None
-        return self.accounts.setdefault(names, Account(names))
 
     def start(self, account: Account) -> Sample | None:
         """Take the opening reading for a class that is due, if there is time to spare for it."""
@@ -117,7 +134,7 @@ class HeapSampler:
         if shortfall > 0:
             account.due_at = now + shortfall / self._share
             return None
-        sample = Sample(account, deep=deep)
+        sample = Sample(self, account, deep=deep)
         sample.opening = self._read(sample)
         return sample
 
@@ -144,17 +161,6 @@ class HeapSampler:
             self._deep_cost = sample.cost_seconds
         if len(account.entries) >= _FEW_SAMPLES:
             account.due_at = closing.at + self._interval(sample)
-
-    def book(self, sample: Sample, growth_bytes: int, at: float) -> int:
-        """Enter a successful run's sample. Returns the bytes to add to the class's growth."""
-        account = sample.account
-        account.samples_until_check -= 1
-        sample.entry, owed_bytes = account.add(growth_bytes)
-        if min(growth_bytes, sample.in_hand_bytes) > _RESOLUTION_BYTES:
-            sample.booked_at = at
-            self.unsettled = sample
-            return owed_bytes
-        return owed_bytes + _conclude_check(sample)
 
     def settle(self, sample: Sample) -> None:
         """Take back what the last job's caller has since let go of: its result and its locals."""
@@ -209,7 +215,7 @@ class HeapSampler:
         recently = sample.closing.at - _ACTIVE_SECONDS
         rivals = sum(
             account.due_at > recently and bool(account.deep_samples_left) == sample.deep
-            for account in list(self.accounts.values())
+            for account in filter(None, list(self.accounts.values()))
         )
         return sample.cost_seconds / self._share * max(rivals, 1)
 

@@ -61,7 +61,7 @@ class Run:
         if seconds is None:
             seconds = perf_counter() - self._started
             if measured is not None:
-                measured.meter.stop(measured)
+                measured.stop()
         outcome = self._outcome
         if outcome is None:
             outcome = "success"
@@ -84,7 +84,7 @@ class Run:
             runs = series.times
             runs.extend((at, seconds))
             if measured is not None:
-                measured.meter.book(measured, series, at, seconds)
+                measured.book(series, at, seconds)
         else:
             runs = series.failures if outcome == "failure" else series.retries
             runs.extend((at, 0))
@@ -131,7 +131,8 @@ class Run:
                 result = await stopwatch.drive(function(*args, **kwargs))
                 run._stop()
                 run._returned(result)
-                run._cost.cpu_seconds = stopwatch.cpu_seconds
+                if run._cost.cpu_started is not None:
+                    run._cost.cpu_seconds = stopwatch.cpu_seconds
                 return result
 
         is_async = any(map(inspect.iscoroutinefunction, bodies))
@@ -145,7 +146,7 @@ class Run:
         if self._seconds is None:
             self._seconds = perf_counter() - self._started
             if self._cost is not None:
-                self._cost.meter.stop(self._cost)
+                self._cost.stop()
 
     def _returned(self, result: object) -> None:
         """Say that nothing of the job is still in hand but `result`, which is no heap growth."""
