@@ -21,7 +21,7 @@ def chromium():
     program = next(filter(None, map(shutil.which, _PROGRAMS)), None)
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        arguments = ["--disable-background-networking", "--no-sandbox"]
+        arguments = ["--disable-background-networking", "--disable-gpu", "--no-sandbox"]
         with playwright.chromium.launch(executable_path=program, args=arguments) as browser:
             yield browser
 

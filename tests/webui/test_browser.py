@@ -66,7 +66,7 @@ def test_from_home_to_a_class_to_its_deploy_under_a_prefix(bad_deploy, visit):
     app = flask.Flask("host")
     app.register_blueprint(webui.create_blueprint(), url_prefix="/ops/jobs")
     page = visit("/ops/jobs/", app)
-    expect(page.locator("#plot-total .js-line")).to_have_count(3)
+    expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(3)
     rows(page).get_by_text("Report").click()
 
     expect(page.locator("#plot-histogram .bars .point")).not_to_have_count(0)
@@ -86,7 +86,7 @@ def test_from_home_to_a_class_to_its_deploy_under_a_prefix(bad_deploy, visit):
 
 def test_names_that_look_like_markup_stay_text(configure, visit):
     configure(insights=True)
-    label = "<b>v2</b> %{x} & <i>co"
+    label = "v2 <b>#7</b> %{x} & <i>co"
     scenes.record_a_bad_deploy(label, scenes.MARKUP_NAMES[0], queue=scenes.MARKUP_NAMES[1])
     for name in scenes.MARKUP_NAMES:
         histostore.record(name, 50.0, at=scenes.minutes_ago(40))
@@ -98,9 +98,10 @@ def test_names_that_look_like_markup_stay_text(configure, visit):
         expect(rows(page).get_by_text(name, exact=True)).to_be_visible()
         expect(page.locator("#total .key")).to_contain_text(name)
         expect(page.locator("#plot-total .hoverlayer")).to_contain_text(name)
-    expect(page.locator("#plot-total .annotation a").first).to_have_text(label)
-
     job_url = rows(page).first.get_attribute("href")
+    page.locator("#plot-total .annotation", has_text=label).click()
+    expect(page.locator("h1")).to_have_text(label)
+
     for path in ("/", "/queues", "/fleet", "/deploys", job_url):
         page.goto(path)
         expect(page.locator(".plot .main-svg").first).to_be_visible()
@@ -113,7 +114,7 @@ def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_zoom(bad_deploy, vis
     page.get_by_role("link", name="Class", exact=True).click()
     expect(rows(page)).to_have_text(["Mail", "Report", "Sync"])
     page.get_by_label("Draw Report").uncheck()
-    expect(page.locator("#plot-total .js-line")).to_have_count(2)
+    expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(2)
     whole = time_range(page)
     drag_across(page, "total")
     zoomed = time_range(page)
@@ -124,7 +125,7 @@ def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_zoom(bad_deploy, vis
     for step in (lambda: None, page.reload):  # first the timer, then the URL alone
         step()
         expect(rows(page)).to_have_text(["Archive", "Mail", "Report", "Sync"])
-        expect(page.locator("#plot-total .js-line")).to_have_count(2)
+        expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(2)
         assert time_range(page) == zoomed
     page.get_by_role("button", name="Reset zoom").click()
     assert time_range(page)[0] < zoomed[0]

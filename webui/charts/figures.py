@@ -5,9 +5,10 @@ the reader's zone and theme call for.
 """
 
 import html
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from histostore.analysis import formats
@@ -197,8 +198,11 @@ def _deploy_line(deploy: Deploy) -> dict[str, Any]:
 
 def _deploy_label(deploy: Deploy) -> dict[str, Any]:
     text = literal(deploy.label, _DEPLOY_LABEL_LENGTH)
+    # Plotly escapes a link again, spoiling any reserved character. A prefix finds the deploy too.
+    prefix = re.split(r"[^\w .-]", deploy.label)[0].strip()
+    url = deploy_url(replace(deploy, label=prefix))
     return {
-        "text": f'<a href="{html.escape(deploy_url(deploy))}" target="_self">{text}</a>',
+        "text": f'<a href="{html.escape(url)}" target="_self">{text}</a>',
         "hovertext": text,
         "bgcolor": "var(--card)",
         "borderpad": 0,

@@ -25,8 +25,8 @@ from webui.view import Period, Site, render
 _REASON_COLOURS = {
     "crashed": "var(--bad)",
     "timeout": series_colour(3),
-    "lost_connection": series_colour(6),
-    "memory": series_colour(1),
+    "lost_connection": series_colour(1),
+    "memory": series_colour(0),
     "max_time": series_colour(2),
     "max_jobs": "var(--neutral)",
 }

@@ -20,7 +20,7 @@ function shortened(label, most) {
 function inLanes(labels, pixelOf, widthPixels, [characters, laneCount]) {
   const freeUpTo = Array(laneCount).fill(widthPixels);
   // The arrow says which end of a label belongs to its line.
-  const arrow = labels.length > 1 ? "▾" : "";
+  const arrow = labels.length > 1 ? "↓" : "";
   const places = [];
   for (const label of labels.toReversed()) {
     const { text, pixels } = shortened(label, characters);

@@ -11,7 +11,7 @@ const find = (selector) => document.querySelector(selector);
 
 function render() {
   find("#zone").textContent = zoneLabel();
-  find("#theme").textContent = `◐ ${THEMES[root.dataset.theme] ?? THEMES.auto}`;
+  find("#theme").textContent = THEMES[root.dataset.theme] ?? THEMES.auto;
   localiseTimes(document);
   drawCharts();
 }
