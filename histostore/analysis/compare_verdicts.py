@@ -17,7 +17,7 @@ from histostore.analysis.summaries import Groups
 from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
 
 # The most that the chance may be of any `regressed` after a deploy that changed nothing.
-FALSE_ALARM_BUDGET = 0.02
+FALSE_ALARM_BUDGET = 0.015
 FEWEST_RUNS_TO_JUDGE = 20
 FEWEST_RUNS_FOR_UNCHANGED = 30
 
@@ -27,7 +27,8 @@ SMALLEST_FAILURE_ODDS_FACTOR = 1.5
 SMALLEST_FAILURE_RATE_GAP = 0.005
 # Runs that creep over a bucket's edge can move a percentile's estimate by up to 1.55 times.
 _MORE_THAN_A_BUCKET = 1.6
-# A change of a size that matters, with a p-value below this, rules out "unchanged".
+# A change of a size that matters, with a p-value below this, rules out "unchanged". Nothing
+# weaker is a verdict, however few classes share the budget.
 _SUSPICIOUS = 0.001
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -75,7 +76,11 @@ class Side:
 
 @dataclass(frozen=True)
 class _Finding:
-    """A tested figure. `moves` names the metrics that moved enough to matter, the best first."""
+    """A judged figure. `moves` names the metrics that moved enough to matter, the best first.
+
+    With no moves the evidence need not be worked out, but the figure still takes its `weight`
+    of the budget: chance could have moved it.
+    """
 
     evidence: Evidence
     weight: float
@@ -87,7 +92,7 @@ def judge(sides: Mapping[str, tuple[Side, Side]]) -> tuple[JobComparison, ...]:
     """Judge all classes together, since each one is another chance of a false alarm."""
     findings = {name: list(_findings(*pair)) for name, pair in sides.items()}
     tests = [(each.evidence, each.weight) for found in findings.values() for each in found]
-    threshold = evidence.threshold(tests, FALSE_ALARM_BUDGET)
+    threshold = min(evidence.threshold(tests, FALSE_ALARM_BUDGET), _SUSPICIOUS)
     jobs = [_conclude(name, *sides[name], found, threshold) for name, found in findings.items()]
     return tuple(sorted(jobs, key=_worst_first))
 
@@ -123,6 +128,9 @@ def _run_time(before: Side, after: Side) -> _Finding:
         return times, evidence.variance_ceiling(side.histograms.sum(axis=0), total, longest)
 
     (old, old_ceiling), (new, new_ceiling) = measure(before), measure(after)
+    moves = _time_moves(before.summary, after.summary, old_ceiling, new_ceiling)
+    if not moves:
+        return _Finding(Evidence(), 1.0, new.count, moves)
     by_mean = evidence.mean_test(old, new, (old_ceiling, new_ceiling))
     # Where nearly all runs share a bucket the histograms say little, so the means get their say.
     pooled = before.histograms.sum(axis=0) + after.histograms.sum(axis=0)
@@ -132,7 +140,6 @@ def _run_time(before: Side, after: Side) -> _Finding:
         (evidence.rank_test(before.histograms, after.histograms), (1 - mean_share) * 0.2),
         (by_mean, mean_share),
     )
-    moves = _time_moves(before.summary, after.summary, old_ceiling, new_ceiling)
     return _Finding(combined, 1.0, new.count, moves)
 
 
@@ -161,7 +168,7 @@ def _cpu(before: Side, after: Side) -> Iterator[_Finding]:
     (old, old_ceiling), (new, new_ceiling) = measure(before), measure(after)
     if min(old.count, new.count) >= FEWEST_RUNS_TO_JUDGE:
         moves = ["mean_cpu_seconds"] if _differ(old.mean, new.mean, SMALLEST_FACTOR) else []
-        by_mean = evidence.mean_test(old, new, (old_ceiling, new_ceiling))
+        by_mean = evidence.mean_test(old, new, (old_ceiling, new_ceiling)) if moves else Evidence()
         yield _Finding(by_mean, 0.2, new.count, moves)
 
 

@@ -6,6 +6,7 @@ Every test returns an `Evidence`. `docs/deploys.rst` gives the reasoning and the
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,19 +47,19 @@ class Sample:
     runs: Floats
     sums: Floats
 
-    @property
+    @cached_property
     def count(self) -> float:
         return float(self.runs.sum())
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return float(self.sums.sum()) / self.count
 
-    @property
+    @cached_property
     def degrees(self) -> int:
         return int(np.count_nonzero(self.runs)) - 1
 
-    @property
+    @cached_property
     def step_variance(self) -> float:
         """The variance of one run that would explain how much the steps' means differ."""
         ran = self.runs > 0
@@ -228,7 +229,8 @@ def _is_restless(sample: Sample, run_variance: float) -> bool:
         return False
     # Wilson and Hilferty's form of the chi-squared quantile, divided by its degrees of freedom.
     ninth = 2 / (9 * sample.degrees)
-    return sample.step_variance > run_variance * (1 - ninth + _RESTLESS_Z * ninth**0.5) ** 3 + 1e-18
+    quantile = (1 - ninth + _RESTLESS_Z * math.sqrt(ninth)) ** 3
+    return sample.step_variance > run_variance * quantile + 1e-18
 
 
 def _ratio(difference: float, variance: float) -> float:

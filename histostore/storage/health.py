@@ -39,9 +39,13 @@ def servers(store: Store) -> list[Server]:
     """Describe the server, or each primary of a cluster."""
     client = store.client
     with Connection(store.settings).explaining_errors():
-        if isinstance(client, redis.RedisCluster):
+        if _is_cluster(client):
             return [_describe(client.get_redis_connection(node)) for node in client.get_primaries()]
         return [_describe(client)]
+
+
+def _is_cluster(client: Any) -> bool:
+    return isinstance(client, redis.RedisCluster)
 
 
 def _describe(client: Any) -> Server:
@@ -63,7 +67,7 @@ def _describe(client: Any) -> Server:
 def refusals(store: Store) -> dict[str, str | None]:
     """Try BITFIELD and scripts in every shard, on a key that is never made. None means allowed."""
     keys = [Keys(store.settings.namespace).guard(shard, "probe") for shard in SHARDS]
-    attempts = {
+    attempts: dict[str, list[Any]] = {
         "BITFIELD": [("BITFIELD", key, "GET", "u8", 0) for key in keys],
         "Scripts": [
             (command, script, 1, key)
@@ -102,9 +106,8 @@ def _ask_of_each(
     client: Any, keys: list[bytes], command: tuple[str, ...], options: tuple[Any, ...]
 ) -> list[Any]:
     # Cluster clients find the key of MEMORY USAGE by asking the server, once for each command.
-    by_server = defaultdict(list)
+    clustered, by_server = _is_cluster(client), defaultdict(list)
     for key in keys:
-        clustered = isinstance(client, redis.RedisCluster)
         server = client.get_redis_connection(client.get_node_from_key(key)) if clustered else client
         by_server[server].append(key)
     replies = []

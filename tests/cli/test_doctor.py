@@ -1,0 +1,160 @@
+import re
+import time
+
+import pytest
+from click.testing import CliRunner
+
+import histostore
+from histostore.cli.doctor import doctor
+from tests.cli.support import error_line
+from tests.support.servers import RedisServer, free_port
+from tests.support.topologies import TOPOLOGIES
+
+
+@pytest.fixture
+def server(configure):
+    with RedisServer() as private:
+        fill(configure, private.url)
+        yield private
+
+
+def fill(configure, url):
+    configure(url=url)
+    for number in range(40):
+        for hours_ago in (0, 3, 30):
+            histostore.record(f"job {number}", 1, at=time.time() - hours_ago * 3600)
+    histostore.mark_deploy("v1")
+    assert histostore.flush(timeout=60)
+    configure()
+
+
+def findings(output):
+    """Map each subject to its status and text."""
+    return {line[9:22].strip(): f"{line[:9].strip()}: {line[22:]}" for line in output.splitlines()}
+
+
+def as_user(server, rules):
+    server.client.execute_command(f"ACL SETUSER limited on >hunter2 ~* +@all {rules}")
+    return server.url.replace("//", "//limited:hunter2@")
+
+
+def held_kilobytes(*servers):
+    sizes = [
+        each.client.memory_usage(key, samples=0)
+        for each in servers
+        for key in each.client.scan_iter()
+        if b":writer:" not in key
+    ]
+    return f"ok: {sum(sizes) / 1000:.3g} kB in {len(sizes)} keys"
+
+
+def test_a_healthy_server_is_described_without_a_write_or_a_scan(cli, server, namespace):
+    changes = server.client.info()["rdb_changes_since_last_save"]
+    result = cli("doctor", "--url", as_user(server, "-scan -keys"), HISTOSTORE_INSIGHTS="on")
+    found = findings(result.stdout)
+    assert result.returncode == 0, result
+    assert server.client.info()["rdb_changes_since_last_save"] == changes
+    assert all(text.startswith("ok: ") for text in found.values()), found
+    assert re.fullmatch(rf"ok: (Redis|Valkey) [\d.]+ at {server.url}", found["Server"])
+    assert found["Namespace"] == f"ok: {namespace}"
+    assert found["BITFIELD"] == found["Scripts"] == "ok: allowed"
+    assert found["Memory"] == held_kilobytes(server)
+    assert re.match(r"ok: \d+ s ago", found["Last write"])
+    assert {"Eviction", "Clock", "CPU", "Peak memory", "Heap growth"} < set(found)
+    assert "hunter2" not in result.stdout + result.stderr
+
+
+def test_an_empty_namespace_and_insights_that_are_off_come_with_the_remedy(cli):
+    result = cli("doctor")
+    found = findings(result.stdout)
+    assert result.returncode == 0
+    assert re.match("warning: none yet.*HISTOSTORE_NAMESPACE", found["Last write"])
+    assert "HISTOSTORE_INSIGHTS=true" in found["Insights"]
+
+
+def test_a_user_without_info_config_or_memory_gets_the_rest(cli, server):
+    result = cli("doctor", "--url", as_user(server, "-info -config -memory"))
+    found = findings(result.stdout)
+    assert result.returncode == 0, result
+    assert {name for name in found if found[name].startswith("unknown")} == {"Eviction", "Memory"}
+    assert held_kilobytes(server).partition(" in ")[2] in found["Memory"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "refused"),
+    [
+        ("-bitfield", {"BITFIELD"}),
+        ("-evalsha", {"Scripts"}),
+        ("-eval", {"Scripts"}),
+        ("-time", {"Scripts"}),
+    ],
+)
+def test_a_denied_command_that_workers_need_is_a_problem(cli, server, rules, refused):
+    result = cli("doctor", "--url", as_user(server, rules))
+    found = findings(result.stdout)
+    assert result.returncode == 1
+    assert {name for name in found if found[name].startswith("problem")} == refused
+
+
+@pytest.mark.parametrize(
+    ("policy", "limit", "status"),
+    [
+        ("volatile-lru", "100mb", "warning"),
+        ("allkeys-lfu", "100mb", "warning"),
+        ("allkeys-lru", "0", "ok"),
+        ("noeviction", "100mb", "ok"),
+        ("noeviction", "1", "warning"),
+    ],
+)
+def test_a_policy_is_a_danger_only_under_a_memory_limit(cli, server, policy, limit, status):
+    server.client.config_set("maxmemory-policy", policy)
+    server.client.config_set("maxmemory", limit)
+    eviction = findings(cli("doctor", "--url", server.url).stdout)["Eviction"]
+    assert eviction.startswith(status)
+    assert policy in eviction
+
+
+@pytest.mark.parametrize(("error_seconds", "side"), [(-7200, "ahead of"), (7200, "behind")])
+def test_a_skewed_clock_is_named_with_its_direction(server, monkeypatch, error_seconds, side):
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + error_seconds)
+    found = findings(CliRunner().invoke(doctor, ["--url", server.url]).output)
+    assert found["Clock"].startswith(f"warning: the server is 2 h {side} this machine")
+    assert re.match(r"ok: \d+ s ago", found["Last write"])
+
+
+def test_a_server_that_is_down_or_a_wrong_password_is_one_line(cli, server):
+    down = f"redis://:hunter2@127.0.0.1:{free_port()}"
+    wrong = as_user(server, "").replace("hunter2", "hunter2x")
+    for url, remedy in ((down, "Start Redis"), (wrong, "Check the user and password")):
+        line = error_line(cli("doctor", "--url", url))
+        assert remedy in line
+        assert "hunter2" not in line
+
+
+@pytest.mark.parametrize("topology", ["acl", "sentinel", "tls"])
+def test_it_works_wherever_recording_does(cli, configure, topology):
+    with TOPOLOGIES[topology]() as running:
+        fill(configure, running.url)
+        result = cli("doctor", "--url", running.url)
+    assert result.returncode == 0, result
+    assert findings(result.stdout)["Last write"].startswith("ok")
+
+
+def test_every_primary_of_a_cluster_is_examined(cli, configure):
+    with TOPOLOGIES["cluster"]() as cluster:
+        url, nodes = cluster.url, cluster.nodes
+        fill(configure, url)
+        nodes[1].client.config_set("maxmemory-policy", "volatile-ttl")
+        nodes[1].client.config_set("maxmemory", "100mb")
+
+        result = cli("doctor", "--url", url)
+        found = findings(result.stdout)
+        assert result.returncode == 0, result
+        assert found["Server"].endswith("primaries: 3")
+        assert found["Eviction"].startswith("warning: volatile-ttl")
+        assert found["Memory"] == held_kilobytes(*nodes)
+
+        mistaken = cli("doctor", "--url", nodes[0].url)
+        assert mistaken.returncode == 1
+        assert "redis+cluster://" in findings(mistaken.stdout)["Server"]
