@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from asyncio import AbstractEventLoop, _get_running_loop
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING
 
@@ -59,7 +59,7 @@ class Measurement:
             started = self.cpu_started
             self.cpu_seconds = None if started is None else thread_time() - started
             if (
-                (self.loop_marker is not None and self.loop_marker.waiting_for is None)
+                (self.loop_marker is not None and not self.loop_marker.waiting_for)
                 or ("greenlet" in _modules and _greenlets_share_thread())
                 or ("trio" in _modules and _trio_shares_thread())
             ):
@@ -77,7 +77,7 @@ class Measurement:
     def book(self, series: Series, at: float, run_seconds: float) -> None:
         """Add a successful job's figures to its series."""
         cpu_seconds = self.cpu_seconds
-        if cpu_seconds is not None and cpu_seconds >= 0.0:
+        if cpu_seconds is not None and cpu_seconds >= 0.0:  # not if it ended on another thread
             if cpu_seconds > run_seconds:  # the CPU readings enclose the clock's
                 cpu_seconds = run_seconds * 1.0  # a float of its own, as the heap sampler assumes
             series.cpu.extend((at, cpu_seconds))
@@ -99,11 +99,9 @@ class _LoopMarker:
     """A callback that shows whether the event loop has had a turn, and so its other tasks."""
 
     def __init__(self, loop: AbstractEventLoop) -> None:
-        self.waiting_for: AbstractEventLoop | None = loop
-        loop.call_soon(self)
-
-    def __call__(self) -> None:
-        self.waiting_for = None
+        self.waiting_for = {loop}
+        # Kept, so that freeing it during a job does not count as that job's heap growth.
+        self._handle = loop.call_soon(self.waiting_for.clear, context=Context())
 
 
 class Meter:
@@ -176,7 +174,7 @@ class Meter:
     def _mark(self, loop: AbstractEventLoop) -> _LoopMarker:
         # Shared, or jobs that never yield would pile their markers up in the loop's queue.
         marker = self._marker
-        if marker is None or marker.waiting_for is not loop:
+        if marker is None or loop not in marker.waiting_for:
             marker = self._marker = _LoopMarker(loop)
         return marker
 
@@ -209,8 +207,11 @@ class _Undecided:
         global meter
         with self._lock:
             if meter is self:
-                meter = _meter_for_settings()
-        return meter.start(job_class, queue) if meter is not None else None
+                chosen = _meter_for_settings()
+                if meter is self:  # unless configure() ran in another thread meanwhile
+                    meter = chosen
+        current = meter
+        return None if current is None else current.start(job_class, queue)
 
 
 def _meter_for_settings() -> Meter | None:

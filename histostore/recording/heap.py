@@ -4,7 +4,6 @@ Resident memory cannot name a leaker. A leak fills the holes that other jobs lef
 pages are touched by whichever job is busiest.
 """
 
-import ctypes
 import gc
 import re
 import weakref
@@ -12,16 +11,7 @@ import weakref
 _SMALL_OBJECT_BYTES = re.compile(rb"# bytes in allocated blocks\s*=\s*([\d,]+)")
 _REPORT_BYTES = 8192
 _CACHED_MALLOC_SIZES = tuple(range(480, 1008, 16)) * 7
-
-
-class _MallocInfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in (
-            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
-            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
-        )
-    ]
+_MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
 class Heap:
@@ -29,13 +19,19 @@ class Heap:
 
     def __init__(self) -> None:
         try:
+            import ctypes  # here, since Python can be built without it
+
             # A PyDLL keeps the GIL during calls, so no other thread allocates in mid-reading.
             process = ctypes.PyDLL(None)
             self._malloc_info = process.mallinfo2
             self._write_report = process._PyObject_DebugMallocStats
-        except (AttributeError, OSError, TypeError):
-            raise OSError("reading the heap needs CPython and glibc 2.33 or later") from None
-        self._malloc_info.restype = _MallocInfo
+        except (AttributeError, ImportError, OSError, TypeError):
+            raise OSError("reading the heap needs CPython with ctypes, and glibc 2.33+") from None
+
+        class MallocInfo(ctypes.Structure):
+            _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO.split()]
+
+        self._malloc_info.restype = MallocInfo
         process.fmemopen.restype = ctypes.c_void_p
         self._rewind, self._flush = process.rewind, process.fflush
         self._report = ctypes.create_string_buffer(_REPORT_BYTES)

@@ -23,9 +23,12 @@ _DEEP_SECONDS_PER_HEAP_BYTE = 2e-9  # a first guess, until a deep sample has bee
 _CALM_SAMPLES_TO_LEAVE_DEEP = 3
 _SAMPLES_BETWEEN_CHECKS = 16
 # The numbers that `track` itself holds at the closing reading, and how much that varies.
-_OWN_BYTES = 160
+_OWN_BYTES = 208
 _RESOLUTION_BYTES = 96
+# What the code between two jobs may add, and so hide of what was let go there.
+_BETWEEN_JOBS_BYTES = 512
 _ACTIVE_SECONDS = 10
+_MAX_PATIENCE = 8
 _NUMBER_BYTES = 32
 _ALLOCATION_SLACK_BYTES = 32
 _MAX_RESULT_PARTS = 200
@@ -35,13 +38,14 @@ _PLAIN_TYPES = {type(None), bool, int, float, str, bytes, dict, list, tuple, set
 class Account(Ledger):
     """One class and queue: its ledger, and when and how to sample it next."""
 
-    __slots__ = ("deep_samples_left", "due_at", "names", "samples_until_check")
+    __slots__ = ("deep_samples_left", "due_at", "names", "quiet_samples", "samples_until_check")
 
     def __init__(self, names: tuple[str, str]) -> None:
         super().__init__()
         self.names = names
         self.due_at = 0.0
         self.deep_samples_left = 0.0
+        self.quiet_samples = 0  # in a row, with no growth
         self.samples_until_check = _FEW_SAMPLES + 1
 
 
@@ -157,6 +161,7 @@ class HeapSampler:
         if opening.epoch == closing.epoch or is_long:
             growth_bytes = closing.heap_bytes - opening.heap_bytes - _OWN_BYTES
             sample.growth_bytes = growth_bytes if abs(growth_bytes) > _RESOLUTION_BYTES else 0
+            account.quiet_samples = 0 if sample.growth_bytes else account.quiet_samples + 1
         if sample.deep:
             self._deep_cost = sample.cost_seconds
         if len(account.entries) >= _FEW_SAMPLES:
@@ -170,7 +175,7 @@ class HeapSampler:
         released_bytes = sample.closing.heap_bytes - self._read(sample).heap_bytes
         growth_bytes = sample.entry.growth_bytes
         lower_by = int(min(max(released_bytes, 0), sample.in_hand_bytes))
-        if growth_bytes - lower_by <= _RESOLUTION_BYTES:
+        if lower_by >= growth_bytes - min(growth_bytes // 2, _BETWEEN_JOBS_BYTES):
             lower_by = growth_bytes
         owed_bytes = sample.account.lower(sample.entry, lower_by) + _conclude_check(sample)
         series = lifecycle.open_series(*sample.account.names)
@@ -217,7 +222,9 @@ class HeapSampler:
             account.due_at > recently and bool(account.deep_samples_left) == sample.deep
             for account in filter(None, list(self.accounts.values()))
         )
-        return sample.cost_seconds / self._share * max(rivals, 1)
+        # Another sample of a class that never grows tells little.
+        patience = min(1 + sample.account.quiet_samples, _MAX_PATIENCE)
+        return sample.cost_seconds / self._share * max(rivals, 1) * patience
 
 
 def _conclude_check(sample: Sample) -> int:

@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 
 if sys.platform == "linux":
-    from resource import RUSAGE_SELF, getrusage
+    from resource import RUSAGE_THREAD, getrusage
 
 # The kernel's two readings of the mark come from per-CPU counters and differ by a few pages.
 _READING_SLACK_KIB = 1024
@@ -48,7 +48,8 @@ class Watermark:
 
     def read_bytes(self) -> int | None:
         """Return the most that has been resident since the last reset."""
-        kib = getrusage(RUSAGE_SELF).ru_maxrss
+        # The same mark as RUSAGE_SELF gives, without the cost of adding up every thread's times.
+        kib = getrusage(RUSAGE_THREAD).ru_maxrss
         if kib >= self._trusted_from_kib:
             return kib * 1024
         # ru_maxrss never reads below the peak of the program that exec replaced. VmHWM has no

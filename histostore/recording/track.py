@@ -64,7 +64,6 @@ class Run:
                 measured.stop()
         outcome = self._outcome
         if outcome is None:
-            outcome = "success"
             if error_type is not None:
                 outcome = self._outcome = "failure"
         elif outcome == "discarded":
@@ -80,7 +79,7 @@ class Run:
         at = time()
         if self._wait is not None:
             series.waits.extend((at, self._wait))
-        if outcome == "success":
+        if outcome is None or outcome == "success":
             runs = series.times
             runs.extend((at, seconds))
             if measured is not None:

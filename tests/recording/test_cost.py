@@ -64,6 +64,19 @@ def test_the_peak_includes_the_baseline_is_reset_for_each_job_and_keeps_the_maxi
     assert abs(jobs["light"].peak_memory_bytes - baseline) < 8 * MB
 
 
+def test_the_peak_includes_what_the_jobs_helper_threads_hold(run_jobs):
+    jobs = run_jobs("""
+        with track("learns which reading to trust"):
+            print(resident())
+        with track("job"):
+            helper = threading.Thread(target=touch, args=(60 * MB,))
+            helper.start()
+            helper.join()
+    """)
+
+    assert jobs["job"].peak_memory_bytes > int(jobs.output) + 55 * MB
+
+
 def test_the_peak_of_the_program_that_exec_replaced_is_not_a_jobs_peak(run_jobs):
     jobs = run_jobs("""
         touch(150 * MB)
@@ -325,6 +338,31 @@ def test_an_exception_from_a_signal_during_the_readings_does_not_spoil_later_job
 
     assert jobs.output == ""
     assert jobs["later"].peak_memory_bytes is not None
+
+
+def test_cost_travels_with_the_run_time_and_needs_no_subprocess(run_jobs):
+    jobs = run_jobs("""
+        import redis
+
+        server = redis.Redis.from_url(os.environ["HISTOSTORE_URL"])
+        launches = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system"}
+        sys.addaudithook(lambda event, _: event in launches and print(event))
+
+        def script_calls_for_one_job():
+            before = server.info("commandstats").get("cmdstat_evalsha", {"calls": 0})["calls"]
+            with track("job"):
+                pass
+            histostore.flush(60)
+            return server.info("commandstats")["cmdstat_evalsha"]["calls"] - before
+
+        for insights in (False, True):
+            histostore.configure(insights=insights)
+            script_calls_for_one_job()  # connects
+            print(script_calls_for_one_job())
+    """)
+
+    assert jobs.output.split() == ["1", "1"]
+    assert None not in figures(jobs["job"])
 
 
 def test_cost_is_given_by_queue_too(run_jobs):

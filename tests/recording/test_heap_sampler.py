@@ -297,6 +297,18 @@ def test_most_runs_of_a_busy_class_are_not_sampled(run_jobs):
     assert 6 <= readings < (0.02 + 0.01 * seconds) / 20e-6
 
 
+def test_where_the_heap_cannot_be_read_there_is_no_figure_and_the_reason_is_given(run_jobs):
+    jobs = run_jobs("""
+        sys.modules["ctypes"] = None  # as in a Python that was built without it
+        with track("job"):
+            kept = touch(MB)
+        print(histostore.recording.cost.measurable()["heap growth"])
+    """)
+
+    assert growth(jobs["job"]) is None
+    assert "needs CPython with ctypes" in jobs.output
+
+
 def test_the_heap_is_read_when_python_uses_malloc_for_everything(run_jobs, worker_env):
     worker_env["PYTHONMALLOC"] = "malloc"
     jobs = run_jobs("""
