@@ -13,7 +13,7 @@ from benchmarks import workload
 from benchmarks.measuring import Figure
 
 TASKS_PER_BURST = 500
-BURSTS = 30
+BURSTS = 25
 
 
 class Worker:
@@ -33,7 +33,9 @@ class Worker:
         options = "--quiet -A benchmarks.celery_app worker --concurrency 1 --loglevel ERROR"
         options += f" --hostname {queue} --without-mingle --without-gossip"
         self._process = psutil.Popen(
-            [sys.executable, "-W", "ignore", "-m", "celery", *options.split()], env=environment
+            [sys.executable, "-W", "ignore", "-m", "celery", *options.split()],
+            env=environment,
+            stdout=subprocess.DEVNULL,
         )
 
     def burst_seconds(self):

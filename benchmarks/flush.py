@@ -1,6 +1,7 @@
 """What a flush costs Redis."""
 
 import statistics
+from itertools import chain
 
 import redis
 
@@ -39,6 +40,9 @@ def steady_flushes(server):
         yield Figure(f"Redis CPU for a flush of {class_count} series", cpu_ms, "ms")
     round_trips = (CountingConnection.requests - requests) / FLUSHES
     yield Figure("round trips for a flush of 200 series", round_trips, "", at_most=1)
+    guards = server.client.scan_iter("*:writer:*", count=1000)
+    guard_bytes = sum(server.client.memory_usage(key) for key in guards)
+    yield Figure("memory for one writer's guard keys", guard_bytes / 1e3, "kB")
 
 
 def backlog(server):
@@ -50,8 +54,8 @@ def backlog(server):
         workload.configure(server, insights=True, namespace=f"attempt{attempt}")
         server.client.slowlog_reset()
         outcomes = (*FIVE_SUCCESSES * 4, "failure", "retry")
-        for runs in workload.busy_minutes(names, range(59, -1, -1), outcomes):
-            workload.record_with_cost(runs)
+        runs = list(chain(*workload.busy_minutes(names, range(59, -1, -1), outcomes)))
+        workload.record_with_cost(runs)
         workload.flush()
         attempts.append(
             [
@@ -60,7 +64,7 @@ def backlog(server):
                 if command[0].upper().startswith(b"EVAL")
             ]
         )
-        workload.check_stored(len(names) * 60 * len(outcomes), "2h")
+        workload.check_stored(len(runs), "2h")
     # Redis times a call by the wall clock, so being descheduled inflates an attempt.
     calls_ms = min(attempts, key=max)
     work = "an hour of 200 busy classes at once"

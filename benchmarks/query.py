@@ -46,7 +46,7 @@ def _filled_app(server, class_count):
         workload.record_with_cost(runs)
     workload.flush()
     _copy_classes(server.client, Keys(namespace), names)
-    workload.check_stored(class_count * 480 * 2, "9h")
+    workload.check_stored((class_count + class_count // 2) * 480, "9h")
     browser = webui.create_app().test_client()
 
     def get(path=ROUTE):

@@ -33,14 +33,19 @@ def run_seconds(chance):
 
 
 def busy_minutes(names, minutes_ago, outcomes=("success", "failure")):
-    """Yield, for each of the minutes, a list with a run of each outcome for each class."""
+    """Yield, for each of the minutes, a list with a run of each outcome for each class.
+
+    Every second class has only the successes. If all 200 failed, Sidekiq's hashes would outgrow
+    Redis's compact encoding, which would flatter the comparison.
+    """
     chance = random.Random(0)
     now = time.time()
     for age in minutes_ago:
         yield [
             Run(name, run_seconds(chance), outcome, now - age * 60)
-            for name in names
+            for position, name in enumerate(names)
             for outcome in outcomes
+            if outcome == "success" or position % 2
         ]
 
 
