@@ -21,6 +21,8 @@ from histostore.recording.track import Run, track
 _DUE_AT = "histostore_due_at"
 _DELAYED_UNTIL = "histostore_delayed_until"
 
+_FORK_START_SECONDS = 120
+
 
 @dataclass
 class _Attempt:
@@ -42,15 +44,16 @@ class Histostore(Middleware):
         return _reporter_forks() or []
 
     @guarded
+    def before_worker_boot(self, broker: Broker, worker: Any) -> None:
+        # The reporter knows a worker, and its crash, by the slot. It starts after the workers.
+        if _has_insights() and (own_slot := slot.open_slot()) is not None:
+            own_slot.leave_for_replacement(0, _FORK_START_SECONDS, slot._resident_kib() * 1024)
+
+    @guarded
     def after_worker_boot(self, broker: Broker, worker: Any) -> None:
         recorder = lifecycle.current_recorder()
         if recorder is not None:
             recorder.start()
-
-    @guarded
-    def before_worker_boot(self, broker: Broker, worker: Any) -> None:
-        if _has_insights():
-            slot.open_slot()  # the reporter knows a worker, and its crash, by the slot
 
     @guarded
     def before_worker_shutdown(self, broker: Broker, worker: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -16,22 +17,31 @@ from histostore.recording import lifecycle, slot_files
 
 _POLL_SECONDS = 0.2
 
+_stopping = threading.Event()
+_has_run = False
+
 
 def run_reporter() -> int:
     """Watch the main process's workers until the last one has gone."""
-    main_pid = os.getppid()
-    stopping = threading.Event()
+    global _has_run
     # Dramatiq stops its forks as soon as a shutdown begins, but the workers have yet to drain,
     # and the shutdown may be due to a crash that has not been recorded.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: stopping.set())
-    _watch(main_pid, stopping)
+        signal.signal(number, lambda *_: _stopping.set())
+    _has_run = True
+    _watch(os.getppid())
     lifecycle.finish()
     return 0
 
 
+def _run_late() -> None:
+    if not _has_run:
+        _stopping.set()
+        run_reporter()
+
+
 @guarded
-def _watch(main_pid: int, stopping: threading.Event) -> None:
+def _watch(main_pid: int) -> None:
     def worker_pids() -> list[int]:
         # Not all children: other middleware has forks too.
         slots = slot_files.read_slots(slot_files.directory())
@@ -43,7 +53,7 @@ def _watch(main_pid: int, stopping: threading.Event) -> None:
         name, pid=main_pid, queues=queues, workers=worker_pids, crashes="abrupt"
     ) as reporter:
         while not reporter.wait(_POLL_SECONDS):
-            if stopping.is_set() and not worker_pids():
+            if _stopping.is_set() and not worker_pids():
                 return
 
 
@@ -66,3 +76,15 @@ def _load_application() -> tuple[str | None, list[str]]:
     middleware = middleware_of(broker)
     queues = shared_queues(arguments.queues or broker.get_declared_queues())
     return middleware.supervisor if middleware else None, queues
+
+
+def _is_starting_fork() -> bool:
+    """Dramatiq imports a fork's module with signals blocked, and a worker's modules without."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    return multiprocessing.parent_process() is not None and signal.SIGTERM in blocked
+
+
+# If a worker dies on its first message, the fork is told to stop before its function is called.
+# That is the crash loop that most needs reporting, so the reporter then runs on the way out.
+if _is_starting_fork():
+    multiprocessing.util.Finalize(None, _run_late, exitpriority=0)

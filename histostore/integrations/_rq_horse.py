@@ -52,7 +52,7 @@ class Pipe:
         os.set_blocking(self._reading, False)
         os.set_inheritable(self._writing, True)
         inode = os.fstat(self._writing).st_ino
-        os.environ[_PIPE_VARIABLE] = json.dumps([self._writing, inode, measure_cost])
+        os.environ[_PIPE_VARIABLE] = json.dumps([os.getpid(), self._writing, inode, measure_cost])
 
     def leave_to_worker(self) -> None:
         """In a forked horse, let go of the worker's end, so that its death breaks the pipe."""
@@ -77,7 +77,10 @@ class HorseAttempt(Attempt):
     def __init__(self, job: Job, is_ignored: Callable[[str], bool]) -> None:
         super().__init__(job)
         self._is_ignored = is_ignored
-        self._pipe, self._inode, measure_cost = json.loads(os.environ.pop(_PIPE_VARIABLE))
+        worker_pid, self._pipe, self._inode, measure_cost = json.loads(
+            os.environ.pop(_PIPE_VARIABLE)
+        )
+        self._workers_copy = f"/proc/{worker_pid}/fd/{self._pipe}"
         os.set_inheritable(self._pipe, False)
         self._meter = JobMeter() if measure_cost else None
         self._measuring = ExitStack()
@@ -123,9 +126,17 @@ class HorseAttempt(Attempt):
     def _send(self, report: Report) -> bool:
         try:
             # The job may have closed the descriptor, and opened a file of its own under its number.
-            if os.fstat(self._pipe).st_ino != self._inode:
-                return False
+            if not self._is_pipe(self._pipe):
+                if not self._is_pipe(self._workers_copy):
+                    return False
+                self._pipe = os.open(self._workers_copy, os.O_WRONLY | os.O_NONBLOCK)
             os.write(self._pipe, json.dumps(dataclasses.asdict(report)).encode() + b"\n")
         except OSError:
             return False
         return True
+
+    def _is_pipe(self, file: int | str) -> bool:
+        try:
+            return bool(os.stat(file).st_ino == self._inode)
+        except OSError:
+            return False

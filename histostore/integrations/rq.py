@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import redis
@@ -95,14 +96,16 @@ class WorkerMixin(_Base):
         super().handle_warm_shutdown_request()  # type: ignore[no-untyped-call]
 
     def dequeue_job_and_maintain_ttl(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self.__noting_lost_connection():
             return super().dequeue_job_and_maintain_ttl(*args, **kwargs)
-        except redis.TimeoutError:
-            self.__has_lost_connection = True  # RQ logs it and quits as if all were well
-            raise
+
+    def heartbeat(self, *args: Any, **kwargs: Any) -> None:
+        with self.__noting_lost_connection():
+            super().heartbeat(*args, **kwargs)
 
     def execute_job(self, *args: Any, **kwargs: Any) -> None:
-        super().execute_job(*args, **kwargs)
+        with self.__noting_lost_connection():
+            super().execute_job(*args, **kwargs)
         if self.__jobs_left is not None:
             self.__jobs_left -= 1
 
@@ -131,6 +134,16 @@ class WorkerMixin(_Base):
         perform_job = functools.partial(super().perform_job, job, *args, **kwargs)
         attempt = self.__attempt(job)
         return perform_job() if attempt is None else attempt.run(perform_job)
+
+    @contextlib.contextmanager
+    def __noting_lost_connection(self) -> Iterator[None]:
+        """RQ's loop logs such an error and quits as if all were well, unless it gets over it."""
+        try:
+            yield
+        except (redis.ConnectionError, redis.TimeoutError):
+            self.__has_lost_connection = True
+            raise
+        self.__has_lost_connection = False
 
     @guarded
     def __attempt(self, job: Job) -> Attempt | None:

@@ -1,0 +1,98 @@
+"""The application that the Dramatiq tests run. TEST_OPTIONS holds its variations, as JSON."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+
+import dramatiq
+from dramatiq import middleware
+from dramatiq.brokers.redis import RedisBroker
+
+import histostore
+from histostore.integrations import _dramatiq_middleware
+from histostore.integrations.dramatiq import instrument
+from tests.integrations import workloads
+
+options = json.loads(os.environ["TEST_OPTIONS"])
+
+if "configure" in options:
+    histostore.configure(**options["configure"])
+if options.get("faulty"):
+    _dramatiq_middleware.track = lambda *_, **__: 1 / 0
+
+broker = RedisBroker(url=options["broker"])
+if not options.get("without_asyncio"):
+    broker.add_middleware(middleware.AsyncIO())
+if options.get("without_retries"):
+    broker.middleware[:] = [m for m in broker.middleware if not isinstance(m, middleware.Retries)]
+dramatiq.set_broker(broker)
+for keywords in options.get("instrument", [{}]):
+    instrument(broker, **keywords)
+
+
+@dramatiq.actor
+def nap(seconds=0.0):
+    time.sleep(seconds)
+
+
+@dramatiq.actor(actor_name="mail.send", queue_name="mail")
+def send_mail():
+    pass
+
+
+@dramatiq.actor(max_retries=0)
+def fail():
+    raise RuntimeError("as the test asked")
+
+
+@dramatiq.actor(max_retries=2, min_backoff=10, max_backoff=20)
+def fail_every_time():
+    raise RuntimeError("as the test asked")
+
+
+@dramatiq.actor(max_retries=1)
+def ask_for_retry(delay_ms):
+    raise dramatiq.Retry(delay=delay_ms)
+
+
+@dramatiq.actor(throws=KeyError)
+def give_up():
+    raise KeyError
+
+
+@dramatiq.actor
+def skip():
+    raise middleware.SkipMessage
+
+
+@dramatiq.actor(max_age=1)
+def stale():
+    pass
+
+
+@dramatiq.actor(time_limit=100, max_retries=0)
+def overrun():
+    while True:
+        time.sleep(0.01)
+
+
+@dramatiq.actor
+async def burn_async(cpu_seconds):
+    await asyncio.sleep(0)
+    workloads.burn(cpu_seconds)
+
+
+@dramatiq.actor
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@dramatiq.actor
+def touch(path):
+    open(path, "w").close()
+
+
+for body in (workloads.burn, workloads.spike, workloads.leak, workloads.hold):
+    dramatiq.actor(body)

@@ -1,0 +1,156 @@
+"""The jobs and worker classes that the RQ tests run."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+
+import rq
+
+import histostore
+from histostore.integrations import rq as integration
+from tests.integrations import workloads
+
+
+def nap(seconds=0.0):
+    time.sleep(seconds)
+
+
+async def nap_async():
+    await asyncio.sleep(0)
+
+
+def fail():
+    raise RuntimeError("as the test asked")
+
+
+def fail_every_time():
+    fail()
+
+
+def ask_for_retry():
+    return rq.Retry(max=2)
+
+
+def leave():
+    sys.exit(3)
+
+
+def overrun():
+    time.sleep(60)
+
+
+def succeed_before_bad_callback():
+    pass
+
+
+def succeed_before_slow_callback():
+    pass
+
+
+def bad_callback(*_):
+    fail()
+
+
+def slow_callback(*_):
+    time.sleep(1)
+
+
+def die(number):
+    os.kill(os.getpid(), number)
+
+
+def vanish():
+    os._exit(0)
+
+
+def burn(cpu_seconds):
+    workloads.burn(cpu_seconds)
+
+
+def spike(megabytes):
+    workloads.spike(megabytes)
+
+
+def leak(kilobytes):
+    workloads.leak(kilobytes)
+
+
+def hold(folder):
+    workloads.hold(folder)
+
+
+def hold_through_timeout(folder):
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    workloads.hold(folder)
+
+
+def spike_before_inner_step():
+    workloads.spike(100)
+    with histostore.track("inner step"):
+        pass
+
+
+def reuse_descriptors(path):
+    """Do as code that daemonises does: put files of its own under the numbers it inherited."""
+    own = os.open(path, os.O_WRONLY | os.O_CREAT)
+    for name in os.listdir("/proc/self/fd"):
+        link = f"/proc/self/fd/{name}"
+        if int(name) > 2 and os.path.islink(link) and os.readlink(link).startswith("pipe:"):
+            os.dup2(own, int(name))
+
+
+def list_environment():
+    return sorted(os.environ)
+
+
+class Invoice:
+    def send(self):
+        pass
+
+    @classmethod
+    def purge(cls):
+        pass
+
+
+class Newsletter:
+    def send(self):
+        pass
+
+    def __call__(self):
+        pass
+
+
+class Unreadable:
+    def __reduce__(self):
+        return fail, ()
+
+
+class Billing(integration.Worker):
+    supervisor = "billing"
+    ignore = ("*.nap", "*.Invoice.*")
+
+
+class SimpleBilling(integration.SimpleWorker):
+    supervisor, ignore = Billing.supervisor, Billing.ignore
+
+
+class MixedTwice(integration.Worker, integration.WorkerMixin):
+    pass
+
+
+class Mixed(integration.WorkerMixin, rq.Worker):
+    pass
+
+
+class Faulty(integration.Worker):
+    """Meets a fault in the integration on every job."""
+
+    def work(self, **options):
+        sys.modules["histostore.integrations._rq_horse"].record = bad_record
+        return super().work(**options)
+
+
+def bad_record(**_):
+    fail()
