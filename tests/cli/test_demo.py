@@ -102,7 +102,8 @@ def test_a_whole_day_of_fleet_and_restarts_fills_in(demo):
     reasons = {count["reason"] for count in demo.api("restarts")["counts"]}
     assert reasons == {"memory", "max_jobs", "crashed"}
     for page in ("/", "/queues", "/deploys", "/fleet", "/job?job_class=mail.send_digest"):
-        assert fetch(demo.url + page)[0] == 200
+        status, text = fetch(demo.url + page)
+        assert status == 200 and "sample data" in text
 
 
 def test_it_listens_on_loopback_only_and_its_workers_stay_light(demo):

@@ -116,3 +116,13 @@ def test_watch_outlasts_an_outage(worker_env):
             tables_so_far = top.log.count("No runs")
             server.start()
             top.wait_for_log("No runs", count=tables_so_far + 1)
+
+
+def test_watch_with_json_prints_one_document_a_line(shop, worker_env):
+    arguments = ["-m", "histostore", "top", "--watch", "--json", "--interval", "0.1", "-n", "1"]
+    with WorkerCommand(arguments, worker_env) as top:
+        top.wait_for_log("\n", count=2)
+        documents = [json.loads(line) for line in top.log.splitlines()[:2]]
+    assert [[entry["job_class"] for entry in d["jobs"]] for d in documents] == [
+        ["Report::Build"]
+    ] * 2

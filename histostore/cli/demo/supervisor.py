@@ -21,9 +21,9 @@ def supervise(supervisor: Supervisor) -> None:
     producer, consumer = socket.socketpair(type=socket.SOCK_DGRAM)
     producer.setblocking(False)
 
-    def enqueue(name: str) -> None:
+    def enqueue(name: str, queued_at: float | None) -> None:
         with contextlib.suppress(OSError):  # The queue is full; the workers have enough to do.
-            producer.send(json.dumps([name, time.time()]).encode())
+            producer.send(json.dumps([name, queued_at]).encode())
 
     def start_worker() -> subprocess.Popen[bytes]:
         command = [sys.executable, "-m", "histostore.cli.demo.worker"]
@@ -35,12 +35,13 @@ def supervise(supervisor: Supervisor) -> None:
         reporter.start()
         for job_class in supervisor.job_classes:
             for _ in range(job_class.opening_runs):
-                enqueue(job_class.name)
+                # No wait is claimed for these: the burst would dwarf the day's wait chart.
+                enqueue(job_class.name, None)
         while not stop.wait(_TICK_SECONDS):
             workers = [each if each.poll() is None else start_worker() for each in workers]
             for job_class in supervisor.job_classes:
                 if random.random() < job_class.runs_per_minute / 60 * _TICK_SECONDS:
-                    enqueue(job_class.name)
+                    enqueue(job_class.name, time.time())
     finally:
         for worker in workers:
             worker.terminate()

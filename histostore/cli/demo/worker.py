@@ -55,9 +55,8 @@ def work(queue: socket.socket) -> str:
         except TimeoutError:
             continue
         job_class = job_classes[name]
-        with histostore.track(
-            name, queue=job_class.queue, wait_seconds=time.time() - queued_at
-        ) as run:
+        wait_seconds = None if queued_at is None else time.time() - queued_at
+        with histostore.track(name, queue=job_class.queue, wait_seconds=wait_seconds) as run:
             _perform(job_class, dice, stop)
             run.outcome = job_class.draw_outcome(dice)
         jobs_done += 1
