@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 from typing import Any
 
@@ -37,9 +38,16 @@ class MainProcess:
         if recorder.settings.insights:
             self._start_reporter(supervisor)
 
+    @guarded
     def close(self) -> None:
         if self._children is not None and self._reporter is not None:
             self._children.close(self._reporter)
+
+    @guarded
+    def _close_soon(self, **_: Any) -> None:
+        # Boot steps hear of a shutdown up to seconds later. This runs in a signal handler, where
+        # waiting for a lock, as threading.Thread does, could hang the worker.
+        _thread.start_new_thread(self.close, ())
 
     def _start_reporter(self, supervisor: str | None) -> None:
         queues = shared_queues(served_queues(self._worker.app))
@@ -57,6 +65,7 @@ class MainProcess:
             )
             if self._children is not None:
                 self._children.report_to(self._reporter)
+                signals.worker_shutting_down.connect(self._close_soon)
         self._reporter.start()
 
     @guarded

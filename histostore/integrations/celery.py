@@ -86,7 +86,6 @@ class _Histostore(bootsteps.StartStopStep):  # type: ignore[misc]
             self.main = MainProcess(worker, _hooks)
             self.main.start(recorder, _options[worker.app].supervisor)
 
-    @guarded
     def close(self, worker: Any) -> None:
         if self.main is not None:
             self.main.close()
@@ -104,7 +103,7 @@ def _start_child(**_: Any) -> None:
         return  # the solo pool sends this signal in the main process
     hooks = _hooks or _hooks_for_spawned_child()
     if hooks is not None:
-        hooks.parent_counts_kills = True
+        hooks.in_pool_child = True
         PoolChild().start()
 
 
