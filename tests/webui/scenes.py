@@ -32,11 +32,12 @@ def flush():
 def record_a_bad_deploy(label=DEPLOY, slowed="Report", minutes=15, queue="reports"):
     """One class triples its time at the deploy, Mail stays as it is, and Sync fails one in ten."""
     noise = random.Random(1)
-    histostore.mark_deploy(label, at=minutes_ago(minutes))
-    for minute in range(minutes - 10, minutes + 11):
-        at = minutes_ago(minute)
+    marked_at = minutes_ago(minutes)
+    histostore.mark_deploy(label, at=marked_at)
+    for minute in range(-10, 11):
+        at = marked_at + 60 * minute
         for run in range(20):
-            seconds = noise.uniform(0.3, 0.5) * (3 if minute < minutes else 1)
+            seconds = noise.uniform(0.3, 0.5) * (3 if minute > 0 else 1)
             cost = {"cpu_seconds": 0.1, "peak_memory_bytes": 90_000_000, "heap_growth_bytes": 1000}
             histostore.record(slowed, seconds, queue=queue, wait_seconds=0.5, at=at, **cost)
             histostore.record("Mail", noise.uniform(0.004, 0.006), at=at)

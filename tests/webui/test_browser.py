@@ -1,6 +1,7 @@
 """Every test here also fails on a console error, a CSP violation or a request to another host."""
 
 import contextlib
+import itertools
 import re
 from datetime import datetime, timedelta, timezone
 
@@ -178,6 +179,26 @@ def test_the_theme_follows_the_system_until_chosen_and_charts_follow_it(bad_depl
     expect(deploy_line).to_have_css("stroke", "rgb(220, 38, 38)")
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
+
+
+@pytest.mark.parametrize("count", [4, 40])
+def test_crowded_deploy_labels_do_not_overlap(configure, visit, count):
+    configure()
+    histostore.record("Mail", 0.1)
+    scenes.flush()
+    for number in range(count):
+        label = f"{number:08x} Make the checkout a little faster"
+        histostore.mark_deploy(label, at=scenes.minutes_ago(1 + number * 9))
+    page = visit("/?period=8h")
+    expect(page.locator("#plot-total .shapelayer path")).to_have_count(count + 1)  # and the veil
+    boxes = page.locator("#plot-total .annotation-text", has_text="000000").evaluate_all(
+        "labels => labels.map(label => label.getBoundingClientRect().toJSON())"
+    )
+    assert len(boxes) == count
+    for one, other in itertools.combinations(boxes, 2):
+        across = min(one["right"], other["right"]) - max(one["left"], other["left"])
+        down = min(one["bottom"], other["bottom"]) - max(one["top"], other["top"])
+        assert min(across, down) < 2
 
 
 def test_no_page_is_wider_than_a_phone(bad_deploy, visit):

@@ -228,3 +228,16 @@ def test_the_period_picker_offers_only_what_is_kept(configure):
     scenes.flush()
     page = webui.create_app().test_client().get("/?period=90m")
     assert "‹ 1h 90m 2h 3h ›" in text_of(page)
+
+
+def test_no_key_of_the_wrong_type_breaks_a_page(insights_client, redis_url, namespace):
+    scenes.record_a_bad_deploy()
+    scenes.record_usage("main", 400e6, 1.5)
+    scenes.record_restart("crashed", "Report")
+    server = redis.Redis.from_url(redis_url)
+    for key in list(server.scan_iter(f"{namespace}:*")):
+        server.delete(key)
+        server.rpush(key, "not ours")
+    for path in PAGES:
+        assert insights_client.get(path).status_code == 200, path
+    assert "wrong type" in text_of(insights_client.get("/"), "warnings")

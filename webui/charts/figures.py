@@ -204,7 +204,6 @@ def _deploy_label(deploy: Deploy) -> dict[str, Any]:
     return {
         "text": f'<a href="{html.escape(url)}" target="_self">{text}</a>',
         "hovertext": text,
-        "bgcolor": "var(--card)",
         "borderpad": 0,
         "x": deploy.at.timestamp(),
         "yref": "paper",

@@ -6,7 +6,7 @@ const GAP_PIXELS = 10;
 const AXIS_SPARE_PIXELS = 50;
 // Tried in order: how many characters of each label, in how many lanes above the chart.
 const ARRANGEMENTS = [[48, 1], [28, 1], [18, 1], [28, 2], [18, 2], [18, 3], [10, 3]];
-const UPRIGHT_CHARACTERS = 18;
+const UPRIGHT_CHARACTERS = 9;
 
 /** A label is a link around escaped text, in which an entity is one character. */
 function shortened(label, most) {
@@ -41,17 +41,23 @@ function inLanes(labels, pixelOf, widthPixels, [characters, laneCount]) {
   return places;
 }
 
-function upright(label) {
-  const { text } = shortened(label, UPRIGHT_CHARACTERS);
-  return { text, textangle: -90, xanchor: "right", yanchor: "top", xshift: -1 };
+/** The last resort. Where even these would overlap, the newest shows; zooming parts the rest. */
+function upright(labels, pixelOf) {
+  let freeUpTo = Infinity;
+  const places = labels.toReversed().map((label) => {
+    const visible = pixelOf(label.x) <= freeUpTo;
+    if (visible) freeUpTo = pixelOf(label.x) - LANE_PIXELS;
+    return { text: shortened(label, UPRIGHT_CHARACTERS).text, textangle: -90, xanchor: "center", visible };
+  });
+  return places.reverse();
 }
 
 export function placeDeployLabels(layout, [start, end]) {
   const widthPixels = layout.width - layout.margin.l - layout.margin.r;
   const pixelOf = (at) => ((at - start) / (end - start)) * widthPixels;
   const labels = layout.annotations.filter((label) => label.x >= start && label.x <= end);
-  const places =
-    ARRANGEMENTS.map((each) => inLanes(labels, pixelOf, widthPixels, each)).find(Boolean) ?? labels.map(upright);
+  const level = ARRANGEMENTS.map((each) => inLanes(labels, pixelOf, widthPixels, each)).find(Boolean);
+  const places = level ?? upright(labels, pixelOf);
   layout.annotations = labels.map((label, index) => ({ ...label, ...places[index] }));
-  layout.margin.t += Math.max(0, ...places.map((place) => place.yshift ?? 0));
+  layout.margin.t += level ? Math.max(0, ...level.map((place) => place.yshift)) : 3 * LANE_PIXELS;
 }
