@@ -17,6 +17,7 @@ def verdicts(before, after, steps=30):
     return {deploy(random, {"job": (before, after)}, steps)[0].verdict for _ in range(10)}
 
 
+@pytest.mark.timeout(900)
 def test_at_most_one_harmless_deploy_in_fifty_is_blamed():
     assert measure(SCENARIOS["nothing"], 300, seed=1) <= 0.02
 
