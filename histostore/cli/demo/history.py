@@ -124,9 +124,11 @@ class _SimulatedHour:
 
     def _record_usage(self, start: float) -> None:
         held_bytes = sum(_IDLE_WORKER_BYTES + worker.leaked_bytes for worker in self._workers)
+        # The last minute ends where the real workers take over.
+        span_seconds = max(min(self._started_at - start, 60), 1)
         usage = Usage(
-            memory_bytes=held_bytes + self._byte_seconds / 60,
-            cpu_cores=_IDLE_WORKER_CORES * len(self._workers) + self._cpu_seconds / 60,
+            memory_bytes=held_bytes + self._byte_seconds / span_seconds,
+            cpu_cores=_IDLE_WORKER_CORES * len(self._workers) + self._cpu_seconds / span_seconds,
             supervisor_memory_bytes=_SUPERVISOR_BYTES,
             workers=len(self._workers),
         )
