@@ -1,0 +1,190 @@
+"""The app that the tests' workers run. The environment chooses how it is instrumented."""
+
+import asyncio
+import ctypes
+import json
+import mmap
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+
+import redis
+from celery import Celery, signals
+from celery.exceptions import Ignore, Reject
+from kombu import Exchange, Queue
+from kombu.common import Broadcast
+
+import histostore
+from histostore.integrations.celery import instrument
+
+MEGABYTE = 1 << 20
+
+
+def create_app(broker_url):
+    app = Celery("shop", broker=broker_url, set_as_current=False)
+    app.conf.update(
+        task_queues=[
+            Queue("celery"),
+            Queue("mail"),
+            Queue("feeds", Exchange("news", type="topic"), routing_key="feed.#"),
+            Queue("video", Exchange("media"), routing_key="media.video"),
+            Broadcast("everyone"),
+        ],
+        broker_transport_options={"polling_interval": 0.05},
+        worker_pool_restarts=True,
+        worker_proc_alive_timeout=60,
+    )
+    return app
+
+
+app = create_app(os.environ.get("BROKER_URL"))
+app.conf.update(json.loads(os.environ.get("APP_SETTINGS", "{}")))
+events = redis.Redis.from_url(os.environ.get("EVENTS_URL", "redis://unused"))
+kept = []
+
+for options in json.loads(os.environ.get("INSTRUMENT_CALLS", "[]")):
+    instrument(app, **options)
+if "EXTRA_CODE" in os.environ:
+    exec(os.environ["EXTRA_CODE"])
+
+
+def announce_start(*_):
+    events.rpush("started", os.getpid())
+
+
+@signals.task_postrun.connect
+def announce_end(task, **_):
+    events.rpush("ended", task.name)
+
+
+def task(**options):
+    options["before_start"] = announce_start
+    return lambda function: app.task(name=function.__name__, bind=True, **options)(function)
+
+
+def is_first_time(request):
+    return events.set(f"seen:{request.id}", 1, nx=True)
+
+
+def hold_memory(megabytes):
+    with mmap.mmap(-1, megabytes * MEGABYTE, flags=mmap.MAP_PRIVATE) as pages:
+        pages[:: mmap.PAGESIZE] = b"x" * (len(pages) // mmap.PAGESIZE)
+
+
+@task()
+def ok(self):
+    pass
+
+
+@task()
+def nap(self, seconds):
+    time.sleep(seconds)
+
+
+@task()
+def gated(self):
+    events.blpop("gate", 0)
+
+
+@task(acks_late=True)
+def late_nap(self, seconds):
+    time.sleep(seconds)
+
+
+@task()
+def fail(self):
+    raise ValueError("as planned")
+
+
+@task(max_retries=2)
+def flaky(self, failures, countdown=0):
+    if self.request.retries < failures:
+        raise self.retry(countdown=countdown)
+
+
+@task()
+def skip(self):
+    raise Ignore
+
+
+@task(acks_late=True)
+def reject(self, requeue):
+    if is_first_time(self.request):
+        raise Reject(requeue=requeue)
+
+
+@task()
+def cancelled(self):
+    raise asyncio.CancelledError
+
+
+@task(ignore_result=False)
+def unstorable(self):
+    return object()
+
+
+@task()
+def outer(self):
+    hold_memory(100)
+    ok.apply()
+    with histostore.track("part"):
+        pass
+
+
+@task()
+def burn(self, seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
+
+@task()
+def meet(self, barriers={}):  # noqa: B006
+    barriers.setdefault("one", threading.Barrier(2)).wait()
+    burn(0.05)
+
+
+@task()
+def spike(self, megabytes):
+    hold_memory(megabytes)
+
+
+@task()
+def leak(self, size):
+    kept.append(bytearray(size))
+
+
+@task()
+def big_result(self, size):
+    return ["x" * 1000 + str(number) for number in range(size // 1000)]
+
+
+@task()
+def stuck(self):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(600)
+
+
+@task()
+def segfault(self):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+@task()
+def vanish(self):
+    os._exit(0)
+
+
+@task()
+def leave(self):
+    sys.exit(3)
+
+
+@task(acks_late=True, reject_on_worker_lost=True)
+def die_once(self):
+    if is_first_time(self.request):
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,162 @@
+"""What is stored about tasks: counts, names, queues, wait and cost."""
+
+import textwrap
+import time
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from celery import signals
+from kombu import Exchange
+
+from histostore.integrations._celery_messages import stamp
+from tests.integrations.celery.app import MEGABYTE
+
+POOLS = ["prefork", "threads", "solo", "gevent"]
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_every_attempt_is_counted_once_and_sent_at_exit_though_instrumented_twice(site, pool):
+    calls = [{"ignore": "sp*"}, {}]
+    worker = site.start(pool=pool, size=2, calls=calls, HISTOSTORE_FLUSH_INTERVAL="600")
+    site.send("ok", times=20)
+    site.send("ok", times=3, queue="mail", shadow="a display name")
+    site.send("nap", 0.16)
+    site.send("fail", times=2)
+    site.send("flaky", 2)
+    site.send("flaky", 9)
+    site.send("skip")
+    site.send("reject", True)
+    site.send("reject", False)
+    site.send("spike", 1)
+    site.send("never_registered")
+    site.send("ok", expires=datetime.now(timezone.utc) - timedelta(hours=1))
+    site.wait_for_ends(37)
+    assert worker.stop() == 0
+
+    assert site.counts("celery") == {
+        "ok": (20, 0, 0),
+        "nap": (1, 0, 0),
+        "fail": (0, 2, 0),
+        "flaky": (1, 1, 4),
+        "skip": (1, 0, 0),
+        "reject": (1, 1, 1),
+    }
+    assert site.counts("mail") == {"ok": (3, 0, 0)}
+    nap = site.job("nap")
+    assert nap.total_seconds >= 0.16
+    assert sum(nap.histogram[6:]) == 1
+    assert nap.mean_wait_seconds is not None
+    assert site.restarts() == []
+    assert "histostore" not in worker.log.replace("histostore_sent_at", "")
+
+
+def test_tasks_routed_through_exchanges_are_filed_under_their_queues(site):
+    worker = site.start(pool="solo")
+    site.wait_for("the broadcast queue", lambda: site.events.pubsub_numpat() == 2)
+    site.send("ok", exchange="news", routing_key="feed.rss.daily", queue="feeds")
+    site.send("ok", queue="video", times=2)
+    site.send("ok", queue="everyone", declare=[Exchange("everyone", "fanout")], times=3)
+    site.wait_for_ends(6)
+    worker.stop()
+
+    queues = {each.queue: each.executions for each in site.metrics.queues().queues}
+    assert queues == {"feeds": 1, "video": 2, "everyone": 3}
+
+
+def test_a_result_that_cannot_be_stored_is_a_failure(site):
+    worker = site.start(pool="solo", settings={"result_backend": site.broker_url})
+    site.send("unstorable")
+    site.wait_for_ends(1)
+    worker.stop()
+
+    assert site.counts() == {"unstorable": (0, 1, 0)}
+
+
+def test_wait_runs_from_when_a_task_was_due(site):
+    sent_at = time.time()
+    site.send("ok")
+    site.send("skip", eta=datetime.now(timezone.utc) - timedelta(hours=1))
+    site.start(size=2)
+    site.wait_for_executions(2)
+    for name in ("ok", "skip"):
+        assert time.time() - sent_at > site.job(name).mean_wait_seconds > 0.2
+
+    sent_at = time.time()
+    site.send("nap", 0, countdown=2)
+    site.send("flaky", 1, 2)
+    site.wait_for_executions(5)
+    not_delay_seconds = time.time() - sent_at - 2
+    assert 0 <= site.job("nap").mean_wait_seconds <= not_delay_seconds
+    assert 0 <= 2 * site.job("flaky").mean_wait_seconds <= not_delay_seconds
+
+    signals.before_task_publish.disconnect(stamp)
+    site.send("fail")
+    site.send("burn", 0, countdown=0.1)
+    site.wait_for_executions(7)
+    assert site.job("fail").mean_wait_seconds is None
+    assert site.job("burn").mean_wait_seconds is None
+
+
+@pytest.mark.parametrize("pool", ["prefork", "solo"])
+def test_cost_is_measured_for_each_task_but_the_first(site, pool):
+    tracer = textwrap.dedent("""
+        spans = []
+
+        @signals.worker_process_init.connect
+        def start_tracing(**_):
+            signals.task_prerun.connect(lambda **_: spans.append(bytes(100_000)), weak=False)
+            signals.task_postrun.connect(lambda **_: spans.clear(), weak=False)
+    """)
+    worker = site.start(pool=pool, EXTRA_CODE=tracer, HISTOSTORE_HEAP_SAMPLING="0.5")
+    site.send("spike", 1)
+    site.send("outer")
+    site.send("burn", 0.2)
+    site.send("nap", 0.2)
+    for name, argument in [("leak", 10_000), ("big_result", 5000), ("flaky", 0)]:
+        site.send(name, argument, times=100)
+    site.send("skip", times=5)
+    site.wait_for_ends(310)
+    worker.stop()
+
+    assert site.job("spike").mean_cpu_seconds is None
+    assert 0.19 <= site.job("burn").mean_cpu_seconds < 0.3
+    assert site.job("nap").cpu_share < 0.2
+    # The eager task and the track inside `outer` neither reset its peak nor inflate the next one.
+    spike_bytes = site.job("outer").peak_memory_bytes - site.job("burn").peak_memory_bytes
+    assert spike_bytes == pytest.approx(100 * MEGABYTE, rel=0.15)
+    assert "ok" not in site.counts()
+    assert site.counts()["part"] == (1, 0, 0)
+    assert site.job("leak").heap_growth_bytes == pytest.approx(100 * 10_000, rel=0.35)
+    # Celery's own objects would add 1,300 bytes a run to the first and 280 to the second.
+    # A solo worker fetches messages between tasks, which hides part of a result's release.
+    assert site.job("big_result").heap_growth_bytes < 100 * (1000 if pool == "prefork" else 3000)
+    assert site.job("flaky").heap_growth_bytes < 100 * 200
+    assert site.job("skip").heap_growth_bytes is None
+
+
+def test_threads_have_their_own_cpu_and_memory_only_when_alone(site):
+    worker = site.start(pool="threads", size=2, HISTOSTORE_SKIP_FIRST_JOB="false")
+    site.send("meet", times=2)
+    site.wait_for_executions(2)
+    site.send("ok")
+    site.wait_for_ends(3)
+    worker.stop()
+
+    together = site.job("meet")
+    assert 0.045 <= together.mean_cpu_seconds < 0.09
+    assert (together.peak_memory_bytes, together.heap_growth_bytes) == (None, None)
+    assert site.job("ok").peak_memory_bytes > 10 * MEGABYTE
+
+
+def test_gevent_has_no_cpu_and_its_time_limit_is_one_failure(site):
+    worker = site.start(pool="gevent", size=4, HISTOSTORE_SKIP_FIRST_JOB="false")
+    site.send("burn", 0.05)
+    site.wait_for_executions(1)
+    site.send("nap", 600, time_limit=0.3)
+    site.wait_for_executions(2)
+    worker.stop()
+
+    assert site.counts() == {"burn": (1, 0, 0), "nap": (0, 1, 0)}
+    assert site.job("burn").mean_cpu_seconds is None
+    assert site.job("burn").peak_memory_bytes > 10 * MEGABYTE
+    assert site.restarts() == []

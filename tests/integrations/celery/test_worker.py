@@ -1,0 +1,218 @@
+"""The worker as a whole: its fleet figures, its ends, its release, and faults in our own code."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from celery import Celery
+
+from histostore.integrations.celery import instrument
+from tests.conftest import PROJECT_ROOT
+from tests.integrations.celery.app import MEGABYTE
+from tests.support.servers import free_port
+
+ENDS = {
+    "cold": lambda site, worker: worker.process.send_signal(signal.SIGQUIT),
+    "whole group": lambda site, worker: os.killpg(worker.pid, signal.SIGTERM),
+}
+
+
+@pytest.mark.parametrize("task", ["nap", "late_nap"])
+@pytest.mark.parametrize("end", ENDS)
+def test_a_shutdown_that_cuts_a_task_off_is_one_failure_no_restart_and_loses_nothing(
+    site, end, task
+):
+    worker = site.start(size=2, HISTOSTORE_FLUSH_INTERVAL="600")
+    site.send("ok", times=10)
+    worker.wait_for_log("succeeded", count=10)
+    site.begin(task, 600)
+    site.wait_for("the task to be active", lambda: any(active_tasks(site)))
+    ENDS[end](site, worker)
+    worker.wait()
+
+    assert site.counts() == {"ok": (10, 0, 0), task: (0, 1, 0)}
+    assert site.restarts() == []
+    assert list(Path(site.env["TMPDIR"]).glob("histostore*")) == []
+
+
+def active_tasks(site):
+    return (site.producer.control.inspect(limit=1).active() or {}).values()
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_task_that_ends_during_a_warm_shutdown_is_counted(site, pool):
+    worker = site.start(pool=pool, HISTOSTORE_FLUSH_INTERVAL="600")
+    site.begin("gated")
+    site.producer.control.shutdown()
+    worker.wait_for_log("Got shutdown from remote")
+    site.events.rpush("gate", 1)
+    worker.wait()
+
+    assert site.counts() == {"gated": (1, 0, 0)}
+    assert site.restarts() == []
+
+
+@pytest.mark.parametrize(("pool", "end"), [("solo", signal.SIGHUP), ("threads", signal.SIGQUIT)])
+def test_the_main_process_sends_its_runs_however_it_is_asked_to_end(site, pool, end):
+    worker = site.start(pool=pool, HISTOSTORE_FLUSH_INTERVAL="600")
+    site.send("ok", times=3)
+    worker.wait_for_log("succeeded", count=3)
+    worker.process.send_signal(end)
+    site.wait_for_executions(3)
+
+    assert site.counts() == {"ok": (3, 0, 0)}
+    assert site.restarts() == []
+
+
+@pytest.mark.parametrize(("pool", "processes"), [("prefork", 2), ("threads", 1), ("gevent", 1)])
+def test_an_idle_worker_reports_its_processes(site, pool, processes):
+    worker = site.start(pool=pool, size=2, calls=[{"supervisor": "shop"}])
+    point = site.wait_for("a sample", site.fleet_points)["shop"]
+
+    assert round(point.workers) == processes
+    assert point.memory_bytes > processes * 20 * MEGABYTE
+    assert point.cpu_cores is not None
+    if pool == "prefork":
+        children_bytes = sum(child.memory_info().rss for child in worker.children())
+        assert point.memory_bytes == pytest.approx(children_bytes, rel=0.3)
+        assert point.supervisor_memory_bytes > 20 * MEGABYTE
+
+
+def test_the_default_name_holds_nothing_of_the_host_or_the_node(site):
+    site.start(pool="solo", settings={"worker_direct": True})
+
+    assert list(site.wait_for("a sample", site.fleet_points)) == [
+        "celery:celery,everyone,feeds,mail,video"
+    ]
+
+
+def test_a_release_is_marked_once_and_not_by_an_old_worker_that_restarts(site):
+    for release in ("v1", "v2", "v1"):
+        worker = site.start(HISTOSTORE_RELEASE=release)
+        site.begin("ok")
+        worker.stop()
+
+    assert [deploy.label for deploy in site.metrics.deploys().deploys] == ["v1", "v2"]
+
+
+def test_spawned_children_are_instrumented_too(site):
+    # What the setting does in Celery 5.7, for the versions that lack it.
+    spawn = textwrap.dedent("""
+        import billiard
+        billiard.set_start_method("spawn", force=True)
+        os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
+    """)
+    worker = site.start(
+        "--max-tasks-per-child=1",
+        calls=[{"ignore": "skip"}],
+        settings={"worker_pool_start_method": "spawn"},
+        EXTRA_CODE=spawn,
+    )
+    site.send("skip")
+    site.send("burn", 0.05)
+    site.wait_for_restarts(2)
+    worker.stop()
+
+    assert site.counts() == {"burn": (1, 0, 0)}
+    assert site.job("burn").mean_cpu_seconds >= 0.045
+    assert site.restarts() == [("max_jobs", None, None)] * 2
+
+
+def test_a_fault_in_a_hook_is_logged_once_and_the_tasks_go_on(site):
+    fault = "from histostore.integrations import _celery_tasks; _celery_tasks.queue_of = None"
+    worker = site.start(EXTRA_CODE=fault)
+    site.send("ok", times=5)
+    worker.wait_for_log("succeeded", count=5)
+
+    assert worker.stop() == 0
+    assert worker.log.count("figures may be missing") == 1
+    assert "Signal handler" not in worker.log
+
+
+def test_a_missing_private_attribute_costs_only_its_own_figure(site):
+    hide_reaper = textwrap.dedent("""
+        from billiard.pool import Pool
+        reap = Pool._join_exited_workers
+        def only_for_billiard(pool):
+            if "histostore" in sys._getframe(1).f_globals["__name__"]:
+                raise AttributeError("_join_exited_workers")
+            return reap.__get__(pool)
+        Pool._join_exited_workers = property(only_for_billiard)
+    """)
+    worker = site.start("--max-tasks-per-child=2", EXTRA_CODE=hide_reaper)
+    site.send("segfault")
+    site.send("ok", times=2)
+    site.wait_for_restarts(1)
+    site.wait_for("a sample", site.fleet_points)
+    worker.stop()
+
+    assert worker.log.count("cannot watch Celery's pool") == 1
+    assert site.counts() == {"segfault": (0, 1, 0), "ok": (2, 0, 0)}
+    assert site.restarts() == [("max_jobs", None, None)]
+
+
+def test_tasks_run_and_children_are_recycled_while_the_store_is_down(site):
+    nowhere = f"redis://127.0.0.1:{free_port()}/0"
+    worker = site.start("--max-tasks-per-child=2", HISTOSTORE_URL=nowhere)
+    site.send("ok", times=3)
+    worker.wait_for_log("succeeded", count=3)
+
+    assert worker.stop() == 0
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"HISTOSTORE_ENABLED": "false"},
+        {"calls": [], "EXTRA_CODE": "instrument(Celery('other', set_as_current=False))"},
+    ],
+    ids=["disabled", "another app"],
+)
+def test_a_worker_that_is_not_to_record_stores_nothing(site, switch):
+    worker = site.start(HISTOSTORE_RELEASE="v1", **switch)
+    site.send("ok")
+    worker.wait_for_log("succeeded")
+    worker.stop()
+
+    assert (site.counts(), site.fleet_points(), site.metrics.deploys().deploys) == ({}, {}, ())
+
+
+def test_a_producer_starts_no_thread_and_imports_nothing_heavy(site):
+    script = textwrap.dedent("""
+        import sys, threading
+        from tests.integrations.celery.app import app, instrument, ok
+        instrument(app)
+        ok.delay()
+        ok.apply()
+        print(threading.active_count(), *{"numpy", "flask", "plotly", "rich"} & set(sys.modules))
+    """)
+    assert subprocess.check_output([sys.executable, "-c", script], env=site.env).split() == [b"1"]
+    assert b"histostore_sent_at" in site.events.lindex("celery", 0)
+    assert site.counts() == {}
+
+
+def test_wrong_arguments_are_refused_at_the_call():
+    app = Celery(set_as_current=False)
+    with pytest.raises(TypeError, match="Celery app"):
+        instrument("shop.celery")
+    with pytest.raises(ValueError, match="supervisor"):
+        instrument(app, supervisor="")
+    with pytest.raises(TypeError, match="name patterns"):
+        instrument(app, ignore=[print])
+
+
+def test_the_example_in_the_docs_runs(site, tmp_path):
+    page = (PROJECT_ROOT / "docs" / "celery.rst").read_text()
+    example = re.search(r"code-block:: python\n\n((?:   .*\n|\n)+)", page)[1]
+    (tmp_path / "shop.py").write_text(textwrap.dedent(example))
+    path = os.pathsep.join([str(tmp_path), site.env["PYTHONPATH"]])
+    site.start(app="shop", PYTHONPATH=path, CELERY_BROKER_URL=site.broker_url)
+    site.send("shop.send_receipt", 7)
+    site.wait_for_executions(1)
+
+    assert site.counts() == {"shop.send_receipt": (1, 0, 0)}
