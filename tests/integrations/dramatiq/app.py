@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import logging
 import os
 import signal
+import threading
 import time
 
 import dramatiq
@@ -84,8 +86,21 @@ async def burn_async(cpu_seconds):
     workloads.burn(cpu_seconds)
 
 
+class ReadyWatch(logging.Handler):
+    ready = threading.Event()
+
+    def emit(self, record):
+        if "Worker process is ready" in record.getMessage():
+            self.ready.set()
+
+
+logging.getLogger("dramatiq").addHandler(ReadyWatch())
+
+
 @dramatiq.actor
 def die():
+    # Any sooner, and it could die holding a lock that Dramatiq's main process is waiting for.
+    ReadyWatch.ready.wait()
     os.kill(os.getpid(), signal.SIGKILL)
 
 

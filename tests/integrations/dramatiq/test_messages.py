@@ -24,6 +24,9 @@ def test_every_attempt_is_counted_once_under_its_name_and_queue(insights, send, 
 
     worker = start(processes=2, threads=4, instrument=[{}, {}], INSIGHTS=insights)
     figures.wait_for_executions(50)
+    has_insights = insights == "true"
+    if has_insights:
+        figures.wait_for_fleet()
     assert worker.stop() == 0
 
     assert figures.counts(queue="mail") == {"mail.send": (1, 0, 0)}
@@ -38,7 +41,6 @@ def test_every_attempt_is_counted_once_under_its_name_and_queue(insights, send, 
     }
     assert figures.restarts() == []
     assert "histostore's" not in worker.log
-    has_insights = insights == "true"
     assert ("run_reporter" in worker.log) is has_insights
     assert (figures.jobs()["nap"].mean_cpu_seconds is not None) is has_insights
 

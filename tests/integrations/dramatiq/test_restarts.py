@@ -63,9 +63,10 @@ def test_a_warm_shutdown_loses_nothing_and_is_no_restart(send, start, figures, t
 
 
 def test_a_cold_shutdown_fails_the_job_and_is_no_restart(send, start, figures, tmp_path):
-    send("nap")
-    send("hold", str(tmp_path))
+    send("touch", str(tmp_path / "done"))
     worker = start(FLUSH_INTERVAL="1h", without_asyncio=True)  # whose thread outlasts the signal
+    wait_until((tmp_path / "done").exists, "the first job")
+    send("hold", str(tmp_path))
     holder_pid(tmp_path)
     figures.wait_for_fleet()
 
@@ -73,7 +74,7 @@ def test_a_cold_shutdown_fails_the_job_and_is_no_restart(send, start, figures, t
     worker.wait_for_log("Shutting down...")
     worker.stop()
 
-    assert figures.counts() == {"nap": (1, 0, 0), "hold": (0, 1, 0)}
+    assert figures.counts() == {"touch": (1, 0, 0), "hold": (0, 1, 0)}
     assert figures.restarts() == []
 
 
