@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from histostore.recording import lifecycle
 from histostore.recording.heap import Heap
-from histostore.recording.heap_sampler import Account, HeapSampler, Sample
+from histostore.recording.heap_sampler import STRETCH_LIMIT, Account, HeapSampler, Sample
 from histostore.recording.peak import Watermark
 from histostore.recording.slot import open_slot
 
@@ -93,6 +93,8 @@ class Measurement:
             account.unmeasured_runs += 1
             if account.per_run_bytes:
                 series.growth.extend((at, account.per_run_bytes))
+                if account.unmeasured_runs == account.covered_runs * STRETCH_LIMIT:
+                    account.due_at = 0.0
 
 
 class _LoopMarker:

@@ -21,13 +21,17 @@ class Ledger:
     as a second sample bears it out: a lazy import or a dict that resized is not multiplied.
     """
 
-    __slots__ = ("_booked_bytes", "_has_run", "entries", "per_run_bytes", "unmeasured_runs")
+    __slots__ = (
+        *("_booked_bytes", "_has_run", "covered_runs"),
+        *("entries", "per_run_bytes", "unmeasured_runs"),
+    )
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         # The caller books `per_run_bytes` for each unmeasured run, and counts it here.
         self.per_run_bytes = 0
         self.unmeasured_runs = 0
+        self.covered_runs = 0  # how many runs `per_run_bytes` was worked out from
         self._booked_bytes = 0  # for `entries`
         self._has_run = False
 
@@ -74,7 +78,7 @@ class Ledger:
         per_run_bytes = round(borne_out_bytes / runs)
         owed = sum(totals) - self._booked_bytes
         owed += (per_run_bytes - self.per_run_bytes) * self.unmeasured_runs
-        self.per_run_bytes = per_run_bytes
+        self.per_run_bytes, self.covered_runs = per_run_bytes, runs
         self.entries = entries[-_OPEN_SAMPLES:]
         self._booked_bytes = sum(totals[-_OPEN_SAMPLES:])
         return owed

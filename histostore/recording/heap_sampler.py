@@ -16,9 +16,12 @@ from time import perf_counter, thread_time
 from histostore.recording import buffer, heap, lifecycle
 from histostore.recording.heap_ledger import Entry, Ledger
 
-# Time that may be spent at once. Half of it is kept for classes that have few samples yet.
-_BURST_SECONDS = 0.02
+# Time that may be spent at once. Most of it is kept for classes whose figure rests on too few samples.
+_BURST_SECONDS = 0.04
+_RESERVE_SECONDS = 0.03
 _FEW_SAMPLES = 3
+# A growth that has been stretched over this many times the runs it was seen in is sampled at once.
+STRETCH_LIMIT = 10
 _DEEP_SECONDS_PER_HEAP_BYTE = 2e-9  # a first guess, until a deep sample has been timed
 _CALM_SAMPLES_TO_LEAVE_DEEP = 3
 _SAMPLES_BETWEEN_CHECKS = 16
@@ -133,7 +136,11 @@ class HeapSampler:
                 and self._deep_credit >= deep_cost
                 and account.typical_bytes() > 0
             )
-            reserve = _BURST_SECONDS / 2 if len(account.entries) >= _FEW_SAMPLES else 0
+            is_urgent = len(account.entries) < _FEW_SAMPLES or (
+                account.per_run_bytes
+                and account.unmeasured_runs >= account.covered_runs * STRETCH_LIMIT
+            )
+            reserve = 0 if is_urgent else _RESERVE_SECONDS
             shortfall = 0 if deep else reserve - self._quick_credit
         if shortfall > 0:
             account.due_at = now + shortfall / self._share
@@ -183,10 +190,7 @@ class HeapSampler:
             series.growth.extend((sample.booked_at, owed_bytes))
 
     def _read(self, sample: Sample) -> _Reading:
-        # A class's first samples are charged their CPU time, so that being preempted on a busy
-        # machine does not use up what was kept for them.
-        clock = perf_counter if len(sample.account.entries) >= _FEW_SAMPLES else thread_time
-        started = clock()
+        started, cpu_started = perf_counter(), thread_time()
         background = buffer.background
         heap.settle(full=sample.deep)
         epoch, was_idle = background.epoch, not background.active
@@ -195,12 +199,14 @@ class HeapSampler:
         reading = _Reading(
             self._heap_bytes, heap.older_collections(), epoch if is_steady else None, perf_counter()
         )
-        cost_seconds = clock() - started
+        cost_seconds = perf_counter() - started
         sample.cost_seconds += cost_seconds
         if sample.deep:
             self._deep_credit -= cost_seconds
         else:
-            self._quick_credit -= cost_seconds
+            # Being preempted once must not use up what is kept for new classes. It does lengthen
+            # this class's interval, and so counts towards the share.
+            self._quick_credit -= thread_time() - cpu_started
         return reading
 
     def _earn(self, now: float, deep_cost: float) -> None:

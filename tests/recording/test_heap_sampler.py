@@ -202,6 +202,18 @@ def test_warm_up_is_charged_once_and_not_multiplied(run_jobs):
     assert growth(jobs["job"]) == pytest.approx(2 * MB, rel=0.1)
 
 
+def test_a_cache_that_fills_during_the_first_samples_is_soon_sampled_again(run_jobs):
+    jobs = run_jobs("""
+        cache = []
+        for _ in range(5000):
+            with track("job"):
+                if len(cache) < 10:
+                    cache.append(touch(100_000))
+    """)
+
+    assert 300_000 < growth(jobs["job"]) < 3_000_000
+
+
 def test_histostores_own_objects_and_heartbeat_are_no_jobs_growth(run_jobs):
     jobs = run_jobs(
         """
@@ -294,7 +306,7 @@ def test_most_runs_of_a_busy_class_are_not_sampled(run_jobs):
 
     # Each reading is one collection, and takes well over 20 µs of the 1% that it may use.
     readings, seconds = map(float, jobs.output.split())
-    assert 6 <= readings < (0.02 + 0.01 * seconds) / 20e-6
+    assert 6 <= readings < (0.04 + 0.01 * seconds) / 20e-6
 
 
 def test_where_the_heap_cannot_be_read_there_is_no_figure_and_the_reason_is_given(run_jobs):

@@ -9,6 +9,7 @@ import pytest
 import histostore
 
 MB = 1 << 20
+NOTHING = (None, None, None)
 
 _PRELUDE = """
 import asyncio, gc, os, sys, threading, time
@@ -29,6 +30,14 @@ def resident():
     with open("/proc/self/statm") as pages:
         return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 """
+
+
+def figures(job):
+    return job.mean_cpu_seconds, job.peak_memory_bytes, job.heap_growth_bytes
+
+
+def used_cpu(job, seconds):
+    return seconds <= job.mean_cpu_seconds < seconds + 0.03
 
 
 class Recorded(dict):
