@@ -47,7 +47,7 @@ class Histostore(Middleware):
     def before_worker_boot(self, broker: Broker, worker: Any) -> None:
         # The reporter knows a worker, and its crash, by the slot. It starts after the workers.
         if _has_insights() and (own_slot := slot.open_slot()) is not None:
-            own_slot.leave_for_replacement(0, _FORK_START_SECONDS, slot._resident_kib() * 1024)
+            own_slot.leave_for_replacement(0, _FORK_START_SECONDS, slot.resident_kib() * 1024)
 
     @guarded
     def after_worker_boot(self, broker: Broker, worker: Any) -> None:

@@ -42,7 +42,7 @@ class Slot:
         cells = array("I", bytes(layout.MAPPED_BYTES))
         cells[layout.PID] = os.getpid()
         cells[layout.PARENT_PID], cells[layout.GRANDPARENT_PID] = _ancestors()
-        cells[layout.MEMORY_KIB] = _resident_kib()
+        cells[layout.MEMORY_KIB] = resident_kib()
         self._descriptor, self._path = slot_files.create_slot(self._folder)
         try:
             # Written out rather than left sparse: on a full disk a store into a hole is SIGBUS.
@@ -102,7 +102,7 @@ class Slot:
         # The first word stands: a SIGTERM handler must not hide why the worker asked to go.
         if self._cells[layout.REASON]:
             return
-        self._cells[layout.MEMORY_KIB] = _resident_kib()
+        self._cells[layout.MEMORY_KIB] = resident_kib()
         self._cells[layout.REASON] = EXIT_REASONS.index(reason) + 1
         if self.on_exit_reason is not None and not self._is_watched():
             self.on_exit_reason(reason)
@@ -185,7 +185,7 @@ def _ancestors() -> tuple[int, int]:
         return parent_pid, 0
 
 
-def _resident_kib() -> int:
+def resident_kib() -> int:
     try:
         with open("/proc/self/statm", "rb") as pages:
             return int(pages.read().split()[1]) * mmap.PAGESIZE // 1024
