@@ -53,5 +53,7 @@ def _fill(server, baseline, batches, empty):
 
 
 def _used_megabytes(server):
+    # Redis 7 keeps a latency histogram for each kind of command that it has seen. That is no data.
+    server.client.config_resetstat()
     memory = server.client.info("memory")
     return (memory["used_memory"] - memory["mem_clients_normal"]) / 1e6
