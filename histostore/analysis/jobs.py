@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,85 +19,99 @@ from histostore.analysis.results import (
     Step,
     instant,
 )
-from histostore.analysis.summaries import JOB_CLASS, QUEUE, group, name_keys
+from histostore.analysis.summaries import (
+    JOB_CLASS,
+    QUEUE,
+    Groups,
+    Integers,
+    combine,
+    group,
+    number_names,
+)
 from histostore.analysis.window import Window
-from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
+from histostore.buckets import UPPER_EDGES_SECONDS
 from histostore.storage.rows import Rows
 from histostore.storage.store import Store
 from histostore.storage.tables import DROPS, JOBS, TREND_MINUTES
 
+Select = Callable[[tuple[str, ...]], bool]
+
 
 def read_jobs(store: Store, window: Window, search: str | None, queue: str | None) -> JobsReport:
     wanted = (search or "").strip().casefold()
-    rows = read_rows(store, window, queue, lambda names: wanted in names[JOB_CLASS].casefold())
-    ranked = _ranked(rows, JOB_CLASS, store.settings.insights)
+    select = selecting(queue, lambda names: wanted in names[JOB_CLASS].casefold())
+    ranked, header = _rank(store, window, select, JOB_CLASS)
     jobs = tuple(JobSummary(job_class=name, **figures) for name, figures in ranked)
-    return JobsReport(jobs=jobs, **_header(store, window, rows))
+    return JobsReport(jobs=jobs, **header)
 
 
 def read_queues(store: Store, window: Window) -> QueuesReport:
-    rows = read_rows(store, window)
-    ranked = _ranked(rows, QUEUE, store.settings.insights)
+    ranked, header = _rank(store, window, selecting(None), QUEUE)
     queues = tuple(QueueSummary(queue=name, **figures) for name, figures in ranked)
-    return QueuesReport(queues=queues, **_header(store, window, rows))
+    return QueuesReport(queues=queues, **header)
 
 
 def read_job(store: Store, window: Window, job_class: str, queue: str | None) -> JobReport:
     insights = store.settings.insights
-    rows = read_rows(store, window, queue, lambda names: names[JOB_CLASS] == job_class)
-    steps = group(rows, rows.at)
+    queues: set[str] = set()
+
+    def by_step(rows: Rows) -> Integers:
+        queues.update(names[QUEUE] for names in rows.names)
+        return rows.at
+
+    select = selecting(queue, lambda names: names[JOB_CLASS] == job_class)
+    steps, header = _read_groups(store, window, select, by_step)
     series = tuple(
         JobStep(at=instant(at), histogram=tuple(histogram), **figures)
         for at, histogram, figures in zip(
             steps.keys.tolist(), steps.histograms.tolist(), steps.figures(insights), strict=True
         )
     )
-    whole = group(rows, np.zeros_like(rows.at))
+    whole = combine([replace(steps, keys=np.zeros_like(steps.keys))])
     return JobReport(
         job_class=job_class,
         queue=queue,
-        queues=tuple(sorted(rows.names[index][QUEUE] for index in np.unique(rows.series))),
-        bucket_edges_seconds=tuple(UPPER_EDGES_SECONDS),
-        histogram=tuple(whole.histograms[0].tolist()) if series else (0,) * BUCKET_COUNT,
+        queues=tuple(sorted(queues)),
+        bucket_edges_seconds=UPPER_EDGES_SECONDS,
+        histogram=tuple(steps.histograms.sum(axis=0).tolist()),
         series=series,
         **(whole.figures(insights)[0] if series else {"_insights": insights}),
-        **_header(store, window, rows),
+        **header,
     )
 
 
 def read_series(store: Store, window: Window, queue: str | None) -> SeriesReport:
-    rows = read_rows(store, window, queue)
-    steps = group(rows, rows.at)
+    steps, header = _read_groups(store, window, selecting(queue), lambda rows: rows.at)
     by_step = zip(steps.keys.tolist(), steps.figures(store.settings.insights), strict=True)
     series = tuple(Step(at=instant(at), **figures) for at, figures in by_step)
-    return SeriesReport(series=series, **_header(store, window, rows))
+    return SeriesReport(series=series, **header)
 
 
-def read_rows(
-    store: Store,
-    window: Window,
-    queue: str | None = None,
-    select: Callable[[tuple[str, ...]], bool] = lambda names: True,
-) -> Rows:
-    """Fetch the window's job rows, of one queue or of all."""
-    return store.read(
-        JOBS,
-        window.tier,
-        window.start,
-        window.end,
-        lambda names: queue in (None, names[QUEUE]) and select(names),
+def selecting(queue: str | None, select: Select = lambda names: True) -> Select:
+    """Narrow a choice of series to one queue, if there is one."""
+    return lambda names: queue in (None, names[QUEUE]) and select(names)
+
+
+def _rank(
+    store: Store, window: Window, select: Select, position: int
+) -> tuple[list[tuple[str, dict[str, Any]]], dict[str, Any]]:
+    """Return each class's or queue's name and figures, most total time first, and the header."""
+    numbers: dict[str, int] = {}
+    groups, header = _read_groups(
+        store, window, select, lambda rows: number_names(rows, position, numbers)
     )
+    named = zip(numbers, groups.figures(store.settings.insights), strict=True)
+    return sorted(named, key=lambda entry: (-entry[1]["total_seconds"], entry[0])), header
 
 
-def _ranked(rows: Rows, position: int, insights: bool) -> list[tuple[str, dict[str, Any]]]:
-    """Return each class's or queue's name and figures, most total time first."""
-    names, keys = name_keys(rows, position)
-    groups = group(rows, keys)
-    named = zip((names[key] for key in groups.keys), groups.figures(insights), strict=True)
-    return sorted(named, key=lambda entry: (-entry[1]["total_seconds"], entry[0]))
-
-
-def _header(store: Store, window: Window, rows: Rows) -> dict[str, Any]:
+def _read_groups(
+    store: Store, window: Window, select: Select, keys_of: Callable[[Rows], Integers]
+) -> tuple[Groups, dict[str, Any]]:
+    """Merge the window's rows by key. Return the groups, and the header of their report."""
+    parts = []
+    # Each part shrinks to its groups before the next is fetched, so memory stays flat.
+    for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select):
+        parts.append(group(rows, keys_of(rows)))
     drops = store.read(DROPS, TREND_MINUTES, window.start, window.end)
     warnings = [*rows.problems, *drops.problems]
     if dropped := int(drops.column("runs").sum()):
@@ -104,4 +119,4 @@ def _header(store: Store, window: Window, rows: Rows) -> dict[str, Any]:
             f"Workers dropped {dropped:,} runs in this period, because their backlog "
             "filled up while they could not write to Redis."
         )
-    return window.header(warnings)
+    return combine(parts), window.header(warnings)

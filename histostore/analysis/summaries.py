@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,21 @@ class Groups:
 
 def group(rows: Rows, keys: Integers) -> Groups:
     """Merge the rows that share a key. `keys` has one integer for each row."""
+    return _merge(keys, rows.columns("bucket_0", BUCKET_COUNT), rows.column)
+
+
+def combine(parts: Sequence[Groups]) -> Groups:
+    """Merge the groups that share a key, within the parts and across them."""
+    return _merge(
+        np.concatenate([part.keys for part in parts]),
+        np.concatenate([part.histograms for part in parts]),
+        lambda name: np.concatenate([part.columns[name] for part in parts]),
+    )
+
+
+def _merge(
+    keys: Integers, histograms: NDArray[np.integer[Any]], column: Callable[[str], Integers]
+) -> Groups:
     in_order = bool((keys[1:] >= keys[:-1]).all())
     # A slice spares a copy of every column in the usual case of rows grouped by series.
     order = slice(None) if in_order else np.argsort(keys, kind="stable")
@@ -75,9 +91,9 @@ def group(rows: Rows, keys: Integers) -> Groups:
 
     return Groups(
         keys[starts],
-        merged(rows.columns("bucket_0", BUCKET_COUNT), "sum"),
+        merged(histograms, "sum"),
         {
-            field.name: merged(rows.column(field.name), field.merge)
+            field.name: merged(column(field.name), field.merge)
             for field in JOBS.fields
             if not field.name.startswith("bucket_")
         },
@@ -86,9 +102,15 @@ def group(rows: Rows, keys: Integers) -> Groups:
 
 def name_keys(rows: Rows, position: int) -> tuple[list[str], Integers]:
     """Return the distinct classes or queues, and each row's index into them."""
-    indexes: dict[str, int] = {}
-    of_series = [indexes.setdefault(names[position], len(indexes)) for names in rows.names]
-    return list(indexes), np.array(of_series, dtype=np.int64)[rows.series]
+    numbers: dict[str, int] = {}
+    keys = number_names(rows, position, numbers)
+    return list(numbers), keys
+
+
+def number_names(rows: Rows, position: int, numbers: dict[str, int]) -> Integers:
+    """Return the number of each row's class or queue, adding the new ones to `numbers`."""
+    of_series = [numbers.setdefault(names[position], len(numbers)) for names in rows.names]
+    return np.array(of_series, dtype=np.int64)[rows.series]
 
 
 def percentile_seconds(

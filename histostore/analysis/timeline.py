@@ -7,10 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from histostore.analysis.jobs import read_rows
-from histostore.analysis.summaries import JOB_CLASS, QUEUE
+from histostore.analysis.jobs import selecting
+from histostore.analysis.summaries import JOB_CLASS, QUEUE, number_names
 from histostore.analysis.window import Window
 from histostore.storage.store import Store
+from histostore.storage.tables import JOBS
 
 
 def timelines(
@@ -23,14 +24,12 @@ def timelines(
     """Return, for each name in the order given, its total seconds in each of `window.steps`."""
     position = JOB_CLASS if by == "job_class" else QUEUE
     lines = {name: line for line, name in enumerate(dict.fromkeys(names))}
-    rows = read_rows(store, window, queue, lambda series: series[position] in lines)
-    line_of_series = np.array([lines[series[position]] for series in rows.names], dtype=np.int64)
+    select = selecting(queue, lambda series: series[position] in lines)
     step_count = len(window.steps)
-    step = (rows.at - window.start) // window.step_seconds
-    totals_us = np.bincount(
-        line_of_series[rows.series] * step_count + step,
-        weights=rows.column("total_us"),
-        minlength=len(lines) * step_count,
-    )
+    totals_us = np.zeros(len(lines) * step_count)
+    for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select):
+        step = (rows.at - window.start) // window.step_seconds
+        cell = number_names(rows, position, lines) * step_count + step
+        totals_us += np.bincount(cell, rows.column("total_us"), len(totals_us))
     seconds = (totals_us / 1e6).reshape(len(lines), step_count)
     return dict(zip(lines, seconds.tolist(), strict=True))

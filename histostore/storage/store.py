@@ -2,9 +2,10 @@
 
 import math
 import struct
+import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from histostore.storage.rows import Block, Rows, UnreadableBlock
 from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, Table, Tier
 
 _COMMANDS_PER_ROUND_TRIP = 2000
+# A few megabytes: a part stays in the processor's cache, and the next one reuses its memory.
+_SERIES_PER_PART = 100
 # A key this near its expiry may be gone by the server's clock, and that is no damage.
 _CLOCK_MARGIN_SECONDS = 600
 _WRONG_TYPE = object()
@@ -59,6 +62,19 @@ class Store:
         select: Callable[[Names], bool] | None = None,
     ) -> Rows:
         """Return the steps that begin from ``start`` to ``end`` and are inside the retention."""
+        [rows] = self.read_parts(table, tier, start, end, select, series_per_part=sys.maxsize)
+        return rows
+
+    def read_parts(
+        self,
+        table: Table,
+        tier: Tier,
+        start: float,
+        end: float,
+        select: Callable[[Names], bool] | None = None,
+        series_per_part: int = _SERIES_PER_PART,
+    ) -> Iterator[Rows]:
+        """Yield the same rows a few series at a time. The last part's ``problems`` cover all."""
         oldest = time.time() - tier.retention_seconds(self.settings)
         first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
         window = range(first_step, int(end // tier.step_seconds) + 1)
@@ -66,6 +82,19 @@ class Store:
         if select is not None:
             found = [series for series in found if select(series.names)]
             damages = [damage for damage in damages if _concerns(damage, select)]
+        for first in range(0, len(found) or 1, series_per_part):
+            part = found[first : first + series_per_part]
+            yield self._read_rows(table, tier, part, window, oldest, damages)
+
+    def _read_rows(
+        self,
+        table: Table,
+        tier: Tier,
+        found: list[_Series],
+        window: range,
+        oldest: float,
+        damages: list[Damage],
+    ) -> Rows:
         keyed = self._read_blocks(table, tier, found, window, oldest, damages) if window else []
 
         spills = {}

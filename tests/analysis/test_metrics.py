@@ -154,3 +154,18 @@ def test_a_wrong_argument_is_refused_by_name_before_redis_is_asked(
 def test_an_unreachable_server_is_a_store_error(tmp_path):
     with pytest.raises(histostore.StoreError, match=r"absent\.sock"):
         histostore.Metrics(f"unix://{tmp_path}/absent.sock").jobs()
+
+
+def test_classes_and_queues_merge_across_the_parts_in_which_many_series_are_read(metrics):
+    at = time.time() - 60
+    for number in range(3):
+        for queue in range(170):
+            histostore.record(f"class{number}", 1 + queue, queue=f"queue{queue}", at=at)
+    assert histostore.flush(timeout=60)
+
+    jobs, job = metrics.jobs().jobs, metrics.job("class1")
+
+    assert [(each.successes, each.max_seconds) for each in jobs] == [(170, 170)] * 3
+    assert [each.total_seconds for each in metrics.queues().queues] == list(range(510, 0, -3))
+    assert (len(job.queues), sum(job.histogram), len(job.series)) == (170, 170, 1)
+    assert [step.successes for step in metrics.series().series] == [510]
