@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -64,7 +65,7 @@ def parse_duration(value: object, name: str) -> float:
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = float(value)
+        seconds = value
     elif isinstance(value, str) and len(value) <= _LONGEST_DURATION_TEXT:
         text = value.strip().lower()
         parts = _DURATION_PART.findall(text)
@@ -74,10 +75,10 @@ def parse_duration(value: object, name: str) -> float:
                 float(number) * _SECONDS_PER_UNIT.get(unit or bare_unit, math.nan)
                 for number, unit in parts
             )
-    if not 0 < seconds < math.inf:
+    if not 0 < seconds < sys.float_info.max:
         shown = repr(value)[:_LONGEST_DURATION_TEXT]
         raise ValueError(f"{name} must be a positive duration such as 90s, 30m or 8h, not {shown}")
-    return seconds
+    return float(seconds)
 
 
 def _duration_between(shortest: float, longest: float, limits: str) -> Callable[[Any, str], float]:

@@ -36,7 +36,8 @@ def test_durations_are_read_as_people_type_them(value, seconds):
 
 
 @pytest.mark.parametrize(
-    "value", ["", "soon", "-1h", "0", "1h30", "1,5h", "nan", "1e9", "9" * 999, True, float("inf")]
+    "value",
+    ["", "soon", "-1h", "0", "1h30", "1,5h", "nan", "1e9", "9" * 999, True, float("inf"), 10**400],
 )
 def test_an_unreadable_duration_is_refused(value):
     with pytest.raises(ValueError, match="period must be"):
