@@ -10,9 +10,9 @@ import weakref
 
 _SMALL_OBJECT_BYTES = re.compile(rb"# bytes in allocated blocks\s*=\s*([\d,]+)")
 _REPORT_BYTES = 8192
-# glibc keeps 7 freed chunks of each size up to 1 KB. Python sends it only those over 512 bytes.
-_SMALL_MALLOC_SIZES = tuple(range(24, 528, 16)) * 7
-_CACHED_BYTES_LENGTHS = tuple(range(480, 1008, 16)) * 7
+# glibc keeps 7 freed chunks of each size up to 1 KB; a bytearray takes one byte over its length.
+_CACHED_CHUNK_LENGTHS = tuple(range(23, 1032, 16)) * 7
+_UNCACHED_LENGTH = 2200
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -44,11 +44,6 @@ class Heap:
             raise OSError("the C library could not open a stream in memory")
         self.close = weakref.finalize(self, process.fclose, self._stream)
         self.close.atexit = False  # jobs may still run in daemon threads
-        # Offcuts collect in glibc's caches of small chunks, and read as growth until those are
-        # full. Python never takes from them, so filling them once is enough.
-        process.malloc.restype = ctypes.c_void_p
-        for address in list(map(process.malloc, map(ctypes.c_size_t, _SMALL_MALLOC_SIZES))):
-            process.free(ctypes.c_void_p(address))
         if not (self._sees(1, 100_000) and self._sees(500, 200)):
             self.close()
             raise OSError("the heap belongs to another allocator, such as jemalloc or mimalloc")
@@ -97,4 +92,6 @@ def _fill_free_lists() -> None:
     nothing = [None] * 2000
     for length in range(1, 5):
         list(zip(*[nothing] * length))  # noqa: B905
-    list(map(bytes, _CACHED_BYTES_LENGTHS))
+    for length in _CACHED_CHUNK_LENGTHS:
+        # Cut down from a larger chunk, since malloc may answer with one of the next size up.
+        del bytearray(_UNCACHED_LENGTH)[length:]

@@ -31,7 +31,7 @@ class Ledger:
         # The caller books `per_run_bytes` for each unmeasured run, and counts it here.
         self.per_run_bytes = 0
         self.unmeasured_runs = 0
-        self.covered_runs = 0  # how many runs `per_run_bytes` was worked out from
+        self.covered_runs = 0  # how many runs `entries` stand for
         self._booked_bytes = 0  # for `entries`
         self._has_run = False
 
@@ -61,24 +61,29 @@ class Ledger:
 
     def typical_bytes(self) -> int:
         """The median sample."""
-        growths = sorted(entry.growth_bytes for entry in self.entries)
-        return growths[(len(growths) - 1) // 2] if growths else 0
+        return _median([entry.growth_bytes for entry in self.entries])
 
     def _rebalance(self) -> int:
         entries = self.entries
         # The zeros keep a lone sample from bearing itself out.
         ordered = sorted([0, 0, *(entry.growth_bytes for entry in entries)])
         low, high = ordered[1], ordered[-2]
-        totals, borne_out_bytes, runs = [], 0, 0
-        for entry in entries:
-            borne_out = min(max(entry.growth_bytes, low), high)
-            totals.append(entry.growth_bytes + borne_out * entry.other_runs)
-            borne_out_bytes += borne_out * (1 + entry.other_runs)
-            runs += 1 + entry.other_runs
-        per_run_bytes = round(borne_out_bytes / runs)
+        borne_out = [min(max(entry.growth_bytes, low), high) for entry in entries]
+        totals = [
+            entry.growth_bytes + each_bytes * entry.other_runs
+            for entry, each_bytes in zip(entries, borne_out, strict=True)
+        ]
+        # This only has to serve until the next sample, which puts right the runs before it.
+        per_run_bytes = _median(borne_out[-3:])
         owed = sum(totals) - self._booked_bytes
         owed += (per_run_bytes - self.per_run_bytes) * self.unmeasured_runs
-        self.per_run_bytes, self.covered_runs = per_run_bytes, runs
+        self.per_run_bytes = per_run_bytes
+        self.covered_runs = sum(1 + entry.other_runs for entry in entries)
         self.entries = entries[-_OPEN_SAMPLES:]
         self._booked_bytes = sum(totals[-_OPEN_SAMPLES:])
         return owed
+
+
+def _median(values: list[int]) -> int:
+    # Not statistics.median_low, whose imports would add to every worker's memory.
+    return sorted(values)[(len(values) - 1) // 2] if values else 0

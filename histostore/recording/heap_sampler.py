@@ -16,7 +16,7 @@ from time import perf_counter, thread_time
 from histostore.recording import buffer, heap, lifecycle
 from histostore.recording.heap_ledger import Entry, Ledger
 
-# Time that may be spent at once. Most of it is kept for classes whose figure rests on too few samples.
+# Time that may be spent at once. Most is kept for classes whose figure rests on few samples.
 _BURST_SECONDS = 0.04
 _RESERVE_SECONDS = 0.03
 _FEW_SAMPLES = 3
@@ -25,9 +25,11 @@ STRETCH_LIMIT = 10
 _DEEP_SECONDS_PER_HEAP_BYTE = 2e-9  # a first guess, until a deep sample has been timed
 _CALM_SAMPLES_TO_LEAVE_DEEP = 3
 _SAMPLES_BETWEEN_CHECKS = 16
+# One check can read low by chance, when old garbage takes two full collections to go.
+_DOUBTS_TO_CONVINCE = 3
 # The numbers that `track` itself holds at the closing reading, and how much that varies.
-_OWN_BYTES = 208
-_RESOLUTION_BYTES = 96
+_OWN_BYTES = 224
+_RESOLUTION_BYTES = 112
 # What the code between two jobs may add, and so hide of what was let go there.
 _BETWEEN_JOBS_BYTES = 512
 _ACTIVE_SECONDS = 10
@@ -41,13 +43,17 @@ _PLAIN_TYPES = {type(None), bool, int, float, str, bytes, dict, list, tuple, set
 class Account(Ledger):
     """One class and queue: its ledger, and when and how to sample it next."""
 
-    __slots__ = ("deep_samples_left", "due_at", "names", "quiet_samples", "samples_until_check")
+    __slots__ = (
+        *("deep_samples_left", "doubts", "due_at"),
+        *("names", "quiet_samples", "samples_until_check"),
+    )
 
     def __init__(self, names: tuple[str, str]) -> None:
         super().__init__()
         self.names = names
         self.due_at = 0.0
         self.deep_samples_left = 0.0
+        self.doubts = 0  # checks in a row that did not bear the quick samples out
         self.quiet_samples = 0  # in a row, with no growth
         self.samples_until_check = _FEW_SAMPLES + 1
 
@@ -128,7 +134,7 @@ class HeapSampler:
             return None
         deep_cost = self._deep_cost or self._heap_bytes * _DEEP_SECONDS_PER_HEAP_BYTE
         self._earn(now, deep_cost)
-        if account.deep_samples_left:
+        if account.deep_samples_left or account.doubts:
             deep, shortfall = True, -self._deep_credit
         else:
             deep = (
@@ -238,8 +244,11 @@ def _conclude_check(sample: Sample) -> int:
     if not sample.is_check:
         return 0
     account = sample.account
-    account.samples_until_check = _SAMPLES_BETWEEN_CHECKS
-    if sample.entry.growth_bytes >= account.typical_bytes() / 2:
+    if sample.entry.growth_bytes > max(account.typical_bytes() / 2, 0):
+        account.doubts, account.samples_until_check = 0, _SAMPLES_BETWEEN_CHECKS
+        return 0
+    account.doubts += 1
+    if account.doubts < _DOUBTS_TO_CONVINCE:
         return 0
     # The quick samples were counting garbage, such as a cyclic object that each run replaces.
     account.deep_samples_left = math.inf

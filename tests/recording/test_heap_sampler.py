@@ -82,6 +82,27 @@ def test_the_leaker_comes_first_beside_large_lists_and_reference_cycles(run_jobs
     assert abs(growth(jobs["cycles"])) < true_bytes / 20
 
 
+def test_holes_that_a_leak_leaves_in_malloc_are_not_charged_to_anyone(run_jobs):
+    jobs = run_jobs(
+        """
+        # Holes just larger than what the leak takes, which malloc hands out whole.
+        spaced = [bytearray(916) for _ in range(10_000)]
+        del spaced[::2]
+        kept = []
+        for _ in range(1000):
+            with track("leaks"):
+                kept.append(bytearray(900))
+            with track("innocent"):
+                [bytearray(900) for _ in range(3)]
+            time.sleep(0.0005)
+        """,
+        **EAGER,
+    )
+
+    assert growth(jobs["leaks"]) == pytest.approx(1000 * 1000, rel=0.15)
+    assert abs(growth(jobs["innocent"])) < 50_000
+
+
 def test_cycles_that_reach_the_old_generation_are_no_classs_growth(run_jobs):
     jobs = run_jobs(
         """
@@ -131,14 +152,14 @@ def test_replacing_a_cached_cyclic_object_is_not_a_leak(run_jobs):
             latest = [touch(50_000)]
             latest.append(latest)
 
-        for _ in range(300):
+        for _ in range(500):
             replace()
             time.sleep(0.005)
         """,
         **EAGER,
     )
 
-    assert abs(growth(jobs["replaces"])) < 300 * 50_000 / 20
+    assert abs(growth(jobs["replaces"])) < 500 * 50_000 / 20
 
 
 def test_a_result_or_a_local_that_is_still_in_hand_at_the_end_is_not_growth(run_jobs):
