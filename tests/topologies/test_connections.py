@@ -3,7 +3,7 @@ import redis
 
 import histostore
 from tests.support.servers import RedisServer
-from tests.support.topologies import TOPOLOGIES
+from tests.support.topologies import TOPOLOGIES, cluster, documented_acl_rule
 
 
 def assert_round_trip():
@@ -23,6 +23,18 @@ def assert_round_trip():
 def test_recording_reading_and_clearing_work(name, configure):
     with TOPOLOGIES[name]() as servers:
         configure(url=servers.url)
+        assert_round_trip()
+        configure()
+
+
+def test_the_documented_user_can_work_on_a_cluster(configure):
+    with cluster() as servers:
+        for node in servers.nodes:
+            node.client.execute_command(
+                *documented_acl_rule(), "+cluster|slots", "+command", "+asking"
+            )
+        url = servers.url.replace("://", "://histostore:PASSWORD@")
+        configure(url=url, namespace="histostore")
         assert_round_trip()
         configure()
 
