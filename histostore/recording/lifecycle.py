@@ -103,8 +103,9 @@ def _finish_with_multiprocessing(recorder: Recorder) -> None:
     """A multiprocessing child skips atexit, but runs that package's finalizers."""
     if util := sys.modules.get("multiprocessing.util"):
 
-        def register(recorder: Recorder) -> None:
-            util.Finalize(recorder, _finish_after_other_threads, exitpriority=-100)
+        def register(_: Recorder) -> None:
+            # Tied to no object, or it would also run whenever that is collected, in some job.
+            util.Finalize(None, _finish_after_other_threads, exitpriority=-100)
 
         register(recorder)
         # A child forgets the finalizers that were registered while it imported the main module.

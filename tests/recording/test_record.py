@@ -172,6 +172,25 @@ def test_configure_sends_earlier_runs_where_they_were_bound(configure, metrics, 
     assert metrics.job("job").total_seconds == 1
 
 
+def test_collecting_an_earlier_configuration_runs_no_exit_hook(worker_env, metrics):
+    source = """
+        import gc, multiprocessing.util, os, threading, histostore
+        gc.disable()
+        histostore.record("before", 1)
+        (heartbeat,) = set(threading.enumerate()) - {threading.main_thread()}
+        earlier = [histostore.recording.lifecycle.current_recorder()]
+        earlier.append(earlier)
+        histostore.configure()
+        heartbeat.join()
+        histostore.record("after", 1)
+        del earlier
+        gc.collect()
+        os._exit(0)
+    """
+    run_program(source, {**worker_env, "HISTOSTORE_FLUSH_INTERVAL": "1h"})
+    assert [job.job_class for job in metrics.jobs().jobs] == ["before"]
+
+
 def test_import_is_idle_and_a_worker_stays_light(worker_env):
     source = """
         import os, sys, threading
