@@ -102,13 +102,15 @@ class Series:
             rows[minute] = row = summarise(values)
             if held := self._rows.get(minute):
                 JOBS.merge(row, held.copy())  # the heartbeat may have just taken it
+        if_stale_or_current = (slice(0), {}), (slice(length), rows)
+        # No call and no `if` in here: those are where CPython runs a signal handler.
         with self._lock:
-            if version != self._version:
-                return False
-            del column[:length]
-            self._rows |= rows
-            self._version += 1
-        return True
+            is_current = version == self._version
+            folded, new_rows = if_stale_or_current[is_current]
+            del column[folded]
+            self._rows |= new_rows
+            self._version += is_current
+        return is_current
 
     def take_rows(self) -> dict[int, SparseRow]:
         """Hand over all that was recorded, by the start of its minute."""

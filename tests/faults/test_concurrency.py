@@ -76,6 +76,32 @@ def test_a_signal_handler_records_and_flushes(worker_env, metrics):
     assert counts(metrics) == {"job": sent}
 
 
+def test_a_fold_may_be_interrupted_anywhere_by_another(worker_env):
+    source = """
+        import itertools, signal
+        from histostore.recording.buffer import Series
+        series, runs = Series(), itertools.count()
+
+        def add_and_fold():
+            series.times.extend((0.0, 0.1))
+            next(runs)
+            series.fold()
+
+        def handler(*_):
+            add_and_fold()
+            signal.setitimer(signal.ITIMER_REAL, 0.00005)
+
+        signal.signal(signal.SIGALRM, handler)
+        handler()
+        for _ in range(100_000):
+            add_and_fold()
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        print(next(runs), series.count_runs())
+    """
+    added, counted = run_program(source, worker_env).stdout.split()
+    assert added == counted
+
+
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
 def test_a_multiprocessing_child_loses_nothing(start_method, worker_env, metrics, tmp_path):
     program = tmp_path / "program.py"
