@@ -129,7 +129,7 @@ def test_a_run_belongs_to_the_minute_in_which_it_ended(metrics):
         {"peak_memory_bytes": -1},
         {"heap_growth_bytes": float("nan")},
         {"at": datetime(2026, 1, 1)},
-        {"at": time.time() * 1000},
+        {"at": 1_798_275_089_375},  # milliseconds
         {"at": float("nan")},
         {"at": 10**400},
         {"at": "now"},
