@@ -4,12 +4,15 @@ import fcntl
 import os
 import signal
 import struct
+import sys
 from contextlib import suppress
 
 # From linux/pidfd.h. Kernels from 6.15 on keep the status of a process that has been reaped.
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
 _PIDFD_INFO = struct.Struct("=Q52xi")  # the mask, then at byte 60 the wait status
+# Called by number, since conda's builds of Python lack os.pidfd_open.
+_PIDFD_OPEN_SYSCALL = 434
 
 
 class ExitStatus:
@@ -17,9 +20,7 @@ class ExitStatus:
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._pidfd: int | None = None
-        with suppress(AttributeError, OSError):
-            self._pidfd = os.pidfd_open(pid)
+        self._pidfd = _open_pidfd(pid)
 
     def exit_code(self, *, is_zombie: bool) -> int | None:
         """Return the exit code, minus the signal that ended the process, or None if unknown."""
@@ -51,6 +52,16 @@ class ExitStatus:
             return None
         mask, status = _PIDFD_INFO.unpack(answer)
         return int(status) if mask & _PIDFD_INFO_EXIT else None
+
+
+def _open_pidfd(pid: int) -> int | None:
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError):
+            from ctypes import CDLL, c_long  # here, since Python can be built without it
+
+            pidfd: int = CDLL(None).syscall(c_long(_PIDFD_OPEN_SYSCALL), c_long(pid), c_long(0))
+            return pidfd if pidfd >= 0 else None
+    return None
 
 
 def signal_name(number: int) -> str:

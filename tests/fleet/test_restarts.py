@@ -13,8 +13,7 @@ from tests.support.waiting import wait_until
 
 ON_SIGTERM = "signal.signal(15, lambda *_: (histostore.report_exit('shutdown'), sys.exit()))\n"
 KILL_SELF = "os.kill(os.getpid(), 9)"
-KERNEL = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
-EXIT_STATUS_IS_KEPT = KERNEL >= (6, 15) and hasattr(os, "pidfd_open")
+KERNEL_KEEPS_EXIT_STATUS = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 15)
 
 
 def wait_until_seen(stored, workers, memory_bytes=0):
@@ -67,7 +66,7 @@ def test_kill_9_in_a_job_names_the_job_and_the_memory_and_is_one_failure(supervi
     reporter.stop()
     assert (restart.reason, restart.job_class) == ("crashed", "resize 🖼")
     assert 100 * MB < restart.memory_bytes < 160 * MB
-    assert restart.signal in (("SIGKILL",) if EXIT_STATUS_IS_KEPT else ("SIGKILL", None))
+    assert restart.signal in (("SIGKILL",) if KERNEL_KEEPS_EXIT_STATUS else ("SIGKILL", None))
     assert [(k.job_class, k.count) for k in stored.restarts().killers] == [("resize 🖼", 1)]
     assert stored.failures() == {"resize 🖼": 1}
     assert stored.metrics.job("resize 🖼", queue="mail").executions == 1
