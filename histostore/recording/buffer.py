@@ -17,6 +17,7 @@ FOLD_LENGTH = 512
 
 SparseRow = dict[int, int]
 _FIELD = JOBS.positions
+_NO_ROWS: dict[int, SparseRow] = {}
 
 
 def _summarise_times(seconds: list[float]) -> SparseRow:
@@ -102,7 +103,7 @@ class Series:
             rows[minute] = row = summarise(values)
             if held := self._rows.get(minute):
                 JOBS.merge(row, held.copy())  # the heartbeat may have just taken it
-        if_stale_or_current = (slice(0), {}), (slice(length), rows)
+        if_stale_or_current = (slice(0), _NO_ROWS), (slice(length), rows)
         # No call and no `if` in here: those are where CPython runs a signal handler.
         with self._lock:
             is_current = version == self._version
