@@ -5,7 +5,7 @@
 -- ARGV: the batch's sequence number, the last number known to be applied, the batch as JSON.
 -- Returns the damage met, as a list.
 
-local FORMAT, HEADER_BYTES, STEPS_PER_BLOCK, DAMAGE_ENTRIES = 1, 5, 60, 100
+local FORMAT, HEADER_BYTES, STEPS_PER_BLOCK, DAMAGE_ENTRIES = 1, 5, 120, 100
 local guard, state, damage = KEYS[1], KEYS[2], KEYS[3]
 
 local function is_wrong_type(reply)
@@ -49,7 +49,7 @@ end
 local function read_header(key, row_bytes)
   local length = call('STRLEN', key)
   if length == 0 then return end
-  local head = redis.call('GETRANGE', key, '0', '64')
+  local head = redis.call('GETRANGE', key, 0, HEADER_BYTES + STEPS_PER_BLOCK - 1)
   local format, rows, spills_high, spills_low = head:byte(1, 4)
   if format > FORMAT then return format end
   if format == FORMAT and rows and length == HEADER_BYTES + rows * (1 + row_bytes) then

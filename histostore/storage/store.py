@@ -149,7 +149,9 @@ class Store:
                 keyed.append((key, block))
                 expected.add((position, number - block.blocks_back))
         for position, number in expected.intersection(absent):
-            if number * tier.block_seconds > oldest + _CLOCK_MARGIN_SECONDS:
+            is_newest = number == newest[position]
+            held_at = found[position].last_at if is_newest else number * tier.block_seconds
+            if held_at > oldest + _CLOCK_MARGIN_SECONDS:
                 damages.append(Damage("gone", table.code, found[position].id.index_entry))
         return keyed
 

@@ -8,7 +8,7 @@ from histostore.buckets import BUCKET_COUNT
 from histostore.settings import Settings
 
 FORMAT_VERSION = 1
-STEPS_PER_BLOCK = 60
+STEPS_PER_BLOCK = 120
 TOTALS_IDLE_SECONDS = 30 * 86_400
 
 

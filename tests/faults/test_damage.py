@@ -52,7 +52,7 @@ def executions():
 
 
 def block_key(keys, at):
-    return keys.block(JOBS, MINUTES, VICTIM, int(at // 3600))
+    return keys.block(JOBS, MINUTES, VICTIM, int(at // 7200))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_damaged_block(harm, cause, runs_after_next_batch, server, keys, caplo
     assert not histostore.Metrics().job("bystander").warnings
 
 
-def test_an_evicted_hour_is_missed_between_others(server, keys):
+def test_an_evicted_block_is_missed_between_others(server, keys):
     now = time.time()
     for hours_ago in (4, 2, 0):
         record_both(now - 3600 * hours_ago)
@@ -89,6 +89,14 @@ def test_an_evicted_hour_is_missed_between_others(server, keys):
     evict(server.client, block_key(keys, now - 7200))
     counts, warnings = executions()
     assert counts == {"victim": 2, "bystander": 3} and "evicted" in warnings
+
+
+def test_an_evicted_block_is_missed_though_it_began_before_the_retention(server, keys, configure):
+    configure(url=server.url, retention="15m")
+    now = time.time()
+    record_both(now)
+    evict(server.client, block_key(keys, now))
+    assert "evicted" in " ".join(histostore.Metrics().jobs(period="10m").warnings)
 
 
 @pytest.mark.parametrize("harm", [evict, retype])

@@ -32,8 +32,8 @@ def test_plain_bitfield_reads_each_field_where_the_docs_say(server, keys):
         histostore.record("job", 1, outcome=outcome, at=now)
     assert histostore.flush()
 
-    key = keys.block(JOBS, MINUTES, SERIES, int(now // 3600))
-    assert server.client.getrange(key, 0, 5) == bytes([1, 1, 0, 0, 0, int(now // 60 % 60)])
+    key = keys.block(JOBS, MINUTES, SERIES, int(now // 7200))
+    assert server.client.getrange(key, 0, 5) == bytes([1, 1, 0, 0, 0, int(now // 60 % 120)])
     assert {
         name: server.client.bitfield(key).get(encoding, (6 + int(offset)) * 8).execute()[0]
         for name, offset, encoding in documented_fields()
