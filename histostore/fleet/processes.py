@@ -67,6 +67,8 @@ class ProcessTree:
         self._previous: dict[psutil.Process, ProcessReading] = {}
         self._known_workers: set[psutil.Process] = set()
         self._counted_seconds_due = 0.0
+        self._host_pids: list[int] = []
+        self._descendant_pids: list[int] = []
 
     def read(self) -> TreeReading | None:
         """Look at every process, or return None if the supervisor is gone."""
@@ -74,8 +76,9 @@ class ProcessTree:
         try:
             # Parents come before their children, so a child that is reaped in the middle of the
             # look cannot be counted both as itself and in its parent.
-            for process in (self._supervisor, *self._supervisor.children(recursive=True)):
+            for pid in (self._supervisor.pid, *self._descendants()):
                 with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                    process = psutil.Process(pid)
                     readings[process] = _read(process)
         except psutil.NoSuchProcess:
             return None
@@ -92,6 +95,14 @@ class ProcessTree:
         is_own_worker = self._workers == "self"
         supervisor_bytes = 0 if is_own_worker else readings[self._supervisor].memory_bytes
         return TreeReading(memory, supervisor_bytes, cpu_seconds)
+
+    def _descendants(self) -> list[int]:
+        """The search reads every process on the host, so it waits until one has come or gone."""
+        host_pids = psutil.pids()
+        if host_pids != self._host_pids:
+            self._descendant_pids = [p.pid for p in self._supervisor.children(recursive=True)]
+            self._host_pids = host_pids
+        return self._descendant_pids
 
     def _worker_of_each(
         self, readings: dict[psutil.Process, ProcessReading]
