@@ -12,8 +12,10 @@ import psutil
 from benchmarks import workload
 from benchmarks.measuring import Figure
 
-TASKS_PER_BURST = 500
-BURSTS = 25
+TASKS_PER_BURST = 250
+ROUNDS = 50
+# Two processes of the same program differ by a few percent, so each side has several.
+WORKERS_PER_SIDE = 4
 
 
 class Worker:
@@ -57,24 +59,25 @@ class Worker:
 
 def no_op_tasks(server):
     switched_on = {"HISTOSTORE_URL": server.url, "HISTOSTORE_INSIGHTS": "true"}
-    with (
-        contextlib.closing(Worker(server, "ours", **switched_on)) as ours,
-        contextlib.closing(Worker(server, "bare")) as bare,
-    ):
-        workers = (ours, bare)
+    with contextlib.ExitStack() as stack:
+        # Ours at the even positions, so that the sides take turns.
+        workers = [
+            stack.enter_context(contextlib.closing(Worker(server, f"{side}{number}", **variables)))
+            for number in range(WORKERS_PER_SIDE)
+            for side, variables in (("ours", switched_on), ("bare", {}))
+        ]
         for worker in workers:
             worker.burst_seconds()
         cpu_before = [worker.cpu_seconds() for worker in workers]
-        bursts = [[worker.burst_seconds() for worker in workers] for _ in range(BURSTS)]
-        ours_cpu, bare_cpu = (
-            (worker.cpu_seconds() - before) / (BURSTS * TASKS_PER_BURST) * 1e6
+        bursts = [worker.burst_seconds() for _ in range(ROUNDS) for worker in workers]
+        cpu_us_per_task = [
+            (worker.cpu_seconds() - before) / (ROUNDS * TASKS_PER_BURST) * 1e6
             for worker, before in zip(workers, cpu_before, strict=True)
-        )
+        ]
     workload.configure(server)
-    workload.check_stored((1 + BURSTS) * TASKS_PER_BURST)
-    ours_rate, bare_rate = (
-        TASKS_PER_BURST / statistics.median(seconds) for seconds in zip(*bursts, strict=True)
-    )
+    workload.check_stored(WORKERS_PER_SIDE * (1 + ROUNDS) * TASKS_PER_BURST)
+    ours_rate, bare_rate = (TASKS_PER_BURST / statistics.mean(bursts[side::2]) for side in (0, 1))
+    ours_cpu, bare_cpu = (statistics.mean(cpu_us_per_task[side::2]) for side in (0, 1))
     work = "no-op tasks, insights on, against the same worker without histostore"
     yield Figure(work, ours_rate, "a second", bare_rate, at_least=0.95)
     yield Figure("CPU of the worker's processes for each task", ours_cpu, "µs", bare_cpu)
