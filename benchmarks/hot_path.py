@@ -13,7 +13,7 @@ from benchmarks.measuring import Figure, best_seconds
 from histostore.buckets import UPPER_EDGES_SECONDS
 
 RUNS_PER_FLUSH = 100_000
-REPEATS = 9
+REPEATS = 25
 
 _chance = random.Random(0)
 NAMES = _chance.choices(workload.class_names(200), k=RUNS_PER_FLUSH)
