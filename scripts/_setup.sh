@@ -7,6 +7,8 @@
 CHECKOUT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$CHECKOUT/.venv
 TOOLS=$CHECKOUT/.tools
+# The tests mostly wait for other processes, so four at a time suit even two cores.
+PARALLEL=(--numprocesses 4 --dist worksteal)
 
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 2; }
