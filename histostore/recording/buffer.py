@@ -141,6 +141,7 @@ class _BackgroundWork:
     def __init__(self) -> None:
         self.epoch = 0
         self.active = 0
+        self.first_send_epoch = 0  # connecting imports and keeps some 200 KB
 
     def __enter__(self) -> None:
         self.active += 1

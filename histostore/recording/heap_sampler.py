@@ -171,7 +171,8 @@ class HeapSampler:
         if opening.epoch is None or closing.epoch is None:
             return
         # A long job always meets the heartbeat; its figure is then good to a few kilobytes.
-        if opening.epoch == closing.epoch or is_long:
+        had_connected = buffer.background.first_send_epoch <= opening.epoch
+        if opening.epoch == closing.epoch or (is_long and had_connected):
             growth_bytes = closing.heap_bytes - opening.heap_bytes - _OWN_BYTES
             sample.growth_bytes = growth_bytes if abs(growth_bytes) > _RESOLUTION_BYTES else 0
             account.quiet_samples = 0 if sample.growth_bytes else account.quiet_samples + 1

@@ -49,7 +49,7 @@ class Recorder:
         self._requests: queue.SimpleQueue[_Waiter | None] = queue.SimpleQueue()
         self._started = threading.Lock()
         self._has_thread = True
-        self._is_closed = False
+        self._has_sent = self._is_closed = False
         self._exit_patience_seconds = _EXIT_PATIENCE_SECONDS
         self._logged_loss = 0
 
@@ -146,6 +146,8 @@ class Recorder:
                     backlog.add(Row(JOBS, names, minute, values))
             for _ in range(len(self._inbox)):
                 backlog.add(self._inbox.popleft())
+            if backlog and not self._has_sent:
+                self._has_sent, background.first_send_epoch = True, background.epoch
             if not self._courier.deliver():
                 return [waiter for waiter in waiters if not waiter.gave_up]
             self._exit_patience_seconds, self._logged_loss = _EXIT_PATIENCE_SECONDS, 0

@@ -16,6 +16,10 @@ from histostore.recording.buffer import FOLD_LENGTH, SERIES
 
 Job = TypeVar("Job", bound=Callable[..., Any])
 
+# In a loop, `as run` lets go of the previous handle inside the next job. Held here, it is freed
+# between two jobs instead, and lowers no job's heap growth.
+_last_measured: list[Run | None] = [None]
+
 
 class Run:
     """One run of a job: what `track` returns and its with-block yields."""
@@ -60,8 +64,10 @@ class Run:
         measured = self._cost
         if seconds is None:
             seconds = perf_counter() - self._started
-            if measured is not None:
+        if measured is not None:
+            if self._seconds is None:
                 measured.stop()
+            self._cost, _last_measured[0] = None, self
         outcome = self._outcome
         if outcome is None:
             if error_type is not None:

@@ -291,6 +291,38 @@ def test_a_job_that_outlasts_the_heartbeat_is_still_measured(run_jobs):
     assert growth(jobs["slow"]) == pytest.approx(6 * MB, rel=0.2)
 
 
+def test_a_long_job_is_not_charged_for_the_heartbeats_first_connection(run_jobs):
+    jobs = run_jobs(
+        """
+        for _ in range(5):
+            with track("slow"):
+                time.sleep(0.45)
+        """,
+        flush_interval="0.2",
+        **EAGER,
+    )
+
+    assert abs(growth(jobs["slow"])) < 50_000
+
+
+def test_rebinding_the_handle_in_a_loop_frees_nothing_in_the_next_job(run_jobs):
+    jobs = run_jobs(
+        """
+        kept = []
+        for number in range(2000):
+            name = ("idle", "leaks")[number % 2].upper()
+            with track(name, wait_seconds=number / 7) as run:
+                if number % 2:
+                    kept.append(touch(960))
+            time.sleep(0.001)
+        """,
+        **EAGER,
+    )
+
+    assert abs(growth(jobs["IDLE"])) / 1000 < 50
+    assert growth(jobs["LEAKS"]) / 1000 == pytest.approx(1016, rel=0.35)
+
+
 @pytest.mark.parametrize(
     ("set_up", "settings"),
     [
