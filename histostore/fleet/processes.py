@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Literal
 import psutil
 
 Workers = Literal["children", "self"] | Callable[[], Iterable[int]]
+
+_HELPER_COMMAND = re.compile(r"from multiprocessing\.(forkserver|resource_tracker) import main")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,15 @@ def is_zombie(process: psutil.Process) -> bool:
         return False
 
 
+def _is_helper(child: psutil.Process, supervisor: psutil.Process) -> bool:
+    """Tell multiprocessing's resource tracker, and its fork server, whose children are workers."""
+    try:
+        command = child.cmdline()
+        return bool(_HELPER_COMMAND.search(" ".join(command))) and command != supervisor.cmdline()
+    except psutil.Error:
+        return False
+
+
 def _read(process: psutil.Process) -> ProcessReading:
     with process.oneshot():
         cpu = process.cpu_times()
@@ -67,6 +79,7 @@ class ProcessTree:
         self._previous: dict[psutil.Process, ProcessReading] = {}
         self._known_workers: set[psutil.Process] = set()
         self._counted_seconds_due = 0.0
+        self._helper_pids: set[int] = set()
         self._host_pids: list[int] = []
         self._descendant_pids: list[int] = []
 
@@ -113,8 +126,11 @@ class ProcessTree:
         elif self._workers == "self":
             pids = {self._supervisor.pid}
         else:
-            pids = {p.pid for p, r in readings.items() if r.parent_pid == self._supervisor.pid}
-            pids.discard(os.getpid())
+            children = [p for p, r in readings.items() if r.parent_pid == self._supervisor.pid]
+            self._helper_pids = {p.pid for p in children if _is_helper(p, self._supervisor)}
+            parents = {self._supervisor.pid, *self._helper_pids}
+            pids = {p.pid for p, r in readings.items() if r.parent_pid in parents}
+            pids -= {os.getpid(), *self._helper_pids}
         worker_of: dict[int, psutil.Process] = {}
         for process, reading in readings.items():
             if process.pid in pids:
@@ -128,11 +144,12 @@ class ProcessTree:
     ) -> float:
         newborn = ProcessReading(0, 0, 0.0, 0.0)
         living_seconds = reaped_seconds = 0.0
+        reaper_pids = {self._supervisor.pid, *self._helper_pids}
         for process, now in readings.items():
             before = self._previous.get(process, newborn)
             if process.pid in worker_of:
                 living_seconds += max(now.own_cpu_seconds - before.own_cpu_seconds, 0)
-            if process.pid in worker_of or process == self._supervisor:
+            if process.pid in worker_of or process.pid in reaper_pids:
                 reaped_seconds += max(now.reaped_cpu_seconds - before.reaped_cpu_seconds, 0)
 
         # A parent is credited with a child's whole life when it reaps it. That is how a process

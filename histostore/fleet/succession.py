@@ -8,7 +8,7 @@ import zlib
 from histostore.fleet.books import Books
 from histostore.fleet.deaths import REPLACEMENT_SECONDS, Worker
 from histostore.recording import slot_files
-from histostore.recording.slot import open_slot
+from histostore.recording.slot import open_slot, starter_pid
 from histostore.storage.fleet_tables import CRASHED, SHUTDOWN
 
 
@@ -27,7 +27,7 @@ class Succession:
     def record_predecessors(self) -> None:
         """Record as crashed the workers of the same name and parent that this one replaces."""
         for slot in slot_files.read_slots(slot_files.directory()):
-            is_sibling = slot.tag == self._tag and slot.parent_pid == os.getppid()
+            is_sibling = slot.tag == self._tag and slot.parent_pid == starter_pid()
             if is_sibling and not slot.is_alive and slot_files.remove(slot.path):
                 self._books.add_lost_jobs(slot)
                 if not slot.was_closed and slot.reason is None:

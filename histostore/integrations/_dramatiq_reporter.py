@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import multiprocessing.util
-import os
 import signal
 import threading
 
@@ -14,6 +13,7 @@ from histostore.fleet import Reporter
 from histostore.integrations._common import default_supervisor, guarded, shared_queues, warn_once
 from histostore.integrations._dramatiq_middleware import middleware_of
 from histostore.recording import lifecycle, slot_files
+from histostore.recording.slot import starter_pid
 
 _POLL_SECONDS = 0.2
 
@@ -29,7 +29,7 @@ def run_reporter() -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: _stopping.set())
     _has_run = True
-    _watch(os.getppid())
+    _watch(starter_pid())
     lifecycle.finish()
     return 0
 

@@ -7,6 +7,7 @@ import json
 import logging
 import mmap
 import os
+import sys
 import time
 from array import array
 from collections.abc import Callable
@@ -177,12 +178,29 @@ def _warn_unnamed(error: Exception) -> None:
 
 def _ancestors() -> tuple[int, int]:
     """Return the parent's pid and, since a shell may stand in between, the grandparent's."""
+    parent_pid = starter_pid()
+    return parent_pid, _parent_of(parent_pid)
+
+
+def starter_pid() -> int:
+    """Return the parent's pid or, if that is multiprocessing's fork server, its owner's."""
     parent_pid = os.getppid()
+    package = sys.modules.get("multiprocessing")
+    starter = package.parent_process() if package else None
+    if starter is not None and starter.pid == _parent_of(parent_pid):
+        # A plain fork inherits `parent_process`, which then names its grandparent too.
+        with suppress(OSError), open(f"/proc/{parent_pid}/cmdline", "rb") as command:
+            if b"multiprocessing.forkserver" in command.read():
+                return int(starter.pid)
+    return parent_pid
+
+
+def _parent_of(pid: int) -> int:
     try:
-        with open(f"/proc/{parent_pid}/stat", "rb") as status:
-            return parent_pid, int(status.read().rpartition(b")")[2].split()[1])
+        with open(f"/proc/{pid}/stat", "rb") as status:
+            return int(status.read().rpartition(b")")[2].split()[1])
     except (OSError, IndexError):
-        return parent_pid, 0
+        return 0
 
 
 def resident_kib() -> int:

@@ -161,7 +161,7 @@ def test_a_reused_pid_is_a_new_worker_with_its_own_cpu(supervisor, tmp_path, mon
 
     def show(pid, under):
         (tmp_path / str(under)).mkdir(exist_ok=True)
-        for name in ("stat", "statm", "status"):
+        for name in ("stat", "statm", "status", "cmdline"):
             shutil.copyfile(f"/proc/{pid}/{name}", tmp_path / str(under) / name)
 
     shutil.copyfile("/proc/stat", tmp_path / "stat")
