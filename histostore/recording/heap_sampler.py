@@ -171,8 +171,7 @@ class HeapSampler:
         if opening.epoch is None or closing.epoch is None:
             return
         # A long job always meets the heartbeat; its figure is then good to a few kilobytes.
-        had_connected = buffer.background.first_send_epoch <= opening.epoch
-        if opening.epoch == closing.epoch or (is_long and had_connected):
+        if opening.epoch == closing.epoch or (is_long and _had_connected(opening)):
             growth_bytes = closing.heap_bytes - opening.heap_bytes - _OWN_BYTES
             sample.growth_bytes = growth_bytes if abs(growth_bytes) > _RESOLUTION_BYTES else 0
             account.quiet_samples = 0 if sample.growth_bytes else account.quiet_samples + 1
@@ -186,8 +185,11 @@ class HeapSampler:
         self.unsettled = None
         if not _may_collect():
             return
-        released_bytes = sample.closing.heap_bytes - self._read(sample).heap_bytes
+        closing, now = sample.closing, self._read(sample)
         growth_bytes = sample.entry.growth_bytes
+        released_bytes = closing.heap_bytes - now.heap_bytes
+        if now.epoch is None or not _had_connected(closing):
+            released_bytes = growth_bytes  # our own allocations hide it, so blame no job
         lower_by = int(min(max(released_bytes, 0), sample.in_hand_bytes))
         if lower_by >= growth_bytes - min(growth_bytes // 2, _BETWEEN_JOBS_BYTES):
             lower_by = growth_bytes
@@ -254,6 +256,11 @@ def _conclude_check(sample: Sample) -> int:
     # The quick samples were counting garbage, such as a cyclic object that each run replaces.
     account.deep_samples_left = math.inf
     return account.keep_only_latest()
+
+
+def _had_connected(reading: _Reading) -> bool:
+    """False if the heartbeat has made its first connection since the reading."""
+    return reading.epoch is not None and buffer.background.first_send_epoch <= reading.epoch
 
 
 def _may_collect() -> bool:

@@ -305,6 +305,21 @@ def test_a_long_job_is_not_charged_for_the_heartbeats_first_connection(run_jobs)
     assert abs(growth(jobs["slow"])) < 50_000
 
 
+def test_the_first_connection_does_not_hide_that_a_result_was_let_go(run_jobs):
+    jobs = run_jobs("""
+        @track("returns")
+        def returns():
+            return [touch(100) for _ in range(700)]
+
+        returns()
+        histostore.flush(60)
+        with track("next"):
+            pass
+    """)
+
+    assert abs(growth(jobs["returns"])) < 1000
+
+
 def test_rebinding_the_handle_in_a_loop_frees_nothing_in_the_next_job(run_jobs):
     jobs = run_jobs(
         """
