@@ -53,15 +53,15 @@ class Watermark:
         if kib >= self._trusted_from_kib:
             return kib * 1024
         # ru_maxrss never reads below the peak of the program that exec replaced. VmHWM has no
-        # such floor but costs five times as much, so it is read until the two are seen to agree.
+        # such floor but costs five times as much, so it is read only where the floor may lie.
         try:
             status = os.pread(self._status, _STATUS_BYTES, 0)
-            exact_kib = int(status.partition(b"\nVmHWM:")[2].partition(b"kB")[0])
+            exact_kib, resident_kib = _field_kib(status, b"VmHWM"), _field_kib(status, b"VmRSS")
         except (OSError, ValueError) as error:
             self._give_up(error)
             return None
-        if kib <= exact_kib + _READING_SLACK_KIB:
-            self._trusted_from_kib = kib
+        # Any higher reading is above the floor. This one is harmless if that much is resident.
+        self._trusted_from_kib = kib if kib <= resident_kib + _READING_SLACK_KIB else kib + 1
         return exact_kib * 1024
 
     def close(self) -> None:
@@ -76,3 +76,7 @@ class Watermark:
             logger.warning("The peak memory of jobs is no longer measured: %s", error)
         # Forgotten, not closed: if the application closed them, the numbers may be in use again.
         self._clear_refs = self._status = _CLOSED
+
+
+def _field_kib(status: bytes, name: bytes) -> int:
+    return int(status.partition(b"\n" + name + b":")[2].partition(b"kB")[0])

@@ -225,6 +225,27 @@ def test_cost_travels_with_the_run_time_and_needs_no_subprocess(run_jobs):
     assert None not in figures(jobs["job"])
 
 
+def test_a_spike_up_to_the_peak_inherited_over_exec_does_not_inflate_the_next_job(run_jobs):
+    jobs = run_jobs(
+        """
+        touch(150 * MB)
+        os.execv(sys.executable, [sys.executable, "-c", '''if True:
+            import mmap, resource
+            from histostore import track
+            with track("spike"):
+                floor = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+                resident = int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+                len(b"x" * (floor - resident - 500_000))
+            with track("next"):
+                pass
+        '''])
+        """,
+        heap_sampling="0",
+    )
+
+    assert jobs["spike"].peak_memory_bytes > jobs["next"].peak_memory_bytes + 100 * MB
+
+
 def test_cost_is_given_by_queue_too(run_jobs):
     run_jobs("""
         kept = []
