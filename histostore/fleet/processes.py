@@ -13,7 +13,9 @@ import psutil
 
 Workers = Literal["children", "self"] | Callable[[], Iterable[int]]
 
-_HELPER_COMMAND = re.compile(r"from multiprocessing\.(forkserver|resource_tracker) import main")
+_MULTIPROCESSING_COMMAND = re.compile(
+    r"from multiprocessing\.(forkserver|resource_tracker) import main"
+)
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,14 @@ def is_zombie(process: psutil.Process) -> bool:
         return False
 
 
-def _is_helper(child: psutil.Process, supervisor: psutil.Process) -> bool:
+def _serves_multiprocessing(child: psutil.Process, supervisor: psutil.Process) -> bool:
     """Tell multiprocessing's resource tracker, and its fork server, whose children are workers."""
     try:
         command = child.cmdline()
-        return bool(_HELPER_COMMAND.search(" ".join(command))) and command != supervisor.cmdline()
+        return (
+            bool(_MULTIPROCESSING_COMMAND.search(" ".join(command)))
+            and command != supervisor.cmdline()
+        )
     except psutil.Error:
         return False
 
@@ -79,7 +84,7 @@ class ProcessTree:
         self._previous: dict[psutil.Process, ProcessReading] = {}
         self._known_workers: set[psutil.Process] = set()
         self._counted_seconds_due = 0.0
-        self._helper_pids: set[int] = set()
+        self._service_pids: set[int] = set()
         self._host_pids: list[int] = []
         self._descendant_pids: list[int] = []
 
@@ -127,10 +132,12 @@ class ProcessTree:
             pids = {self._supervisor.pid}
         else:
             children = [p for p, r in readings.items() if r.parent_pid == self._supervisor.pid]
-            self._helper_pids = {p.pid for p in children if _is_helper(p, self._supervisor)}
-            parents = {self._supervisor.pid, *self._helper_pids}
+            self._service_pids = {
+                p.pid for p in children if _serves_multiprocessing(p, self._supervisor)
+            }
+            parents = {self._supervisor.pid, *self._service_pids}
             pids = {p.pid for p, r in readings.items() if r.parent_pid in parents}
-            pids -= {os.getpid(), *self._helper_pids}
+            pids -= {os.getpid(), *self._service_pids}
         worker_of: dict[int, psutil.Process] = {}
         for process, reading in readings.items():
             if process.pid in pids:
@@ -144,7 +151,7 @@ class ProcessTree:
     ) -> float:
         newborn = ProcessReading(0, 0, 0.0, 0.0)
         living_seconds = reaped_seconds = 0.0
-        reaper_pids = {self._supervisor.pid, *self._helper_pids}
+        reaper_pids = {self._supervisor.pid, *self._service_pids}
         for process, now in readings.items():
             before = self._previous.get(process, newborn)
             if process.pid in worker_of:

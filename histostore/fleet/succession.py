@@ -26,8 +26,9 @@ class Succession:
 
     def record_predecessors(self) -> None:
         """Record as crashed the workers of the same name and parent that this one replaces."""
+        parent_pid = starter_pid()
         for slot in slot_files.read_slots(slot_files.directory()):
-            is_sibling = slot.tag == self._tag and slot.parent_pid == starter_pid()
+            is_sibling = slot.tag == self._tag and slot.parent_pid == parent_pid
             if is_sibling and not slot.is_alive and slot_files.remove(slot.path):
                 self._books.add_lost_jobs(slot)
                 if not slot.was_closed and slot.reason is None:
