@@ -1,0 +1,209 @@
+"""Starts and stops the readings around each job of one process."""
+
+from __future__ import annotations
+
+import logging
+import types
+from asyncio import AbstractEventLoop, _get_running_loop
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import ContextVar
+from sys import modules
+from time import thread_time
+from typing import Any
+
+from histostore.cost.cpu import LoopMarker, greenlets_share_thread, trio_shares_thread
+from histostore.cost.growth import Growth, OnGrowth
+from histostore.cost.heap import Heap
+from histostore.cost.peak import PeakMemory
+from histostore.cost.sampler import HeapSampler
+
+logger = logging.getLogger("histostore")
+
+
+class Measurement:
+    """One job's readings. After `stop`, a figure that could not be measured is None."""
+
+    __slots__ = (
+        *("_cpu_started", "_loop_marker", "_meter", "_peak", "_step_seconds"),
+        *("cpu_seconds", "peak_bytes"),
+    )
+    cpu_seconds: float | None
+    peak_bytes: int | None
+    _meter: Meter
+    _cpu_started: float | None  # None if the thread's clock says nothing about this job
+    _step_seconds: float | None  # the CPU time of a coroutine's own steps
+    _loop_marker: LoopMarker | None
+    _peak: PeakMemory | None  # it covers the whole process, so an overlapping job clears this
+
+    def stop(self) -> None:
+        """Take the closing readings, on the thread that took the opening ones."""
+        meter = self._meter
+        try:
+            started = self._cpu_started
+            if started is None or meter._closed:
+                self.cpu_seconds = None
+            elif self._step_seconds is not None:
+                self.cpu_seconds = self._step_seconds
+            else:
+                seconds = thread_time() - started
+                is_unknown = (
+                    seconds < 0.0  # it ended on another thread
+                    or (self._loop_marker is not None and not self._loop_marker.waiting_for)
+                    or ("greenlet" in modules and greenlets_share_thread())
+                    or ("trio" in modules and trio_shares_thread())
+                )
+                self.cpu_seconds = None if is_unknown else seconds
+            peak = self._peak
+            self.peak_bytes = None if peak is None else peak.read_bytes()
+        finally:
+            if self in meter._running:
+                meter._running.remove(self)
+
+    def leave_out_cpu(self) -> None:
+        """For a job whose work is done on another thread."""
+        self._cpu_started = self.cpu_seconds = None
+
+    @types.coroutine
+    def drive(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Await a coroutine, adding up its steps' CPU time without the tasks in between."""
+        resume: Callable[[Any], Any] = coroutine.send
+        message: Any = None
+        while True:
+            started = thread_time()
+            try:
+                awaited = resume(message)
+            except StopIteration as finished:
+                return finished.value
+            finally:
+                self._step_seconds = (self._step_seconds or 0.0) + thread_time() - started
+                message = None  # an exception would keep this frame alive in a cycle
+            try:
+                resume, message = coroutine.send, (yield awaited)
+            except BaseException as error:
+                resume, message = coroutine.throw, error
+
+
+class Meter:
+    """Measures the jobs of one process.
+
+    `heap_share` is the share of time that heap readings may take. `on_heap_growth` gets a class,
+    a queue and the bytes to add to their growth, on the thread that starts a later job.
+    `buffered_bytes` gives what the caller holds for recorded runs, which is no job's growth.
+    `keep_peak_above_bytes` is for a framework that recycles a worker by its peak memory: a peak
+    above this limit is left for the framework to see, and later jobs have none.
+    """
+
+    def __init__(
+        self,
+        *,
+        skip_first_job: bool = False,
+        heap_share: float = 0.0,
+        keep_peak_above_bytes: int | None = None,
+        on_heap_growth: OnGrowth | None = None,
+        buffered_bytes: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self.keep_peak_above_bytes = keep_peak_above_bytes
+        self._skip_next_job = skip_first_job
+        self._skipped: Measurement | None = None  # the jobs inside it are skipped too
+        self._closed = False
+        # The outermost jobs in progress, oldest first. Only the oldest can have run alone.
+        self._running: list[Measurement] = []
+        # The latest outermost job of this thread, task or greenlet. It may have ended.
+        self._outermost: ContextVar[Measurement | None] = ContextVar("job", default=None)
+        self._loop_marker: LoopMarker | None = None
+        self._peak: PeakMemory | None = None
+        self._sampler: HeapSampler | None = None
+        try:
+            self._peak = PeakMemory()
+        except OSError as error:
+            logger.info("The peak memory of jobs is not measured: %s", error)
+        if heap_share and on_heap_growth is not None:
+            try:
+                growth = Growth(on_heap_growth, skip_first_job=skip_first_job)
+                self._sampler = HeapSampler(heap_share, growth, buffered_bytes)
+            except OSError as error:
+                logger.info("The heap growth of jobs is not measured: %s", error)
+
+    def start(self, job_class: str, queue: str) -> Measurement:
+        """Take the opening readings, just before the job's clock starts."""
+        job = Measurement()
+        job._meter = self
+        job._step_seconds = job._peak = job._cpu_started = None
+        loop = _get_running_loop()
+        job._loop_marker = None if loop is None else self._mark(loop)
+        running = self._running
+        if running and (outer := self._outermost.get()) in running:
+            # The peak and the heap belong to the outer job.
+            if outer is not self._skipped:
+                job._cpu_started = thread_time()
+            return job
+        self._outermost.set(job)
+        job._peak = peak = self._peak
+        sampler = self._sampler
+        try:
+            running.append(job)
+            if len(running) > 1:
+                job._peak = running[0]._peak = peak = None
+                if sampler is not None:
+                    sampler.overlapped = True
+            elif sampler is not None:
+                sampler.start_run(job_class, queue)
+            if self._skip_next_job:
+                self._skip_next_job, self._skipped = False, job
+                job._peak = None
+                return job
+            if peak is not None and not peak.reset(self.keep_peak_above_bytes):
+                job._peak = None
+            job._cpu_started = thread_time()
+            return job
+        except BaseException:
+            # A time limit's signal raises on any line. Left in, the job would enclose all others.
+            job.stop()
+            raise
+
+    def between_jobs(self) -> None:
+        """Read the heap now if a reading is due, and from now on never in `start`.
+
+        For a framework whose time limit is already running when a job starts.
+        """
+        if self._sampler is not None and not self._running:
+            self._sampler.between_jobs()
+
+    def finish(self) -> None:
+        """Report the heap growth of the last runs, in a worker that will start no more."""
+        if self._sampler is not None and not self._running:
+            self._sampler.finish()
+
+    def largest_growth(self) -> tuple[str, str, int] | None:
+        """The class and queue that have added most to this process's heap, and the bytes."""
+        return None if self._sampler is None else self._sampler.growth.largest()
+
+    def close(self) -> None:
+        """Stop measuring. A forked child closes the meter that it inherits."""
+        self._closed = True
+        for job in self._running:
+            job._peak = None
+        peak, sampler, self._peak, self._sampler = self._peak, self._sampler, None, None
+        if peak is not None:
+            peak.close()
+        if sampler is not None:
+            sampler.end_burst()
+
+    def _mark(self, loop: AbstractEventLoop) -> LoopMarker:
+        # Shared, or jobs that never yield would pile their markers up in the loop's queue.
+        marker = self._loop_marker
+        if marker is None or loop not in marker.waiting_for:
+            marker = self._loop_marker = LoopMarker(loop)
+        return marker
+
+
+def measurable() -> dict[str, str | None]:
+    """For each figure, None if this process can measure it, or else the reason why not."""
+    reasons: dict[str, str | None] = {"CPU": None}
+    for figure, reader in (("peak memory", PeakMemory), ("heap growth", Heap)):
+        try:
+            reader().close()
+            reasons[figure] = None
+        except OSError as error:
+            reasons[figure] = str(error)
+    return reasons
