@@ -27,7 +27,7 @@ _SECONDS_PER_UNIT = {
 }
 _DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *([a-z]*) *", re.ASCII)
 _LONGEST_DURATION_TEXT = 40
-_LONGEST_RETENTION_SECONDS = 90 * 86_400
+LONGEST_RETENTION_SECONDS = 90 * 86_400
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Settings:
     trend_retention: float = 72 * 3600.0
     release: str | None = None
     auth: str | None = field(default=None, repr=False)
+    # The settings that the user set. A reader takes the others from the store, where it has them.
+    explicit: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     @property
     def address(self) -> str:
@@ -155,8 +157,8 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "heap_sampling": _parse_share,
     "flush_interval": _duration_between(0.01, 3600, "10ms to 1h"),
     "sample_interval": _duration_between(0.01, 3600, "10ms to 1h"),
-    "retention": _duration_between(60, _LONGEST_RETENTION_SECONDS, "1m to 90d"),
-    "trend_retention": _duration_between(60, _LONGEST_RETENTION_SECONDS, "1m to 90d"),
+    "retention": _duration_between(60, LONGEST_RETENTION_SECONDS, "1m to 90d"),
+    "trend_retention": _duration_between(60, LONGEST_RETENTION_SECONDS, "1m to 90d"),
     "release": lambda value, name: check_name(value, name).strip(),
     "auth": _parse_auth,
 }
@@ -177,6 +179,7 @@ def load(**overrides: object) -> Settings:
             if text := os.environ.get(variable, "").strip():
                 values[name] = parse(text, variable)
                 break
+    values["explicit"] = frozenset(values)
     # A long retention carries the trend tier with it, unless that is set too.
     values.setdefault("trend_retention", max(Settings.trend_retention, values.get("retention", 0)))
     values.setdefault("retention", min(Settings.retention, values["trend_retention"]))

@@ -4,11 +4,12 @@ from flask import Response, jsonify, request
 from werkzeug.exceptions import NotFound
 
 from histostore import StoreError
-from histostore.analysis.prometheus import exposition
+from histostore.analysis.prometheus import CONTENT_TYPE
 from webui.view import Site
 
 # Each route is the method of Metrics with the same name, and takes these of its keywords.
 _PARAMETERS = {
+    "contents": ("period", "end"),
     "jobs": ("period", "end", "q", "queue"),
     "queues": ("period", "end"),
     "job": ("period", "end", "job_class", "queue"),
@@ -28,14 +29,13 @@ def document(site: Site, name: str) -> Response:
 
 
 def prometheus(site: Site) -> Response:
-    body, content_type = exposition(site.store)
-    return Response(body, content_type=content_type)
+    return Response(site.metrics.prometheus(), content_type=CONTENT_TYPE)
 
 
 def health(site: Site) -> Response:
     try:
-        site.store.ping()
+        site.metrics.ping()
     except StoreError:
-        # Anyone may ask, so the answer does not say where Redis is.
+        # Anyone may ask, so the response does not say where Redis is.
         return Response("Redis is unavailable\n", 503, mimetype="text/plain")
     return Response("ok\n", mimetype="text/plain")

@@ -1,4 +1,4 @@
-"""What every response goes through, and how errors are put to the reader."""
+"""What every response goes through, and how errors are shown."""
 
 import gzip
 from typing import NoReturn
@@ -9,7 +9,7 @@ from werkzeug.exceptions import HTTPException, NotFound
 from histostore import StoreError
 from webui.view import Site, render
 
-# plotly.js styles its charts inline and needs 'unsafe-inline' for that; scripts get no such leave.
+# plotly.js styles its charts inline and needs 'unsafe-inline' for that; scripts are not allowed it.
 CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; "
     "style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "

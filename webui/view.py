@@ -1,23 +1,27 @@
 """What pages have in common: the data source, the period being looked at, links and rendering."""
 
+import threading
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, cast
 
+from cachetools import TLRUCache
 from flask import render_template, request, url_for
 from markupsafe import Markup
 
 from histostore import Metrics
 from histostore.analysis import formats
-from histostore.analysis.results import Deploy, instant, iso
+from histostore.analysis.results import ContentsReport, Deploy, instant, iso
 from histostore.analysis.window import HOUR_SECONDS, Window, resolve
 from histostore.names import printable
 from histostore.settings import Settings, parse_duration
-from histostore.storage.store import Store
 from webui import assets
-from webui.memo import Memo
 
+T = TypeVar("T")
+
+_CACHED_SECONDS_PER_CPU_SECOND = 30
+_LONGEST_CACHED_SECONDS = 60
 _PERIOD_HOURS = (1, 2, 4, 8, 24, 48, 72)
 _PAGE_PARAMETERS = (
     "job_class",
@@ -33,21 +37,43 @@ _PAGE_PARAMETERS = (
 )
 
 
-@dataclass(frozen=True)
+class _Cached(NamedTuple):
+    result: Any
+    cpu_seconds: float
+
+
+def _expiry(key: Hashable, cached: _Cached, now: float) -> float:
+    return now + min(cached.cpu_seconds * _CACHED_SECONDS_PER_CPU_SECOND, _LONGEST_CACHED_SECONDS)
+
+
 class Site:
     """One mounted UI."""
 
-    metrics: Metrics
-    notice: str | None
-    comparisons: Memo = field(default_factory=Memo)
-
-    @property
-    def store(self) -> Store:
-        return self.metrics._store
+    def __init__(self, metrics: Metrics, notice: str | None) -> None:
+        self.metrics = metrics
+        self.notice = notice
+        self._cache: TLRUCache[Hashable, _Cached] = TLRUCache(maxsize=64, ttu=_expiry)
+        self._cache_lock = threading.Lock()
 
     @property
     def settings(self) -> Settings:
-        return self.store.settings
+        return self.metrics.settings
+
+    @property
+    def store(self) -> Any:
+        return self.metrics._store
+
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Reuse a result for a time in proportion to its cost, so that a cheap one stays fresh."""
+        with self._cache_lock:
+            cached = self._cache.get(key)
+        if cached is None:
+            # CPU time, because waiting for a slow Redis is no reason to keep a result longer.
+            cpu_before = time.thread_time()
+            cached = _Cached(compute(), time.thread_time() - cpu_before)
+            with self._cache_lock:
+                self._cache[key] = cached
+        return cast(T, cached.result)
 
 
 @dataclass(frozen=True)
@@ -57,15 +83,20 @@ class Period:
     seconds: float
     end: str | None
     window: Window
-    longest_seconds: float
+    contents: ContentsReport
 
     @classmethod
     def requested(cls, site: Site, default_seconds: float = HOUR_SECONDS) -> "Period":
         text, end = (request.args.get(name, "").strip() or None for name in ("period", "end"))
-        longest = site.settings.trend_retention
+        contents = site.metrics.contents(period=text, end=end)
+        longest = contents.trend_retention_seconds
         window = resolve(site.settings, text, end, default_seconds)
         seconds = parse_duration(text, "period") if text else min(default_seconds, longest)
-        return cls(seconds, end, window, longest)
+        return cls(seconds, end, window, contents)
+
+    @property
+    def longest_seconds(self) -> float:
+        return self.contents.trend_retention_seconds
 
     @property
     def query(self) -> dict[str, Any]:
@@ -120,7 +151,7 @@ def link(endpoint: str, **parameters: Any) -> str:
 
 def same_page(**changes: Any) -> str:
     """Return this page's URL with some parameters replaced, or removed by None."""
-    # Only known names: url_for reads some others, such as _external, as orders.
+    # Only known names: url_for reads some others, such as _external, as options.
     kept: dict[str, Any] = {name: request.args.getlist(name) for name in _PAGE_PARAMETERS}
     return url_for(request.endpoint or "", **{**kept, **changes})
 

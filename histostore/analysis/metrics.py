@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
 
 from histostore.analysis.compare import compare
 from histostore.analysis.compare_results import CompareReport
+from histostore.analysis.contents import read_contents
 from histostore.analysis.fleet import FleetReport, read_fleet
 from histostore.analysis.jobs import read_job, read_jobs, read_queues, read_series
+from histostore.analysis.prometheus import exposition
 from histostore.analysis.restarts import RestartsReport, read_restarts
 from histostore.analysis.results import (
+    ContentsReport,
     Deploy,
     DeploysReport,
     JobReport,
@@ -18,9 +24,20 @@ from histostore.analysis.results import (
     SeriesReport,
     instant,
 )
-from histostore.analysis.window import DAY_SECONDS, Instant, Period, Window, parse_instant, resolve
+from histostore.analysis.timeline import timelines
+from histostore.analysis.window import (
+    DAY_SECONDS,
+    HOUR_SECONDS,
+    Instant,
+    Period,
+    Window,
+    check_range,
+    parse_instant,
+    resolve,
+)
+from histostore.errors import StoreError
 from histostore.names import check_name
-from histostore.settings import with_connection
+from histostore.settings import Settings, with_connection
 from histostore.storage.store import Store
 
 if TYPE_CHECKING:
@@ -34,7 +51,7 @@ class Metrics:
 
     Every `period` is a duration (``"8h"``, seconds or a timedelta) that finishes now, or at
     `end` (ISO 8601 text, epoch seconds or an aware datetime). A wrong argument raises
-    `ValueError` or `TypeError` before Redis is asked; trouble with Redis raises `StoreError`.
+    `ValueError` or `TypeError`; trouble with Redis raises `StoreError`.
     """
 
     def __init__(
@@ -46,6 +63,19 @@ class Metrics:
     ) -> None:
         self._store = Store(with_connection(url=url, client=client, namespace=namespace))
 
+    @property
+    def settings(self) -> Settings:
+        """The settings in force, with what the latest query learned from the store."""
+        return self._store.settings
+
+    def ping(self) -> None:
+        """Raise `StoreError` unless Redis answers."""
+        self._store.ping()
+
+    def contents(self, *, period: Period = None, end: Instant = None) -> ContentsReport:
+        """Say what the store holds: insights, retentions, queues and the latest writes."""
+        return read_contents(self._store, self._window(period, end))
+
     def jobs(
         self,
         *,
@@ -55,8 +85,8 @@ class Metrics:
         queue: str | None = None,
     ) -> JobsReport:
         """Summarise each class whose name contains `q` in any case, most total time first."""
-        window = self._window(period, end)
-        return read_jobs(self._store, window, _filter(q, "q"), _filter(queue, "queue"))
+        q, queue = _filter(q, "q"), _filter(queue, "queue")
+        return read_jobs(self._store, self._window(period, end), q, queue)
 
     def queues(self, *, period: Period = None, end: Instant = None) -> QueuesReport:
         """Summarise each queue, most total time first."""
@@ -71,19 +101,22 @@ class Metrics:
         end: Instant = None,
     ) -> JobReport:
         """Return one class's summary, histogram and steps; all empty if it did not run."""
-        window = self._window(period, end)
-        job_class = check_name(job_class, "job_class")
-        return read_job(self._store, window, job_class, _filter(queue, "queue"))
+        job_class, queue = check_name(job_class, "job_class"), _filter(queue, "queue")
+        return read_job(self._store, self._window(period, end), job_class, queue)
 
     def series(
         self, *, queue: str | None = None, period: Period = None, end: Instant = None
     ) -> SeriesReport:
         """Summarise each step that has runs, over all classes, oldest first."""
-        return read_series(self._store, self._window(period, end), _filter(queue, "queue"))
+        queue = _filter(queue, "queue")
+        return read_series(self._store, self._window(period, end), queue)
 
     def deploys(self, *, period: Period = None, end: Instant = None) -> DeploysReport:
-        """List the deploy marks, oldest first."""
-        window = self._window(period, end)
+        """List the deploy marks, oldest first. The period ``"all"`` takes every mark kept."""
+        is_all = isinstance(period, str) and period.strip().lower() == "all"
+        window = self._window(None if is_all else period, end)
+        if is_all:
+            window = replace(window, start=0, end=window.end if end else time.time() + DAY_SECONDS)
         marks = self._store.deploys(window.start, window.end)
         deploys = tuple(Deploy(at=instant(at), label=label) for at, label in marks)
         return DeploysReport(deploys=deploys, **window.header())
@@ -94,7 +127,9 @@ class Metrics:
         `deploy` is a label or its prefix, by default the latest. `at` chooses among marks
         that share a label.
         """
-        return compare(self._store, _filter(deploy, "deploy"), parse_instant(at, "at"))
+        deploy, at = _filter(deploy, "deploy"), parse_instant(at, "at")
+        self._store.refresh()
+        return compare(self._store, deploy, at)
 
     def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
         """Return the workers' memory and CPU in each step; `LookupError` with insights off."""
@@ -104,13 +139,41 @@ class Metrics:
         """Return how often workers were replaced, and why; `LookupError` with insights off."""
         return read_restarts(self._store, self._insights_window(period, end))
 
-    def _window(self, period: Period, end: Instant) -> Window:
-        return resolve(self._store.settings, period, end)
+    def timelines(
+        self,
+        by: Literal["job_class", "queue"],
+        names: Iterable[str],
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        end: Instant = None,
+    ) -> dict[str, dict[int, float]]:
+        """Return each class's or queue's total seconds, by the epoch second of each step."""
+        if by not in ("job_class", "queue"):
+            raise ValueError(f"by must be job_class or queue, not {by!r}")
+        queue, window = _filter(queue, "queue"), self._window(period, end)
+        lines = timelines(self._store, window, by, names, queue)
+        return {name: dict(zip(window.steps, line, strict=True)) for name, line in lines.items()}
+
+    def prometheus(self) -> bytes:
+        """Return the body of a scrape, in Prometheus's text format 0.0.4."""
+        return exposition(self._store)[0]
+
+    def _window(self, period: Period, end: Instant, default: float = HOUR_SECONDS) -> Window:
+        check_range(period, end)
+        try:
+            self._store.refresh()
+        except StoreError:
+            # A period that the last known retention rules out is refused, Redis or not.
+            resolve(self._store.settings, period, end, default)
+            raise
+        return resolve(self._store.settings, period, end, default)
 
     def _insights_window(self, period: Period, end: Instant) -> Window:
+        window = self._window(period, end, DAY_SECONDS)
         if not self._store.settings.insights:
-            raise LookupError("Insights are off; set HISTOSTORE_INSIGHTS=true to turn them on")
-        return resolve(self._store.settings, period, end, DAY_SECONDS)
+            raise LookupError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
+        return window
 
 
 def _filter(value: str | None, what: str) -> str | None:

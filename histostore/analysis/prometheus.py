@@ -34,6 +34,7 @@ Totals = Sequence[tuple[Names, Mapping[str, int]]]
 
 def exposition(store: Store) -> tuple[bytes, str]:
     """Return the body of a scrape and its content type. It only reads."""
+    store.refresh()
     return generate_latest(_Scrape(store)), CONTENT_TYPE
 
 
@@ -102,7 +103,7 @@ def _job_cost(store: Store, jobs: Totals) -> Iterator[Metric]:
         _JOB_LABELS,
         [(names, figures["peak_memory_bytes"]) for names, figures in recent.items()],
     )
-    # A total of zero may mean that nothing was measured, so it needs a recent row to vouch for it.
+    # A total of zero may mean that nothing was measured, so a recent row must show that it was.
     sampled = {names for names, each in recent.items() if each["heap_growth_bytes"] is not None}
     yield _gauge(
         "histostore_job_heap_growth_bytes",

@@ -46,7 +46,7 @@ class Document:
 
 @dataclass(frozen=True, kw_only=True)
 class Report(Document):
-    """A whole answer: the window that it covers, and whatever makes it incomplete."""
+    """A query's result: the window that it covers, and whatever makes it incomplete."""
 
     start: datetime
     end: datetime
@@ -141,3 +141,15 @@ class SeriesReport(Report):
 @dataclass(frozen=True, kw_only=True)
 class DeploysReport(Report):
     deploys: tuple[Deploy, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContentsReport(Report):
+    """What the store holds. The instants are those of the latest writes, whatever the window."""
+
+    insights: bool
+    retention_seconds: float
+    trend_retention_seconds: float
+    queues: tuple[str, ...]
+    last_run_at: datetime | None
+    last_sample_at: datetime | None

@@ -11,7 +11,7 @@ from typing import Any
 
 from histostore.analysis.results import instant
 from histostore.names import epoch_seconds
-from histostore.settings import Settings, parse_duration
+from histostore.settings import LONGEST_RETENTION_SECONDS, Settings, parse_duration
 from histostore.storage.tables import MINUTES, TEN_MINUTES, Tier
 
 Period = str | float | timedelta | None
@@ -48,17 +48,29 @@ class Window:
         }
 
 
+def check_range(period: Period, end: Instant) -> tuple[float | None, float | None]:
+    """Return the period and the end in seconds, or raise if no store could answer for them."""
+    length = None if period is None or period == "" else parse_duration(period, "period")
+    if length is not None and length > LONGEST_RETENTION_SECONDS:
+        raise ValueError("period must be at most trend_retention, which is never over 90d")
+    last = parse_instant(end, "end")
+    if last is not None and not (length or DAY_SECONDS) <= last <= time.time() + DAY_SECONDS:
+        raise ValueError("end must be after 1970 and at most a day ahead; numbers are in seconds")
+    return length, last
+
+
 def resolve(
     settings: Settings, period: Period = None, end: Instant = None, default: float = HOUR_SECONDS
 ) -> Window:
     """Return the window, by the minute if minute rows still cover it, else by ten minutes."""
     now = time.time()
-    length = _period_seconds(period, default, settings.trend_retention)
-    last = parse_instant(end, "end")
-    if last is None:
-        last = now
-    elif not length <= last <= now + DAY_SECONDS:
-        raise ValueError("end must be after 1970 and at most a day ahead; numbers are in seconds")
+    length, last = check_range(period, end)
+    length, last = length or min(default, settings.trend_retention), last or now
+    if length > settings.trend_retention:
+        raise ValueError(
+            f"period must be at most {settings.trend_retention / HOUR_SECONDS:g}h, "
+            "which is how long data is kept (trend_retention)"
+        )
     by_minute = _floor(last - length, 60) >= _floor(now - settings.retention, 60)
     step_seconds, tier = (60, MINUTES) if by_minute else (600, TEN_MINUTES)
     return Window(_floor(last - length, step_seconds), last, step_seconds, tier)
@@ -85,18 +97,6 @@ def parse_instant(value: Instant, what: str) -> float | None:
             f"or epoch seconds, not {value!r}"
         ) from None
     return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
-
-
-def _period_seconds(period: Period, default: float, longest: float) -> float:
-    if period is None or period == "":
-        return min(default, longest)
-    seconds = parse_duration(period, "period")
-    if seconds > longest:
-        raise ValueError(
-            f"period must be at most {longest / HOUR_SECONDS:g}h, "
-            "which is how long data is kept (trend_retention)"
-        )
-    return seconds
 
 
 def _floor(at: float, step_seconds: int) -> int:

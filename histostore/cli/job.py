@@ -57,7 +57,7 @@ def job(
     output = console()
     title = name if queue is None else f"{name} in queue {queue}"
     output.print(Text.assemble((printable(title), "bold"), f", {format_window(document)}\n"))
-    output.print(_figures(document, settings.insights), "")
+    output.print(_figures(document, metrics.settings.insights), "")
     if any(document["histogram"]):
         bar_width = max(1, min(_MAX_BAR_WIDTH, output.width - _WIDTH_BESIDE_BARS))
         output.print(_histogram(document, bar_width, "#" if output.options.ascii_only else "█"))

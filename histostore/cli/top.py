@@ -179,15 +179,16 @@ def top(
     """List job classes, most total time first."""
     if by_queue and (queue or text):
         raise click.UsageError("--by-queue lists every queue; leave out --queue and --filter.")
+    metrics = Metrics(settings.url, namespace=settings.namespace)
+    insights = metrics.contents(period=period, end=end).insights
     listing = _Listing(
         list_key="queues" if by_queue else "jobs",
         name_key="queue" if by_queue else "job_class",
-        columns=available_columns(settings.insights),
-        sort_column=_sort_column(sort, settings.insights),
+        columns=available_columns(insights),
+        sort_column=_sort_column(sort, insights),
         reverse=reverse,
         limit=limit,
     )
-    metrics = Metrics(settings.url, namespace=settings.namespace)
 
     def read() -> Document:
         if by_queue:

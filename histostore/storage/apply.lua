@@ -206,6 +206,7 @@ for _, note in ipairs(batch.notes) do attempt(add_note, note, next_key()) end
 
 subject = 'state '
 attempt(call, 'HSETNX', state, 'format', FORMAT)
+attempt(redis.call, 'HSET', state, batch.settings, now)
 attempt(redis.call, 'EXPIRE', state, batch.state_seconds)
 if #found > 0 then
   pcall(function()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from histostore.settings import Settings
 from histostore.storage.keys import NOTE_BLOCK_SECONDS, Keys, series_id, shard_of
+from histostore.storage.state import settings_field
 from histostore.storage.tables import TOTALS_IDLE_SECONDS, Note, Table
 
 GUARD_SECONDS = 6 * 3600
@@ -90,6 +91,7 @@ def encode(batch: Batch, keys: Keys, settings: Settings) -> tuple[list[str], str
     document = {
         "groups": groups,
         "notes": notes,
+        "settings": settings_field(settings),
         "guard_seconds": GUARD_SECONDS,
         "state_seconds": index_seconds(settings),
     }

@@ -1,4 +1,4 @@
-"""Damaged keys, put into words."""
+"""Descriptions of damaged keys."""
 
 import json
 from collections import defaultdict

@@ -16,6 +16,7 @@ from histostore.storage.connection import Connection
 from histostore.storage.damage import Damage, describe, names_in
 from histostore.storage.keys import NOTE_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
 from histostore.storage.rows import Block, Rows, UnreadableBlock
+from histostore.storage.state import State
 from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, Table, Tier
 
 _COMMANDS_PER_ROUND_TRIP = 2000
@@ -38,7 +39,7 @@ class Store:
     """Every method raises StoreError when Redis cannot be used."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings = self._own_settings = settings
         self._connection = Connection(settings)
         self._keys = Keys(settings.namespace)
 
@@ -225,18 +226,16 @@ class Store:
     def mark_deploy(self, label: str, at: float) -> bool:
         return marks.add_mark(self._connection, self._keys, label, at)
 
+    def refresh(self) -> State:
+        """Read the namespace's state, and complete ``settings`` with those of its writers."""
+        hashes = self._fetch(("HGETALL", self._keys.state(shard)) for shard in SHARDS)
+        state = State.merge(map(_numbers_in, hashes))
+        self.settings = state.complete(self._own_settings)
+        return state
+
     def last_write_at(self) -> float | None:
         """Return when a batch last arrived, by the server's clock."""
-        states = self._fetch(("HGETALL", self._keys.state(shard)) for shard in SHARDS)
-        return max(
-            (
-                number
-                for state in states
-                for name, number in _numbers_in(state).items()
-                if name.startswith("written_at:")
-            ),
-            default=None,
-        )
+        return self.refresh().last_write_at
 
     def key_names(self, tables: Iterable[Table], streams: Iterable[Stream] = ()) -> list[bytes]:
         """Return every key that may hold these tables and streams, without a SCAN."""

@@ -45,19 +45,19 @@ def test_home_names_the_slower_job_its_deploy_and_the_job_that_kills_workers(ins
     home = insights_client.get("/?q=mail")
     assert re.search(
         rf"1 class regressed after {scenes.DEPLOY}.* Report p95 .+ → .+ over 200 runs",
-        text_of(home, "deploy-answer"),
+        text_of(home, "deploy-highlight"),
     )
-    crashes = text_of(home, "crash-answer")
+    crashes = text_of(home, "crash-highlight")
     assert "3 crashes among 4 restarts" in crashes
     assert "1 restart for memory; Report grows the heap most" in crashes
     assert re.search(r"Sync 2 crashes, last .* \(killed\) No single job to name 1 crash", crashes)
-    assert "Sync 42 runs (10%)" in text_of(home, "failure-answer")
+    assert "Sync 42 runs (10%)" in text_of(home, "failure-highlight")
 
 
 def test_a_harmless_deploy_does_not_hide_the_harmful_one_before_it(client):
     scenes.record_a_bad_deploy(minutes=30)
     histostore.mark_deploy("Fix a typo", at=minutes_ago(2))
-    assert f"regressed after {scenes.DEPLOY}" in text_of(client.get("/"), "deploy-answer")
+    assert f"regressed after {scenes.DEPLOY}" in text_of(client.get("/"), "deploy-highlight")
 
 
 def test_a_regression_that_a_later_deploy_mended_is_no_longer_an_alarm(client):
@@ -66,7 +66,7 @@ def test_a_regression_that_a_later_deploy_mended_is_no_longer_an_alarm(client):
     for run in range(300):
         histostore.record("Report", 0.4, queue="reports", at=minutes_ago(9 + run % 10))
     scenes.flush()
-    assert "No regression after Revert" in text_of(client.get("/"), "deploy-answer")
+    assert "No regression after Revert" in text_of(client.get("/"), "deploy-highlight")
 
 
 def test_the_table_sorts_and_filters_with_unmeasured_figures_last(insights_client):
@@ -241,3 +241,33 @@ def test_no_key_of_the_wrong_type_breaks_a_page(insights_client, redis_url, name
     for path in PAGES:
         assert insights_client.get(path).status_code == 200, path
     assert "wrong type" in text_of(insights_client.get("/"), "warnings")
+
+
+def test_a_reader_follows_the_workers_settings_unless_it_sets_its_own(configure):
+    def contents(**settings):
+        configure(**settings)
+        found = webui.create_app().test_client().get("/api/contents").json
+        return found["insights"], found["retention_seconds"], found["trend_retention_seconds"]
+
+    configure(insights=True, retention="24h", trend_retention="10d")
+    histostore.record("Old", 1, at=minutes_ago(5 * 1440), cpu_seconds=0.5)
+    assert contents() == (True, 86_400, 864_000)
+    [old] = histostore.Metrics().jobs(period="7d").jobs
+    assert old.mean_cpu_seconds == 0.5
+    assert contents(insights=False, trend_retention="2h") == (False, 7200, 7200)
+    assert contents(retention="20d") == (True, 1_728_000, 1_728_000)
+    configure()
+    histostore.record("From a script with default settings", 1)
+    assert contents() == (True, 28_800, 864_000)
+
+
+def test_crashes_that_nobody_watches_for_are_not_measured_rather_than_absent(configure):
+    configure()
+    histostore.record("Mail", 1)
+    configure(insights=True)
+    client = webui.create_app().test_client()
+    card = text_of(client.get("/"), "crash-highlight")
+    assert "Crashes are not measured" in card and "HISTOSTORE_INSIGHTS=true" in card
+    assert "No restart recorded" not in text_of(client.get("/fleet"))
+    scenes.record_usage("main", 1e8, 1)
+    assert "No crash recorded" in text_of(client.get("/"), "crash-highlight")

@@ -1,1 +1,1 @@
-"""One module for each page: it asks the queries and hands the answers to a template."""
+"""One module for each page: it runs the queries and renders a template."""

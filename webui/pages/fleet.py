@@ -18,10 +18,10 @@ from webui.charts.figures import (
     series_of,
 )
 from webui.columns import leaders
-from webui.pages.answers import killers
+from webui.highlights.crashes import is_measured, killers
 from webui.view import Period, Site, render
 
-# Bottom to top, so that a rare crash is not lost on a pile of routine restarts.
+# Bottom to top, so that a rare crash stays visible under many routine restarts.
 _REASON_COLOURS = {
     "crashed": "var(--bad)",
     "timeout": series_colour(3),
@@ -53,6 +53,8 @@ def fleet_page(site: Site) -> str:
         charts=[memory, cpu, *charts, supervisor_memory, _restart_chart(restarts, axis, period)],
         supervisors=[_latest(each.supervisor, each.points, restarts) for each in fleet.supervisors],
         restarts=restarts,
+        is_measured=is_measured(period),
+        heap_is_measured=any(job.heap_growth_bytes is not None for job in jobs),
         killers=killers(restarts)[:_CLASSES_LISTED],
         leakers=leaders(jobs, "heap_growth_bytes", _CLASSES_LISTED),
     )
@@ -96,7 +98,8 @@ def _restart_chart(restarts: RestartsReport, axis: TimeAxis, period: Period) -> 
         if reason in seen
     ]
     caption = f"per {period.step}, by reason"
-    return Chart("restarts", "Restarts", caption, axis.bars(series, COUNT), "No restart recorded")
+    when_empty = "No restart recorded" if is_measured(period) else "Not measured"
+    return Chart("restarts", "Restarts", caption, axis.bars(series, COUNT), when_empty)
 
 
 def _latest(name: str, points: Sequence[FleetPoint], restarts: RestartsReport) -> dict[str, Any]:

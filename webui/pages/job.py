@@ -7,7 +7,7 @@ from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart, wait_chart
 from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_colour, series_of
 from webui.columns import visible_columns
-from webui.pages import answers
+from webui.highlights import crashes, deploys
 from webui.view import Period, Site, render
 
 
@@ -20,7 +20,7 @@ def job_page(site: Site) -> str:
     killers = []
     if site.settings.insights:
         charts += _cost_charts(job, axis, period.step)
-        killers = answers.killers(site.metrics.restarts(**period.query))
+        killers = crashes.killers(site.metrics.restarts(**period.query))
     return render(
         site,
         "job",
@@ -28,7 +28,7 @@ def job_page(site: Site) -> str:
         job=job,
         warnings=job.warnings,
         columns=visible_columns(site.settings.insights),
-        regression=answers.regressions(answers.recent_comparisons(site, period)).get(name),
+        regression=deploys.highlight(site, period).regressions.get(name),
         killer=next((each for each in killers if each.job_class == name), None),
         charts=charts,
     )

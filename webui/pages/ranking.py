@@ -5,14 +5,12 @@ from typing import Any, Literal
 
 from flask import request
 
-from histostore.analysis.results import Deploy, Summary
-from histostore.analysis.timeline import timelines
+from histostore.analysis.results import Summary
 from histostore.names import check_name
-from histostore.storage.tables import JOBS
 from webui.charts.cards import Chart
 from webui.charts.figures import PALETTE_SIZE, SECONDS, Series, TimeAxis, series_colour
 from webui.columns import COLUMNS, cells, ordered, visible_columns
-from webui.pages import answers
+from webui.highlights import crashes, deploys, failures
 from webui.view import Period, Site, render
 
 NameField = Literal["job_class", "queue"]
@@ -26,19 +24,20 @@ def jobs_page(site: Site) -> str:
     period, sort, picked = Period.requested(site), _requested_sort(), _picked_lines()
     search, queue = _optional_name("q"), _optional_name("queue")
     report = site.metrics.jobs(queue=queue, **period.query)
-    if not report.jobs and not report.warnings and not _queue_names(site, 0):
+    if not report.jobs and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
-    # Filtered here and not by the query, because the answers on top are about every class.
+    # Filtered here and not by the query, because the highlights are about every class.
     matching = _matching(report.jobs, "job_class", search)
-    deploys = site.metrics.deploys(**period.query).deploys
     return render(
         site,
         "jobs",
         warnings=report.warnings,
         queue=queue,
-        queues=sorted({*_queue_names(site, period.window.start), *filter(None, [queue])}),
-        answers=answers.gather(site, period, report.jobs),
-        **_ranking(site, period, deploys, matching, "job_class", sort, picked, queue),
+        queues=sorted({*period.contents.queues, *filter(None, [queue])}),
+        deploys=deploys.highlight(site, period),
+        crash_highlight=crashes.highlight(site, period, report.jobs),
+        failures=failures.highlight(report.jobs),
+        **_ranking(site, period, matching, "job_class", sort, picked, queue),
     )
 
 
@@ -46,16 +45,11 @@ def queues_page(site: Site) -> str:
     period, sort, picked = Period.requested(site), _requested_sort(), _picked_lines()
     search = _optional_name("q")
     report = site.metrics.queues(**period.query)
-    if not report.queues and not report.warnings and not _queue_names(site, 0):
+    if not report.queues and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
     matching = _matching(report.queues, "queue", search)
-    deploys = site.metrics.deploys(**period.query).deploys
-    ranking = _ranking(site, period, deploys, matching, "queue", sort, picked, None)
+    ranking = _ranking(site, period, matching, "queue", sort, picked, None)
     return render(site, "queues", warnings=report.warnings, **ranking)
-
-
-def _queue_names(site: Site, since: float) -> set[str]:
-    return {queue for _, queue in site.store.series_names(JOBS, since)}
 
 
 def _optional_name(parameter: str) -> str | None:
@@ -86,7 +80,6 @@ def _matching(summaries: Sequence[Summary], field: NameField, search: str | None
 def _ranking(
     site: Site,
     period: Period,
-    deploys: Sequence[Deploy],
     summaries: Sequence[Summary],
     field: NameField,
     sort: str,
@@ -96,12 +89,10 @@ def _ranking(
     # By name, so that two lines do not trade colours when they trade ranks.
     shown = picked or sorted(getattr(each, field) for each in summaries[:_LINES_AT_FIRST])
     colours = {name: series_colour(place) for place, name in enumerate(shown) if name}
-    totals = timelines(site.store, period.window, field, colours, queue) if colours else {}
-    series = [
-        Series(name, colours[name], dict(zip(period.window.steps, seconds, strict=True)))
-        for name, seconds in totals.items()
-    ]
-    figure = TimeAxis(period.window, deploys).totals(series, SECONDS)
+    totals = site.metrics.timelines(field, colours, queue=queue, **period.query) if colours else {}
+    series = [Series(name, colours[name], seconds) for name, seconds in totals.items()]
+    marks = site.metrics.deploys(**period.query).deploys
+    figure = TimeAxis(period.window, marks).totals(series, SECONDS)
     when_empty = "Tick a row of the table to draw it" if summaries else "No runs"
     rows = ordered(summaries, sort, field)
     return {

@@ -1,0 +1,22 @@
+"""What a store holds, so that readers need not be told how its workers are set up."""
+
+from histostore.analysis.results import ContentsReport, instant
+from histostore.analysis.summaries import QUEUE
+from histostore.analysis.window import Window
+from histostore.storage.fleet_tables import FLEET, RESTARTS
+from histostore.storage.store import Store
+from histostore.storage.tables import JOBS
+
+
+def read_contents(store: Store, window: Window) -> ContentsReport:
+    state = store.refresh()
+    last_run_at, last_sample_at = state.written_at(JOBS), state.written_at(FLEET, RESTARTS)
+    return ContentsReport(
+        insights=store.settings.insights,
+        retention_seconds=store.settings.retention,
+        trend_retention_seconds=store.settings.trend_retention,
+        queues=tuple(sorted({names[QUEUE] for names in store.series_names(JOBS, window.start)})),
+        last_run_at=None if last_run_at is None else instant(last_run_at),
+        last_sample_at=None if last_sample_at is None else instant(last_sample_at),
+        **window.header(),
+    )

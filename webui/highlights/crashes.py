@@ -1,0 +1,53 @@
+"""Which classes were running when workers crashed, and what makes workers outgrow their memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from histostore.analysis.restarts import Restart, RestartsReport
+from histostore.analysis.results import JobSummary
+from webui.columns import leaders
+from webui.view import Period, Site
+
+# How far the reporters' last sample may lag behind the last run before they count as stopped.
+_SAMPLE_LAG_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Killer:
+    """The crashes during one class. The latest is None once it has left the list of recent ones."""
+
+    job_class: str
+    count: int
+    latest: Restart | None
+
+
+@dataclass(frozen=True)
+class CrashHighlight:
+    is_measured: bool
+    restarts: RestartsReport
+    killers: list[Killer]
+    leakers: list[JobSummary]
+
+
+def highlight(site: Site, period: Period, jobs: Sequence[JobSummary]) -> CrashHighlight | None:
+    if not site.settings.insights:
+        return None
+    restarts = site.metrics.restarts(end=period.end)
+    leakers = leaders(jobs, "heap_growth_bytes", 1)
+    return CrashHighlight(is_measured(period), restarts, killers(restarts), leakers)
+
+
+def is_measured(period: Period) -> bool:
+    """Whether a reporter was watching the workers. Without one, no crash is ever recorded."""
+    sampled_at, ran_at = period.contents.last_sample_at, period.contents.last_run_at
+    needed_until = min(period.window.end, ran_at.timestamp()) if ran_at else period.window.start
+    return sampled_at is not None and sampled_at.timestamp() + _SAMPLE_LAG_SECONDS >= needed_until
+
+
+def killers(restarts: RestartsReport) -> list[Killer]:
+    latest = {
+        each.job_class: each for each in reversed(restarts.recent) if each.reason == "crashed"
+    }
+    return [
+        Killer(each.job_class, each.count, latest.get(each.job_class)) for each in restarts.killers
+    ]
