@@ -1,26 +1,21 @@
 -- Mark a deploy, unless its label is already marked within a minute.
 --
--- KEYS: the marks; for a worker that reports its release, also that release's key.
--- ARGV: the instant, the label, how long marks are kept; with a release, how long a report
---       lasts and whether this one may make a mark.
+-- KEYS: the marks.
+-- ARGV: the instant, the label, how long marks are kept, and 1 for a change of release. That
+--       repeats only the latest mark, whatever its age: a quick rollback is a deploy of its own.
 -- Returns 1 if a mark was made.
 
-local marks, release = KEYS[1], KEYS[2]
+local marks = KEYS[1]
 local at, label, keep_seconds = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
+local is_release = ARGV[4] == '1'
 
-if release then
-  local known = redis.call('EXISTS', release) == 1
-  redis.call('SET', release, '1', 'EX', ARGV[4])
-  if known or ARGV[5] == '0' then return 0 end
-end
-
-local near = redis.pcall('ZRANGEBYSCORE', marks, at - 60, at + 60)
+local near = redis.pcall('ZRANGEBYSCORE', marks, is_release and '-inf' or at - 60, at + 60)
 if near.err then
   if not near.err:find('WRONGTYPE', 1, true) then return near end
   redis.call('DEL', marks)
 end
-for _, mark in ipairs(near) do
-  if mark:match('^%S+ (.*)$') == label then return 0 end
+for position = is_release and math.max(#near, 1) or 1, #near do
+  if near[position]:match('^%S+ (.*)$') == label then return 0 end
 end
 
 local now = tonumber(redis.call('TIME')[1])

@@ -1,27 +1,80 @@
-"""Writing deploy marks."""
+"""Writing deploy marks: on request, and when the fleet's release changes."""
 
+import math
+import os
+import time
+from typing import Any
+
+from histostore.settings import Settings
 from histostore.storage.connection import Connection
 from histostore.storage.keys import Keys
 from histostore.storage.scripts import script
 
 MARK_RETENTION_SECONDS = 90 * 86_400
 RELEASE_MEMORY_SECONDS = 600
+_FLUSHES_PER_REPORT = 4
 
 
-def add_mark(connection: Connection, keys: Keys, label: str, at: float) -> bool:
+def add_mark(
+    connection: Connection, keys: Keys, label: str, at: float, *, is_release: bool = False
+) -> bool:
     """Mark a deploy. False means that the label already had a mark within a minute."""
-    return _run(connection, [keys.deploys], label, at)
+    arguments = (f"{at:.3f}", label, MARK_RETENTION_SECONDS, int(is_release))
+    return bool(_run(connection, "mark", [keys.deploys], *arguments))
+
+
+class ReleaseReporter:
+    """Tells Redis which release one process runs. Does nothing if the settings name none.
+
+    `is_new` is false in a process forked from one that reported: its start is no deploy.
+    Both methods raise StoreError, and may then be called again.
+    """
+
+    def __init__(self, settings: Settings, connection: Connection, *, is_new: bool = True) -> None:
+        self._label = settings.release
+        self._interval_seconds = _FLUSHES_PER_REPORT * settings.flush_interval
+        self._connection = connection
+        self._keys = Keys(settings.namespace)
+        self._id = os.urandom(9).hex()
+        self._started_at = time.time()
+        self._phase = "start" if is_new else "beat"
+        self._due = -math.inf
+        self._unmarked_at: float | None = None
+
+    def report(self) -> None:
+        """Call at every flush; only one call in four goes to Redis."""
+        if self._label is None or time.monotonic() < self._due:
+            return
+        if change := self._send(self._label, self._phase):
+            self._unmarked_at = self._started_at if change == b"start" else float(change)
+        self._phase = "beat"
+        if self._unmarked_at is not None:
+            add_mark(self._connection, self._keys, self._label, self._unmarked_at, is_release=True)
+            self._unmarked_at = None
+        self._due = time.monotonic() + self._interval_seconds
+
+    def leave(self) -> None:
+        """Call at an orderly exit, so that a rollback is marked without delay."""
+        if self._label is not None and self._due > -math.inf:
+            self._send(self._label, "exit")
+
+    def _send(self, label: str, phase: str) -> Any:
+        deploys = self._keys.deploys
+        keys = [f"{deploys}:release", f"{deploys}:workers", self._keys.release(label)]
+        lifetimes = (self._interval_seconds, RELEASE_MEMORY_SECONDS, MARK_RETENTION_SECONDS)
+        return _run(self._connection, "release", keys, label, self._id, phase, *lifetimes)
 
 
 def report_release(
     connection: Connection, keys: Keys, label: str, at: float, *, may_mark: bool
-) -> bool:
+) -> None:
     """Say that a worker runs this release, and mark it if none has said so lately."""
-    both = [keys.deploys, keys.release(label)]
-    return _run(connection, both, label, at, RELEASE_MEMORY_SECONDS, int(may_mark))
-
-
-def _run(connection: Connection, keys: list[str], label: str, at: float, *more: int) -> bool:
-    arguments = (f"{at:.3f}", label, MARK_RETENTION_SECONDS, *more)
     with connection.explaining_errors():
-        return bool(connection.client.eval(script("mark").source, len(keys), *keys, *arguments))
+        known = connection.client.set(keys.release(label), 1, ex=RELEASE_MEMORY_SECONDS, get=True)
+    if may_mark and not known:
+        add_mark(connection, keys, label, at)
+
+
+def _run(connection: Connection, name: str, keys: list[str], *arguments: object) -> Any:
+    with connection.explaining_errors():
+        return connection.client.eval(script(name).source, len(keys), *keys, *arguments)
