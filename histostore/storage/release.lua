@@ -3,7 +3,8 @@
 -- KEYS: the fleet's state; the workers of its current release, scored by when each lapses; the
 --       key that exists while this release has been reported lately.
 -- ARGV: the release, the worker, its phase (start, beat or exit), seconds between its reports,
---       how long a release stays known, how long the state is kept.
+--       how long a release stays known, how long the state is kept, and the time by the
+--       worker's clock, which dates marks.
 -- Returns nothing, 'start' to mark the worker's start, or the instant to mark.
 
 local state_key, workers_key, known_key = KEYS[1], KEYS[2], KEYS[3]
@@ -29,14 +30,14 @@ if state.release ~= release then
   elseif current_is_gone and phase ~= 'exit' then
     -- Wait, since its workers may be restarting, or may not have reconnected after an outage.
     state.missed_at = state.missed_at or now
-    if now - state.missed_at >= 2 * interval then change = tostring(state.seen_at) end
+    if now - state.missed_at >= 2 * interval then change = state.seen_at end
   end
   state.others_lapse_at = lapses_at
 end
 
 if change or not state.release or state.release == release then
   if change then redis.call('DEL', workers_key) end
-  state = {release = release, seen_at = now, others_lapse_at = state.others_lapse_at}
+  state = {release = release, seen_at = ARGV[7], others_lapse_at = state.others_lapse_at}
   if change then state.others_lapse_at = nil end
   redis.call('ZADD', workers_key, lapses_at, worker)
   redis.call('EXPIRE', workers_key, ARGV[6])

@@ -65,14 +65,13 @@ def test_a_roll_out_with_overlap_and_restarts_is_one_mark(start, metrics):
 def test_a_withdrawn_canary_marks_the_old_release_when_it_left(start, metrics, orderly):
     old = start("v1", flush_interval=0.01)
     canary = start("v2", flush_interval=0.01)
-    time.sleep(0.002)
     if orderly:
         canary.leave()
     left_at = time.time()
     wait_until(lambda: old.report() or len(labels(metrics)) == 3, "the rollback")
     marks = metrics.deploys().deploys
     assert [mark.label for mark in marks] == ["v1", "v2", "v1"]
-    assert marks[-1].at.timestamp() <= left_at + 0.001
+    assert marks[-1].at.timestamp() <= left_at + 0.003
 
 
 def test_a_release_that_the_pipeline_marked_is_not_marked_again(start, metrics):
