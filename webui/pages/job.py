@@ -3,6 +3,7 @@
 from flask import request
 
 from histostore.analysis.results import JobReport
+from histostore.names import check_name
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart, wait_chart
 from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_colour, series_of
@@ -12,8 +13,8 @@ from webui.view import Period, Site, render
 
 
 def job_page(site: Site) -> str:
-    period = Period.requested(site)
-    name, queue = request.args.get("job_class", ""), request.args.get("queue")
+    name = check_name(request.args.get("job_class", ""), "job_class")
+    period, queue = Period.requested(site), request.args.get("queue")
     job = site.metrics.job(name, queue=queue, **period.query)
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
     charts = _time_charts(job, axis, period.step)

@@ -21,8 +21,9 @@ _DEFAULT_SORT = "-total_seconds"
 
 
 def jobs_page(site: Site) -> str:
-    period, sort, picked = Period.requested(site), _requested_sort(), _picked_lines()
+    sort, picked = _requested_sort(), _picked_lines()
     search, queue = _optional_name("q"), _optional_name("queue")
+    period = Period.requested(site)
     report = site.metrics.jobs(queue=queue, **period.query)
     if not report.jobs and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
@@ -42,8 +43,8 @@ def jobs_page(site: Site) -> str:
 
 
 def queues_page(site: Site) -> str:
-    period, sort, picked = Period.requested(site), _requested_sort(), _picked_lines()
-    search = _optional_name("q")
+    sort, picked, search = _requested_sort(), _picked_lines(), _optional_name("q")
+    period = Period.requested(site)
     report = site.metrics.queues(**period.query)
     if not report.queues and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
