@@ -187,7 +187,7 @@ class Meter:
         if peak is not None:
             peak.close()
         if sampler is not None:
-            sampler.end_burst()
+            sampler.abandon()
 
     def _mark(self, loop: AbstractEventLoop) -> LoopMarker:
         # Shared, or jobs that never yield would pile their markers up in the loop's queue.

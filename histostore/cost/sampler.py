@@ -1,17 +1,15 @@
-"""Reads the heap between jobs, in bursts of consecutive runs, within a share of the time.
+"""Measures what single runs leave on the heap, within a share of the worker's time.
 
-A run's sample is the rise from the reading before it to the lower of the two readings after it.
-By then its result and its connections are gone, even those that a framework holds until the next
-job has ended. Only young objects are ever collected, so no pause grows with the number of old ones.
+A sample takes three readings between jobs: before the run, after it, and after the next run.
+The third shows what was only held for a while, such as a result or the last exception. Only young
+objects are ever collected, so no pause grows with the number of old ones.
 """
 
 from __future__ import annotations
 
 import gc
 import logging
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter, thread_time
 
 from histostore.cost.growth import ClassGrowth, Growth
@@ -19,21 +17,15 @@ from histostore.cost.heap import Heap, fill_free_lists
 
 logger = logging.getLogger("histostore")
 
-# The most time that can be saved up. A burst spends half; the rest is for classes that are new.
+# The most time that can be saved up. Half of it is kept for classes with few samples.
 _MAX_CREDIT_SECONDS = 0.1
-# These two keep a pause under 50 ms: one bounds the collection, the other the reading.
-_MAX_YOUNG_OBJECTS = 40_000
+# While a sample is open, a run may make this many objects before any is collected automatically.
+# That keeps its cycles young enough for us to collect, and bounds the pause.
+_MAX_YOUNG_OBJECTS = 30_000
 _MAX_READ_SECONDS = 0.02
-
-
-@dataclass(slots=True)
-class _Reading:
-    heap_bytes: int
-    # How often the interpreter has by itself moved objects to the old generation, and collected it.
-    promotions: int
-    full_collections: int
-    samples_next_run: bool = False
-    next_run: ClassGrowth | None = None
+# Our collections move what is in use to the old generation. Where that later becomes cyclic
+# garbage, it stays until a full collection. Sampling waits for one after about this much.
+_MAX_PROMOTED_GARBAGE_BYTES = 8_000_000
 
 
 class HeapSampler:
@@ -46,115 +38,126 @@ class HeapSampler:
         self._share = share
         self._buffered_bytes = buffered_bytes
         self._reads_at_start = True
-        self._full_credit_at = perf_counter()  # spending time moves it later
-        self._slow_reads = self._own_collections = 0
-        self._burst: list[_Reading] = []  # its last two readings
-        self._thresholds: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # before, and ours
+        self._due_at = 0.0  # when half the credit is there
+        self._slow_reads = self._promoted_garbage_bytes = 0
+        self._collections = self._full_collections = 0
+        self._usual_thresholds = gc.get_threshold()
+        # The open sample: how many readings it has, and the runs that followed them.
+        self._readings = self._before_bytes = self._after_bytes = 0
+        self._runs: list[ClassGrowth] = []
+        self._may_be_garbage = False
 
     def start_run(self, job_class: str, queue: str) -> None:
-        job = self.growth.classes[job_class, queue]
-        if self._reads_at_start and (
-            self._burst or job.is_new or perf_counter() >= self._full_credit_at
-        ):
-            self._read_if_due(for_new_class=job.is_new)
+        job = self.growth.classes.get((job_class, queue))
+        if self._reads_at_start:
+            if job is None or job.is_new:
+                self._step(self._due_at - _MAX_CREDIT_SECONDS / 2 / self._share)
+            elif self._readings or perf_counter() >= self._due_at:
+                self._step(self._due_at)
+        if job is None:
+            job = self.growth.add_class(job_class, queue)
         job.runs += 1
-        if self._burst:
-            if self._burst[-1].next_run is None:
-                self._burst[-1].next_run = job
-            else:
-                self.end_burst()  # two runs with no reading between them
+        if self._readings:
+            self._runs.append(job)
+            if len(self._runs) > self._readings:
+                self.abandon()
 
     def between_jobs(self) -> None:
         self._reads_at_start = False
-        if not self._burst or self._burst[-1].next_run is not None:
-            self._read_if_due(for_new_class=False)
+        if len(self._runs) == self._readings:
+            self._step(self._due_at)
 
     def finish(self) -> None:
-        # The second reading stands in for the one after the next run.
-        for _ in range(2):
-            self._read(may_sample_next=True)
-        self.end_burst()
+        while self._runs:
+            self._step(float("inf"))
+        self.abandon()
 
-    def end_burst(self) -> None:
-        self._burst = []
-        thresholds, self._thresholds = self._thresholds, None
-        if thresholds is not None and gc.get_threshold() == thresholds[1]:
-            gc.set_threshold(*thresholds[0])
+    def abandon(self) -> None:
+        """End the open sample, if any, and give the collector back its thresholds."""
+        if self._readings:
+            self._readings = 0
+            self._runs.clear()
+            if gc.get_threshold()[:2] == (_MAX_YOUNG_OBJECTS, 0):  # or the application set its own
+                gc.set_threshold(*self._usual_thresholds)
 
-    def _read_if_due(self, *, for_new_class: bool) -> None:
-        spent_seconds = (self._full_credit_at - perf_counter()) * self._share
-        if for_new_class:
-            is_due = spent_seconds < _MAX_CREDIT_SECONDS
-        else:
-            is_under_way = self._burst and self._burst[-1].samples_next_run
-            is_due = spent_seconds <= (_MAX_CREDIT_SECONDS / 2 if is_under_way else 0)
-        if is_due or self._burst:
-            self._read(may_sample_next=is_due)
-
-    def _read(self, *, may_sample_next: bool) -> None:
-        if self.overlapped or not self._can_collect():
-            self.overlapped = False
-            self.end_burst()
-            return
+    def _step(self, opens_at: float) -> None:
+        """Take the open sample's next reading. Open another, if it is time."""
         started, cpu_started = perf_counter(), thread_time()
-        reading = self._collect_and_read()
-        burst = self._burst
-        if len(burst) == 2:
-            before, after = burst
-            del burst[0]
-            floor_bytes = min(after.heap_bytes, reading.heap_bytes)
-            if before.next_run is not None:
-                self.growth.add_sample(
-                    before.next_run,
-                    before.heap_bytes,
-                    floor_bytes,
-                    may_be_garbage=before.promotions != after.promotions,
-                    after_full_collection=before.full_collections != after.full_collections,
-                )
-            self.growth.report(floor_bytes)
-        if may_sample_next or (burst and burst[0].samples_next_run):
-            reading.samples_next_run = may_sample_next
-            burst.append(reading)
-            self._delay_promotion()
-        else:
-            self.end_burst()
+        if self.overlapped or not gc.isenabled() or not gc.get_threshold()[0]:
+            self.overlapped = False
+            self.abandon()
+            return
+        if not self._readings and started < opens_at:
+            return
+        gc.disable()  # or our own allocations could start a full collection
+        try:
+            was_collected, was_fully_collected = self._automatic_collections()
+            if was_fully_collected:
+                self._promoted_garbage_bytes = 0
+            if self._readings == 1:
+                self._after_bytes = self._read(generation=0)
+                self._readings, self._may_be_garbage = 2, was_collected
+                if was_fully_collected:
+                    self.growth.note_full_collection(self._after_bytes)
+            elif self._readings == 2:
+                self._close(was_collected, opens_next=started >= opens_at)
+            elif self._can_open():
+                self._open(self._read(generation=1))
+            self._automatic_collections()
+        finally:
+            gc.enable()
         # CPU time, so that being preempted once does not stop the sampling for minutes.
         cost_seconds = thread_time() - cpu_started
-        self._full_credit_at = max(self._full_credit_at, started) + cost_seconds / self._share
+        earliest = started - _MAX_CREDIT_SECONDS / 2 / self._share
+        self._due_at = max(self._due_at, earliest) + cost_seconds / self._share
 
-    def _can_collect(self) -> bool:
-        threshold, (allocations, young_collections, _) = gc.get_threshold()[0], gc.get_count()
-        young_objects = allocations + young_collections * threshold
+    def _can_open(self) -> bool:
+        allocations, young_collections, _ = gc.get_count()
         return (
-            gc.isenabled()
-            and threshold > 0
-            and young_objects <= _MAX_YOUNG_OBJECTS * 1.25
+            allocations + young_collections * gc.get_threshold()[0] < 2 * _MAX_YOUNG_OBJECTS
+            and self._promoted_garbage_bytes < _MAX_PROMOTED_GARBAGE_BYTES
             and self._slow_reads < 2
         )
 
-    def _collect_and_read(self) -> _Reading:
-        gc.disable()  # or our own allocations could start a full collection
-        try:
-            gc.collect(1)
-            self._own_collections += 1
-            fill_free_lists()
-            started = thread_time()
-            heap_bytes = self._heap.bytes_in_use()
-            is_slow = thread_time() - started > _MAX_READ_SECONDS
-            heap_bytes -= self._buffered_bytes()
-        finally:
-            gc.enable()
-        self._slow_reads = self._slow_reads + 1 if is_slow else 0
+    def _open(self, heap_bytes: int) -> None:
+        self._before_bytes, self._readings = heap_bytes, 1
+        self._usual_thresholds = gc.get_threshold()
+        gc.set_threshold(_MAX_YOUNG_OBJECTS, 0)
+
+    def _close(self, was_collected: bool, *, opens_next: bool) -> None:
+        job, next_job = self._runs[0], self._runs[-1]
+        with_garbage_bytes = self._read(generation=0)
+        # This frees what survived the sampled run, and has become garbage during the next.
+        last_bytes = self._bytes_in_use() if gc.collect(1) else with_garbage_bytes
+        garbage_bytes = max(with_garbage_bytes - last_bytes, 0)
+        self._promoted_garbage_bytes += garbage_bytes
+        after_bytes = min(self._after_bytes - garbage_bytes, last_bytes)
+        next_job.seen_bytes += with_garbage_bytes - self._after_bytes
+        if self._may_be_garbage or not was_collected:
+            self.growth.add_sample(job, self._before_bytes, after_bytes, self._may_be_garbage)
+        self.abandon()
+        # Otherwise one run is let pass, or classes that alternate would never both be sampled.
+        if opens_next and next_job.sample_count >= job.sample_count - 1 and self._can_open():
+            self._open(self._bytes_in_use())
+
+    def _read(self, *, generation: int) -> int:
+        gc.collect(generation)
+        fill_free_lists()
+        return self._bytes_in_use()
+
+    def _bytes_in_use(self) -> int:
+        started = thread_time()
+        heap_bytes = self._heap.bytes_in_use()
+        self._slow_reads = (
+            self._slow_reads + 1 if thread_time() - started > _MAX_READ_SECONDS else 0
+        )
         if self._slow_reads == 2:
             logger.warning("Heap growth is no longer measured: this heap takes too long to read")
-            self._full_credit_at = math.inf
-        _, middle, full = (generation["collections"] for generation in gc.get_stats())
-        return _Reading(heap_bytes, middle + full - self._own_collections, full)
+        return heap_bytes - self._buffered_bytes()
 
-    def _delay_promotion(self) -> None:
-        """Keep a sampled run's objects young, so that the next reading can collect its cycles."""
-        if self._thresholds is None:
-            young, middle, old = before = gc.get_threshold()
-            ours = (young, max(middle, _MAX_YOUNG_OBJECTS // young), old)
-            self._thresholds = before, ours
-            gc.set_threshold(*ours)
+    def _automatic_collections(self) -> tuple[bool, bool]:
+        """Whether any collection, and whether a full one, has run since the last call."""
+        counts = [generation["collections"] for generation in gc.get_stats()]
+        ran = sum(counts) != self._collections, counts[-1] != self._full_collections
+        self._collections, self._full_collections = sum(counts), counts[-1]
+        return ran
