@@ -83,3 +83,56 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "Workers could not write some runs to Redis, so counts are low"}
+
+  - name: a busy, healthy namespace does not hide the same class failing in another
+    interval: 1m
+    input_series:
+      - series: histostore_jobs_total{job_class="mail",queue="a",outcome="success",instance="eu"}
+        values: 0+9000x30
+      - series: histostore_jobs_total{job_class="mail",queue="a",outcome="failure",instance="us"}
+        values: 0+10x30
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: HistostoreJobsFailing
+        exp_alerts:
+          - exp_labels: {job_class: mail, instance: us, severity: warning}
+            exp_annotations: {summary: 100% of mail attempts fail}
+
+  - name: a first burst of crashes alerts, and old crashes on a new target do not
+    interval: 1m
+    input_series:
+      - series: histostore_dropped_runs_total{instance="old"}
+        values: 0x60
+      - series: histostore_worker_restarts_total{supervisor="rq",reason="crashed",instance="old"}
+        values: _x20 5x40
+      - series: histostore_dropped_runs_total{instance="new"}
+        values: _x20 0x40
+      - series: histostore_worker_restarts_total{supervisor="rq",reason="crashed",instance="new"}
+        values: _x20 70x40
+    alert_rule_test:
+      - eval_time: 22m
+        alertname: HistostoreWorkerCrashLoop
+        exp_alerts:
+          - exp_labels: {supervisor: rq, instance: old, severity: critical}
+            exp_annotations: {summary: Workers of rq keep crashing}
+      - eval_time: 40m
+        alertname: HistostoreWorkerCrashLoop
+
+  - name: a failing scrape alerts under any job name, and other programs' do not
+    interval: 1m
+    input_series:
+      - series: up{job="pods",instance="ui"}
+        values: 1x5 0x30
+      - series: histostore_dropped_runs_total{job="pods",instance="ui"}
+        values: 0x5 stale
+      - series: up{job="pods",instance="other"}
+        values: 1x5 0x30
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: HistostoreDown
+      - eval_time: 30m
+        alertname: HistostoreDown
+        exp_alerts:
+          - exp_labels: {job: pods, instance: ui, severity: critical}
+            exp_annotations:
+              summary: "Redis or the histostore web process is down, so no other rule can fire"

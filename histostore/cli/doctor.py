@@ -12,6 +12,7 @@ from histostore.analysis import formats
 from histostore.analysis.results import instant, iso
 from histostore.cli.options import connection_options
 from histostore.cli.terminal import console
+from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.recording.cost import measurable
 from histostore.settings import Settings
@@ -44,7 +45,8 @@ class Finding(NamedTuple):
 def doctor(settings: Settings) -> None:
     """Check the server, the stored data and what this platform can measure.
 
-    Writes nothing. Exits 1 if runs cannot be recorded, and 2 if Redis cannot be reached.
+    Writes a few runs to a scratch namespace, reads them back and deletes them.
+    Exits 1 if runs cannot be recorded, and 2 if Redis cannot be reached.
     """
     output, statuses = console(), set()
     with closing(Store(settings)) as store:
@@ -62,8 +64,11 @@ def _findings(store: Store) -> Iterator[Finding]:
     yield server
     yield Finding("ok", "Namespace", store.settings.namespace)
     if server.status != "problem":
-        for subject, refusal in health.refusals(store).items():
+        refusals = health.refusals(store)
+        for subject, refusal in refusals.items():
             yield _permission(subject, refusal)
+        if not any(refusals.values()):
+            yield _trial(store)
         yield max(map(_eviction, servers), key=lambda each: list(_STYLES).index(each.status))
         skews = [server.clock_ahead_seconds for server in servers]
         skew = max((each for each in skews if each is not None), key=abs, default=None)
@@ -96,6 +101,17 @@ def _permission(subject: str, refusal: str | None) -> Finding:
     return Finding("problem", subject, f"refused: {refusal.rstrip('.')}. {remedy}")
 
 
+def _trial(store: Store) -> Finding:
+    try:
+        wrong = health.wrong_figures(store)
+    except StoreError as error:
+        return Finding("problem", "Trial write", str(error))
+    if wrong:
+        text = f"this server stored wrong values for {', '.join(wrong)}. Use Redis or Valkey."
+        return Finding("problem", "Trial write", text)
+    return Finding("ok", "Trial write", "known runs were stored and read back exactly")
+
+
 def _eviction(server: health.Server) -> Finding:
     policy, limit = server.info.get("maxmemory_policy"), server.info.get("maxmemory")
     if policy is None or limit is None:
@@ -104,8 +120,12 @@ def _eviction(server: health.Server) -> Finding:
         return Finding("ok", "Eviction", f"no memory limit, so nothing is evicted ({policy})")
     used = server.info.get("used_memory", 0)
     text = f"{policy}, {formats.size(used)} of {formats.size(limit)} used"
-    if policy != "noeviction":
-        # Every key of ours expires, so a volatile-* policy spares none of them.
+    if policy.startswith("volatile"):
+        danger = (
+            "a full server evicts all metrics before any key without an expiry, such as a "
+            "broker's queue. Set maxmemory-policy noeviction, or use another server"
+        )
+    elif policy != "noeviction":
         danger = "a full server evicts metrics. Set maxmemory-policy noeviction, or keep room"
     elif used > NEARLY_FULL * limit:
         danger = "a full server refuses new runs. Raise maxmemory, or shorten the retention"

@@ -1,45 +1,83 @@
 """``histostore web``: the UI under gunicorn."""
 
+from __future__ import annotations
+
 import os
+import re
 import socket
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import click
-from flask import Flask
 from gunicorn.app.base import BaseApplication
 
 import webui
 from histostore.cli import options
 from histostore.cli.listener import browser_url, listen
 from histostore.cli.reachable import warn_if_unreachable
-from histostore.cli.terminal import format_destination
+from histostore.cli.terminal import format_destination, warn
 from histostore.settings import Settings
+
+if TYPE_CHECKING:
+    from _typeshed.wsgi import StartResponse, WSGIApplication, WSGIEnvironment
+
+
+_SHARED_MEMORY = "/dev/shm"
+_DEFAULTS = {
+    "workers": 2,
+    # Threads, because a browser's idle connections would each block a sync worker.
+    "worker_class": "gthread",
+    "threads": 4,
+    "graceful_timeout": 3,
+    # Longer than a load balancer keeps an idle connection, or it would reuse one that we closed.
+    "keepalive": 75,
+    "limit_request_line": 8190,  # Long class names travel in the query.
+    "loglevel": "warning",
+    "control_socket_disable": True,  # gunicorn 25.1 and later
+}
 
 
 class _Server(BaseApplication):  # type: ignore[misc]
     """Unlike the gunicorn command, this ignores another app's gunicorn.conf.py and PORT."""
 
-    def __init__(self, app: Flask, listener: socket.socket, workers: int) -> None:
+    def __init__(self, app: WSGIApplication, listener: socket.socket, workers: int | None) -> None:
         self._app = app
-        self._config = {
-            "bind": f"fd://{listener.detach()}",
-            "workers": workers,
-            # Threads, because a browser's idle connections would each block a sync worker.
-            "worker_class": "gthread",
-            "threads": 4,
-            "graceful_timeout": 3,
-            "limit_request_line": 8190,  # Long class names travel in the query.
-            "loglevel": "warning",
-        }
+        self._from_command_line = {"bind": f"fd://{listener.detach()}", "workers": workers}
         super().__init__()
 
     def load_config(self) -> None:
-        for name, value in self._config.items():
-            self.cfg.set(name, value)
-        if "control_socket_disable" in self.cfg.settings:  # gunicorn 25.1 and later
-            self.cfg.set("control_socket_disable", True)
+        # A container with a read-only root still has this folder.
+        folder = {"worker_tmp_dir": _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None}
+        given = vars(self.cfg.parser().parse_args(self.cfg.get_cmd_args_from_env()))
+        for name in ("bind", "config"):
+            if given.pop(name):
+                warn(f"--{name} in GUNICORN_CMD_ARGS is ignored.")
+        for values in (_DEFAULTS, folder, given, self._from_command_line):
+            for name, value in values.items():
+                if value is not None and name in self.cfg.settings:
+                    self.cfg.set(name, value)
 
-    def load(self) -> Flask:
+    def load(self) -> WSGIApplication:
         return self._app
+
+
+def _under(prefix: str, app: WSGIApplication) -> WSGIApplication:
+    """Put the prefix in every link. A request may lack it: probes do, and some proxies strip it."""
+
+    def call(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        path = environ["PATH_INFO"]
+        if f"{path}/".startswith(f"{prefix}/"):
+            path = path.removeprefix(prefix) or "/"
+        return app(environ | {"SCRIPT_NAME": prefix, "PATH_INFO": path}, start_response)
+
+    return call if prefix else app
+
+
+def _read_prefix(text: str) -> str:
+    path = text.strip().strip("/")
+    if path and not re.fullmatch(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", path, re.ASCII):
+        raise ValueError(f"--prefix takes a path such as /jobs, not {text!r}.")
+    return path and f"/{path}"
 
 
 @click.command()
@@ -49,19 +87,27 @@ class _Server(BaseApplication):  # type: ignore[misc]
     "--workers",
     type=click.IntRange(min=1),
     metavar="N",
-    default=2,
-    show_default=True,
-    help="Server processes.",
+    help="Server processes.  [default: 2]",
+)
+@click.option(
+    "--prefix",
+    metavar="PATH",
+    default="",
+    envvar="SCRIPT_NAME",
+    help="The path at which a proxy shows the UI, such as /jobs.",
 )
 @options.connection_options
-def web(settings: Settings, bind: str, no_auth: bool, workers: int) -> None:
+def web(settings: Settings, bind: str, no_auth: bool, workers: int | None, prefix: str) -> None:
     """Serve the charts, the JSON API and /metrics."""
+    prefix = _read_prefix(prefix)
+    os.environ.pop("SCRIPT_NAME", None)  # gunicorn would answer 500 to any path outside it
     refusal = "Set HISTOSTORE_AUTH=user:password, or pass --no-auth if something else guards it."
     listener = listen(bind, remedy_if_public=None if settings.auth or no_auth else refusal)
     os.environ.update(HISTOSTORE_URL=settings.url, HISTOSTORE_NAMESPACE=settings.namespace)
     if no_auth:
         os.environ["HISTOSTORE_WEB_ANY_HOST"] = "1"
     warn_if_unreachable(settings)
-    app = webui.create_app()
-    click.echo(f"Serving {browser_url(listener)} from {format_destination(settings)}.")
+    app = _under(prefix, webui.create_app())
+    url = f"{browser_url(listener).rstrip('/')}{prefix}/"
+    click.echo(f"Serving {url} from {format_destination(settings)}.")
     _Server(app, listener, workers).run()

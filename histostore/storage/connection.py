@@ -1,27 +1,49 @@
 """Clients for every URL scheme, and Redis errors in plain words."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
-from redis.exceptions import NoPermissionError, RedisClusterException
+from redis.exceptions import MovedError, NoPermissionError, RedisClusterException
 from redis.retry import Retry
 
 from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.settings import Settings
+from histostore.urls import GarbledURL, Target, read_url
 
 TIMEOUT_SECONDS = 5.0
-_SENTINEL_PORT = 26379
 
+# redis-py gives all of these as a ConnectionError or a ResponseError, so only the text tells.
+_REMEDIES_BY_TEXT = {
+    "hostname mismatch|address mismatch": "Use the name that the server's certificate is for.",
+    "certificate has expired": "Renew the server's certificate.",
+    "certificate.verify.failed": (
+        "Add ?ssl_ca_certs=/path/ca.pem with the certificate that signed the server's, "
+        "or ?ssl_cert_reqs=none to skip the check."
+    ),
+    "certificate.required": "Add ?ssl_certfile= and ssl_keyfile=: the server wants a certificate.",
+    "wrong.version.number|record.layer|handshake operation": "If the port has no TLS, use redis://.",
+    "no such file": "Check the paths in the URL.",
+    "reset by peer|closed by server": "If the port needs TLS, use rediss://.",
+    "name or service not known|name resolution|nodename nor|no address": "Check the host name.",
+    "no master found": "Check the sentinels' addresses, the service name and sentinel_password.",
+    "cluster mode is not enabled|cluster support disabled": "Take +cluster out of the URL.",
+    "select is not allowed": "Start the URL with redis+cluster://, and name no database.",
+    "db index is out of range": "Use a lower database number.",
+    "max number of clients": "Raise maxclients, or close idle connections.",
+    "loading the dataset": "Wait until Redis has started.",
+    "timeout|timed out": "Check that Redis is running and that no firewall is in between.",
+}
 _REMEDIES: tuple[tuple[type[Exception], str], ...] = (
     (redis.AuthenticationError, "Check the user and password in the URL."),
     (NoPermissionError, "Give this user the commands and keys that docs/redis.rst lists."),
     (redis.OutOfMemoryError, "Free some memory or raise maxmemory."),
     (redis.ReadOnlyError, "Point the URL at the primary."),
+    (MovedError, "Start the URL with redis+cluster://."),
     (redis.ResponseError, "Run 'histostore doctor'."),
     (Exception, "Start Redis, or set HISTOSTORE_URL to where it runs."),
 )
@@ -45,8 +67,10 @@ class Connection:
 
     def _connect(self) -> Any:
         try:
-            return _client_for(self._settings.url)
-        except (ValueError, TypeError):
+            return _client_for(read_url(self._settings.url))
+        except (ValueError, TypeError) as error:
+            raise StoreError(f"The URL for {self._settings.address} is refused: {error}") from None
+        except GarbledURL:
             # The parser's own message can quote part of a password.
             raise StoreError(
                 f"The URL for {self._settings.address} cannot be read. Check its port and options, "
@@ -76,12 +100,20 @@ class Connection:
             raise self.explain(error) from error
 
     def explain(self, error: Exception) -> StoreError:
-        remedy = next(text for kind, text in _REMEDIES if isinstance(error, kind))
+        remedies = [
+            *(
+                text
+                for sign, text in _REMEDIES_BY_TEXT.items()
+                if re.search(sign, str(error), re.I)
+            ),
+            *(text for kind, text in _REMEDIES if isinstance(error, kind)),
+        ]
+        remedy = remedies[0]
         cause = printable(" ".join(str(error).split()))[:200].rstrip(".") or type(error).__name__
         return StoreError(f"Cannot use Redis at {self._settings.address}: {cause}. {remedy}")
 
 
-def _client_for(url: str) -> Any:
+def _client_for(target: Target) -> Any:
     # Our callers retry. redis-py's own retries would only hold up a worker's exit.
     options: dict[str, Any] = {
         "socket_timeout": TIMEOUT_SECONDS,
@@ -89,42 +121,16 @@ def _client_for(url: str) -> Any:
         "socket_keepalive": True,
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
+        **target.options,
     }
-    scheme, _, rest = url.partition("://")
-    if scheme == "redis+sentinel":
-        return _sentinel_client(url, options)
-    if scheme == "unix":
-        del options["socket_keepalive"]
-    # A REDIS_URL shared with the application may ask for text, and histograms are bytes.
-    place, _, query = rest.partition("?")
-    query = "&".join(part for part in query.split("&") if not part.startswith("decode_responses="))
-    plain_url = f"{scheme.removesuffix('+cluster')}://{place}?{query}"
-    if scheme.endswith("+cluster"):
-        return redis.RedisCluster.from_url(plain_url, **options)
-    return redis.Redis.from_url(plain_url, **options)
-
-
-def _sentinel_client(url: str, options: dict[str, Any]) -> Any:
-    """Read ``redis+sentinel://[user:password@]host:port,host:port/service[/db]``."""
-    parts = urlsplit(url)
-    addresses = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
-    service, _, database = parts.path.strip("/").partition("/")
-    if not service:
-        raise StoreError("A Sentinel URL names its service: redis+sentinel://HOST:PORT/SERVICE")
-    query = dict(parse_qsl(parts.query))
+    if target.kind != "sentinel":
+        client_class = redis.RedisCluster if target.kind == "cluster" else redis.Redis
+        [(host, port)] = target.addresses
+        return client_class(host=host, port=port, **options)
+    for_sentinels = options | {"db": 0}
+    for name in ("username", "password"):
+        for_sentinels.pop(f"sentinel_{name}", None)
+        for_sentinels[name] = options.pop(f"sentinel_{name}", None)
     sentinel_class: Any = redis.Sentinel
-    sentinel = sentinel_class(
-        [(address.hostname, address.port or _SENTINEL_PORT) for address in addresses],
-        sentinel_kwargs={
-            **options,
-            "username": query.get("sentinel_username"),
-            "password": query.get("sentinel_password"),
-        },
-    )
-    return sentinel.master_for(
-        unquote(service),
-        db=int(database or 0),
-        username=unquote(parts.username or "") or None,
-        password=unquote(parts.password or "") or None,
-        **options,
-    )
+    sentinel = sentinel_class(target.addresses, sentinel_kwargs=for_sentinels)
+    return sentinel.master_for(target.service, **options)

@@ -1,22 +1,39 @@
-"""Whether a Redis is fit to hold a namespace. The checks change nothing and scan nothing."""
+"""Whether a Redis is fit to hold a namespace. The checks leave nothing, and scan nothing."""
 
+import os
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import redis
 from redis.exceptions import NoScriptError
 
 from histostore.storage import fleet_tables
+from histostore.storage.batches import Row
 from histostore.storage.connection import Connection
 from histostore.storage.keys import SHARDS, Keys
 from histostore.storage.store import Store
-from histostore.storage.tables import DROPS, JOBS
+from histostore.storage.tables import DROPS, JOBS, MINUTES
+from histostore.storage.writer import Writer
 
 _TABLES = (JOBS, DROPS, fleet_tables.FLEET, fleet_tables.RESTARTS, fleet_tables.KILLERS)
 _STREAMS = (fleet_tables.CRASH_NOTES, fleet_tables.RECYCLE_NOTES, fleet_tables.SAMPLE_NOTES)
 _KEYS_PER_ROUND_TRIP = 2000
+# A sum, one that overflows its field, a signed one, and maxima that rise and that stay.
+_TRIAL_BATCHES = (
+    {"bucket_0": 1, "failures": 60_000, "heap_bytes": 5, "longest_us": 900, "peak_bytes": 7},
+    {"bucket_0": 2, "failures": 60_000, "heap_bytes": -9, "longest_us": 400, "peak_bytes": 8},
+    {"failures": 60_000},
+)
+_TRIAL_RESULT = {
+    "bucket_0": 3,
+    "failures": 180_000,
+    "heap_bytes": -4,
+    "longest_us": 900,
+    "peak_bytes": 8,
+}
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,26 @@ def _first_refusal(client: Any, commands: list[Any]) -> str | None:
         except redis.ResponseError as error:
             return " ".join(str(error).split())
     return None
+
+
+def wrong_figures(store: Store) -> list[str]:
+    """Write known runs to a scratch namespace, and name the figures that read back wrong."""
+    namespace = f"{store.settings.namespace}:doctor-{os.urandom(4).hex()}"
+    settings = replace(store.settings, namespace=namespace)
+    minute = int(time.time() // 60 * 60)
+    with closing(Store(settings)) as scratch, closing(Writer(settings)) as writer:
+        try:
+            for figures in _TRIAL_BATCHES:
+                values = {JOBS.positions[name]: value for name, value in figures.items()}
+                writer.seal([Row(JOBS, ("doctor", "doctor"), minute, values)], [])
+                writer.send(lambda damages: None)
+            rows = scratch.read(JOBS, MINUTES, minute, minute)
+            stored = {name: int(rows.column(name).sum()) for name in _TRIAL_RESULT}
+        finally:
+            writer.remove_guards()
+            with closing(Connection(settings)) as connection:
+                connection.pipelined(("DEL", key) for key in scratch.key_names([JOBS]))
+    return [name for name, value in _TRIAL_RESULT.items() if stored[name] != value]
 
 
 def footprint(store: Store) -> Footprint:

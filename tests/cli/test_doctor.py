@@ -48,20 +48,29 @@ def held_kilobytes(*servers):
     return f"ok: {sum(sizes) / 1000:.3g} kB in {len(sizes)} keys"
 
 
-def test_a_healthy_server_is_described_without_a_write_or_a_scan(cli, server, namespace):
-    changes = server.client.info()["rdb_changes_since_last_save"]
+def test_a_healthy_server_is_proved_without_a_scan_and_left_as_it_was(cli, server, namespace):
+    keys = set(server.client.keys())
     result = cli("doctor", "--url", as_user(server, "-scan -keys"), HISTOSTORE_INSIGHTS="on")
     found = findings(result.stdout)
     assert result.returncode == 0, result
-    assert server.client.info()["rdb_changes_since_last_save"] == changes
+    assert set(server.client.keys()) == keys
     assert all(text.startswith("ok: ") for text in found.values()), found
     assert re.fullmatch(rf"ok: (Redis|Valkey) [\d.]+ at {server.url}", found["Server"])
     assert found["Namespace"] == f"ok: {namespace}"
     assert found["BITFIELD"] == found["Scripts"] == "ok: allowed"
     assert found["Memory"] == held_kilobytes(server)
     assert re.match(r"ok: \d+ s ago", found["Last write"])
-    assert {"Eviction", "Clock", "CPU", "Peak memory", "Heap growth"} < set(found)
+    assert {"Trial write", "Eviction", "Clock", "CPU", "Peak memory", "Heap growth"} < set(found)
     assert "hunter2" not in result.stdout + result.stderr
+
+
+def test_a_server_that_confirms_a_write_but_stores_something_else_is_a_problem(cli):
+    # In this server HINCRBY overwrites, so a count that overflows its field loses a part.
+    config = 'rename-command HSET ""\nrename-command HINCRBY HSET\nrename-command HMSET HINCRBY\n'
+    with RedisServer(config=config) as odd:
+        result = cli("doctor", "--url", odd.url)
+    assert result.returncode == 1
+    assert findings(result.stdout)["Trial write"].startswith("problem")
 
 
 def test_an_empty_namespace_and_insights_that_are_off_come_with_the_remedy(cli):
@@ -87,6 +96,7 @@ def test_a_user_without_info_config_or_memory_gets_the_rest(cli, server):
         ("-evalsha", {"Scripts"}),
         ("-eval", {"Scripts"}),
         ("-time", {"Scripts"}),
+        ("-hincrby", {"Trial write"}),
     ],
 )
 def test_a_denied_command_that_workers_need_is_a_problem(cli, server, rules, refused):

@@ -1,6 +1,10 @@
 import base64
+import contextlib
+import html
+import re
 import signal
 import socket
+import subprocess
 
 import psutil
 import pytest
@@ -8,6 +12,7 @@ import pytest
 from tests.cli.support import announced_url, error_line, fetch, fetch_json
 from tests.integrations.harness import WorkerCommand
 from tests.support.servers import free_port
+from tests.support.waiting import wait_until
 
 
 def web(env, *arguments, cwd=None):
@@ -71,3 +76,59 @@ def test_a_busy_port_is_one_line(cli):
 @pytest.mark.parametrize("bind", ["localhost", "127.0.0.1:99999"])
 def test_an_unreadable_address_shows_the_form(cli, bind):
     assert "HOST:PORT" in error_line(cli("web", "--bind", bind))
+
+
+@contextlib.contextmanager
+def nginx(folder, location):
+    port = free_port()
+    temporary = "".join(
+        f"{kind}_temp_path {folder};"
+        for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    )
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off;"
+        f"{temporary} server {{ listen 127.0.0.1:{port}; {location} }} }}"
+    )
+    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
+        try:
+            wait_until(lambda: (folder / "pid").exists(), "nginx to listen")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+@pytest.mark.parametrize("stripping", ["", "/"])
+def test_behind_nginx_every_link_keeps_the_prefix(shop, worker_env, tmp_path, stripping):
+    with web(worker_env, "--bind", "0", "--prefix", "jobs/") as server:
+        direct = announced_url(server).removesuffix("/jobs")
+        with nginx(tmp_path, f"location /jobs/ {{ proxy_pass {direct}{stripping}; }}") as proxy:
+            status, page = fetch(f"{proxy}/jobs/")
+            links = set(re.findall(r'(?:src|href)="(/[^"]*)"', page))
+            assert status == 200 and len(links) > 5
+            assert {fetch(proxy + html.unescape(link))[0] for link in links} == {200}
+
+
+def test_script_name_is_a_prefix_too_and_a_probe_needs_none(worker_env):
+    with web(worker_env | {"SCRIPT_NAME": "/jobs"}, "--bind", "0") as server:
+        direct = announced_url(server).removesuffix("/jobs")
+        assert fetch(f"{direct}/healthz")[0] == fetch(f"{direct}/jobs/healthz")[0] == 200
+        assert 'href="/jobs/' in fetch(f"{direct}/jobs")[1]
+
+
+def test_a_prefix_that_is_no_path_is_refused(cli):
+    assert "such as /jobs" in error_line(cli("web", "--prefix", "https://example.org/jobs"))
+
+
+def test_gunicorns_variable_is_read_but_cannot_open_another_address(worker_env):
+    env = worker_env | {"GUNICORN_CMD_ARGS": "--access-logfile - --bind 127.0.0.1:1"}
+    with web(env, "--bind", "0") as server:
+        assert fetch(f"{announced_url(server)}/healthz")[0] == 200
+        server.wait_for_log("GET /healthz")
+        assert "--bind in GUNICORN_CMD_ARGS is ignored" in server.log
+
+
+def test_it_needs_no_temporary_folder(worker_env, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import tempfile; tempfile.tempdir = '/missing'")
+    env = worker_env | {"PYTHONPATH": f"{tmp_path}:{worker_env.get('PYTHONPATH', '')}"}
+    with web(env, "--bind", "0") as server:
+        assert fetch(announced_url(server))[0] == 200
