@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from histostore.analysis.results import Document, Report, instant
 from histostore.analysis.window import Window
-from histostore.storage.fleet_tables import FLEET, MINUTE_MS, SAMPLE_NOTES, Sample, usage_rows
+from histostore.storage.fleet_tables import FLEET, MINUTE_MS, SAMPLE_EVENTS, Sample, usage_rows
 from histostore.storage.store import Store
 from histostore.storage.tables import TREND_MINUTES
 
@@ -108,7 +108,7 @@ def latest_usage(store: Store) -> tuple[LatestUsage, ...]:
 
 def _samples(store: Store, valid_at: float, warnings: list[str]) -> list[Sample]:
     samples = []
-    for at, text in store.notes(SAMPLE_NOTES, valid_at, valid_at + _LONGEST_VALIDITY_SECONDS):
+    for at, text in store.events(SAMPLE_EVENTS, valid_at, valid_at + _LONGEST_VALIDITY_SECONDS):
         try:
             samples.append(Sample.parse(at, text))
         except (ValueError, TypeError):
@@ -140,7 +140,7 @@ def _redo_unfinished_minutes(
     running = _running_reporters(store, now, warnings)
     if not running:
         return
-    oldest_kept = now - SAMPLE_NOTES.retention_seconds(store.settings) + 60
+    oldest_kept = now - SAMPLE_EVENTS.retention_seconds(store.settings) + 60
     first_minute = int(max(min(sample.end for sample in running), oldest_kept) // 60) * 60
     if first_minute > last_instant(window):
         return

@@ -11,9 +11,9 @@ from histostore.analysis.fleet import last_instant
 from histostore.analysis.results import Document, Report, instant
 from histostore.analysis.window import Window
 from histostore.storage.fleet_tables import (
-    CRASH_NOTES,
+    CRASH_EVENTS,
     KILLERS,
-    RECYCLE_NOTES,
+    RECYCLE_EVENTS,
     RESTART_REASONS,
     RESTARTS,
     RestartEvent,
@@ -82,7 +82,7 @@ def read_restarts(store: Store, window: Window) -> RestartsReport:
     warnings = [*restarts.problems, *killers.problems]
     events = [
         event
-        for stream in (CRASH_NOTES, RECYCLE_NOTES)
+        for stream in (CRASH_EVENTS, RECYCLE_EVENTS)
         for event in _latest_events(store, stream, window, warnings)
     ]
     return RestartsReport(
@@ -122,8 +122,8 @@ def _latest_events(
     store: Store, stream: Stream, window: Window, warnings: list[str]
 ) -> list[RestartEvent]:
     events = []
-    notes = store.notes(stream, window.start, last_instant(window))
-    for at, text in notes[-RECENT_OF_EACH_KIND:]:
+    events = store.events(stream, window.start, last_instant(window))
+    for at, text in events[-RECENT_OF_EACH_KIND:]:
         try:
             events.append(RestartEvent.parse(at, text))
         except (ValueError, TypeError):

@@ -11,7 +11,7 @@ from histostore.fleet.ledger import BookedTime, UsageMean
 from histostore.recording.lifecycle import current_recorder
 from histostore.recording.slot_files import SlotContents
 from histostore.storage.fleet_tables import FLEET, RestartEvent, Sample, Usage, usage_rows
-from histostore.storage.tables import JOBS, Note, Table
+from histostore.storage.tables import JOBS, Event, Table
 
 _LATENESS_SECONDS = 2
 _MAX_RUNNING_CLASSES = 8
@@ -37,7 +37,7 @@ class Books:
         valid_until = now + 2 * sample_interval + _LATENESS_SECONDS
         sample = Sample(self._id, self._supervisor, start, end, usage, valid_until, is_last)
         rows = usage_rows(start, end, usage)
-        _send(((FLEET, (self._supervisor,), at, row) for at, row in rows), sample.note())
+        _send(((FLEET, (self._supervisor,), at, row) for at, row in rows), sample.to_event())
 
     def add_restart(self, worker: Worker, reason: str) -> None:
         event = RestartEvent(
@@ -49,7 +49,9 @@ class Books:
             signal=worker.signal,
             memory_bytes=worker.memory_bytes,
         )
-        _send(((table, names, event.at, row) for table, names, row in event.rows()), event.note())
+        _send(
+            ((table, names, event.at, row) for table, names, row in event.rows()), event.to_event()
+        )
 
     def add_lost_jobs(self, slot: SlotContents) -> None:
         """Count each job that was running when its worker died as one failure."""
@@ -58,13 +60,13 @@ class Books:
 
 
 def _send(
-    rows: Iterable[tuple[Table, tuple[str, ...], float, dict[str, int]]], note: Note | None = None
+    rows: Iterable[tuple[Table, tuple[str, ...], float, dict[str, int]]], event: Event | None = None
 ) -> None:
     recorder = current_recorder()
     if recorder is None:
         return
     for table, names, at, row in rows:
         recorder.add_row(table, names, at, row)
-    if note is not None:
-        recorder.add_note(note)
+    if event is not None:
+        recorder.add_event(event)
     recorder.wake()

@@ -5,12 +5,12 @@ from collections import defaultdict, deque
 
 from histostore.recording.buffer import count_runs
 from histostore.storage.batches import GUARD_SECONDS, Row
-from histostore.storage.tables import DROPS, JOBS, Note, Stream, Table
+from histostore.storage.tables import DROPS, JOBS, Event, Stream, Table
 from histostore.storage.writer import Call
 
 # An hour of 200 classes that run every minute is 12,000 rows.
 LIMIT_ROWS = 15_000
-_NOTES_PER_STREAM = 500
+_EVENTS_PER_STREAM = 500
 
 
 class Backlog:
@@ -18,32 +18,32 @@ class Backlog:
 
     def __init__(self) -> None:
         self._minutes: dict[int, dict[tuple[Table, tuple[str, ...]], dict[int, int]]] = {}
-        self._notes: dict[Stream, deque[Note]] = defaultdict(
-            lambda: deque(maxlen=_NOTES_PER_STREAM)
+        self._events: dict[Stream, deque[Event]] = defaultdict(
+            lambda: deque(maxlen=_EVENTS_PER_STREAM)
         )
         self._unreported_drops = 0
 
     def __bool__(self) -> bool:
-        return bool(self._minutes or self._notes or self._unreported_drops)
+        return bool(self._minutes or self._events or self._unreported_drops)
 
-    def add(self, item: Row | Note) -> None:
-        if isinstance(item, Note):
-            self._notes[item.stream].append(item)
+    def add(self, item: Row | Event) -> None:
+        if isinstance(item, Event):
+            self._events[item.stream].append(item)
             return
         rows = self._minutes.setdefault(item.at, {})
         held = rows.setdefault((item.table, item.names), item.values)
         if held is not item.values:
             item.table.merge(held, item.values)
 
-    def take(self, row_count: int) -> tuple[list[Row], list[Note]]:
-        """Remove the oldest rows and all notes, for sending."""
+    def take(self, row_count: int) -> tuple[list[Row], list[Event]]:
+        """Remove the oldest rows and all events, for sending."""
         rows = self._take_oldest(row_count)
         if self._unreported_drops:
             rows.append(_drop_row(self._unreported_drops))
             self._unreported_drops = 0
-        notes = [note for notes in self._notes.values() for note in notes]
-        self._notes.clear()
-        return rows, notes
+        events = [event for events in self._events.values() for event in events]
+        self._events.clear()
+        return rows, events
 
     def _take_oldest(self, row_count: int) -> list[Row]:
         taken: list[Row] = []

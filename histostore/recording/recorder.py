@@ -13,7 +13,7 @@ from histostore.recording.buffer import Series, background
 from histostore.recording.courier import Courier
 from histostore.settings import Settings
 from histostore.storage.batches import Row
-from histostore.storage.tables import JOBS, Note, Table
+from histostore.storage.tables import JOBS, Event, Table
 
 log = logging.getLogger("histostore")
 
@@ -45,7 +45,7 @@ class Recorder:
         self.series: dict[tuple[str, str], Series] = {}
         self._on_start = on_start
         self._courier = Courier(settings)
-        self._inbox: deque[Row | Note] = deque()
+        self._inbox: deque[Row | Event] = deque()
         self._requests: queue.SimpleQueue[_Waiter | None] = queue.SimpleQueue()
         self._started = threading.Lock()
         self._has_thread = True
@@ -70,8 +70,8 @@ class Recorder:
         self._inbox.append(Row(table, names, int(at // 60) * 60, positions))
         self.start()
 
-    def add_note(self, note: Note) -> None:
-        self._inbox.append(note)
+    def add_event(self, event: Event) -> None:
+        self._inbox.append(event)
         self.start()
 
     def wake(self) -> None:

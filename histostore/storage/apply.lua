@@ -169,8 +169,8 @@ local function open_index(group)
   call('ZREMRANGEBYSCORE', group.index_key, '-inf', now - group.index_seconds)
 end
 
-local function add_note(note, key)
-  local at, text, cap, expires_at = unpack(note)
+local function add_event(event, key)
+  local at, text, cap, expires_at = unpack(event)
   call('ZADD', key, at, text)
   redis.call('ZREMRANGEBYRANK', key, 0, -cap - 1)
   redis.call('EXPIREAT', key, expires_at)
@@ -202,7 +202,7 @@ for _, group in ipairs(batch.groups) do
 end
 
 subject = 'notes '
-for _, note in ipairs(batch.notes) do attempt(add_note, note, next_key()) end
+for _, event in ipairs(batch.events) do attempt(add_event, event, next_key()) end
 
 subject = 'state '
 attempt(call, 'HSETNX', state, 'format', FORMAT)

@@ -1,4 +1,4 @@
-"""Turning rows and notes into calls of the apply script."""
+"""Turning rows and events into calls of the apply script."""
 
 import json
 from collections import defaultdict
@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from histostore.settings import Settings
-from histostore.storage.keys import NOTE_BLOCK_SECONDS, Keys, series_id, shard_of
+from histostore.storage.keys import EVENT_BLOCK_SECONDS, Keys, series_id, shard_of
 from histostore.storage.state import settings_field
-from histostore.storage.tables import TOTALS_IDLE_SECONDS, Note, Table
+from histostore.storage.tables import TOTALS_IDLE_SECONDS, Event, Table
 
 GUARD_SECONDS = 6 * 3600
 # A row costs Redis about as much as ten fields more. The limit keeps a call well under 10 ms.
@@ -33,13 +33,13 @@ class Batch:
 
     shard: str
     rows: list[Row]
-    notes: list[Note]
+    events: list[Event]
 
 
-def split(rows: Iterable[Row], notes: Iterable[Note]) -> Iterator[Batch]:
+def split(rows: Iterable[Row], events: Iterable[Event]) -> Iterator[Batch]:
     filling: dict[str, Batch] = {}
     weights: dict[str, int] = defaultdict(int)
-    items: list[Row | Note] = [*rows, *notes]
+    items: list[Row | Event] = [*rows, *events]
     for item in items:
         shard = series_id(item.names).shard if isinstance(item, Row) else shard_of(item.stream)
         batch = filling.setdefault(shard, Batch(shard, [], []))
@@ -48,7 +48,7 @@ def split(rows: Iterable[Row], notes: Iterable[Note]) -> Iterator[Batch]:
             batch.rows.append(item)
             weights[shard] += len(item.values)
         else:
-            batch.notes.append(item)
+            batch.events.append(item)
         if weights[shard] >= _WEIGHT_PER_CALL:
             weights[shard] = 0
             yield filling.pop(shard)
@@ -81,16 +81,16 @@ def encode(batch: Batch, keys: Keys, settings: Settings) -> tuple[list[str], str
             rows.append((series.index_entry, row.at, *_encode_fields(row)))
         groups.append({**_describe(table, settings), "rows": rows})
 
-    notes = []
-    for stream, at, text in batch.notes:
-        hour = int(at // NOTE_BLOCK_SECONDS)
-        used_keys.append(keys.notes(stream, hour))
-        expires_at = (hour + 1) * NOTE_BLOCK_SECONDS + stream.retention_seconds(settings)
-        notes.append((repr(float(at)), text, stream.cap_per_hour, expires_at))
+    events = []
+    for stream, at, text in batch.events:
+        hour = int(at // EVENT_BLOCK_SECONDS)
+        used_keys.append(keys.events(stream, hour))
+        expires_at = (hour + 1) * EVENT_BLOCK_SECONDS + stream.retention_seconds(settings)
+        events.append((repr(float(at)), text, stream.cap_per_hour, expires_at))
 
     document = {
         "groups": groups,
-        "notes": notes,
+        "events": events,
         "settings": settings_field(settings),
         "guard_seconds": GUARD_SECONDS,
         "state_seconds": index_seconds(settings),

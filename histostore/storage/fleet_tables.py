@@ -1,11 +1,11 @@
-"""What reporters store: usage by the minute, restart counts, and the notes that go with them."""
+"""What reporters store: usage by the minute, restart counts, and the events that go with them."""
 
 import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, dataclass, field
 
-from histostore.storage.tables import TREND_MINUTES, Field, Note, Stream, Table
+from histostore.storage.tables import TREND_MINUTES, Event, Field, Stream, Table
 
 SHUTDOWN = "shutdown"
 CRASHED = "crashed"
@@ -37,9 +37,9 @@ RESTARTS = Table(code="r", fields=(Field("count", 32),), tiers=(TREND_MINUTES,),
 KILLERS = Table(code="k", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), totals=False)
 
 # Apart, so that a fleet which recycles workers all day cannot push out its rare crashes.
-CRASH_NOTES = Stream("c", cap_per_hour=200)
-RECYCLE_NOTES = Stream("r", cap_per_hour=200)
-SAMPLE_NOTES = Stream("s", cap_per_hour=20_000, keep_seconds=300)
+CRASH_EVENTS = Stream("c", cap_per_hour=200)
+RECYCLE_EVENTS = Stream("r", cap_per_hour=200)
+SAMPLE_EVENTS = Stream("s", cap_per_hour=20_000, keep_seconds=300)
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,10 @@ class Sample:
     valid_until: float
     is_last: bool = False
 
-    def note(self) -> Note:
+    def to_event(self) -> Event:
         # Filed under its expiry, so that one range read finds the reporters that are running.
         text = json.dumps((*astuple(self)[:5], self.is_last), separators=(",", ":"))
-        return Note(SAMPLE_NOTES, self.valid_until, text)
+        return Event(SAMPLE_EVENTS, self.valid_until, text)
 
     @classmethod
     def parse(cls, at: float, text: str) -> "Sample":
@@ -106,7 +106,7 @@ class RestartEvent:
     running: tuple[str, ...] = ()
     signal: str | None = None
     memory_bytes: int | None = None
-    # Keeps alike restarts from merging into one note.
+    # Keeps alike restarts from merging into one event.
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @property
@@ -120,10 +120,10 @@ class RestartEvent:
         if self.reason == CRASHED and self.job_class is not None:
             yield KILLERS, (self.job_class,), {"count": 1}
 
-    def note(self) -> Note:
+    def to_event(self) -> Event:
         facts = {name: value for name, value in asdict(self).items() if value and name != "at"}
-        stream = CRASH_NOTES if self.reason == CRASHED else RECYCLE_NOTES
-        return Note(stream, self.at, json.dumps(facts, separators=(",", ":")))
+        stream = CRASH_EVENTS if self.reason == CRASHED else RECYCLE_EVENTS
+        return Event(stream, self.at, json.dumps(facts, separators=(",", ":")))
 
     @classmethod
     def parse(cls, at: float, text: str) -> "RestartEvent":

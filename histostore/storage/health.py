@@ -19,7 +19,7 @@ from histostore.storage.tables import DROPS, JOBS, MINUTES
 from histostore.storage.writer import Writer
 
 _TABLES = (JOBS, DROPS, fleet_tables.FLEET, fleet_tables.RESTARTS, fleet_tables.KILLERS)
-_STREAMS = (fleet_tables.CRASH_NOTES, fleet_tables.RECYCLE_NOTES, fleet_tables.SAMPLE_NOTES)
+_STREAMS = (fleet_tables.CRASH_EVENTS, fleet_tables.RECYCLE_EVENTS, fleet_tables.SAMPLE_EVENTS)
 _KEYS_PER_ROUND_TRIP = 2000
 # A sum, one that overflows its field, a signed one, and maxima that rise and that stay.
 _TRIAL_BATCHES = (

@@ -13,7 +13,7 @@ from histostore.storage.tables import Stream, Table, Tier
 SHARDS = (
     "ma", "qp", "dj", "wz", "lg", "pv", "uh", "iy", "ly", "ph", "uv", "yc", "rz", "qn", "dt", "ha",
 )  # fmt: skip
-NOTE_BLOCK_SECONDS = 3600
+EVENT_BLOCK_SECONDS = 3600
 
 
 class SeriesId(NamedTuple):
@@ -64,7 +64,7 @@ class Keys:
     def index(self, table: Table, shard: str) -> str:
         return f"{self._prefixes[shard]}index:{table.code}"
 
-    def notes(self, stream: Stream, hour: int) -> str:
+    def events(self, stream: Stream, hour: int) -> str:
         return f"{self._prefixes[shard_of(stream)]}notes:{stream.code}:{hour}"
 
     def state(self, shard: str) -> str:

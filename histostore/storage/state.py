@@ -12,7 +12,7 @@ _SETTINGS_FIELD = re.compile(r"settings:([01]):(\d{1,9}):(\d{1,9})", re.ASCII)
 
 
 def settings_field(settings: Settings) -> str:
-    """Name the field of the state hash in which writers with these settings note the time."""
+    """Name the field of the state hash in which writers with these settings store the time."""
     retentions = f"{round(settings.retention)}:{round(settings.trend_retention)}"
     return f"settings:{int(settings.insights)}:{retentions}"
 

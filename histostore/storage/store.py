@@ -14,7 +14,7 @@ from histostore.storage import marks
 from histostore.storage.batches import index_seconds
 from histostore.storage.connection import Connection
 from histostore.storage.damage import Damage, describe, names_in
-from histostore.storage.keys import NOTE_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
+from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
 from histostore.storage.rows import Block, Rows, UnreadableBlock
 from histostore.storage.state import State
 from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, Table, Tier
@@ -207,11 +207,11 @@ class Store:
                 )
         return [(names, dict(sums)) for names, sums in totals.items()]
 
-    def notes(self, stream: Stream, start: float, end: float) -> list[tuple[float, str]]:
+    def events(self, stream: Stream, start: float, end: float) -> list[tuple[float, str]]:
         start = max(start, time.time() - stream.retention_seconds(self.settings))
-        hours = range(int(start // NOTE_BLOCK_SECONDS), int(end // NOTE_BLOCK_SECONDS) + 1)
+        hours = range(int(start // EVENT_BLOCK_SECONDS), int(end // EVENT_BLOCK_SECONDS) + 1)
         replies = self._fetch(
-            ("ZRANGEBYSCORE", self._keys.notes(stream, hour), start, end, "WITHSCORES")
+            ("ZRANGEBYSCORE", self._keys.events(stream, hour), start, end, "WITHSCORES")
             for hour in hours
         )
         return [(at, text) for reply in replies for text, at in _scored(reply)]
@@ -252,9 +252,9 @@ class Store:
                         block_key = self._keys.block(table, tier, series.id, number)
                         keys += (block_key, self._keys.spill(block_key))
         for stream in streams:
-            first = int(now - stream.retention_seconds(self.settings)) // NOTE_BLOCK_SECONDS
-            hours = range(first, int(now) // NOTE_BLOCK_SECONDS + 2)
-            keys += [self._keys.notes(stream, hour) for hour in hours]
+            first = int(now - stream.retention_seconds(self.settings)) // EVENT_BLOCK_SECONDS
+            hours = range(first, int(now) // EVENT_BLOCK_SECONDS + 2)
+            keys += [self._keys.events(stream, hour) for hour in hours]
         return [key.encode() for key in keys]
 
     def clear(self) -> int:

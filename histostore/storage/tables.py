@@ -1,4 +1,4 @@
-"""What is stored: tables of fixed-width rows, their tiers, and streams of notes."""
+"""What is stored: tables of fixed-width rows, their tiers, and streams of events."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -99,7 +99,7 @@ DROPS = Table(code="d", fields=(Field("runs", 48),), tiers=(TREND_MINUTES,), tot
 
 @dataclass(frozen=True)
 class Stream:
-    """Timed notes, kept by the hour. ``keep_seconds`` defaults to ``trend_retention``."""
+    """Timed events, kept by the hour. ``keep_seconds`` defaults to ``trend_retention``."""
 
     code: str
     cap_per_hour: int
@@ -109,7 +109,7 @@ class Stream:
         return round(self.keep_seconds or settings.trend_retention)
 
 
-class Note(NamedTuple):
+class Event(NamedTuple):
     """An entry in a stream. The same text in the same hour is the same entry."""
 
     stream: Stream

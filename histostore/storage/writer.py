@@ -15,7 +15,7 @@ from histostore.storage.connection import Connection
 from histostore.storage.damage import Damage
 from histostore.storage.keys import Keys
 from histostore.storage.scripts import script
-from histostore.storage.tables import Note
+from histostore.storage.tables import Event
 
 
 @dataclass
@@ -39,8 +39,8 @@ class Writer:
         self._sealed: Counter[str] = Counter()
         self._confirmed: Counter[str] = Counter()
 
-    def seal(self, rows: list[Row], notes: list[Note]) -> None:
-        for batch in batches.split(rows, notes):
+    def seal(self, rows: list[Row], events: list[Event]) -> None:
+        for batch in batches.split(rows, events):
             self._sealed[batch.shard] += 1
             self.unconfirmed.append(Call(batch, self._sealed[batch.shard], time.time()))
 

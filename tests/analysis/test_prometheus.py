@@ -65,7 +65,7 @@ def record_everything():
     recorder.add_row(RESTARTS, ("celery", "q", "crashed"), now, {"count": 2})
     for host in "ab":
         usage = Usage(memory_bytes=1000, cpu_cores=0.75, supervisor_memory_bytes=50, workers=4)
-        recorder.add_note(Sample(host, "celery", now - 10, now, usage, now + 600).note())
+        recorder.add_event(Sample(host, "celery", now - 10, now, usage, now + 600).to_event())
 
 
 def test_counts_histogram_wait_drops_and_deploy_are_what_was_recorded(configure):

@@ -6,15 +6,15 @@ import histostore
 from histostore.analysis.fleet import latest_usage
 from histostore.recording.lifecycle import current_recorder
 from histostore.storage.fleet_tables import (
-    CRASH_NOTES,
+    CRASH_EVENTS,
     FLEET,
-    SAMPLE_NOTES,
+    SAMPLE_EVENTS,
     RestartEvent,
     Sample,
     Usage,
     usage_rows,
 )
-from histostore.storage.tables import Note
+from histostore.storage.tables import Event
 from tests.support.waiting import wait_until
 
 GB = 1 << 30
@@ -35,7 +35,9 @@ def book(start, end, usage=HOST, supervisor="pool"):
 def report_until(reporter, start, end, supervisor="pool", **options):
     book(start, end, supervisor=supervisor)
     options = {"valid_until": time.time() + 60, **options}
-    current_recorder().add_note(Sample(reporter, supervisor, start, end, HOST, **options).note())
+    current_recorder().add_event(
+        Sample(reporter, supervisor, start, end, HOST, **options).to_event()
+    )
 
 
 def restart(at, reason, *running, supervisor="pool"):
@@ -44,7 +46,7 @@ def restart(at, reason, *running, supervisor="pool"):
     )
     for table, names, row in event.rows():
         current_recorder().add_row(table, names, at, row)
-    current_recorder().add_note(event.note())
+    current_recorder().add_event(event.to_event())
 
 
 def figures(stored):
@@ -191,8 +193,8 @@ def test_counts_stay_exact_past_the_list_and_recycling_hides_no_crash(stored, pa
 
 def test_damaged_notes_are_left_out_with_a_warning(stored, past):
     restart(past, "crashed", "resize")
-    current_recorder().add_note(Note(CRASH_NOTES, past, "[1"))
-    current_recorder().add_note(Note(SAMPLE_NOTES, time.time() + 60, "7"))
+    current_recorder().add_event(Event(CRASH_EVENTS, past, "[1"))
+    current_recorder().add_event(Event(SAMPLE_EVENTS, time.time() + 60, "7"))
 
     assert len(stored.restarts().recent) == 1
     assert "damaged" in stored.restarts().warnings[0]

@@ -63,7 +63,7 @@ def record_restart(reason, *running, supervisor="main", **facts):
     )
     for table, names, row in event.rows():
         current_recorder().add_row(table, names, event.at, row)
-    current_recorder().add_note(event.note())
+    current_recorder().add_event(event.to_event())
     flush()
 
 

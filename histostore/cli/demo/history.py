@@ -119,7 +119,7 @@ class _SimulatedHour:
         )
         for table, names, row in restart.rows():
             self._recorder.add_row(table, names, restart.at, row)
-        self._recorder.add_note(restart.note())
+        self._recorder.add_event(restart.to_event())
         worker.leaked_bytes = worker.jobs_done = 0
 
     def _record_usage(self, start: float) -> None:
