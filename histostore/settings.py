@@ -45,6 +45,9 @@ class Settings:
     sample_interval: float = 10.0
     retention: float = 8 * 3600.0
     trend_retention: float = 72 * 3600.0
+    max_series: int = 5000
+    error_messages: bool = False
+    job_url: str | None = None
     release: str | None = None
     auth: str | None = field(default=None, repr=False)
     # The settings that the user set. A reader takes the others from the store, where it has them.
@@ -140,6 +143,22 @@ def _parse_namespace(value: object, name: str) -> str:
     return text
 
 
+def _parse_max_series(value: object, name: str) -> int:
+    text = re.sub("[,_]", "", str(value).strip())
+    if not re.fullmatch(r"\d{1,7}", text, re.ASCII) or not 16 <= int(text) <= 1_000_000:
+        raise ValueError(f"{name} must be a whole number from 16 to 1,000,000, not {value!r:.40}")
+    return int(text)
+
+
+def _parse_job_url(value: object, name: str) -> str:
+    text = re.sub("(?i)%7Bjob_id%7D", "{job_id}", str(value).strip())
+    if not re.match("(?i)https?://|/", text) or "{job_id}" not in text:
+        raise ValueError(
+            f"{name} must be a URL with {{job_id}} in it, such as https://logs.example.org/?q={{job_id}}"
+        )
+    return text
+
+
 def _parse_auth(value: object, name: str) -> str:
     user, _, password = str(value).partition(":")
     if not user or not password:
@@ -159,6 +178,9 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "sample_interval": _duration_between(0.01, 3600, "10ms to 1h"),
     "retention": _duration_between(60, LONGEST_RETENTION_SECONDS, "1m to 90d"),
     "trend_retention": _duration_between(60, LONGEST_RETENTION_SECONDS, "1m to 90d"),
+    "max_series": _parse_max_series,
+    "error_messages": _parse_boolean,
+    "job_url": _parse_job_url,
     "release": lambda value, name: check_name(value, name).strip(),
     "auth": _parse_auth,
 }

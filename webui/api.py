@@ -14,6 +14,7 @@ _PARAMETERS = {
     "queues": ("period", "end"),
     "job": ("period", "end", "job_class", "queue"),
     "series": ("period", "end", "queue"),
+    "errors": ("period", "end", "job_class", "queue"),
     "deploys": ("period", "end"),
     "compare": ("deploy", "at"),
     "fleet": ("period", "end"),

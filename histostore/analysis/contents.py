@@ -1,6 +1,6 @@
 """What a store holds, so that readers need not be told how its workers are set up."""
 
-from histostore.analysis.results import ContentsReport, instant
+from histostore.analysis.results import ContentsReport, optional_instant
 from histostore.analysis.summaries import QUEUE
 from histostore.analysis.window import Window
 from histostore.storage.fleet_tables import FLEET, RESTARTS
@@ -16,7 +16,7 @@ def read_contents(store: Store, window: Window) -> ContentsReport:
         retention_seconds=store.settings.retention,
         trend_retention_seconds=store.settings.trend_retention,
         queues=tuple(sorted({names[QUEUE] for names in store.series_names(JOBS, window.start)})),
-        last_run_at=None if last_run_at is None else instant(last_run_at),
-        last_sample_at=None if last_sample_at is None else instant(last_sample_at),
+        last_run_at=optional_instant(last_run_at),
+        last_sample_at=optional_instant(last_sample_at),
         **window.header(),
     )

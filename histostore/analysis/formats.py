@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from histostore.buckets import UPPER_EDGES_SECONDS
+from histostore.buckets import FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 
 NOT_MEASURED = "Not enough data"
 
@@ -10,14 +10,17 @@ _TIME_UNITS = (("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3), ("µs", 1
 _SIZE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1.0))
 
 
+class CoarseEstimate(float):
+    """A percentile of runs that older workers recorded, known only to be under 20 ms."""
+
+
 def _digits(amount: float) -> str:
     return f"{amount:,.0f}" if abs(amount) >= 100 else f"{amount:.3g}"
 
 
 def _scaled(value: float, units: tuple[tuple[str, float], ...]) -> str:
-    # Rounding comes before the choice of unit, so that 999.9 ms reads "1 s".
-    rounded = abs(float(f"{value:.3g}"))
-    unit, scale = next((each for each in units if rounded >= each[1]), units[-1])
+    # A larger unit is taken once the amount rounds to 1 in it: 999.9 ms reads "1 s".
+    unit, scale = next((each for each in units if abs(value) / each[1] >= 0.9995), units[-1])
     return f"{_digits(value / scale)} {unit}"
 
 
@@ -28,10 +31,7 @@ def duration(seconds: float | None) -> str:
 
 
 def percentile(seconds: float | None) -> str:
-    """Format a percentile, about which the first bucket tells only that it is small."""
-    if seconds is not None and seconds < UPPER_EDGES_SECONDS[0]:
-        return BUCKET_LABELS[0]
-    return duration(seconds)
+    return BUCKET_LABELS[0] if isinstance(seconds, CoarseEstimate) else duration(seconds)
 
 
 def size(size_bytes: float | None) -> str:
@@ -45,15 +45,19 @@ def count(number: int) -> str:
 def share(fraction: float | None) -> str:
     if fraction is None:
         return NOT_MEASURED
+    if 0.9995 <= fraction < 1:
+        return f"{fraction:.2%}" if fraction < 0.99995 else "> 99.99%"
     return "< 0.01%" if 0 < fraction < 1e-4 else f"{_digits(fraction * 100)}%"
 
 
-def _edge(seconds: float) -> str:
-    # Edges stay in seconds, because few of them are whole minutes.
-    return _scaled(seconds, _TIME_UNITS[2:])
+def _labels(edges_seconds: tuple[float, ...]) -> tuple[str, ...]:
+    # The first 25 edges stay in seconds, because few of them are whole minutes.
+    edges = [
+        _scaled(edge, _TIME_UNITS[2:] if edge in UPPER_EDGES_SECONDS else _TIME_UNITS)
+        for edge in edges_seconds
+    ]
+    return (*(f"< {edge}" for edge in edges), f"≥ {edges[-1]}")
 
 
-BUCKET_LABELS = (
-    *(f"< {_edge(edge)}" for edge in UPPER_EDGES_SECONDS),
-    f"≥ {_edge(UPPER_EDGES_SECONDS[-1])}",
-)
+BUCKET_LABELS = _labels(UPPER_EDGES_SECONDS)
+FINE_BUCKET_LABELS = _labels(FINE_EDGES_SECONDS)

@@ -18,7 +18,9 @@ from histostore.analysis.results import (
     SeriesReport,
     Step,
     instant,
+    optional_instant,
 )
+from histostore.analysis.slowest import read_slowest
 from histostore.analysis.summaries import (
     JOB_CLASS,
     QUEUE,
@@ -28,9 +30,12 @@ from histostore.analysis.summaries import (
     group,
     number_names,
 )
+from histostore.analysis.waits import wait_figures
 from histostore.analysis.window import Window
-from histostore.buckets import UPPER_EDGES_SECONDS
+from histostore.buckets import FINE_BUCKET_COUNT, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
+from histostore.storage.job_tables import DETAILS, WAITS
 from histostore.storage.rows import Rows
+from histostore.storage.single_runs import LastRuns
 from histostore.storage.store import Store
 from histostore.storage.tables import DROPS, JOBS, TREND_MINUTES
 
@@ -47,7 +52,10 @@ def read_jobs(store: Store, window: Window, search: str | None, queue: str | Non
 
 def read_queues(store: Store, window: Window) -> QueuesReport:
     ranked, header = _rank(store, window, selecting(None), QUEUE)
-    queues = tuple(QueueSummary(queue=name, **figures) for name, figures in ranked)
+    rows = store.read(WAITS, window.tier, window.start, window.end)
+    waits = wait_figures(rows)
+    queues = tuple(QueueSummary(queue=name, **each, **waits.get(name, {})) for name, each in ranked)
+    header["warnings"] = tuple(dict.fromkeys([*header["warnings"], *rows.problems]))
     return QueuesReport(queues=queues, **header)
 
 
@@ -62,22 +70,37 @@ def read_job(store: Store, window: Window, job_class: str, queue: str | None) ->
     select = selecting(queue, lambda names: names[JOB_CLASS] == job_class)
     steps, header = _read_groups(store, window, select, by_step)
     series = tuple(
-        JobStep(at=instant(at), histogram=tuple(histogram), **figures)
-        for at, histogram, figures in zip(
-            steps.keys.tolist(), steps.histograms.tolist(), steps.figures(insights), strict=True
+        JobStep(at=instant(at), histogram=tuple(histogram), fine_histogram=fine, **figures)
+        for at, histogram, fine, figures in zip(
+            steps.keys.tolist(),
+            steps.histograms.tolist(),
+            _fine_histograms(steps),
+            steps.figures(insights),
+            strict=True,
         )
     )
     whole = combine([replace(steps, keys=np.zeros_like(steps.keys))])
+    last = store.runs.last(queue).get(job_class, LastRuns())
     return JobReport(
         job_class=job_class,
         queue=queue,
         queues=tuple(sorted(queues)),
         bucket_edges_seconds=UPPER_EDGES_SECONDS,
         histogram=tuple(steps.histograms.sum(axis=0).tolist()),
+        fine_bucket_edges_seconds=FINE_EDGES_SECONDS,
+        fine_histogram=_fine_histograms(whole)[0] if series else (0,) * FINE_BUCKET_COUNT,
         series=series,
+        slowest=read_slowest(store, window, select, series),
+        last_success_at=optional_instant(last.success_at),
+        last_failure_at=optional_instant(last.failure_at),
         **(whole.figures(insights)[0] if series else {"_insights": insights}),
         **header,
     )
+
+
+def _fine_histograms(groups: Groups) -> list[tuple[int, ...] | None]:
+    pairs = zip(groups.fine_histograms().tolist(), groups.is_fine().tolist(), strict=True)
+    return [tuple(counts) if is_whole else None for counts, is_whole in pairs]
 
 
 def read_series(store: Store, window: Window, queue: str | None) -> SeriesReport:
@@ -110,13 +133,18 @@ def _read_groups(
     """Merge the window's rows by key. Return the groups, and the header of their report."""
     parts = []
     # Each part shrinks to its groups before the next is fetched, so memory stays flat.
-    for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select):
+    for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select, DETAILS):
         parts.append(group(rows, keys_of(rows)))
-    drops = store.read(DROPS, TREND_MINUTES, window.start, window.end)
-    warnings = [*rows.problems, *drops.problems]
+    return combine(parts), report_header(store, window, rows.problems)
+
+
+def report_header(store: Store, window: Window, problems: list[str]) -> dict[str, Any]:
+    """Return the header of a report on runs, with a warning if workers dropped some."""
+    drops = store.read(DROPS, TREND_MINUTES, window.start, window.stop - 1)
+    warnings = [*problems, *drops.problems]
     if dropped := int(drops.column("runs").sum()):
         warnings.append(
             f"Workers dropped {dropped:,} runs in this period, because their backlog "
             "filled up while they could not write to Redis."
         )
-    return combine(parts), window.header(warnings)
+    return window.header(warnings)

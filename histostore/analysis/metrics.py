@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from histostore.analysis.compare import compare
 from histostore.analysis.compare_results import CompareReport
 from histostore.analysis.contents import read_contents
+from histostore.analysis.errors import ErrorsReport, read_errors
 from histostore.analysis.fleet import FleetReport, read_fleet
 from histostore.analysis.jobs import read_job, read_jobs, read_queues, read_series
 from histostore.analysis.prometheus import exposition
@@ -110,6 +111,18 @@ class Metrics:
         """Summarise each step that has runs, over all classes, oldest first."""
         queue = _filter(queue, "queue")
         return read_series(self._store, self._window(period, end), queue)
+
+    def errors(
+        self,
+        job_class: str | None = None,
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        end: Instant = None,
+    ) -> ErrorsReport:
+        """Group the failures and retries by class, exception and place, most frequent first."""
+        job_class, queue = _filter(job_class, "job_class"), _filter(queue, "queue")
+        return read_errors(self._store, self._window(period, end), job_class, queue)
 
     def deploys(self, *, period: Period = None, end: Instant = None) -> DeploysReport:
         """List the deploy marks, oldest first. The period ``"all"`` takes every mark kept."""

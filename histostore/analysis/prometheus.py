@@ -1,6 +1,7 @@
 """The whole fleet's figures in Prometheus's text format, read from the running totals."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,8 +18,9 @@ from prometheus_client.registry import Collector
 
 from histostore.analysis.fleet import latest_usage
 from histostore.analysis.summaries import group
-from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
+from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 from histostore.storage.fleet_tables import RESTARTS
+from histostore.storage.job_tables import ERRORS, WAITS
 from histostore.storage.store import Names, Store
 from histostore.storage.tables import DROPS, JOBS, MINUTES
 
@@ -44,7 +46,12 @@ class _Scrape(Collector):
 
     def collect(self) -> Iterable[Metric]:
         jobs = self.store.totals(JOBS)
-        families = [*_runs(jobs), *_housekeeping(self.store)]
+        families = [
+            *_runs(jobs),
+            _errors(self.store),
+            _waits(self.store),
+            *_housekeeping(self.store),
+        ]
         if self.store.settings.insights:
             families += [*_job_cost(self.store, jobs), *_workers(self.store)]
         return [family for family in families if family.samples]
@@ -68,6 +75,35 @@ def _runs(jobs: Totals) -> Iterator[Metric]:
     yield attempts
     yield durations
     yield _summary(jobs, "wait", "Time from when a job was due until it started.")
+
+
+def _errors(store: Store) -> Metric:
+    family = CounterMetricFamily(
+        "histostore_job_errors",
+        "Failures and retries, by the type of the exception.",
+        labels=(*_JOB_LABELS, "error_type"),
+    )
+    counts: Counter[Names] = Counter()
+    for (job_class, queue, error_type, *_), total in store.totals(ERRORS):
+        counts[job_class, queue, error_type or "(unknown)"] += total["count"]
+    for names, count in counts.items():
+        family.add_metric(names, count)
+    return family
+
+
+def _waits(store: Store) -> Metric:
+    family = HistogramMetricFamily(
+        "histostore_queue_wait_seconds",
+        "Time from when a job was due until it started.",
+        labels=("queue",),
+    )
+    bounds = (*map(str, FINE_EDGES_SECONDS), "+Inf")
+    for names, total in store.totals(WAITS):
+        counts = accumulate(total[f"bucket_{bucket}"] for bucket in range(len(bounds)))
+        # Waits are measured between two hosts' clocks, so bounds under 20 ms would say little.
+        buckets = list(zip(bounds, counts, strict=True))[FAST_BUCKETS[-1] :]
+        family.add_metric(names, buckets, total["total_us"] / 1e6)
+    return family
 
 
 def _summary(jobs: Totals, figure: str, meaning: str) -> Metric:

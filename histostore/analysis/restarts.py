@@ -122,8 +122,8 @@ def _latest_events(
     store: Store, stream: Stream, window: Window, warnings: list[str]
 ) -> list[RestartEvent]:
     events = []
-    events = store.events(stream, window.start, last_instant(window))
-    for at, text in events[-RECENT_OF_EACH_KIND:]:
+    stored = store.events(stream, window.start, last_instant(window))
+    for at, text in stored[-RECENT_OF_EACH_KIND:]:
         try:
             events.append(RestartEvent.parse(at, text))
         except (ValueError, TypeError):

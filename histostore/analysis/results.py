@@ -14,6 +14,10 @@ def instant(epoch_seconds: float) -> datetime:
     return datetime.fromtimestamp(epoch_seconds, timezone.utc)
 
 
+def optional_instant(epoch_seconds: float | None) -> datetime | None:
+    return None if epoch_seconds is None else instant(epoch_seconds)
+
+
 def iso(moment: datetime) -> str:
     # "Z" survives being pasted into a query string, where "+00:00" turns into a space.
     return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
@@ -63,6 +67,7 @@ class Summary(Document):
     failures: int = 0
     retries: int = 0
     total_seconds: float = 0.0
+    failed_seconds: float | None = 0.0
     mean_seconds: float | None = None
     max_seconds: float | None = None
     p50_seconds: float | None = None
@@ -96,6 +101,9 @@ class JobSummary(Summary):
 @dataclass(frozen=True, kw_only=True)
 class QueueSummary(Summary):
     queue: str
+    p50_wait_seconds: float | None = None
+    p95_wait_seconds: float | None = None
+    max_wait_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +114,18 @@ class Step(Summary):
 @dataclass(frozen=True, kw_only=True)
 class JobStep(Step):
     histogram: tuple[int, ...]
+    fine_histogram: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Document):
+    """One run. Of a success without an id, only the time and the step are known."""
+
+    job_id: str | None
+    seconds: float
+    outcome: str
+    at: datetime
+    worker: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +150,12 @@ class JobReport(JobSummary, Report):
     queues: tuple[str, ...]
     bucket_edges_seconds: tuple[float, ...]
     histogram: tuple[int, ...]
+    fine_bucket_edges_seconds: tuple[float, ...]
+    fine_histogram: tuple[int, ...] | None
     series: tuple[JobStep, ...]
+    slowest: tuple[Run, ...]
+    last_success_at: datetime | None
+    last_failure_at: datetime | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,24 @@
-"""Merge job rows into groups, and work out each group's figures."""
+"""Merge job rows into groups, and compute each group's figures."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_MICROSECONDS
+from histostore.analysis.formats import CoarseEstimate
+from histostore.analysis.percentiles import (
+    BOUNDS_US,
+    FINE_BOUNDS_US,
+    estimate_seconds,
+    locate,
+    rank_of,
+)
+from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, SLOW_BUCKETS
+from histostore.storage.job_tables import ERRORS, FAST, SLOW
 from histostore.storage.rows import Rows
 from histostore.storage.tables import JOBS
 
@@ -18,17 +27,60 @@ Integers = NDArray[np.int64]
 JOB_CLASS, QUEUE = 0, 1  # positions in the names of a series
 
 _MICROSECONDS = 1e6
-_LOWEST_US = np.array([0, *UPPER_EDGES_MICROSECONDS])
-_HIGHEST_US = np.array([*UPPER_EDGES_MICROSECONDS, np.iinfo(np.int64).max]) - 1
+_MAXIMA = {field.name for field in JOBS.fields if field.merge == "max"}
+# Each end bucket, the column that divides it, and the fine buckets in that column.
+_ENDS = ((0, "fast", FAST_BUCKETS), (BUCKET_COUNT - 1, "slow", SLOW_BUCKETS))
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Merged rows: one entry in each array for each distinct key, keys ascending."""
+    """Merged rows: one entry in each array for each distinct key, keys ascending.
+
+    Rows that were read with their details add the columns ``fast`` and ``slow``, which divide the
+    end buckets, and ``error_count`` and ``failed_us``. Older workers write none of these.
+    """
 
     keys: Integers
     histograms: Integers
     columns: dict[str, Integers]
+
+    def _detail(self, name: str, *width: int) -> Integers:
+        return self.columns.get(name, np.zeros((len(self.keys), *width), np.int64))
+
+    def fine_histograms(self) -> Integers:
+        """Return the counts by ``FINE_EDGES_SECONDS``. They are whole only where `is_fine`."""
+        fast, slow = (self._detail(name, len(buckets)) for _, name, buckets in _ENDS)
+        return np.hstack([fast, self.histograms[:, 1:-1], slow])
+
+    def is_fine(self) -> NDArray[np.bool_]:
+        """Return whether the fine buckets hold every run, for each group."""
+        return np.asarray(self.fine_histograms().sum(axis=1) >= self.histograms.sum(axis=1))
+
+    def percentile_seconds(self, percent: int) -> NDArray[Any]:
+        """Return each group's estimate as a float, or None if it has no success."""
+        successes, longest_us = self.histograms.sum(axis=1), self.columns["longest_us"]
+        mean_us = self.columns["total_us"] / np.maximum(successes, 1)
+        ranks = rank_of(self.histograms, percent)
+        estimates = estimate_seconds(self.histograms, ranks, BOUNDS_US, longest_us, mean_us)
+        buckets, counts, places = locate(self.histograms, ranks)
+        is_coarse = buckets == 0
+        for end, name, fine_buckets in _ENDS:
+            fine = self._detail(name, len(fine_buckets))
+            chosen = np.flatnonzero((buckets == end) & fine.any(axis=1) & (counts > 0))
+            # The runs that have a fine bucket stand for those of older workers too.
+            known = fine[chosen].sum(axis=1)
+            estimates[chosen] = estimate_seconds(
+                fine[chosen],
+                np.ceil(places[chosen] * (known / counts[chosen])).clip(1, known).astype(np.int64),
+                FINE_BOUNDS_US[:, fine_buckets],
+                longest_us[chosen],
+                mean_us[chosen] * (known == successes[chosen]),
+            )
+            is_coarse[chosen] = False
+        figures = _measured(estimates, successes > 0)
+        for coarse in np.flatnonzero(is_coarse & (successes > 0)):
+            figures[coarse] = CoarseEstimate(figures[coarse])
+        return figures
 
     def figures(self, insights: bool) -> list[dict[str, Any]]:
         """Return the keywords of a `Summary` for each group."""
@@ -36,20 +88,25 @@ class Groups:
         successes = self.histograms.sum(axis=1)
         timed = successes > 0
         longest_us = column["longest_us"]
+        failures_are_timed = (self._detail("error_count") > 0) | (
+            column["failures"] + column["retries"] == 0
+        )
         figures = {
             "executions": successes + column["failures"] + column["retries"],
             "successes": successes,
             "failures": column["failures"],
             "retries": column["retries"],
             "total_seconds": column["total_us"] / _MICROSECONDS,
+            "failed_seconds": _measured(
+                self._detail("failed_us") / _MICROSECONDS, failures_are_timed
+            ),
             "mean_seconds": _ratio(column["total_us"], successes * _MICROSECONDS),
             "max_seconds": _measured(longest_us / _MICROSECONDS, timed),
             "mean_wait_seconds": _ratio(column["wait_us"], column["wait_count"] * _MICROSECONDS),
             "_insights": np.full(len(self.keys), insights),
         }
         for percent in (50, 95, 99):
-            estimates = percentile_seconds(self.histograms, longest_us, percent)
-            figures[f"p{percent}_seconds"] = _measured(estimates, timed)
+            figures[f"p{percent}_seconds"] = self.percentile_seconds(percent)
         if insights:
             figures |= {
                 "mean_cpu_seconds": _ratio(column["cpu_us"], column["cpu_count"] * _MICROSECONDS),
@@ -64,40 +121,49 @@ class Groups:
 
 def group(rows: Rows, keys: Integers) -> Groups:
     """Merge the rows that share a key. `keys` has one integer for each row."""
-    return _merge(keys, rows.columns("bucket_0", BUCKET_COUNT), rows.column)
+    columns = {field.name: rows.column(field.name) for field in JOBS.fields[BUCKET_COUNT:]}
+    columns["histograms"] = rows.columns("bucket_0", BUCKET_COUNT)
+    distinct, merged = merge_by_key(keys, columns)
+    for table, (detail, matches) in rows.details.items():
+        if table is ERRORS:
+            added = {"error_count": detail.column("count"), "failed_us": detail.column("run_us")}
+        else:
+            added = {
+                {FAST: "fast", SLOW: "slow"}[table]: detail.columns("bucket_0", len(table.fields))
+            }
+        places = np.where(matches < 0, -1, np.searchsorted(distinct, keys[matches]))
+        places, sums = merge_by_key(places, added)
+        for name, values in sums.items():
+            merged[name] = np.zeros((len(distinct), *values.shape[1:]), np.int64)
+            merged[name][places[places >= 0]] = values[places >= 0]
+    return Groups(distinct, merged.pop("histograms"), merged)
 
 
 def combine(parts: Sequence[Groups]) -> Groups:
     """Merge the groups that share a key, within the parts and across them."""
-    return _merge(
-        np.concatenate([part.keys for part in parts]),
-        np.concatenate([part.histograms for part in parts]),
-        lambda name: np.concatenate([part.columns[name] for part in parts]),
-    )
+    columns = {
+        name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns
+    }
+    columns["histograms"] = np.concatenate([part.histograms for part in parts])
+    distinct, merged = merge_by_key(np.concatenate([part.keys for part in parts]), columns)
+    return Groups(distinct, merged.pop("histograms"), merged)
 
 
-def _merge(
-    keys: Integers, histograms: NDArray[np.integer[Any]], column: Callable[[str], Integers]
-) -> Groups:
+def merge_by_key(
+    keys: Integers, columns: dict[str, Integers]
+) -> tuple[Integers, dict[str, Integers]]:
+    """Return the distinct keys, and each column merged as the job row's field of its name is."""
     in_order = bool((keys[1:] >= keys[:-1]).all())
     # A slice spares a copy of every column in the usual case of rows grouped by series.
     order = slice(None) if in_order else np.argsort(keys, kind="stable")
     keys = keys[order]
     starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
-
-    def merged(values: NDArray[np.integer[Any]], merge: str) -> Integers:
-        operation = np.maximum if merge == "max" else np.add
-        return operation.reduceat(values[order], starts, axis=0, dtype=np.int64)
-
-    return Groups(
-        keys[starts],
-        merged(histograms, "sum"),
-        {
-            field.name: merged(column(field.name), field.merge)
-            for field in JOBS.fields
-            if not field.name.startswith("bucket_")
-        },
-    )
+    return keys[starts], {
+        name: (np.maximum if name in _MAXIMA else np.add).reduceat(
+            values[order], starts, axis=0, dtype=np.int64
+        )
+        for name, values in columns.items()
+    }
 
 
 def name_keys(rows: Rows, position: int) -> tuple[list[str], Integers]:
@@ -111,26 +177,6 @@ def number_names(rows: Rows, position: int, numbers: dict[str, int]) -> Integers
     """Return the number of each row's class or queue, adding the new ones to `numbers`."""
     of_series = [numbers.setdefault(names[position], len(numbers)) for names in rows.names]
     return np.array(of_series, dtype=np.int64)[rows.series]
-
-
-def percentile_seconds(
-    histograms: Integers, longest_us: Integers, percent: int
-) -> NDArray[np.float64]:
-    """Estimate each histogram's nearest-rank percentile, taking runs as even in their bucket.
-
-    The estimate lies in the same bucket as the true value, and never above the longest run.
-    """
-    cumulative = histograms.cumsum(axis=1)
-    rank = -(-cumulative[:, -1] * percent // 100)
-    bucket = (cumulative < rank[:, None]).sum(axis=1)
-    chosen = np.arange(len(histograms)), bucket
-    count = histograms[chosen]
-    place = rank - (cumulative[chosen] - count)
-    lowest, highest = _LOWEST_US[bucket], np.minimum(_HIGHEST_US[bucket], longest_us)
-    # n runs cut a bucket into n + 1 gaps, or n where the last of them is known: the longest.
-    gaps = np.maximum(count + (longest_us > highest), 1)
-    estimate_us = np.minimum(np.rint(lowest + (highest - lowest) * (place / gaps)), highest)
-    return np.asarray(estimate_us / _MICROSECONDS)
 
 
 def _measured(values: NDArray[Any], known: NDArray[np.bool_]) -> NDArray[Any]:

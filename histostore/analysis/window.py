@@ -38,6 +38,11 @@ class Window:
     def steps(self) -> range:
         return range(self.start, int(self.end) + 1, self.step_seconds)
 
+    @property
+    def stop(self) -> int:
+        """When the last step ends."""
+        return self.steps[-1] + self.step_seconds
+
     def header(self, warnings: Iterable[str] = ()) -> dict[str, Any]:
         """Return the keywords that every `Report` takes."""
         return {

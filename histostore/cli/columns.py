@@ -26,6 +26,7 @@ COLUMNS = (
     Column("failures", "failures", formats.count),
     Column("retries", "retries", formats.count),
     Column("total", "total_seconds", formats.duration),
+    Column("failed", "failed_seconds", formats.duration),
     Column("mean", "mean_seconds", formats.duration),
     Column("p50", "p50_seconds", formats.percentile),
     Column("p95", "p95_seconds", formats.percentile),

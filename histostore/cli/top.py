@@ -28,8 +28,8 @@ from histostore.names import printable
 from histostore.settings import Settings, parse_duration
 
 # In a narrow terminal whole columns go, in this order, so that no figure is ever cut short.
-_FIRST_TO_HIDE = ("successes", "max", "cpu%", "p99", "wait", "retries", "p50", "cpu", "growth",
-                  "peak", "mean", "failures", "runs", "p95", "total")  # fmt: skip
+_FIRST_TO_HIDE = ("failed", "successes", "max", "cpu%", "p99", "wait", "retries", "p50", "cpu",
+                  "growth", "peak", "mean", "failures", "runs", "p95", "total")  # fmt: skip
 _NAME_WIDTH_WORTH_KEEPING = 36
 _COLUMN_GAP = 2
 

@@ -1,7 +1,8 @@
 """Descriptions of damaged keys."""
 
 import json
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,7 +17,14 @@ _CAUSES = {
     "index": "an index was evicted or deleted, which hides each series until it next runs",
     "totals": "a running total was evicted or damaged, and starts again from zero",
     "refused": "Redis refused a command in the middle of a batch; check the user's permissions",
+    "lost": "Redis lost confirmed data to eviction, a flush, a restart or histostore clear",
 }
+_CLOCK = "The clock of {} is over two minutes {}, so its runs count at the wrong time."
+_FULL = (
+    "The store holds as many series as max_series allows, so new ones count under (other). "
+    "Keep ids out of job and queue names{}."
+)
+_ID = re.compile(r"[0-9a-fA-F]{8}[0-9a-fA-F-]*|\d+")
 
 
 class Damage(NamedTuple):
@@ -41,6 +49,13 @@ def names_in(index_entry: str) -> tuple[str, ...] | None:
     return tuple(names) if is_ours else None
 
 
+def commonest_pattern(series: Iterable[tuple[str, ...]]) -> str:
+    """Return, as an index entry, the name that most series share once ids are masked."""
+    names = {name for each in series for name in each}
+    patterns = Counter(_ID.sub("*", name) for name in names).most_common(1)
+    return json.dumps([pattern for pattern, count in patterns if count > 1])
+
+
 def describe(damages: Iterable[Damage]) -> list[str]:
     """Return one sentence for each cause."""
     names_by_reason: dict[str, set[str]] = defaultdict(set)
@@ -51,6 +66,11 @@ def describe(damages: Iterable[Damage]) -> list[str]:
         whose = ", ".join(printable(name) for name in sorted(names)[:_NAMES_SHOWN])
         if len(names) > _NAMES_SHOWN:
             whose += f" and {len(names) - _NAMES_SHOWN:,} more"
-        cause = _CAUSES.get(reason, "a key was damaged")
-        sentences.append(f"Some figures{whose and ' of '}{whose} are missing: {cause}.")
+        if reason in ("ahead", "behind"):
+            sentences.append(_CLOCK.format(whose, "fast" if reason == "ahead" else "slow"))
+        elif reason == "full":
+            sentences.append(_FULL.format(whose and f"; most are like {whose}"))
+        else:
+            cause = _CAUSES.get(reason, "a key was damaged")
+            sentences.append(f"Some figures{whose and ' of '}{whose} are missing: {cause}.")
     return sentences

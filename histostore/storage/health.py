@@ -13,13 +13,27 @@ from redis.exceptions import NoScriptError
 from histostore.storage import fleet_tables
 from histostore.storage.batches import Row
 from histostore.storage.connection import Connection
+from histostore.storage.job_tables import DETAILS, WAITS, WORKER_NAMES
 from histostore.storage.keys import SHARDS, Keys
 from histostore.storage.store import Store
 from histostore.storage.tables import DROPS, JOBS, MINUTES
 from histostore.storage.writer import Writer
 
-_TABLES = (JOBS, DROPS, fleet_tables.FLEET, fleet_tables.RESTARTS, fleet_tables.KILLERS)
-_STREAMS = (fleet_tables.CRASH_EVENTS, fleet_tables.RECYCLE_EVENTS, fleet_tables.SAMPLE_EVENTS)
+_TABLES = (
+    JOBS,
+    *DETAILS,
+    WAITS,
+    DROPS,
+    fleet_tables.FLEET,
+    fleet_tables.RESTARTS,
+    fleet_tables.KILLERS,
+)
+_STREAMS = (
+    WORKER_NAMES,
+    fleet_tables.CRASH_EVENTS,
+    fleet_tables.RECYCLE_EVENTS,
+    fleet_tables.SAMPLE_EVENTS,
+)
 _KEYS_PER_ROUND_TRIP = 2000
 # A sum, one that overflows its field, a signed one, and maxima that rise and that stay.
 _TRIAL_BATCHES = (

@@ -24,7 +24,7 @@ class SeriesId(NamedTuple):
     index_entry: str
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=8192)
 def series_id(names: tuple[str, ...]) -> SeriesId:
     return identify(json.dumps(names, ensure_ascii=False, separators=(",", ":")))
 
@@ -60,6 +60,18 @@ class Keys:
 
     def totals(self, table: Table, series: SeriesId) -> str:
         return f"{self._prefixes[series.shard]}{table.code}:{series.digest}"
+
+    def slowest(self, tier: Tier, series: SeriesId, number: int) -> str:
+        return f"{self._prefixes[series.shard]}s{tier.code}:{series.digest}:{number}"
+
+    def example(self, series: SeriesId) -> str:
+        return f"{self._prefixes[series.shard]}example:{series.digest}"
+
+    def error_kinds(self, job: SeriesId) -> str:
+        return f"{self._prefixes[job.shard]}kinds:{job.digest}"
+
+    def last_runs(self, attachment: str, shard: str) -> str:
+        return f"{self._prefixes[shard]}{attachment}"
 
     def index(self, table: Table, shard: str) -> str:
         return f"{self._prefixes[shard]}index:{table.code}"

@@ -57,12 +57,15 @@ class Rows:
         table: Table,
         tier: Tier,
         names: list[tuple[str, ...]],
+        shards: list[str],
         blocks: list[Block],
         spills: dict[int, dict[tuple[int, int], int]],
-        problems: list[str],
     ) -> None:
         self.names = names
-        self.problems = problems
+        # For each table that adds to this one: its rows, and for each the index of our row.
+        self.details: dict[Table, tuple[Rows, NDArray[np.int64]]] = {}
+        self._shards = shards
+        self.problems: list[str] = []
         self._table = table
         counts = np.array([len(block.steps) for block in blocks], np.int64)
         steps = np.frombuffer(b"".join([block.steps for block in blocks]), np.uint8)
@@ -86,6 +89,15 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.at)
+
+    def attach(self, detail: "Rows") -> None:
+        """Match another table's rows to ours. One without a match, written just now, gets -1."""
+        ours = {each: n for n, each in enumerate(zip(self._shards, self.names, strict=True))}
+        owners = zip(detail._shards, (names[:2] for names in detail.names), strict=True)
+        series = np.array([ours.get(each, -1) for each in owners], np.int64)[detail.series]
+        held, wanted = np.append(self.series << 40 | self.at, -1), series << 40 | detail.at
+        matches = np.searchsorted(held[:-1], wanted)
+        self.details[detail._table] = detail, np.where(held[matches] == wanted, matches, -1)
 
     def column(self, field_name: str) -> NDArray[np.int64]:
         position = self._table.positions[field_name]

@@ -13,9 +13,11 @@ from histostore.settings import Settings
 from histostore.storage import marks
 from histostore.storage.batches import index_seconds
 from histostore.storage.connection import Connection
-from histostore.storage.damage import Damage, describe, names_in
+from histostore.storage.damage import Damage, commonest_pattern, describe, names_in
 from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
+from histostore.storage.replies import WRONG_TYPE, numbers_in, parse_spill, scored
 from histostore.storage.rows import Block, Rows, UnreadableBlock
+from histostore.storage.single_runs import SingleRuns
 from histostore.storage.state import State
 from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, Table, Tier
 
@@ -24,7 +26,6 @@ _COMMANDS_PER_ROUND_TRIP = 2000
 _SERIES_PER_PART = 100
 # A key this near its expiry may be gone by the server's clock, and that is no damage.
 _CLOCK_MARGIN_SECONDS = 600
-_WRONG_TYPE = object()
 
 Names = tuple[str, ...]
 
@@ -42,6 +43,7 @@ class Store:
         self.settings = self._own_settings = settings
         self._connection = Connection(settings)
         self._keys = Keys(settings.namespace)
+        self.runs = SingleRuns(self._keys, self._fetch, self._series_ids)
 
     @property
     def client(self) -> Any:
@@ -61,9 +63,13 @@ class Store:
         start: float,
         end: float,
         select: Callable[[Names], bool] | None = None,
+        details: Sequence[Table] = (),
     ) -> Rows:
-        """Return the steps that begin from ``start`` to ``end`` and are inside the retention."""
-        [rows] = self.read_parts(table, tier, start, end, select, series_per_part=sys.maxsize)
+        """Return the steps that begin from ``start`` to ``end`` and are inside the retention.
+
+        ``details`` are tables that add to this one, to be read into ``Rows.details``.
+        """
+        [rows] = self.read_parts(table, tier, start, end, select, details, sys.maxsize)
         return rows
 
     def read_parts(
@@ -73,19 +79,32 @@ class Store:
         start: float,
         end: float,
         select: Callable[[Names], bool] | None = None,
+        details: Sequence[Table] = (),
         series_per_part: int = _SERIES_PER_PART,
     ) -> Iterator[Rows]:
         """Yield the same rows a few series at a time. The last part's ``problems`` cover all."""
         oldest = time.time() - tier.retention_seconds(self.settings)
         first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
         window = range(first_step, int(end // tier.step_seconds) + 1)
-        found, damages = self._find_series(table, first_step * tier.step_seconds)
+        since = first_step * tier.step_seconds
+        found, damages = self._find_series(table, since)
+        by_owner: dict[tuple[Table, Names], list[_Series]] = defaultdict(list)
+        for detail in details:
+            detail_series, detail_damages = self._find_series(detail, since)
+            damages += detail_damages
+            for series in detail_series:
+                by_owner[detail, series.names[:2]].append(series)
         if select is not None:
             found = [series for series in found if select(series.names)]
             damages = [damage for damage in damages if _concerns(damage, select)]
         for first in range(0, len(found) or 1, series_per_part):
             part = found[first : first + series_per_part]
-            yield self._read_rows(table, tier, part, window, oldest, damages)
+            rows = self._read_rows(table, tier, part, window, oldest, damages)
+            for detail in details:
+                wanted = [s for names in dict.fromkeys(rows.names) for s in by_owner[detail, names]]
+                rows.attach(self._read_rows(detail, tier, wanted, window, oldest, damages))
+            rows.problems = describe(damages)
+            yield rows
 
     def _read_rows(
         self,
@@ -103,7 +122,7 @@ class Store:
         replies = self._fetch(("HGETALL", self._keys.spill(keyed[n][0])) for n in spilled)
         for block_index, reply in zip(spilled, replies, strict=True):
             block = keyed[block_index][1]
-            spills[block_index] = _parse_spill(reply)
+            spills[block_index] = parse_spill(reply)
             if len(spills[block_index]) < block.spill_count:
                 damages.append(Damage("gone", table.code, found[block.series].id.index_entry))
 
@@ -113,7 +132,8 @@ class Store:
         numbers = {series: number for number, series in enumerate(present)}
         blocks = [Block(numbers.get(block.series, 0), *block[1:]) for block in blocks]
         names = [found[series].names for series in present]
-        return Rows(table, tier, names, blocks, spills, describe(damages))
+        shards = [found[series].id.shard for series in present]
+        return Rows(table, tier, names, shards, blocks, spills)
 
     def _read_blocks(
         self,
@@ -141,7 +161,7 @@ class Store:
                 if value is None:
                     absent.append((position, number))
                     continue
-                if value is _WRONG_TYPE:
+                if value is WRONG_TYPE:
                     raise UnreadableBlock("type")
                 block = Block.parse(value, table, tier, position, number, window)
             except UnreadableBlock as error:
@@ -170,24 +190,29 @@ class Store:
         found, damages = [], []
         for shard in SHARDS:
             index, has_index, state, noted = islice(replies, 4)
-            if _WRONG_TYPE in (index, state, noted):
+            if WRONG_TYPE in (index, state, noted):
                 damages.append(Damage("type", table.code))
-            for entry, last_at in _scored(index):
+            for entry, last_at in scored(index):
                 if (names := names_in(entry)) is not None:
                     found.append(_Series(names, identify(entry)._replace(shard=shard), last_at))
-            numbers = _numbers_in(state)
+            numbers = numbers_in(state)
             if numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
                 damages.append(Damage("newer", table.code))
             written_at = numbers.get(f"written_at:{table.code}", 0)
             if not has_index and written_at > max(since, time.time() - 86_400):
                 damages.append(Damage("index", table.code))
-            if noted is not _WRONG_TYPE:
+            if noted is not WRONG_TYPE:
                 damages += [
                     damage
                     for damage in map(Damage.parse, noted)
-                    if damage.table_code in (table.code, "notes")
+                    if damage.table_code in (table.code, "notes", "state")
                 ]
+        if any(damage.reason == "full" for damage in damages):
+            damages.append(Damage("full", "state", commonest_pattern(s.names for s in found)))
         return sorted(found), damages
+
+    def _series_ids(self, table: Table, since: float) -> list[tuple[Names, SeriesId]]:
+        return [(series.names, series.id) for series in self._find_series(table, since)[0]]
 
     def series_names(self, table: Table, since: float) -> list[Names]:
         """Return the series that have a row in the minute of ``since`` or later."""
@@ -214,14 +239,14 @@ class Store:
             ("ZRANGEBYSCORE", self._keys.events(stream, hour), start, end, "WITHSCORES")
             for hour in hours
         )
-        return [(at, text) for reply in replies for text, at in _scored(reply)]
+        return [(at, text) for reply in replies for text, at in scored(reply)]
 
     def deploys(self, start: float, end: float) -> list[tuple[float, str]]:
         start = max(start, time.time() - marks.MARK_RETENTION_SECONDS)
         # Marks are kept to the millisecond, and one that was just made may have been rounded up.
         bounds = (start, end + 0.0005)
         [reply] = self._fetch([("ZRANGEBYSCORE", self._keys.deploys, *bounds, "WITHSCORES")])
-        return [(at, entry.partition(" ")[2]) for entry, at in _scored(reply)]
+        return [(at, entry.partition(" ")[2]) for entry, at in scored(reply)]
 
     def mark_deploy(self, label: str, at: float) -> bool:
         return marks.add_mark(self._connection, self._keys, label, at)
@@ -229,7 +254,7 @@ class Store:
     def refresh(self) -> State:
         """Read the namespace's state, and complete ``settings`` with those of its writers."""
         hashes = self._fetch(("HGETALL", self._keys.state(shard)) for shard in SHARDS)
-        state = State.merge(map(_numbers_in, hashes))
+        state = State.merge(map(numbers_in, hashes))
         self.settings = state.complete(self._own_settings)
         return state
 
@@ -246,6 +271,7 @@ class Store:
             keys += [self._keys.index(table, shard) for shard in SHARDS]
             for series in self._find_series(table, now - index_seconds(self.settings))[0]:
                 keys.append(self._keys.totals(table, series.id))
+                keys += self.runs.key_names(table, series.id, self.settings)
                 for tier in table.tiers:
                     first = int(now - tier.retention_seconds(self.settings)) // tier.block_seconds
                     for number in range(first, int(series.last_at) // tier.block_seconds + 1):
@@ -255,7 +281,7 @@ class Store:
             first = int(now - stream.retention_seconds(self.settings)) // EVENT_BLOCK_SECONDS
             hours = range(first, int(now) // EVENT_BLOCK_SECONDS + 2)
             keys += [self._keys.events(stream, hour) for hour in hours]
-        return [key.encode() for key in keys]
+        return [key.encode() for key in dict.fromkeys(keys)]
 
     def clear(self) -> int:
         """Remove the namespace's keys, and return how many there were."""
@@ -272,38 +298,10 @@ class Store:
             if isinstance(reply, Exception):
                 if "WRONGTYPE" not in str(reply):
                     raise self._connection.explain(reply) from reply
-                replies[position] = _WRONG_TYPE
+                replies[position] = WRONG_TYPE
         return replies
 
 
 def _concerns(damage: Damage, select: Callable[[Names], bool]) -> bool:
     names = names_in(damage.index_entry)
-    return names is None or select(names)
-
-
-def _scored(reply: Any) -> list[tuple[str, float]]:
-    """Read a WITHSCORES reply, which is flat in RESP2 and paired in RESP3."""
-    if reply is _WRONG_TYPE or not reply:
-        return []
-    pairs = zip(reply[::2], reply[1::2], strict=True) if isinstance(reply[0], bytes) else reply
-    return [(member.decode(errors="replace"), float(score)) for member, score in pairs]
-
-
-def _numbers_in(reply: Any) -> dict[str, int]:
-    """Read a hash of integers, leaving out whatever else it holds."""
-    if reply is _WRONG_TYPE:
-        return {}
-    return {
-        name.decode(errors="replace"): int(value)
-        for name, value in reply.items()
-        if value.removeprefix(b"-").isdigit()
-    }
-
-
-def _parse_spill(reply: Any) -> dict[tuple[int, int], int]:
-    amounts = {}
-    for name, amount in _numbers_in(reply).items():
-        step, _, position = name.partition(":")
-        if step.isdecimal() and position.isdecimal() and int(step) < STEPS_PER_BLOCK:
-            amounts[int(step), int(position)] = amount
-    return amounts
+    return names is None or damage.table_code == "state" or select(names)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from histostore.buckets import BUCKET_COUNT
 from histostore.settings import Settings
@@ -10,6 +10,11 @@ from histostore.settings import Settings
 FORMAT_VERSION = 1
 STEPS_PER_BLOCK = 120
 TOTALS_IDLE_SECONDS = 30 * 86_400
+# The name under which whatever is past a limit on series is counted.
+OTHER = "(other)"
+
+# By position: a number for each field, and bytes for each attachment.
+SparseRow = dict[int, Any]
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,11 @@ class Tier:
     code: str
     step_seconds: int
     is_trend: bool
+    steps_per_block: int = STEPS_PER_BLOCK
 
     @property
     def block_seconds(self) -> int:
-        return self.step_seconds * STEPS_PER_BLOCK
+        return self.step_seconds * self.steps_per_block
 
     def retention_seconds(self, settings: Settings) -> int:
         return round(settings.trend_retention if self.is_trend else settings.retention)
@@ -48,10 +54,23 @@ TREND_MINUTES = Tier("l", 60, is_trend=True)
 
 
 class Table:
-    """Rows of one shape: one for each series (a tuple of names) and step of each tier."""
+    """Rows of one shape: one for each series (a tuple of names) and step of each tier.
+
+    A row may carry `attachments`: bytes that are stored beside it, of which the greatest is kept.
+    A table with a `parent` adds to the parent's rows: its names begin with the parent's two, and
+    it shares their shard. A table that `is_bounded` holds about ``max_series`` series.
+    """
 
     def __init__(
-        self, code: str, fields: tuple[Field, ...], tiers: tuple[Tier, ...], totals: bool
+        self,
+        code: str,
+        fields: tuple[Field, ...],
+        tiers: tuple[Tier, ...],
+        totals: bool,
+        *,
+        attachments: tuple[str, ...] = (),
+        parent: "Table | None" = None,
+        is_bounded: bool = False,
     ) -> None:
         if any(field.bits % 8 or not 0 < field.bits < 64 for field in fields):
             raise ValueError("a field takes one to seven whole bytes")
@@ -59,17 +78,25 @@ class Table:
         self.fields = fields
         self.tiers = tiers
         self.totals = totals
-        self.positions = {field.name: position for position, field in enumerate(fields)}
-        self.maxima = frozenset(n for n, field in enumerate(fields) if field.merge == "max")
+        self.attachments = attachments
+        self.parent = parent
+        self.is_bounded = is_bounded
+        names = (*(field.name for field in fields), *attachments)
+        self.positions = {name: position for position, name in enumerate(names)}
+        self.maxima = frozenset(
+            n for n in range(len(names)) if n >= len(fields) or fields[n].merge == "max"
+        )
         self.byte_offsets = tuple(accumulate((field.bits // 8 for field in fields), initial=0))
         self.row_bytes = self.byte_offsets[-1]
 
-    def merge(self, row: dict[int, int], more: dict[int, int]) -> None:
+    def merge(self, row: SparseRow, more: SparseRow) -> None:
         """Add one sparse row, keyed by field position, into another."""
         maxima = self.maxima
         for position, value in more.items():
-            held = row.get(position, 0)
-            row[position] = max(held, value) if position in maxima else held + value
+            if (held := row.get(position)) is None:
+                row[position] = value
+            else:
+                row[position] = max(held, value) if position in maxima else held + value
 
 
 JOBS = Table(
@@ -92,6 +119,8 @@ JOBS = Table(
     ),
     tiers=(MINUTES, TEN_MINUTES),
     totals=True,
+    attachments=("slowest", "last_success", "last_failure"),
+    is_bounded=True,
 )
 
 DROPS = Table(code="d", fields=(Field("runs", 48),), tiers=(TREND_MINUTES,), totals=True)

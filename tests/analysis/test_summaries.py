@@ -3,13 +3,16 @@ import random
 import numpy as np
 import pytest
 
-from histostore.analysis.summaries import percentile_seconds
+from histostore.analysis.summaries import Groups
 from tests.analysis.model import bucket
 
 
 def estimate(times, percent):
+    """From the 26 buckets alone, as older workers record them."""
     histogram = np.bincount([bucket(seconds) for seconds in times], minlength=26)
-    return percentile_seconds(histogram[None], np.array([round(max(times) * 1e6)]), percent)[0]
+    columns = {"longest_us": max(times), "total_us": sum(times)}
+    columns = {name: np.array([round(seconds * 1e6)]) for name, seconds in columns.items()}
+    return Groups(np.zeros(1), histogram[None], columns).percentile_seconds(percent)[0]
 
 
 @pytest.mark.parametrize("seconds", [0, 0.002, 0.020, 0.05, 335, 86_400])

@@ -1,0 +1,28 @@
+"""How long the jobs of each queue waited."""
+
+from typing import Any
+
+from histostore.analysis.percentiles import FINE_BOUNDS_US, estimate_seconds, rank_of
+from histostore.analysis.summaries import merge_by_key, name_keys
+from histostore.buckets import FINE_BUCKET_COUNT
+from histostore.storage.rows import Rows
+
+
+def wait_figures(rows: Rows) -> dict[str, dict[str, Any]]:
+    """Return, for each queue in rows of WAITS, the wait keywords of a `QueueSummary`."""
+    queues, keys = name_keys(rows, 0)
+    columns = {name: rows.column(name) for name in ("total_us", "longest_us")}
+    _, merged = merge_by_key(
+        keys, columns | {"counts": rows.columns("bucket_0", FINE_BUCKET_COUNT)}
+    )
+    counts, longest_us = merged["counts"], merged["longest_us"]
+    mean_us = merged["total_us"] / counts.sum(axis=1).clip(1)
+    figures = {"max_wait_seconds": longest_us / 1e6}
+    for percent in (50, 95):
+        figures[f"p{percent}_wait_seconds"] = estimate_seconds(
+            counts, rank_of(counts, percent), FINE_BOUNDS_US, longest_us, mean_us
+        )
+    return {
+        queue: {name: float(values[place]) for name, values in figures.items()}
+        for place, queue in enumerate(queues)
+    }

@@ -1,0 +1,144 @@
+"""What is stored beside the job rows: finer buckets, errors, waits and single runs."""
+
+import hashlib
+import json
+import re
+import uuid
+import zlib
+from typing import NamedTuple
+
+from histostore.buckets import FAST_BUCKETS, FINE_BUCKET_COUNT, SLOW_BUCKETS
+from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES, Field, Stream, Table, Tier
+
+MAX_ERROR_KINDS = 20
+MAX_JOB_ID_LENGTH = 128
+LAST_RUN_SECONDS = 35 * 86_400
+# An attachment begins with a number of this size, by which the script keeps the greatest.
+RANK_BYTES = 6
+
+
+def _buckets(count: int) -> tuple[Field, ...]:
+    return tuple(Field(f"bucket_{bucket}", 16) for bucket in range(count))
+
+
+# The runs of a job row's first and last bucket. Only a step that has such runs has a row.
+FAST = Table("jf", _buckets(len(FAST_BUCKETS)), JOBS.tiers, totals=False, parent=JOBS)
+SLOW = Table("js", _buckets(len(SLOW_BUCKETS)), JOBS.tiers, totals=False, parent=JOBS)
+
+# Series: (job_class, queue, error_type, file, function), with "" for what is unknown.
+ERRORS = Table(
+    code="je",
+    fields=(
+        Field("count", 16),
+        Field("run_us", 40),
+        # Seconds within the ten minutes, so that one value serves both tiers, and both as maxima.
+        Field("first_to_end", 16, merge="max"),
+        Field("start_to_last", 16, merge="max"),
+    ),
+    tiers=JOBS.tiers,
+    totals=True,
+    attachments=("example",),
+    parent=JOBS,
+    is_bounded=True,
+)
+DETAILS = (FAST, SLOW, ERRORS)
+
+# Series: (queue,).
+WAITS = Table(
+    code="w",
+    fields=(
+        *_buckets(FINE_BUCKET_COUNT),
+        Field("total_us", 48),
+        Field("longest_us", 48, merge="max"),
+    ),
+    tiers=(MINUTES, TEN_MINUTES),
+    totals=True,
+    is_bounded=True,
+)
+
+# The longest run of each step is kept. Ten-minute steps would add a seventh to the whole store.
+SLOWEST_TIERS = (MINUTES, Tier("h", 3600, is_trend=True, steps_per_block=24))
+# The names of the workers, for which a slow run holds only a digest.
+WORKER_NAMES = Stream("n", cap_per_hour=5000)
+
+_OUTCOMES = ("success", "failure", "retry")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_WORKER_DIGEST_BYTES = 3
+
+
+def worker_digest(name: str) -> bytes:
+    return hashlib.blake2b(name.encode(), digest_size=_WORKER_DIGEST_BYTES).digest()
+
+
+def pack_instant(at: float) -> bytes:
+    return int(at * 1000).to_bytes(RANK_BYTES, "big")
+
+
+def rank_of(attachment: bytes) -> int:
+    return int.from_bytes(attachment[:RANK_BYTES], "big")
+
+
+class SlowRun(NamedTuple):
+    """One is stored for each class and minute, so it is packed: 27 bytes with a UUID."""
+
+    seconds: float
+    at: float
+    outcome: str
+    worker_digest: bytes
+    job_id: str | None
+
+    def pack(self) -> bytes:
+        job_id = self.job_id or ""
+        is_uuid = _UUID.fullmatch(job_id) is not None
+        flags = int(self.at % 3600) << 4 | _OUTCOMES.index(self.outcome) << 1 | is_uuid
+        return b"".join(
+            (
+                round(self.seconds * 1e6).to_bytes(RANK_BYTES, "big"),
+                flags.to_bytes(2, "big"),
+                self.worker_digest,
+                uuid.UUID(job_id).bytes if is_uuid else job_id.encode(errors="replace"),
+            )
+        )
+
+    @classmethod
+    def unpack(cls, value: bytes, step_at: int) -> "SlowRun":
+        """Raise ValueError for bytes that `pack` did not make."""
+        flags, rest = (
+            int.from_bytes(value[RANK_BYTES : RANK_BYTES + 2], "big"),
+            value[RANK_BYTES + 2 :],
+        )
+        digest, id_bytes = rest[:_WORKER_DIGEST_BYTES], rest[_WORKER_DIGEST_BYTES:]
+        if len(digest) < _WORKER_DIGEST_BYTES or (outcome := flags >> 1 & 7) >= len(_OUTCOMES):
+            raise ValueError("not a packed run")
+        job_id = str(uuid.UUID(bytes=id_bytes)) if flags & 1 else id_bytes.decode()
+        at = step_at // 3600 * 3600 + (flags >> 4)
+        return cls(rank_of(value) / 1e6, at, _OUTCOMES[outcome], digest, job_id or None)
+
+
+Frame = tuple[str, int, str]  # file, line, function
+
+
+class Example(NamedTuple):
+    """The latest failure of one kind. `line` is that of its location."""
+
+    at: float
+    job_id: str | None
+    worker: str
+    message: str | None
+    line: int | None
+    stack: tuple[Frame, ...]
+
+    def pack(self) -> bytes:
+        return pack_instant(self.at) + zlib.compress(json.dumps(self[1:]).encode())
+
+    @classmethod
+    def unpack(cls, value: bytes) -> "Example":
+        """Raise ValueError for bytes that `pack` did not make."""
+        try:
+            job_id, worker, message, line, stack, *_ = json.loads(
+                zlib.decompress(value[RANK_BYTES:])
+            )
+            frames = tuple((str(file), int(number), str(name)) for file, number, name, *_ in stack)
+        except (zlib.error, TypeError) as error:
+            raise ValueError("not a packed example") from error
+        return cls(rank_of(value) / 1000, job_id, worker, message, line, frames)

@@ -1,0 +1,103 @@
+"""Reading what is kept of single runs: the slowest, each error's example, and the latest."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from histostore.settings import Settings
+from histostore.storage.damage import names_in
+from histostore.storage.job_tables import ERRORS, LAST_RUN_SECONDS, SLOWEST_TIERS, Example, SlowRun
+from histostore.storage.keys import SHARDS, Keys, SeriesId
+from histostore.storage.replies import WRONG_TYPE, scored
+from histostore.storage.tables import JOBS, Table, Tier
+
+Names = tuple[str, ...]
+_LAST_RUNS = ("last_success", "last_failure")
+
+
+class LastRuns(NamedTuple):
+    """When a class last succeeded, and last failed for good, in epoch seconds."""
+
+    success_at: float | None = None
+    failure_at: float | None = None
+
+
+@dataclass(frozen=True)
+class SingleRuns:
+    """A damaged value is left out: the counts, which say what is missing, are in the rows."""
+
+    keys: Keys
+    fetch: Callable[[Iterable[Sequence[Any]]], list[Any]]
+    series_since: Callable[[Table, float], list[tuple[Names, SeriesId]]]
+
+    def last(self, queue: str | None = None) -> dict[str, LastRuns]:
+        """Return every class that ran in the last 35 days, in one round trip."""
+        since = time.time() - LAST_RUN_SECONDS
+        wanted = [(name, shard) for name in _LAST_RUNS for shard in SHARDS]
+        replies = self.fetch(
+            ("ZRANGEBYSCORE", self.keys.last_runs(*each), since, "+inf", "WITHSCORES")
+            for each in wanted
+        )
+        times: dict[str, list[float]] = {}
+        for (name, _), reply in zip(wanted, replies, strict=True):
+            place = _LAST_RUNS.index(name)
+            for entry, at in scored(reply):
+                if (names := names_in(entry)) and queue in (None, names[-1]):
+                    held = times.setdefault(names[0], [0, 0])
+                    held[place] = max(held[place], at)
+        return {name: LastRuns(*(at or None for at in held)) for name, held in times.items()}
+
+    def slowest(
+        self, select: Callable[[Names], bool], start: float, stop: float, settings: Settings
+    ) -> set[SlowRun]:
+        """Return the runs that are kept of those that ended from `start` until before `stop`."""
+        wanted = [
+            (tier, number, self.keys.slowest(tier, series, number))
+            for names, series in self.series_since(JOBS, start)
+            if select(names)
+            for tier, number in _slowest_blocks(start, stop, settings)
+        ]
+        replies = self.fetch(("HGETALL", key) for _, _, key in wanted)
+        runs = set()
+        for (tier, number, _), reply in zip(wanted, replies, strict=True):
+            for step, value in () if reply is WRONG_TYPE else reply.items():
+                with contextlib.suppress(ValueError):
+                    step_at = number * tier.block_seconds + int(step) * tier.step_seconds
+                    runs.add(SlowRun.unpack(value, step_at))
+        return {run for run in runs if start <= run.at < stop}
+
+    def examples(
+        self, select: Callable[[Names], bool], since: float
+    ) -> list[tuple[Names, Example]]:
+        found = [each for each in self.series_since(ERRORS, since) if select(each[0])]
+        replies = self.fetch(("HGET", self.keys.example(series), 0) for _, series in found)
+        examples = []
+        for (names, _), reply in zip(found, replies, strict=True):
+            if isinstance(reply, bytes):
+                with contextlib.suppress(ValueError):
+                    examples.append((names, Example.unpack(reply)))
+        return examples
+
+    def key_names(self, table: Table, series: SeriesId, settings: Settings) -> list[str]:
+        if table is not JOBS:
+            return [self.keys.example(series)] if table is ERRORS else []
+        blocks = _slowest_blocks(0, time.time(), settings)
+        return [
+            self.keys.error_kinds(series),
+            *(self.keys.last_runs(name, series.shard) for name in _LAST_RUNS),
+            *(self.keys.slowest(tier, series, number) for tier, number in blocks),
+        ]
+
+
+def _slowest_blocks(start: float, stop: float, settings: Settings) -> list[tuple[Tier, int]]:
+    now = time.time()
+    return [
+        (tier, number)
+        for tier in SLOWEST_TIERS
+        for number in range(
+            int(max(start, now - tier.retention_seconds(settings)) // tier.block_seconds),
+            int(stop // tier.block_seconds) + 1,
+        )
+    ]
