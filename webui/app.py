@@ -8,12 +8,13 @@ from werkzeug.exceptions import HTTPException
 
 from histostore import Metrics, StoreError
 from webui import access, api, assets, responses
-from webui.pages import deploys, fleet, job, ranking
+from webui.pages import deploys, errors, fleet, job, ranking
 from webui.view import Site
 
 _PAGES = {
     "home": ("/", ranking.jobs_page),
     "queues": ("/queues", ranking.queues_page),
+    "errors": ("/errors", errors.errors_page),
     "job": ("/job", job.job_page),
     "deploys": ("/deploys", deploys.deploys_page),
     "fleet": ("/fleet", fleet.fleet_page),

@@ -19,7 +19,7 @@ class Column:
     format: Callable[[Any], str]
 
     def value(self, summary: Summary) -> Any:
-        return getattr(summary, self.figure)
+        return getattr(summary, self.figure, None)
 
     def text(self, summary: Summary) -> str:
         return self.format(self.value(summary))
@@ -34,11 +34,20 @@ COLUMNS = {
         Column("retries", "Retries", "Attempts that ended and will run again", count),
         Column("failure_rate", "Failure rate", "Failures and retries over all runs", share),
         Column("total_seconds", "Total", "Time spent in successful runs", duration),
+        Column("failed_seconds", "Failed time", "Time spent in failures and retries", duration),
         Column("mean_seconds", "Mean", "Total time over successes", duration),
         Column("p50_seconds", "p50", f"Half {_ESTIMATE}", percentile),
         Column("p95_seconds", "p95", f"95% {_ESTIMATE}", percentile),
         Column("p99_seconds", "p99", f"99% {_ESTIMATE}", percentile),
+        Column("max_seconds", "Longest", "The longest successful run", duration),
         Column("mean_wait_seconds", "Wait", "Mean time in the queue", duration),
+        Column(
+            "p50_wait_seconds", "p50 wait", "Half of the runs waited at most this long", duration
+        ),
+        Column(
+            "p95_wait_seconds", "p95 wait", "95% of the runs waited at most this long", duration
+        ),
+        Column("max_wait_seconds", "Longest wait", "The longest time in the queue", duration),
         Column("mean_cpu_seconds", "CPU", "Mean CPU time of a run", duration),
         Column("cpu_share", "CPU share", "CPU over run time: high computes, low waits", share),
         Column("peak_memory_bytes", "Peak memory", "The worker's highest during a run", size),
@@ -47,8 +56,20 @@ COLUMNS = {
 }
 
 
+_QUEUE_FIGURES = ("p50_wait_seconds", "p95_wait_seconds", "max_wait_seconds")
+
+
 def visible_columns(insights: bool) -> list[Column]:
-    return [each for each in COLUMNS.values() if insights or each.figure not in COST_FIGURES]
+    """Return the figures of a class."""
+    hidden = (*_QUEUE_FIGURES, *(() if insights else COST_FIGURES))
+    return [each for each in COLUMNS.values() if each.figure not in hidden]
+
+
+def table_columns(insights: bool, field: str) -> list[Column]:
+    """Return as many as a table has room for. A queue's waits take the place of its cost."""
+    shown = visible_columns(insights and field != "queue")
+    shown += [COLUMNS[figure] for figure in _QUEUE_FIGURES if field == "queue"]
+    return [each for each in shown if each.figure not in ("failed_seconds", "max_seconds")]
 
 
 def cells(summary: Summary, columns: Sequence[Column]) -> Iterator[tuple[Column, Any, int]]:

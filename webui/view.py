@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
+from urllib.parse import quote
 
 from cachetools import TLRUCache
 from flask import render_template, request, url_for
@@ -14,7 +15,7 @@ from histostore import Metrics
 from histostore.analysis import formats
 from histostore.analysis.results import ContentsReport, Deploy, instant, iso
 from histostore.analysis.window import HOUR_SECONDS, Window, resolve
-from histostore.names import printable
+from histostore.names import check_name, printable
 from histostore.settings import Settings, parse_duration
 from webui import assets
 
@@ -34,6 +35,7 @@ _PAGE_PARAMETERS = (
     "sort",
     "show",
     "rows",
+    "error",
 )
 
 
@@ -160,6 +162,15 @@ def deploy_url(deploy: Deploy) -> str:
     return url_for(".deploys", deploy=deploy.label, at=iso(deploy.at))
 
 
+def job_url(site: Site, job_id: str) -> str:
+    return (site.settings.job_url or "").replace("{job_id}", quote(job_id, safe=""))
+
+
+def optional_name(parameter: str) -> str | None:
+    text = request.args.get(parameter, "")
+    return check_name(text, parameter) if text.strip() else None
+
+
 def plural(number: int, singular: str, many: str | None = None) -> str:
     return f"{number:,} {singular if number == 1 else many or singular + 's'}"
 
@@ -176,6 +187,7 @@ _HELPERS: Mapping[str, Any] = {
     "formats": formats,
     "instant": instant,
     "iso": iso,
+    "job_url": job_url,
     "link": link,
     "same_page": same_page,
     "deploy_url": deploy_url,

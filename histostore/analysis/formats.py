@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
+from typing import Any
+
 from histostore.buckets import FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 
 NOT_MEASURED = "Not enough data"
@@ -38,6 +41,15 @@ def size(size_bytes: float | None) -> str:
     return NOT_MEASURED if size_bytes is None else _scaled(size_bytes, _SIZE_UNITS)
 
 
+def error_type(name: str | None) -> str:
+    return name or "No exception recorded"
+
+
+def location(frame: Any) -> str:
+    """Format anything that has a file, a line and a function."""
+    return f"{frame.file}{f':{frame.line}' if frame.line else ''} in {frame.function}"
+
+
 def count(number: int) -> str:
     return f"{number:,}"
 
@@ -61,3 +73,8 @@ def _labels(edges_seconds: tuple[float, ...]) -> tuple[str, ...]:
 
 BUCKET_LABELS = _labels(UPPER_EDGES_SECONDS)
 FINE_BUCKET_LABELS = _labels(FINE_EDGES_SECONDS)
+
+
+def bucket_labels(histogram: Sized) -> tuple[str, ...]:
+    """Return the labels of the 26 buckets or of the fine ones, whichever the histogram has."""
+    return BUCKET_LABELS if len(histogram) == len(BUCKET_LABELS) else FINE_BUCKET_LABELS

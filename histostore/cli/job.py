@@ -15,6 +15,7 @@ from histostore.cli.columns import available_columns
 from histostore.cli.terminal import (
     Document,
     console,
+    format_instant,
     format_window,
     print_json,
     print_warnings,
@@ -63,6 +64,8 @@ def job(
         output.print(_histogram(document, bar_width, "#" if output.options.ascii_only else "█"))
     else:
         output.print("No histogram: only successful runs are timed.")
+    if known_runs := [run for run in document["slowest"] if run["job_id"]]:
+        output.print("", _slowest(known_runs))
 
 
 def _remedy(name: str, queue: str | None, known: Sequence[str]) -> str:
@@ -94,8 +97,18 @@ def _figures(document: Document, insights: bool) -> Table:
     return grid
 
 
+def _slowest(runs: Sequence[Document]) -> Table:
+    table = Table("slowest", "job id", "outcome", "ended", "worker", box=None, pad_edge=False)
+    table.columns[1].overflow = "fold"
+    for run in runs:
+        cells = (run["job_id"], run["outcome"], format_instant(run["at"]), run["worker"] or "-")
+        table.add_row(formats.duration(run["seconds"]), *map(printable, cells))
+    return table
+
+
 def _histogram(document: Document, bar_width: int, block: str) -> Table:
-    counts: list[int] = document["histogram"]
+    counts: list[int] = document["fine_histogram"] or document["histogram"]
+    labels = formats.bucket_labels(counts)
     filled = [bucket for bucket, count in enumerate(counts) if count]
 
     table = Table(box=None, pad_edge=False)
@@ -107,5 +120,5 @@ def _histogram(document: Document, bar_width: int, block: str) -> Table:
         # One slow run among a million still gets a mark.
         length = max(1, round(bar_width * count / max(counts))) if count else 0
         share = f"{count / sum(counts):.1%}"
-        table.add_row(formats.BUCKET_LABELS[bucket], formats.count(count), share, block * length)
+        table.add_row(labels[bucket], formats.count(count), share, block * length)
     return table

@@ -21,6 +21,7 @@ _COMMAND_MODULES = {
     "web": "web",
     "top": "top",
     "job": "job",
+    "errors": "errors",
     "mark-deploy": "mark_deploy",
     "compare": "compare",
     "watch": "watch",

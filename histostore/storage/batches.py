@@ -149,7 +149,6 @@ def _encode_row(
     if table.totals:
         used_keys.append(keys.totals(table, series))
 
-    # JSON cannot carry bytes, so they go as hexadecimal.
     greatest, latest = [], []
     for name in table.attachments:
         if (value := row.values.get(table.positions[name])) is None:
@@ -159,13 +158,13 @@ def _encode_row(
                 number, seconds = divmod(row.at, tier.block_seconds)
                 used_keys.append(keys.slowest(tier, series, number))
                 expires_at = (number + 1) * tier.block_seconds + tier.retention_seconds(settings)
-                greatest.append((seconds // tier.step_seconds, value.hex(), expires_at))
+                greatest.append((seconds // tier.step_seconds, value, expires_at))
         elif name == "example":
             used_keys.append(keys.example(series))
-            greatest.append((0, value.hex(), row.at + 600 + round(settings.trend_retention)))
+            greatest.append((0, value, row.at + 600 + round(settings.trend_retention)))
         else:
             used_keys.append(keys.last_runs(name, shard))
-            latest.append(rank_of(value) // 1000)
+            latest.append(rank_of(bytes.fromhex(value)) // 1000)
     return encoded | {"greatest": greatest, "latest": latest}
 
 

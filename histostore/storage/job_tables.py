@@ -11,9 +11,9 @@ from histostore.buckets import FAST_BUCKETS, FINE_BUCKET_COUNT, SLOW_BUCKETS
 from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES, Field, Stream, Table, Tier
 
 MAX_ERROR_KINDS = 20
-MAX_JOB_ID_LENGTH = 128
 LAST_RUN_SECONDS = 35 * 86_400
-# An attachment begins with a number of this size, by which the script keeps the greatest.
+# An attachment begins with a number of this size, by which the greatest is kept. It travels as
+# hexadecimal text, which JSON can carry, and the script stores the bytes.
 RANK_BYTES = 6
 
 
@@ -70,8 +70,8 @@ def worker_digest(name: str) -> bytes:
     return hashlib.blake2b(name.encode(), digest_size=_WORKER_DIGEST_BYTES).digest()
 
 
-def pack_instant(at: float) -> bytes:
-    return int(at * 1000).to_bytes(RANK_BYTES, "big")
+def pack_instant(at: float) -> str:
+    return int(at * 1000).to_bytes(RANK_BYTES, "big").hex()
 
 
 def rank_of(attachment: bytes) -> int:
@@ -87,7 +87,7 @@ class SlowRun(NamedTuple):
     worker_digest: bytes
     job_id: str | None
 
-    def pack(self) -> bytes:
+    def pack(self) -> str:
         job_id = self.job_id or ""
         is_uuid = _UUID.fullmatch(job_id) is not None
         flags = int(self.at % 3600) << 4 | _OUTCOMES.index(self.outcome) << 1 | is_uuid
@@ -98,7 +98,7 @@ class SlowRun(NamedTuple):
                 self.worker_digest,
                 uuid.UUID(job_id).bytes if is_uuid else job_id.encode(errors="replace"),
             )
-        )
+        ).hex()
 
     @classmethod
     def unpack(cls, value: bytes, step_at: int) -> "SlowRun":
@@ -128,8 +128,8 @@ class Example(NamedTuple):
     line: int | None
     stack: tuple[Frame, ...]
 
-    def pack(self) -> bytes:
-        return pack_instant(self.at) + zlib.compress(json.dumps(self[1:]).encode())
+    def pack(self) -> str:
+        return pack_instant(self.at) + zlib.compress(json.dumps(self[1:]).encode()).hex()
 
     @classmethod
     def unpack(cls, value: bytes) -> "Example":

@@ -13,7 +13,7 @@ TOTALS_IDLE_SECONDS = 30 * 86_400
 # The name under which whatever is past a limit on series is counted.
 OTHER = "(other)"
 
-# By position: a number for each field, and bytes for each attachment.
+# By position: a number for each field, and hexadecimal text for each attachment.
 SparseRow = dict[int, Any]
 
 

@@ -3,7 +3,18 @@ import pytest
 from tests.cli.support import error_line
 from tests.support.servers import RedisServer, free_port
 
-COMMANDS = ["demo", "web", "top", "job", "mark-deploy", "compare", "watch", "doctor", "clear"]
+COMMANDS = [
+    "demo",
+    "web",
+    "top",
+    "job",
+    "errors",
+    "mark-deploy",
+    "compare",
+    "watch",
+    "doctor",
+    "clear",
+]
 
 
 def test_with_no_arguments_it_lists_every_command(cli):

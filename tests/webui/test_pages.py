@@ -124,7 +124,7 @@ def test_a_class_that_only_fails_has_runs_but_no_times(client):
     histostore.record("Report", 1.0, outcome="failure")
     scenes.flush()
     page = client.get("/job?job_class=Report")
-    assert list(figures_of(page)) == ["runs"]
+    assert list(figures_of(page)) == ["errors", "runs"]
     assert "No successful run to time" in text_of(page, "histogram")
 
 

@@ -1,28 +1,29 @@
-"""Charts of the run-time buckets. All take their labels from one list."""
+"""Charts of the run-time buckets: the 58 fine ones, or the 26 if older workers recorded runs."""
 
 from collections.abc import Sequence
 
-from histostore.analysis.formats import BUCKET_LABELS
+from histostore.analysis.formats import bucket_labels
 from histostore.analysis.results import JobReport
-from histostore.buckets import BUCKET_COUNT
 from webui.charts.figures import Figure, TimeAxis, Trace, base_layout, literal
 
-_LABELS = [literal(label) for label in BUCKET_LABELS]
-_FEWEST_BUCKETS_SHOWN = 8
+_FEWEST_BUCKETS_SHOWN = 6
 
 
-def _buckets_in_use(*histograms: Sequence[int]) -> range:
-    """From the first bucket, so that left is always fast, to just past the slowest run."""
-    last = max(bucket for each in histograms for bucket, runs in enumerate(each) if runs)
-    return range(min(max(last + 2, _FEWEST_BUCKETS_SHOWN), BUCKET_COUNT))
+def _buckets_in_use(*histograms: Sequence[int]) -> dict[int, str]:
+    """Return the labels from just before the fastest run to just past the slowest, by bucket."""
+    labels = bucket_labels(histograms[0])
+    used = [bucket for each in histograms for bucket, runs in enumerate(each) if runs]
+    margin = max(1, (_FEWEST_BUCKETS_SHOWN - (max(used) - min(used))) // 2)
+    shown = range(max(min(used) - margin, 0), min(max(used) + margin + 1, len(labels)))
+    return {bucket: literal(labels[bucket]) for bucket in shown}
 
 
-def _bars(name: str, colour: str, histogram: Sequence[int], buckets: range) -> Trace:
+def _bars(name: str, colour: str, histogram: Sequence[int], buckets: dict[int, str]) -> Trace:
     total = max(sum(histogram), 1)
     return {
         "type": "bar",
         "name": name,
-        "x": [_LABELS[bucket] for bucket in buckets],
+        "x": list(buckets.values()),
         "y": [histogram[bucket] for bucket in buckets],
         "customdata": [[histogram[bucket], histogram[bucket] / total] for bucket in buckets],
         "hovertemplate": "%{customdata[0]:,} runs (%{customdata[1]:.1%})",
@@ -41,9 +42,9 @@ def _bar_figure(traces: list[Trace]) -> Figure:
 def histogram(job: JobReport) -> Figure | None:
     if not job.successes:
         return None
-    buckets = _buckets_in_use(job.histogram)
-    figure = _bar_figure([_bars("Run time", "var(--series-0)", job.histogram, buckets)])
-    figure["layout"]["yaxis"].update(tickformat=",d", dtick=1 if max(job.histogram) < 5 else None)
+    counts = job.fine_histogram or job.histogram
+    figure = _bar_figure([_bars("Run time", "var(--series-0)", counts, _buckets_in_use(counts))])
+    figure["layout"]["yaxis"].update(tickformat=",d", dtick=1 if max(counts) < 5 else None)
     return figure
 
 
@@ -66,10 +67,13 @@ def overlaid(before: Sequence[int], after: Sequence[int]) -> Figure | None:
 def bubbles(job: JobReport, axis: TimeAxis) -> Figure | None:
     if not job.successes:
         return None
+    is_fine = all(step.fine_histogram for step in job.series)
+    histograms = [(is_fine and step.fine_histogram) or step.histogram for step in job.series]
+    buckets = _buckets_in_use(*histograms)
     points = [
-        (int(step.at.timestamp()), _LABELS[bucket], runs)
-        for step in job.series
-        for bucket, runs in enumerate(step.histogram)
+        (int(step.at.timestamp()), buckets[bucket], runs)
+        for step, counts in zip(job.series, histograms, strict=True)
+        for bucket, runs in enumerate(counts)
         if runs
     ]
     instants, labels, counts = (list(values) for values in zip(*points, strict=True))
@@ -86,7 +90,7 @@ def bubbles(job: JobReport, axis: TimeAxis) -> Figure | None:
     trace = {"type": "scatter", "mode": "markers", "x": instants, "y": labels, "marker": marker}
     trace["hovertemplate"] = "%{x}<br>%{y}: %{marker.size:,} runs<extra></extra>"
     figure = axis.figure([trace])
-    shown = _LABELS[: len(_buckets_in_use(job.histogram))]
+    shown = list(buckets.values())
     figure["layout"]["yaxis"].update(
         type="category",
         categoryorder="array",

@@ -9,6 +9,7 @@ from webui.charts.cards import Chart, runs_chart, wait_chart
 from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_colour, series_of
 from webui.columns import visible_columns
 from webui.highlights import crashes, deploys
+from webui.pages.errors import error_list
 from webui.view import Period, Site, render
 
 
@@ -19,6 +20,8 @@ def job_page(site: Site) -> str:
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
     charts = _time_charts(job, axis, period.step)
     killers = []
+    has_errors = job.failures or job.retries
+    errors = site.metrics.errors(name, queue=queue, **period.query).errors if has_errors else ()
     if site.settings.insights:
         charts += _cost_charts(job, axis, period.step)
         killers = crashes.killers(site.metrics.restarts(**period.query))
@@ -32,6 +35,7 @@ def job_page(site: Site) -> str:
         regression=deploys.highlight(site, period).regressions.get(name),
         killer=next((each for each in killers if each.job_class == name), None),
         charts=charts,
+        **error_list(errors, axis, period, names_class=False),
     )
 
 

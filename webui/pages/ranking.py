@@ -9,9 +9,9 @@ from histostore.analysis.results import Summary
 from histostore.names import check_name
 from webui.charts.cards import Chart
 from webui.charts.figures import PALETTE_SIZE, SECONDS, Series, TimeAxis, series_colour
-from webui.columns import COLUMNS, cells, ordered, visible_columns
+from webui.columns import COLUMNS, cells, ordered, table_columns
 from webui.highlights import crashes, deploys, failures
-from webui.view import Period, Site, render
+from webui.view import Period, Site, optional_name, render
 
 NameField = Literal["job_class", "queue"]
 
@@ -22,7 +22,7 @@ _DEFAULT_SORT = "-total_seconds"
 
 def jobs_page(site: Site) -> str:
     sort, picked = _requested_sort(), _picked_lines()
-    search, queue = _optional_name("q"), _optional_name("queue")
+    search, queue = optional_name("q"), optional_name("queue")
     period = Period.requested(site)
     report = site.metrics.jobs(queue=queue, **period.query)
     if not report.jobs and not report.warnings and not period.contents.last_run_at:
@@ -43,7 +43,7 @@ def jobs_page(site: Site) -> str:
 
 
 def queues_page(site: Site) -> str:
-    sort, picked, search = _requested_sort(), _picked_lines(), _optional_name("q")
+    sort, picked, search = _requested_sort(), _picked_lines(), optional_name("q")
     period = Period.requested(site)
     report = site.metrics.queues(**period.query)
     if not report.queues and not report.warnings and not period.contents.last_run_at:
@@ -51,11 +51,6 @@ def queues_page(site: Site) -> str:
     matching = _matching(report.queues, "queue", search)
     ranking = _ranking(site, period, matching, "queue", sort, picked, None)
     return render(site, "queues", warnings=report.warnings, **ranking)
-
-
-def _optional_name(parameter: str) -> str | None:
-    text = request.args.get(parameter, "")
-    return check_name(text, parameter) if text.strip() else None
 
 
 def _requested_sort() -> str:
@@ -100,7 +95,7 @@ def _ranking(
         "period": period,
         "chart": Chart("total", "Total execution time", f"per {period.step}", figure, when_empty),
         "field": field,
-        "columns": visible_columns(site.settings.insights),
+        "columns": table_columns(site.settings.insights, field),
         "rows": rows if request.args.get("rows") == "all" else rows[:ROWS_AT_FIRST],
         "cells": cells,
         "row_count": len(rows),

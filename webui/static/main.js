@@ -2,7 +2,7 @@
 import { drawCharts, setZoom } from "./charts.js";
 import { localiseTimes, toggleZone, zoneLabel } from "./clock.js";
 import { refresh, startRefreshing, toggleLive, visit } from "./refresh.js";
-import { parameter, setPreference, urlWith } from "./state.js";
+import { parameter, setParameter, setPreference, urlWith } from "./state.js";
 
 const THEMES = { auto: "Auto", light: "Light", dark: "Dark" };
 const TYPING_PAUSE_MS = 250;
@@ -35,6 +35,13 @@ const BUTTONS = {
   "reset-zoom": () => setZoom(null),
 };
 
+async function copy(button) {
+  // The clipboard is closed to pages served over plain HTTP; there the id is selected instead.
+  getSelection().selectAllChildren(button.previousElementSibling);
+  await navigator.clipboard?.writeText(button.dataset.copy);
+  button.textContent = navigator.clipboard ? "Copied" : "Selected";
+}
+
 function followInPlace(link) {
   const url = new URL(link.href);
   // The server's links know nothing of the zone and zoom chosen since the page was built.
@@ -61,7 +68,7 @@ function applyFilter(field) {
 
 function moveAmongRows(step) {
   const links = [...document.querySelectorAll("[data-row]")];
-  const place = links.findIndex((link) => link.closest("tr, li").contains(document.activeElement));
+  const place = links.findIndex((link) => link.closest("tr, li, details").contains(document.activeElement));
   links[Math.max(0, place + step)]?.focus();
 }
 
@@ -78,7 +85,9 @@ const KEYS = {
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button");
   const link = event.target.closest("a[data-in-place]");
-  if (button) {
+  if (button?.dataset.copy) {
+    copy(button);
+  } else if (button) {
     BUTTONS[button.id]?.(button);
   } else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
     event.preventDefault();
@@ -90,6 +99,11 @@ document.addEventListener("change", ({ target }) => {
   if (target.name === "show") pickLine(target);
   else if (target.name === "queue") applyFilter(target);
 });
+
+// The open error is part of the URL, so that a refresh keeps it and a link shows it.
+document.addEventListener("toggle", ({ target }) => {
+  if (target.matches(".error")) setParameter("error", find(".error[open]")?.id);
+}, true);
 
 let typing = null;
 document.addEventListener("input", ({ target }) => {
@@ -116,4 +130,5 @@ new ResizeObserver(() => requestAnimationFrame(drawCharts)).observe(document.bod
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
 find(".switches").hidden = false;
 render();
+find(".error[open]")?.scrollIntoView({ block: "nearest" });
 startRefreshing();

@@ -21,6 +21,7 @@ export function morph(current, next) {
   }
   if (current.matches(".plot")) return; // Plotly owns it.
   const { value, checked } = next;
+  if (current.matches("details")) next.open = current.open;
   copyAttributes(current, next);
 
   let child = current.firstChild;

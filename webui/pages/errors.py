@@ -1,0 +1,86 @@
+"""Which exceptions made the failures and retries, across classes or for one."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from flask import request
+
+from histostore.analysis import formats
+from histostore.analysis.errors import ErrorSummary
+from webui.charts.cards import Chart
+from webui.charts.figures import COUNT, Series, TimeAxis, series_colour
+from webui.view import Period, Site, optional_name, render
+
+_ERRORS_DRAWN = 6
+_ERRORS_AT_FIRST = 50
+
+
+def errors_page(site: Site) -> str:
+    job_class, queue = optional_name("job_class"), optional_name("queue")
+    period = Period.requested(site)
+    report = site.metrics.errors(job_class, queue=queue, **period.query)
+    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    return render(
+        site,
+        "errors",
+        period=period,
+        warnings=report.warnings,
+        job_class=job_class,
+        queue=queue,
+        queues=sorted({*period.contents.queues, *filter(None, [queue])}),
+        **error_list(report.errors, axis, period, names_class=job_class is None),
+    )
+
+
+def error_list(
+    errors: Sequence[ErrorSummary], axis: TimeAxis, period: Period, *, names_class: bool
+) -> dict[str, Any]:
+    """Return the variables of error_list.html."""
+    # In order of id, so that two errors do not trade colours when they trade ranks.
+    drawn = sorted(errors[:_ERRORS_DRAWN], key=_element_id)
+    colours = {_element_id(error): series_colour(place) for place, error in enumerate(drawn)}
+    series = [
+        Series(_name(each, names_class), colours[_element_id(each)], _counts([each]))
+        for each in drawn
+    ]
+    if rest := errors[_ERRORS_DRAWN:]:
+        series.append(Series("All others", "var(--neutral)", _counts(rest)))
+    caption = f"failures and retries per {period.step}"
+    opened = request.args.get("error")
+    listed = [
+        error
+        for place, error in enumerate(errors)
+        if place < _ERRORS_AT_FIRST
+        or request.args.get("rows") == "all"
+        or _element_id(error) == opened
+    ]
+    return {
+        "error_chart": Chart("errors", "Errors", caption, axis.bars(series, COUNT)),
+        "errors": [(_element_id(error), error) for error in listed],
+        "error_count": len(errors),
+        "error_colours": colours,
+        "names_class": names_class,
+    }
+
+
+def _element_id(error: ErrorSummary) -> str:
+    """Name an error in a way that outlasts a refresh and a moved line."""
+    place = error.location and (error.location.file, error.location.function)
+    text = repr((error.job_class, error.error_type, place))
+    return f"error-{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"
+
+
+def _name(error: ErrorSummary, names_class: bool) -> str:
+    name = formats.error_type(error.error_type).rpartition(".")[2]
+    if error.location:
+        name += f" in {error.location.function}"
+    return f"{error.job_class}: {name}" if names_class else name
+
+
+def _counts(errors: Sequence[ErrorSummary]) -> dict[int, int]:
+    counts: Counter[int] = Counter()
+    for error in errors:
+        counts.update({int(step.at.timestamp()): step.count for step in error.series})
+    return counts
