@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 from histostore.errors import StoreError
-from histostore.recording.api import configure, flush, record, report_exit
-from histostore.recording.deploys import mark_deploy
-from histostore.recording.track import track
+from histostore.worker.api import configure, flush, record, report_exit
+from histostore.worker.deploys import mark_deploy
+from histostore.worker.run import begin, current
+from histostore.worker.track import track
 
 if TYPE_CHECKING:
     from histostore.analysis.metrics import Metrics
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Metrics",
     "StoreError",
+    "begin",
     "configure",
+    "current",
     "flush",
     "mark_deploy",
     "record",

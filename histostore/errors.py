@@ -1,5 +1,13 @@
-"""The package's own exception."""
+"""The package's own exceptions."""
 
 
 class StoreError(Exception):
     """Redis could not be reached or refused a command. The text is one line, with no password."""
+
+
+class WorkerLost(Exception):
+    """Never raised: the error recorded for a job whose process ended under it."""
+
+
+class TimeLimitExceeded(Exception):
+    """Never raised: the error recorded for a job whose process was killed for running too long."""

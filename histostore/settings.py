@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
+from histostore import urls
 from histostore.names import check_name
 
 URL_SCHEMES = ("redis", "rediss", "unix", "redis+cluster", "rediss+cluster", "redis+sentinel")
@@ -122,7 +123,14 @@ def _parse_url(value: object, name: str) -> str:
         # The value is not shown: it may hold a password.
         schemes = ", ".join(f"{known}://" for known in URL_SCHEMES)
         raise ValueError(f"{name} must start with one of {schemes}")
-    return f"{scheme.lower()}://{rest}"
+    url = f"{scheme.lower()}://{rest}"
+    try:
+        urls.read_url(url)
+    except urls.GarbledURL:
+        pass  # explained at the first connection, without quoting it
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
+    return url
 
 
 def _parse_client(value: Any, name: str) -> Any:

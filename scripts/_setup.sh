@@ -56,7 +56,7 @@ need_program() {
         # conda-forge comes first, since it needs no root.
         redis-server) install_from_conda_forge "$package" || install_from_system "$package" ;;
         # Installing Debian's package would start a service that listens on every interface.
-        prometheus) unpack_from_debian "$package" || install_from_system "$package" ;;
+        prometheus | nginx) unpack_from_debian "$package" || install_from_system "$package" ;;
         *) install_from_system "$package" ;;
     esac
     hash -r
@@ -85,7 +85,7 @@ unpack_from_debian() (
     mkdir -p "$TOOLS/$package" "$TOOLS/bin" && cd "$TOOLS/$package" || return 1
     download() { apt-get download -qq -o APT::Sandbox::User=root "$package"; }
     download 2>/dev/null || { as_root apt-get update -qq; download; } >&2 || return 1
-    dpkg --extract ./*.deb . && rm ./*.deb && cd ../bin && ln -sf "../$package"/usr/bin/* .
+    dpkg --extract ./*.deb . && rm ./*.deb && cd ../bin && ln -sf "../$package"/usr/*bin/* .
 )
 
 install_from_system() {

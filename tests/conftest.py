@@ -6,7 +6,7 @@ import pytest
 
 import histostore
 from histostore import settings
-from histostore.recording import lifecycle
+from histostore.worker import runtime
 from tests.support.servers import RedisServer
 from tests.support.topologies import TOPOLOGIES
 
@@ -15,6 +15,12 @@ PROJECT_ROOT = Path(__file__).parent.parent
 # The developer's own settings must not point a test at the developer's own Redis.
 for variable in [name for name in os.environ if name.startswith(("HISTOSTORE_", "REDIS_URL"))]:
     del os.environ[variable]
+
+
+@pytest.fixture(autouse=True)
+def own_host_folder(tmp_path_factory, monkeypatch):
+    """Status files and unsent batches of the test's own process stay out of /dev/shm."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("host")))
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +48,7 @@ def configure(redis_url, namespace):
         histostore.configure(**{**where, "namespace": namespace, **overrides})
 
     yield configure_for_test
-    lifecycle.restart()
+    runtime.restart()
     settings.set_current(None)
 
 

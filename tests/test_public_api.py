@@ -42,7 +42,9 @@ def test_the_package_exports_only_the_contract():
     assert sorted(histostore.__all__) == [
         "Metrics",
         "StoreError",
+        "begin",
         "configure",
+        "current",
         "flush",
         "mark_deploy",
         "record",

@@ -10,11 +10,11 @@ import numpy as np
 from histostore.analysis.fleet import last_instant
 from histostore.analysis.results import Document, Report, instant
 from histostore.analysis.window import Window
+from histostore.reasons import RESTART_REASONS
 from histostore.storage.fleet_tables import (
     CRASH_EVENTS,
     KILLERS,
     RECYCLE_EVENTS,
-    RESTART_REASONS,
     RESTARTS,
     RestartEvent,
 )

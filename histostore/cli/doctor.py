@@ -12,9 +12,9 @@ from histostore.analysis import formats
 from histostore.analysis.results import instant, iso
 from histostore.cli.options import connection_options
 from histostore.cli.terminal import console
+from histostore.cost import measurable
 from histostore.errors import StoreError
 from histostore.names import printable
-from histostore.recording.cost import measurable
 from histostore.settings import Settings
 from histostore.storage import health
 from histostore.storage.store import Store

@@ -28,7 +28,7 @@ class ProcessReading:
 
 @dataclass(frozen=True)
 class TreeReading:
-    """One look at the tree. ``cpu_seconds`` is what the workers used since the last look."""
+    """One reading of the tree. ``cpu_seconds`` is what the workers used since the last."""
 
     workers: dict[psutil.Process, int]  # each one's resident bytes, its descendants' included
     supervisor_memory_bytes: int
@@ -93,7 +93,7 @@ class ProcessTree:
         readings = {}
         try:
             # Parents come before their children, so a child that is reaped in the middle of the
-            # look cannot be counted both as itself and in its parent.
+            # reading cannot be counted both as itself and in its parent.
             for pid in (self._supervisor.pid, *self._descendants()):
                 with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                     process = psutil.Process(pid)
@@ -149,19 +149,19 @@ class ProcessTree:
     def _cpu_seconds(
         self, readings: dict[psutil.Process, ProcessReading], worker_of: dict[int, psutil.Process]
     ) -> float:
-        newborn = ProcessReading(0, 0, 0.0, 0.0)
+        nothing_yet = ProcessReading(0, 0, 0.0, 0.0)
         living_seconds = reaped_seconds = 0.0
         reaper_pids = {self._supervisor.pid, *self._service_pids}
         for process, now in readings.items():
-            before = self._previous.get(process, newborn)
+            before = self._previous.get(process, nothing_yet)
             if process.pid in worker_of:
                 living_seconds += max(now.own_cpu_seconds - before.own_cpu_seconds, 0)
             if process.pid in worker_of or process.pid in reaper_pids:
                 reaped_seconds += max(now.reaped_cpu_seconds - before.reaped_cpu_seconds, 0)
 
         # A parent is credited with a child's whole life when it reaps it. That is how a process
-        # that lived between two looks is counted; for any other, the part already seen is taken
-        # off. The credit shows at this look or the next, or never if the parent ignores SIGCHLD.
+        # that lived between two readings is counted; for any other, the part already seen is taken
+        # off. The credit shows at this reading or the next, or never if the parent ignores SIGCHLD.
         vanished_seconds = sum(
             before.own_cpu_seconds + before.reaped_cpu_seconds
             for process, before in self._previous.items()

@@ -13,24 +13,25 @@ from typing import get_args
 
 import psutil
 
-from histostore.fleet.books import Books
 from histostore.fleet.deaths import Crashes, Deaths, Worker
 from histostore.fleet.exit_status import signal_name
-from histostore.fleet.ledger import UsageMean
+from histostore.fleet.previous_worker import PreviousWorkerCheck
 from histostore.fleet.processes import ProcessTree, Workers, has_ended
-from histostore.fleet.succession import Succession
+from histostore.fleet.usage import UsageMean
+from histostore.fleet.writer import FleetWriter
+from histostore.host import files, status_reader
 from histostore.names import MAX_NAME_LENGTH, check_name, printable
-from histostore.recording import buffer, slot_files
-from histostore.recording.lifecycle import current_recorder
+from histostore.reasons import RESTART_REASONS, SHUTDOWN
 from histostore.settings import Settings
-from histostore.storage.fleet_tables import RESTART_REASONS, SHUTDOWN, Usage
+from histostore.storage.fleet_tables import Usage
+from histostore.worker.runtime import runtime
 
-_LOOK_SECONDS = 0.5
-_PAUSE_PER_CPU_SECOND = 100  # so that looking takes at most 1% of a core
+_POLL_SECONDS = 0.5
+_PAUSE_PER_CPU_SECOND = 100  # so that polling takes at most 1% of a core
 _FIRST_SAMPLE_SECONDS = 1.0
 # CPU time moves in ticks of 10 ms, which over a shorter span would read as whole cores.
 _SHORTEST_LAST_SPAN_SECONDS = 0.2
-_LONGEST_BLIND_SECONDS = 60
+_LONGEST_GAP_SECONDS = 60
 
 _log = logging.getLogger("histostore")
 
@@ -73,50 +74,49 @@ class Reporter:
         self._supervisor = _find_process(os.getpid() if pid is None else pid)
         self._workers = workers
         self._crashes = crashes
-        self._count_failures = count_failures
-        self._books = Books(*self._names)
+        self._writer = FleetWriter(*self._names, count_failures=count_failures)
         self._lock = threading.RLock()
         self._stopping = threading.Event()
         self._cleanup = ExitStack()
-        # Not a flag: a forked child inherits the object, but neither the thread nor the duty.
+        # Not a flag: a forked child inherits the object, but not its thread.
         self._running_in_pid: int | None = None
         self._deaths: Deaths | None = None
-        self._succession: Succession | None = None
+        self._previous_worker: PreviousWorkerCheck | None = None
         self._has_failed = False
 
     def start(self) -> None:
         """Begin to watch, in a thread. Raises ValueError if the process has a reporter already."""
-        recorder = current_recorder()
-        if self._is_running or recorder is None or not recorder.settings.insights:
+        settings = runtime().settings
+        if self._is_running or not (settings.enabled and settings.insights):
             return
-        self._interval = recorder.settings.sample_interval
+        self._interval = settings.sample_interval
         self._tree = ProcessTree(self._supervisor, self._workers)
-        self._folders = _slot_folders(self._supervisor)
-        self._follow_deaths(recorder.settings)
+        self._folders = _status_folders(self._supervisor)
+        self._follow_deaths(settings)
         self._mean = UsageMean()
-        self._looked_at: float | None = None
+        self._polled_at: float | None = None
         self._running_in_pid = os.getpid()
         self._stopping = threading.Event()
-        self._look()
-        recorder.start()
+        self._poll()
+        runtime().start()
         threading.Thread(
             target=self._run, args=(self._stopping,), name="histostore-reporter", daemon=True
         ).start()
         atexit.register(self.stop)
 
     def stop(self) -> None:
-        """Take a last look and stop. The heartbeat, a flush or the exit hook sends the rest."""
+        """Take a last reading and stop. The next flush, or the exit hook, sends the rest."""
         if not self._is_running:
             return
         self._stopping.set()
         with self._lock:
             if not self._is_running:
                 return
-            self._look()
+            self._poll()
             self._running_in_pid = None
             is_long_enough = self._mean.seconds >= _SHORTEST_LAST_SPAN_SECONDS
             mean = self._mean if is_long_enough else UsageMean()
-            self._books.add_sample(mean, self._interval, is_last=True)
+            self._writer.add_sample(mean, is_last=True)
             self._cleanup.close()
             self._sweep()
         atexit.unregister(self.stop)
@@ -159,9 +159,9 @@ class Reporter:
             worker.told_signal = signal_name(signal) if isinstance(signal, int) else signal
             worker.told_bytes = None if memory_bytes is None else int(memory_bytes)
             if deaths is not None:
-                deaths.settle(worker, reason)
-            elif reason != SHUTDOWN:
-                self._books.add_restart(worker, reason)
+                deaths.record_end(worker, reason)
+            else:
+                self._writer.add_restart(worker, reason)
 
     def __enter__(self) -> Reporter:
         self.start()
@@ -179,28 +179,28 @@ class Reporter:
         if self._workers == "self":
             if pid == os.getpid():
                 identity = (settings.namespace, *self._names)
-                self._succession = Succession(self._books, identity, self._interval)
-                self._succession.record_predecessors()
-                self._cleanup.callback(self._succession.close)
+                self._previous_worker = PreviousWorkerCheck(self._writer, identity)
+                self._previous_worker.record_predecessors()
+                self._cleanup.callback(self._previous_worker.close)
             return
         self._deaths = Deaths(
             pid,
             self._folders,
             self._crashes,
-            on_restart=self._books.add_restart,
-            on_jobs_lost=self._books.add_lost_jobs if self._count_failures else lambda slot: None,
+            on_restart=self._writer.add_restart,
+            on_jobs_lost=self._writer.add_lost_jobs,
         )
         self._announce()
         self._cleanup.callback(self._deaths.close)
         if self._crashes == "replaced":
-            self._deaths.discard_earlier_slots()
+            self._deaths.discard_earlier_files()
 
     def _announce(self) -> None:
-        """Leave the markers that ask the supervisor's workers to keep their slots for us."""
+        """Leave the markers that ask the supervisor's workers to keep their status files for us."""
         pid = self._supervisor.pid
         for folder in self._folders:
             try:
-                marker = slot_files.claim_marker(folder, pid)
+                marker = status_reader.watch(folder, pid)
             except OSError as error:
                 _log.warning("cannot write to %s (%s); restarts may lack reasons", folder, error)
                 continue
@@ -209,7 +209,7 @@ class Reporter:
                 raise ValueError(
                     f"process {pid} has a reporter already; a second would count everything twice"
                 )
-            self._cleanup.callback(slot_files.release, *marker)
+            self._cleanup.callback(files.release, *marker)
         with suppress(psutil.Error):
             if os.geteuid() not in (0, self._supervisor.uids().effective):
                 _log.warning(
@@ -220,35 +220,35 @@ class Reporter:
 
     def _run(self, stopping: threading.Event) -> None:
         due_at = time.monotonic() + min(self._interval, _FIRST_SAMPLE_SECONDS)
-        # Looks between samples are for deaths, which a process cannot see in itself.
-        pause = least_pause = self._interval if self._deaths is None else _LOOK_SECONDS
+        # Polls between samples are for deaths, which a process cannot see in itself.
+        pause = least_pause = self._interval if self._deaths is None else _POLL_SECONDS
         while not stopping.wait(min(pause, due_at - time.monotonic())):
-            with self._lock, buffer.background:
+            with self._lock:
                 if stopping.is_set():
                     return
                 cpu_before = time.thread_time()
-                self._look()
+                self._poll()
                 pause = max(least_pause, (time.thread_time() - cpu_before) * _PAUSE_PER_CPU_SECOND)
                 if time.monotonic() >= due_at:
-                    self._books.add_sample(self._mean, self._interval)
+                    self._writer.add_sample(self._mean)
                     self._mean = UsageMean()
                     due_at = time.monotonic() + self._interval
                     self._sweep()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         try:
             self._take_reading()
         except Exception:
             if not self._has_failed:
-                _log.exception("the reporter of %s missed a look", printable(self._names[0]))
+                _log.exception("the reporter of %s missed a reading", printable(self._names[0]))
             self._has_failed = True
 
     def _take_reading(self) -> None:
         reading = self._tree.read()
-        before, now = self._looked_at, time.monotonic()
-        self._looked_at = now
+        before, now = self._polled_at, time.monotonic()
+        self._polled_at = now
         seconds = 0 if before is None else now - before
-        if reading is None or seconds > _LONGEST_BLIND_SECONDS + self._interval:
+        if reading is None or seconds > _LONGEST_GAP_SECONDS + self._interval:
             self._mean = UsageMean()  # nothing is known of that time, so it stays a gap
         elif seconds:
             usage = Usage(
@@ -261,12 +261,12 @@ class Reporter:
         workers = {} if reading is None else reading.workers
         if self._deaths is not None:
             self._deaths.update(workers)
-        if self._succession is not None:
-            self._succession.renew(sum(workers.values()))
+        if self._previous_worker is not None:
+            self._previous_worker.renew(sum(workers.values()))
 
     def _sweep(self) -> None:
         for folder in self._folders:
-            slot_files.sweep(folder)
+            status_reader.sweep(folder)
 
 
 def _find_process(pid: int) -> psutil.Process:
@@ -285,10 +285,10 @@ def _queue_group(queues: str | Iterable[str]) -> str:
     return group if len(group) <= MAX_NAME_LENGTH else group[: MAX_NAME_LENGTH - 1] + "…"
 
 
-def _slot_folders(supervisor: psutil.Process) -> list[str]:
-    """Return where the workers' slots may be: a service often has a TMPDIR of its own."""
-    folders = {slot_files.directory()}
+def _status_folders(supervisor: psutil.Process) -> list[str]:
+    """Return where the workers' status files may be: a service often has a TMPDIR of its own."""
+    folders = {files.directory()}
     if supervisor.pid != os.getpid():
         with suppress(psutil.Error, OSError):
-            folders.add(slot_files.directory(supervisor.environ()))
+            folders.add(files.directory(supervisor.environ()))
     return sorted(folders)

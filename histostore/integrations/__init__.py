@@ -1,1 +1,1 @@
-"""One module for each job framework. Importing this package imports none of them."""
+"""A package for each job framework. Importing this one imports none of them."""

@@ -5,13 +5,8 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, dataclass, field
 
+from histostore.reasons import CRASHED
 from histostore.storage.tables import TREND_MINUTES, Event, Field, Stream, Table
-
-SHUTDOWN = "shutdown"
-CRASHED = "crashed"
-_RECYCLING_REASONS = ("memory", "max_jobs", "max_time", "timeout", "lost_connection")
-EXIT_REASONS = (*_RECYCLING_REASONS, SHUTDOWN)
-RESTART_REASONS = (*_RECYCLING_REASONS, CRASHED)
 
 MINUTE_MS = 60_000
 

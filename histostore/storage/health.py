@@ -130,14 +130,13 @@ def wrong_figures(store: Store) -> list[str]:
         try:
             for figures in _TRIAL_BATCHES:
                 values = {JOBS.positions[name]: value for name, value in figures.items()}
-                writer.seal([Row(JOBS, ("doctor", "doctor"), minute, values)], [])
-                writer.send(lambda damages: None)
+                calls = writer.seal([Row(JOBS, ("doctor", "doctor"), minute, values)], [])
+                writer.send(calls, [], lambda damages: None)
             rows = scratch.read(JOBS, MINUTES, minute, minute)
             stored = {name: int(rows.column(name).sum()) for name in _TRIAL_RESULT}
         finally:
-            writer.remove_guards()
-            with closing(Connection(settings)) as connection:
-                connection.pipelined(("DEL", key) for key in scratch.key_names([JOBS]))
+            deletions = [("DEL", key) for key in scratch.key_names([JOBS])]
+            writer.connection.pipelined([*writer.retire(), *deletions])
     return [name for name, value in _TRIAL_RESULT.items() if stored[name] != value]
 
 

@@ -67,16 +67,6 @@ class ReleaseReporter:
         return _run(self._connection, "release", keys, label, self._id, phase, *lifetimes, now)
 
 
-def report_release(
-    connection: Connection, keys: Keys, label: str, at: float, *, may_mark: bool
-) -> None:
-    """Say that a worker runs this release, and mark it if none has said so lately."""
-    with connection.explaining_errors():
-        known = connection.client.set(keys.release(label), 1, ex=RELEASE_MEMORY_SECONDS, get=True)
-    if may_mark and not known:
-        add_mark(connection, keys, label, at)
-
-
 def _run(connection: Connection, name: str, keys: list[str], *arguments: object) -> Any:
     with connection.explaining_errors():
         return connection.client.eval(script(name).source, len(keys), *keys, *arguments)

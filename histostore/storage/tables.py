@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from histostore.buckets import BUCKET_COUNT
 from histostore.settings import Settings
@@ -61,6 +61,8 @@ class Table:
     it shares their shard. A table that `is_bounded` holds about ``max_series`` series.
     """
 
+    by_code: ClassVar[dict[str, "Table"]] = {}
+
     def __init__(
         self,
         code: str,
@@ -74,6 +76,7 @@ class Table:
     ) -> None:
         if any(field.bits % 8 or not 0 < field.bits < 64 for field in fields):
             raise ValueError("a field takes one to seven whole bytes")
+        self.by_code[code] = self
         self.code = code
         self.fields = fields
         self.tiers = tiers

@@ -1,15 +1,17 @@
 """Delivering batches exactly once."""
 
+import hashlib
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from redis.exceptions import NoScriptError
 
 from histostore.settings import Settings
-from histostore.storage import batches, marks
+from histostore.storage import batches
 from histostore.storage.batches import Batch, Row
 from histostore.storage.connection import Connection
 from histostore.storage.damage import Damage
@@ -17,79 +19,103 @@ from histostore.storage.keys import Keys
 from histostore.storage.scripts import script
 from histostore.storage.tables import Event
 
+Command = Sequence[Any]
+
 
 @dataclass
 class Call:
-    """A numbered batch. The server applies each number once, whatever the call then holds."""
+    """A numbered batch. The server applies each number once, whoever sends it and with what."""
 
     batch: Batch
+    writer_id: str
     sequence: int
     sealed_at: float
+    is_confirmed: bool = False
 
 
 class Writer:
-    """One process's side of the protocol. Only one thread uses it."""
+    """One process's side of the protocol."""
 
     def __init__(self, settings: Settings) -> None:
-        self.unconfirmed: list[Call] = []
         self._settings = settings
-        self._connection = Connection(settings)
+        self.connection = Connection(settings)
         self._keys = Keys(settings.namespace)
         self._id = os.urandom(9).hex()
         self._sealed: Counter[str] = Counter()
-        self._confirmed: Counter[str] = Counter()
 
-    def seal(self, rows: list[Row], events: list[Event]) -> None:
+    def seal(self, rows: list[Row], events: list[Event]) -> list[Call]:
+        calls = []
         for batch in batches.split(rows, events):
             self._sealed[batch.shard] += 1
-            self.unconfirmed.append(Call(batch, self._sealed[batch.shard], time.time()))
+            calls.append(Call(batch, self._id, self._sealed[batch.shard], time.time()))
+        return calls
 
-    def send(self, on_damage: Callable[[list[Damage]], None]) -> None:
-        """Send what is unconfirmed, in one round trip. Raise StoreError if any of it remains."""
+    def retire(self) -> list[Command]:
+        """Go on under a new id. Return the commands that free the old id's guards."""
+        guards = [self._keys.guard(shard, self._id) for shard in self._sealed]
+        self._id, self._sealed = os.urandom(9).hex(), Counter()
+        return [("DEL", guard) for guard in guards]
+
+    def send(
+        self, calls: list[Call], commands: list[Command], on_damage: Callable[[list[Damage]], None]
+    ) -> None:
+        """Send the calls, and commands that are safe to repeat, in one round trip.
+
+        ``calls`` holds, in order, all that is unconfirmed of each of its writers. Those that
+        arrive are marked; if any does not, this raises StoreError.
+        """
         apply = script("apply")
         try:
-            errors = self._round_trip(("EVALSHA", apply.sha1), on_damage)
+            errors = self._round_trip(("EVALSHA", apply.sha1), calls, commands, on_damage)
             if any(isinstance(error, NoScriptError) for error in errors):
-                errors = self._round_trip(("EVAL", apply.source), on_damage)
+                errors = self._round_trip(("EVAL", apply.source), calls, [], on_damage)
             if errors:
-                raise self._connection.explain(errors[0])
+                raise self.connection.explain(errors[0])
         except Exception:
             # The primary or the slot's owner may be another server by the next try.
-            self._connection.close()
+            self.connection.close()
             raise
 
     def _round_trip(
-        self, command: tuple[str, str | bytes], on_damage: Callable[[list[Damage]], None]
+        self,
+        run_script: Command,
+        calls: list[Call],
+        more: list[Command],
+        on_damage: Callable[[list[Damage]], None],
     ) -> list[Exception]:
-        commands = []
-        for call in self.unconfirmed:
-            shard = call.batch.shard
+        calls = [call for call in calls if not call.is_confirmed]
+        commands: list[Command] = []
+        confirmed: dict[str, int] = {}
+        for call in calls:
+            guard = self._keys.guard(call.batch.shard, call.writer_id)
             keys, document = batches.encode(call.batch, self._keys, self._settings)
-            keys.insert(0, self._keys.guard(shard, self._id))
-            numbers = (call.sequence, self._confirmed[shard])
-            commands.append((*command, len(keys), *keys, *numbers, document))
-        errors = []
-        replies = self._connection.pipelined(commands)
-        for call, reply in zip(self.unconfirmed, replies, strict=True):
-            if isinstance(reply, Exception):
-                errors.append(reply)
-                continue
-            self._confirmed[call.batch.shard] = call.sequence
-            if reply:
-                on_damage([Damage.parse(entry) for entry in reply])
-        self.unconfirmed = [
-            call for call in self.unconfirmed if call.sequence > self._confirmed[call.batch.shard]
-        ]
-        return errors
-
-    def report_release(self, label: str, at: float, *, may_mark: bool) -> None:
-        marks.report_release(self._connection, self._keys, label, at, may_mark=may_mark)
-
-    def remove_guards(self) -> None:
-        """Free the guards. Safe once all is confirmed, since later calls carry that count."""
-        if self._sealed and not self.unconfirmed:
-            guards = [self._keys.guard(shard, self._id) for shard in self._sealed]
-            self._connection.pipelined(("DEL", guard) for guard in guards)
+            numbers = (call.sequence, confirmed.setdefault(guard, call.sequence - 1))
+            commands.append((*run_script, 1 + len(keys), guard, *keys, *numbers, document))
+        replies = self.connection.pipelined([*commands, *more])
+        for call, reply in zip(calls, replies, strict=False):
+            if not isinstance(reply, Exception):
+                call.is_confirmed = True
+                if reply:
+                    on_damage([Damage.parse(entry) for entry in reply])
+        return [reply for reply in replies if isinstance(reply, Exception)]
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
+
+
+def store_key(settings: Settings) -> str:
+    """Digest the server, database and namespace, but no password, which may change."""
+    client = settings.client
+    place: object
+    if client is None:
+        options = settings.url.partition("?")[2].split("&")
+        place = settings.address, [option for option in options if option.startswith("db=")]
+    elif hasattr(client, "nodes_manager"):
+        place = sorted(client.nodes_manager.startup_nodes)
+    else:
+        pool = client.connection_pool
+        place = [pool.connection_kwargs.get(name) for name in ("host", "port", "path", "db")]
+        if hasattr(pool, "sentinel_manager"):
+            sentinels = [each.get_connection_kwargs() for each in pool.sentinel_manager.sentinels]
+            place = place, pool.service_name, [(each["host"], each["port"]) for each in sentinels]
+    return hashlib.blake2b(repr((place, settings.namespace)).encode(), digest_size=8).hexdigest()

@@ -5,8 +5,8 @@ from datetime import datetime, timezone
 import pytest
 
 import histostore
-from histostore.recording.lifecycle import current_recorder
 from histostore.storage.tables import DROPS
+from histostore.worker.runtime import runtime
 
 
 def record(*arguments, **keywords):
@@ -102,7 +102,7 @@ def test_deploys_inside_the_window_come_oldest_first(metrics):
 
 
 def test_dropped_runs_are_a_warning_on_the_windows_that_they_fall_in(metrics):
-    current_recorder().add_row(DROPS, (), time.time() - 1800, {"runs": 1234})
+    runtime().add_row(DROPS, (), time.time() - 1800, {"runs": 1234})
     assert histostore.flush(timeout=60)
 
     for report in (metrics.jobs(), metrics.queues(), metrics.series(), metrics.job("Any")):

@@ -11,10 +11,10 @@ import histostore
 from histostore import settings
 from histostore.analysis.prometheus import exposition
 from histostore.buckets import UPPER_EDGES_SECONDS, bucket_of
-from histostore.recording.lifecycle import current_recorder
 from histostore.storage.fleet_tables import RESTARTS, Sample, Usage
 from histostore.storage.store import Store
 from histostore.storage.tables import DROPS
+from histostore.worker.runtime import runtime
 from tests.cli.support import announced_url, fetch, fetch_json
 from tests.integrations.harness import WorkerCommand
 from tests.support.servers import RedisServer, free_port
@@ -60,12 +60,12 @@ def record_everything():
         histostore.record("mail", 9, queue="q", outcome=outcome)
     histostore.record(ODD_NAME, 1)
     histostore.mark_deploy("v1", at=time.time() - 600)
-    now, recorder = time.time(), current_recorder()
+    now, recorder = time.time(), runtime()
     recorder.add_row(DROPS, (), now, {"runs": 7})
     recorder.add_row(RESTARTS, ("celery", "q", "crashed"), now, {"count": 2})
     for host in "ab":
         usage = Usage(memory_bytes=1000, cpu_cores=0.75, supervisor_memory_bytes=50, workers=4)
-        recorder.add_event(Sample(host, "celery", now - 10, now, usage, now + 600).to_event())
+        recorder.add_item(Sample(host, "celery", now - 10, now, usage, now + 600).to_event())
 
 
 def test_counts_histogram_wait_drops_and_deploy_are_what_was_recorded(configure):

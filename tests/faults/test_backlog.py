@@ -1,9 +1,9 @@
 import time
 
 import histostore
-from histostore.recording import backlog
 from histostore.storage.batches import GUARD_SECONDS
 from histostore.storage.tables import DROPS
+from histostore.worker import backlog
 from tests.support.programs import run_program, stored_runs_by_minute
 from tests.support.proxy import LossyProxy
 from tests.support.servers import free_port

@@ -79,7 +79,7 @@ def test_a_signal_handler_records_and_flushes(worker_env, metrics):
 def test_a_fold_may_be_interrupted_anywhere_by_another(worker_env):
     source = """
         import itertools, signal
-        from histostore.recording.buffer import Series
+        from histostore.worker.buffer import Series
         series, runs = Series(), itertools.count()
 
         def add_and_fold():

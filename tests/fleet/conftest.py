@@ -25,7 +25,7 @@ class Supervisor:
     """A real supervisor process, whose workers run the code that a test gives them."""
 
     def __init__(self, env, mailboxes):
-        self.slot_folder = Path(env["TMPDIR"])
+        self.folder = Path(env["TMPDIR"])
         self._mailboxes = mailboxes
         self.process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("supervisor_program.py"), mailboxes],
@@ -63,7 +63,7 @@ class Supervisor:
         wait_until(lambda: len(list(self._mailboxes.iterdir())) >= count, f"{count} workers")
 
     def files(self, kind=""):
-        return [path for path in self.slot_folder.iterdir() if kind in path.name]
+        return [path for path in self.folder.iterdir() if kind in path.name]
 
     def kill_all(self):
         with suppress(ProcessLookupError):

@@ -4,7 +4,6 @@ import pytest
 
 import histostore
 from histostore.analysis.fleet import latest_usage
-from histostore.recording.lifecycle import current_recorder
 from histostore.storage.fleet_tables import (
     CRASH_EVENTS,
     FLEET,
@@ -15,6 +14,7 @@ from histostore.storage.fleet_tables import (
     usage_rows,
 )
 from histostore.storage.tables import Event
+from histostore.worker.runtime import runtime
 from tests.support.waiting import wait_until
 
 GB = 1 << 30
@@ -29,15 +29,13 @@ def past():
 
 def book(start, end, usage=HOST, supervisor="pool"):
     for at, row in usage_rows(start, end, usage):
-        current_recorder().add_row(FLEET, (supervisor,), at, row)
+        runtime().add_row(FLEET, (supervisor,), at, row)
 
 
 def report_until(reporter, start, end, supervisor="pool", **options):
     book(start, end, supervisor=supervisor)
     options = {"valid_until": time.time() + 60, **options}
-    current_recorder().add_event(
-        Sample(reporter, supervisor, start, end, HOST, **options).to_event()
-    )
+    runtime().add_item(Sample(reporter, supervisor, start, end, HOST, **options).to_event())
 
 
 def restart(at, reason, *running, supervisor="pool"):
@@ -45,8 +43,8 @@ def restart(at, reason, *running, supervisor="pool"):
         at=at, supervisor=supervisor, queue_group="mail", reason=reason, running=running
     )
     for table, names, row in event.rows():
-        current_recorder().add_row(table, names, at, row)
-    current_recorder().add_event(event.to_event())
+        runtime().add_row(table, names, at, row)
+    runtime().add_item(event.to_event())
 
 
 def figures(stored):
@@ -58,7 +56,7 @@ def test_hosts_and_supervisors_add_up_and_are_shown_by_name(stored, past):
         book(past, past + 60, supervisor=supervisor)
     assert figures(stored) == [(3, 6)]
 
-    document = stored.metrics.fleet(period="1m", end=past + 60).to_dict()
+    document = stored.metrics.fleet(period="119s", end=past + 119).to_dict()
     assert [each["supervisor"] for each in document["supervisors"]] == ["batch", "web"]
     assert document["supervisors"][1]["points"][0] == {
         "at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(past)),
@@ -73,7 +71,7 @@ def test_a_step_without_a_sample_is_a_gap(stored, past):
     book(past + 50, past + 60)
     book(past + 120, past + 125)
     assert histostore.flush(30)
-    points = stored.metrics.fleet(period="3m", end=past + 180).points
+    points = stored.metrics.fleet(period="239s", end=past + 239).points
     assert [point.memory_bytes for point in points] == [GB, None, GB, None]
     assert [point.cpu_cores for point in points] == [2, None, 2, None]
 
@@ -163,7 +161,7 @@ def test_restarts_are_counted_by_supervisor_reason_and_step(stored, past):
     restart(past + 120, "max_jobs")
     assert histostore.flush(30)
 
-    document = stored.metrics.restarts(period="1m", end=past + 60).to_dict()
+    document = stored.metrics.restarts(period="119s", end=past + 119).to_dict()
     assert [tuple(each.values()) for each in document["counts"]] == [
         ("pool", "mail", "memory", 2),
         ("images", "mail", "crashed", 1),
@@ -193,8 +191,8 @@ def test_counts_stay_exact_past_the_list_and_recycling_hides_no_crash(stored, pa
 
 def test_damaged_notes_are_left_out_with_a_warning(stored, past):
     restart(past, "crashed", "resize")
-    current_recorder().add_event(Event(CRASH_EVENTS, past, "[1"))
-    current_recorder().add_event(Event(SAMPLE_EVENTS, time.time() + 60, "7"))
+    runtime().add_item(Event(CRASH_EVENTS, past, "[1"))
+    runtime().add_item(Event(SAMPLE_EVENTS, time.time() + 60, "7"))
 
     assert len(stored.restarts().recent) == 1
     assert "damaged" in stored.restarts().warnings[0]

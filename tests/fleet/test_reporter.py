@@ -83,7 +83,9 @@ def test_a_fault_in_the_list_of_workers_is_logged_once_and_passes(watch, stored,
     with caplog.at_level(logging.WARNING, "histostore"):
         watch(workers=workers)
         wait_until(stored.points, "a sample")
-    assert [record.message for record in caplog.records] == ["the reporter of pool missed a look"]
+    assert [record.message for record in caplog.records] == [
+        "the reporter of pool missed a reading"
+    ]
 
 
 def test_a_long_list_of_queues_is_cut_to_a_name(watch, stored):

@@ -135,7 +135,7 @@ def test_a_worker_behind_a_shell_is_one_worker(supervisor, watch, stored):
         "with histostore.track('wrapped'): open(os.environ['PID'], 'w').write(str(os.getpid()))"
         "; time.sleep(600)"
     )
-    pid_file = supervisor.slot_folder / "pid"
+    pid_file = supervisor.folder / "pid"
     supervisor.spawn(
         f"os.environ['PID'] = {str(pid_file)!r}\n"
         f"os.execvp('sh', ['sh', '-c', '\"$0\" -c \"$1\"; exit $?', sys.executable, {program!r}])",

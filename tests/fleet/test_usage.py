@@ -9,7 +9,7 @@ import pytest
 
 import histostore
 from histostore.analysis.fleet import latest_usage
-from histostore.fleet import books
+from histostore.fleet import writer
 from histostore.fleet.processes import ProcessTree
 from histostore.storage.fleet_tables import FLEET
 from histostore.storage.tables import TREND_MINUTES
@@ -22,7 +22,7 @@ def clock(monkeypatch):
     """The reporter's wall clock, set to the start of a past minute so that a test fits one step."""
     clock = SimpleNamespace(offset=-1800 - time.time() % 60)
     clock.time = lambda: time.time() + clock.offset
-    monkeypatch.setattr(books, "time", clock)
+    monkeypatch.setattr(writer, "time", clock)
     return clock
 
 

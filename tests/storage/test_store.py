@@ -6,9 +6,9 @@ import pytest
 from redis.client import Pipeline
 
 import histostore
-from histostore.recording import lifecycle
 from histostore.storage.keys import Keys, series_id
 from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES, Event, Stream
+from histostore.worker import runtime
 
 SERIES = series_id(("job", "default"))
 
@@ -72,7 +72,7 @@ def test_every_key_expires_and_starts_with_the_namespace(server, configure, name
     configure(url=server.url, release="v1")
     for _ in range(70_000):
         histostore.record("job", 1)
-    lifecycle.current_recorder().add_event(Event(Stream("x", 10), time.time(), "event"))
+    runtime.runtime().add_item(Event(Stream("x", 10), time.time(), "event"))
     assert histostore.flush()
     stored = server.client.keys()
     kinds = {key.decode().split("}:")[1].split(":")[0] for key in stored}
@@ -128,7 +128,7 @@ def test_a_clean_exit_removes_the_guards(server, keys):
 def test_notes_keep_the_newest_up_to_their_cap(keys):
     stream, hour = Stream("x", cap_per_hour=3), time.time() // 3600 * 3600 - 3600
     for second in (5, 1, 4, 4, 2, 3):
-        lifecycle.current_recorder().add_event(Event(stream, hour + second, f"ноль{second}"))
+        runtime.runtime().add_item(Event(stream, hour + second, f"ноль{second}"))
     assert histostore.flush()
     events = histostore.Metrics()._store.events(stream, hour - 3600, hour + 4)
     assert events == [(hour + 3, "ноль3"), (hour + 4, "ноль4")]

@@ -7,8 +7,8 @@ import re
 import time
 
 import histostore
-from histostore.recording.lifecycle import current_recorder
 from histostore.storage.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
+from histostore.worker.runtime import runtime
 
 DEPLOY = "d0f12ab3 Add foo to bar"
 MARKUP_NAMES = (
@@ -48,7 +48,7 @@ def record_a_bad_deploy(label=DEPLOY, slowed="Report", minutes=15, queue="report
 def record_usage(supervisor, memory_bytes, cores):
     usage = Usage(memory_bytes, cores, supervisor_memory_bytes=30e6, workers=4)
     for at, row in usage_rows(minutes_ago(30), minutes_ago(2), usage):
-        current_recorder().add_row(FLEET, (supervisor,), at, row)
+        runtime().add_row(FLEET, (supervisor,), at, row)
     flush()
 
 
@@ -62,8 +62,8 @@ def record_restart(reason, *running, supervisor="main", **facts):
         **facts,
     )
     for table, names, row in event.rows():
-        current_recorder().add_row(table, names, event.at, row)
-    current_recorder().add_event(event.to_event())
+        runtime().add_row(table, names, event.at, row)
+    runtime().add_item(event.to_event())
     flush()
 
 

@@ -8,8 +8,8 @@ import redis
 
 import histostore
 import webui
-from histostore.recording.lifecycle import current_recorder
 from histostore.storage.tables import DROPS
+from histostore.worker.runtime import runtime
 from tests.webui import scenes
 from tests.webui.scenes import figures_of, minutes_ago, row_names, text_of
 
@@ -187,7 +187,7 @@ def test_with_insights_off_cost_is_hidden_behind_one_line(configure):
 
 def test_dropped_runs_are_announced(client):
     histostore.record("Report", 1.0)
-    current_recorder().add_row(DROPS, (), minutes_ago(1), {"runs": 1234})
+    runtime().add_row(DROPS, (), minutes_ago(1), {"runs": 1234})
     scenes.flush()
     for path in ("/", "/queues", "/job?job_class=Report", "/fleet"):
         assert "dropped 1,234 runs" in text_of(client.get(path), "warnings")

@@ -18,8 +18,9 @@ from histostore.cli.demo.scenario import (
     Supervisor,
     as_it_was,
 )
-from histostore.recording.lifecycle import current_recorder
-from histostore.storage.fleet_tables import CRASHED, FLEET, RestartEvent, Usage, usage_rows
+from histostore.reasons import CRASHED
+from histostore.storage.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
+from histostore.worker.runtime import runtime
 
 _HOURS = 25
 _HOURS_BEFORE_READY = 2
@@ -52,9 +53,6 @@ class _SimulatedHour:
             for _ in range(supervisor.worker_count)
         ]
         self._cpu_seconds = self._byte_seconds = 0.0
-        recorder = current_recorder()
-        assert recorder is not None
-        self._recorder = recorder
 
     def play(self) -> None:
         for minutes_back in self._minutes_back:
@@ -118,8 +116,8 @@ class _SimulatedHour:
             memory_bytes=_IDLE_WORKER_BYTES + worker.leaked_bytes,
         )
         for table, names, row in restart.rows():
-            self._recorder.add_row(table, names, restart.at, row)
-        self._recorder.add_event(restart.to_event())
+            runtime().add_row(table, names, restart.at, row)
+        runtime().add_item(restart.to_event())
         worker.leaked_bytes = worker.jobs_done = 0
 
     def _record_usage(self, start: float) -> None:
@@ -133,7 +131,7 @@ class _SimulatedHour:
             workers=len(self._workers),
         )
         for minute, row in usage_rows(start, min(start + 60, self._started_at), usage):
-            self._recorder.add_row(FLEET, (self._supervisor.name,), minute, row)
+            runtime().add_row(FLEET, (self._supervisor.name,), minute, row)
 
 
 def _minute_start(started_at: float, minutes_back: int) -> float:

@@ -8,8 +8,8 @@ import redis
 from celery import signals
 
 import histostore
-from histostore.integrations._celery_messages import stamp
 from histostore.integrations.celery import instrument
+from histostore.integrations.celery.messages import stamp
 from tests.integrations.celery.app import create_app
 from tests.integrations.harness import DEADLINE_SECONDS, WorkerCommand
 from tests.support.servers import RedisServer

@@ -8,7 +8,7 @@ import pytest
 from celery import signals
 from kombu import Exchange
 
-from histostore.integrations._celery_messages import stamp
+from histostore.integrations.celery.messages import stamp
 from tests.integrations.celery.app import MEGABYTE
 
 POOLS = ["prefork", "threads", "solo", "gevent"]

@@ -13,8 +13,8 @@ from dramatiq import middleware
 from dramatiq.brokers.redis import RedisBroker
 
 import histostore
-from histostore.integrations import _dramatiq_middleware
 from histostore.integrations.dramatiq import instrument
+from histostore.worker import attempts
 from tests.integrations import workloads
 
 options = json.loads(os.environ["TEST_OPTIONS"])
@@ -22,7 +22,7 @@ options = json.loads(os.environ["TEST_OPTIONS"])
 if "configure" in options:
     histostore.configure(**options["configure"])
 if options.get("faulty"):
-    _dramatiq_middleware.track = lambda *_, **__: 1 / 0
+    attempts.begin = lambda *_, **__: 1 / 0
 
 broker = RedisBroker(url=options["broker"])
 if not options.get("without_asyncio"):

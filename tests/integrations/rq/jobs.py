@@ -148,9 +148,9 @@ class Faulty(integration.Worker):
     """Meets a fault in the integration on every job."""
 
     def work(self, **options):
-        sys.modules["histostore.integrations._rq_horse"].record = bad_record
+        sys.modules["histostore.integrations.rq.horses"].due_at = bad_record
         return super().work(**options)
 
 
-def bad_record(**_):
+def bad_record(*_):
     fail()

@@ -1,0 +1,1 @@
+"""Files that the processes of one machine share: status files, markers and unsent batches."""

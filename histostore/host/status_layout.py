@@ -1,0 +1,28 @@
+"""The layout of a status file: mapped cells and details, then a JSON line for each job name.
+
+The file's name, its cells and its lines are also read by the reporters of earlier releases.
+"""
+
+import struct
+
+FILE_KIND = "slot-"
+CELL_BYTES = 4
+CELL_COUNT = 2048
+CELLS_END = CELL_COUNT * CELL_BYTES
+
+PID = 0
+PARENT_PID = 1
+GRANDPARENT_PID = 2
+CLOSED = 3
+REASON = 4  # a position in EXIT_REASONS, counted from 1
+MEMORY_KIB = 5
+TAG = 6  # set by a worker that is its own reporter, so that its replacement can find it
+KEEP_UNTIL = 7  # epoch seconds
+SPARE_ENTRY = 15  # written when all entries are taken, and never read
+FIRST_ENTRY = 16  # each entry holds the number of a running job's name, or 0
+IGNORED = 1 << 31  # added to that number for a job that is not recorded
+
+# For the first entries: the name's number again, the start by the monotonic clock, and the job id.
+DETAIL = struct.Struct("=Id128p")
+DETAIL_COUNT = 128
+MAPPED_BYTES = CELLS_END + DETAIL_COUNT * DETAIL.size

@@ -1,0 +1,67 @@
+"""The start and the end of a child of Celery's prefork pool."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from billiard.common import TERM_SIGNAL
+from billiard.compat import mem_rss
+from billiard.pool import EX_RECYCLE
+from billiard.process import current_process
+from celery import signals
+
+from histostore.integrations.common import guarded, warn_once
+from histostore.worker.runtime import become_pool_child, runtime
+
+
+class PoolChild:
+    """Fits the measuring to this child's limits, and says why it ends."""
+
+    def __init__(self) -> None:
+        self._max_tasks: int | None = None
+        self._max_memory_kib: int | None = None
+
+    def start(self) -> None:
+        signals.worker_process_shutdown.connect(self._leave, weak=False)
+        try:
+            # The app's settings lack limits from the command line, and a spawned child inherits
+            # nothing from the main process.
+            loop = current_process()._target
+            self._max_tasks, self._max_memory_kib = loop.maxtasks, loop.max_memory_per_child
+        except AttributeError as error:
+            warn_once(f"cannot read this Celery child's limits ({error}); recycles are not counted")
+        become_pool_child(
+            runs_one_job=self._max_tasks == 1,
+            memory_limit_bytes=self._max_memory_kib * 1024 if self._max_memory_kib else None,
+        )
+
+    @guarded
+    def _leave(self, exitcode: int, **_: Any) -> None:
+        # The child leaves through os._exit, so atexit never runs.
+        with _termination_deferred():
+            reason = self._recycle_reason() if exitcode == EX_RECYCLE else None
+            if reason is not None:
+                runtime().write_exit_reason(reason)
+            runtime().finish()
+
+    def _recycle_reason(self) -> str | None:
+        """Both limits give one exit code. When both are reached, memory is the one that fires."""
+        if self._max_memory_kib and (not self._max_tasks or mem_rss() > self._max_memory_kib):
+            return "memory"
+        return "max_jobs" if self._max_tasks else None
+
+
+@contextlib.contextmanager
+def _termination_deferred() -> Iterator[None]:
+    """Hold back the signal that a cold shutdown sends to children that are leaving already."""
+    received: list[int] = []
+    handler = signal.signal(TERM_SIGNAL, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(TERM_SIGNAL, handler)
+        if received:
+            signal.raise_signal(TERM_SIGNAL)

@@ -1,0 +1,33 @@
+"""Dramatiq: ``instrument(broker)`` in the module that makes the broker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dramatiq import Broker
+
+from histostore.integrations.dramatiq.middleware import Histostore
+
+__all__ = ["instrument"]
+
+
+def instrument(
+    broker: Broker, *, supervisor: str | None = None, ignore: str | Iterable[str] | None = None
+) -> None:
+    """Record this broker's messages, and with insights on its workers' memory, CPU and crashes.
+
+    Producers need the call too, for queue wait. A second call only updates the options it names.
+
+    Args:
+        supervisor: The name on the fleet charts. By default, ``dramatiq:`` and the queues.
+        ignore: Shell-style patterns of actor names that are not recorded.
+    """
+    if not isinstance(broker, Broker):
+        raise TypeError(f"instrument takes a Dramatiq broker, not {type(broker).__name__}")
+    middleware = next((m for m in broker.middleware if isinstance(m, Histostore)), Histostore())
+    middleware.attempts.set_options(supervisor, ignore)
+    if middleware not in broker.middleware:
+        # First in the list is last after a message: the retry has been decided by then, and the
+        # time limit can no longer interrupt our own code.
+        first = type(broker.middleware[0]) if broker.middleware else None
+        broker.add_middleware(middleware, before=first)

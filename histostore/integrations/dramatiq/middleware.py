@@ -1,0 +1,131 @@
+"""The Dramatiq middleware, which runs in producers and in worker processes."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from dramatiq import Broker, Middleware, Retry
+
+from histostore.host.processes import resident_kib
+from histostore.integrations.common import guarded, has_insights
+from histostore.worker.attempts import Attempts, outcome_of
+from histostore.worker.run import Run
+from histostore.worker.runtime import runtime
+
+# Message options, in epoch seconds. Dramatiq's own timestamp is that of the message's creation,
+# which for a retry or a step of a pipeline is long before it is due.
+_DUE_AT = "histostore_due_at"
+_DELAYED_UNTIL = "histostore_delayed_until"
+
+_FORK_START_SECONDS = 120
+
+
+@dataclass
+class _Attempt:
+    message_id: str
+    run: Run
+    was_requeued: bool = False
+
+
+_attempt: ContextVar[_Attempt | None] = ContextVar("histostore_message", default=None)
+
+
+class Histostore(Middleware):
+    def __init__(self) -> None:
+        self.attempts = Attempts()
+
+    @property
+    def forks(self) -> list[Callable[[], int]]:
+        return _reporter_forks() or []
+
+    @guarded
+    def before_worker_boot(self, broker: Broker, worker: Any) -> None:
+        # The reporter knows a worker, and its crash, by its file. It starts after the workers.
+        if has_insights() and (status_file := runtime().open_status_file()) is not None:
+            status_file.leave_for_replacement(0, _FORK_START_SECONDS, resident_kib() * 1024)
+
+    @guarded
+    def after_worker_boot(self, broker: Broker, worker: Any) -> None:
+        runtime().start()
+
+    @guarded
+    def before_worker_shutdown(self, broker: Broker, worker: Any) -> None:
+        runtime().write_exit_reason("shutdown")  # even if it is killed while it drains
+
+    @guarded
+    def after_worker_shutdown(self, broker: Broker, worker: Any) -> None:
+        runtime().finish()
+
+    @guarded
+    def before_delay_message(self, broker: Broker, message: Any) -> None:
+        # The worker drops the eta when it moves the message to its queue, which may be much later.
+        if "eta" in message.options:
+            message.options[_DELAYED_UNTIL] = message.options["eta"] / 1000
+
+    @guarded
+    def before_enqueue(self, broker: Broker, message: Any, delay: int | None) -> None:
+        due_at = message.options.pop(_DELAYED_UNTIL, None) or time.time() + (delay or 0) / 1000
+        message.options[_DUE_AT] = due_at
+
+    @guarded
+    def after_enqueue(self, broker: Broker, message: Any, delay: int | None) -> None:
+        attempt = _attempt.get()
+        if attempt is not None and attempt.message_id == message.message_id:
+            attempt.was_requeued = True
+
+    @guarded
+    def before_process_message(self, broker: Broker, message: Any) -> None:
+        due_at = message.options.get(_DUE_AT)
+        is_async = _is_async(broker.get_actor(message.actor_name).fn)
+        run = self.attempts.begin(
+            message.actor_name,
+            message.queue_name,
+            message.message_id,
+            due_at if isinstance(due_at, int | float) else None,
+        )
+        _attempt.set(_Attempt(message.message_id, run))
+        if is_async:
+            run.leave_out_cpu()  # it is spent on the event loop's thread
+
+    @guarded
+    def after_process_message(
+        self, broker: Broker, message: Any, *, result: Any = None, exception: Any = None
+    ) -> None:
+        if attempt := _take_attempt():
+            has_raised = exception is not None
+            runs_again = has_raised and attempt.was_requeued and not message.failed
+            outcome = outcome_of(failed=has_raised or message.failed, runs_again=runs_again)
+            # Retry is raised in place of the error that is being handled, if there is one.
+            is_wrapper = isinstance(exception, Retry) and exception.__context__
+            attempt.run.finish(outcome, error=exception.__context__ if is_wrapper else exception)
+
+    @guarded
+    def after_skip_message(self, broker: Broker, message: Any) -> None:
+        if attempt := _take_attempt():
+            attempt.run.discard()
+
+
+def _take_attempt() -> _Attempt | None:
+    attempt = _attempt.get()
+    _attempt.set(None)
+    return attempt
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    """Dramatiq wraps a coroutine function in a plain one that waits for it."""
+    return inspect.iscoroutinefunction(getattr(function, "__wrapped__", function))
+
+
+@guarded
+def _reporter_forks() -> list[Callable[[], int]]:
+    if not has_insights():
+        return []
+    # Dramatiq imports this function's module in the fork. No other process needs it.
+    from histostore.integrations.dramatiq.reporter import run_reporter
+
+    return [run_reporter]

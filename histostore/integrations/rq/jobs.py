@@ -1,0 +1,104 @@
+"""One attempt at an RQ job, seen from the process that runs it: name, wait and outcome."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from datetime import timezone
+from typing import Any
+
+from rq.exceptions import DeserializationError
+from rq.job import Job, JobStatus, Retry
+from rq.timeouts import BaseTimeoutException
+
+from histostore.integrations.common import guarded
+from histostore.worker.attempts import Attempts, outcome_of
+from histostore.worker.run import Run
+
+# Stands for a job whose payload could not be read, or whose horse died before it had read it.
+UNKNOWN_JOB_CLASS = "(unknown)"
+
+# RQ's alarm raises the job's timeout at whatever line is running, which may be one of ours.
+_guarded_in_job = functools.partial(guarded, passing=(BaseTimeoutException,))
+
+
+def job_class_of(job: Job) -> str:
+    """Name a job as ``module.function`` or ``module.Class.method``.
+
+    This unpickles the job and so imports its modules, which a forking worker leaves to the horse.
+    """
+    try:
+        name, instance = job.func_name or UNKNOWN_JOB_CLASS, job.instance
+    except DeserializationError:
+        return UNKNOWN_JOB_CLASS
+    if instance is not None:
+        owner = instance if inspect.isclass(instance) else type(instance)
+        name = f"{owner.__module__}.{owner.__qualname__}.{name}"
+    return name
+
+
+def due_at(job: Job) -> float | None:
+    """RQ renews ``enqueued_at`` when a delay or a retry's interval is over."""
+    due = job.enqueued_at
+    return None if due is None else due.replace(tzinfo=due.tzinfo or timezone.utc).timestamp()
+
+
+def runs_again(status: JobStatus | None) -> bool:
+    """Judge by the status that RQ gave the job after an attempt that did not succeed."""
+    return status not in (JobStatus.FAILED, JobStatus.STOPPED, JobStatus.STARTED, None)
+
+
+class Attempt:
+    """Follows RQ's ``perform_job``, which also does bookkeeping and runs the job's callbacks.
+
+    Only the job's own function is timed, but the outcome is not known until later: a success
+    callback that raises fails the job.
+    """
+
+    def __init__(self, job: Job, attempts: Attempts) -> None:
+        self.error: BaseException | None = None
+        self._job = job
+        self._attempts = attempts
+        self._run: Run | None = None
+        self._has_asked_for_retry = False
+
+    def run(self, perform_job: Callable[[], bool]) -> bool:
+        # On the instance, so that the application keeps its choice of job class.
+        vars(self._job)["perform"] = functools.partial(self._time, self._job.perform)
+        outcome = "failure"
+        try:
+            went_well = perform_job()
+            failed = not went_well or self._has_asked_for_retry
+            again = failed and runs_again(self._job.get_status(refresh=False))
+            outcome = outcome_of(failed=failed, runs_again=again)
+            return went_well
+        except BaseException as error:
+            self.error = self.error or error
+            raise
+        finally:
+            del vars(self._job)["perform"]
+            self._finish(outcome)
+
+    def _time(self, perform: Callable[[], Any]) -> Any:
+        self._begin()
+        try:
+            result = perform()
+        finally:
+            if self._run is not None:
+                self._run.stop_clock()
+        self._has_asked_for_retry = isinstance(result, Retry)
+        return result
+
+    @_guarded_in_job
+    def _begin(self) -> None:
+        job = self._job
+        self._run = self._attempts.begin(job_class_of(job), job.origin, job.id, due_at(job))
+
+    @_guarded_in_job
+    def _finish(self, outcome: str) -> None:
+        if self._run is None:
+            self._begin()  # RQ failed before it called the function
+        if self._run is not None:
+            self._run.finish(outcome, error=self.error)
+        self.error = None

@@ -1,0 +1,7 @@
+"""Why a worker ended. Status files store a reason as its position, so only append."""
+
+SHUTDOWN = "shutdown"
+CRASHED = "crashed"
+_RECYCLING_REASONS = ("memory", "max_jobs", "max_time", "timeout", "lost_connection")
+EXIT_REASONS = (*_RECYCLING_REASONS, SHUTDOWN)
+RESTART_REASONS = (*_RECYCLING_REASONS, CRASHED)

@@ -1,0 +1,1 @@
+"""What runs inside a worker: one runtime for each process, with its buffer and sender."""

@@ -1,0 +1,57 @@
+"""Checks on the figures that users pass to ``record``, ``begin`` and ``track``."""
+
+import math
+from decimal import Decimal
+from numbers import Real
+from time import time
+
+from histostore.names import epoch_seconds
+
+OUTCOMES = ("success", "failure", "retry")
+LONGEST_SECONDS = 366 * 86_400.0
+MAX_JOB_ID_LENGTH = 127
+
+_NUMBERS = (float, int, Real, Decimal)
+_FURTHEST_AHEAD_SECONDS = 3600
+
+
+def check_outcome(outcome: str) -> str:
+    if outcome not in OUTCOMES:
+        raise ValueError(f"outcome must be one of {', '.join(OUTCOMES)}, not {outcome!r}")
+    return outcome
+
+
+def check_error(error: object) -> BaseException | None:
+    if error is not None and not isinstance(error, BaseException):
+        raise TypeError(f"error must be an exception, not {type(error).__name__}")
+    return error
+
+
+def check_job_id(job_id: object) -> str:
+    """Ids are often numbers or UUIDs. A long one is cut, since no job may fail for its id."""
+    text = job_id.decode(errors="replace") if isinstance(job_id, bytes) else str(job_id)
+    return text[:MAX_JOB_ID_LENGTH]
+
+
+def check_instant(at: object) -> float:
+    instant = epoch_seconds(at, "at")
+    if instant > time() + _FURTHEST_AHEAD_SECONDS:
+        raise ValueError(f"at is more than an hour ahead: {at!r}")
+    return instant
+
+
+def check_wait(wait_seconds: object) -> float:
+    """A negative wait comes from skewed clocks, and counts as zero."""
+    if type(wait_seconds) is float and 0.0 <= wait_seconds <= LONGEST_SECONDS:
+        return wait_seconds
+    return max(check_amount(wait_seconds, "wait_seconds", -math.inf, LONGEST_SECONDS), 0.0)
+
+
+def check_amount(value: object, name: str, lowest: float, highest: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    amount = float(value) if not isinstance(value, int) else value
+    if not lowest <= amount <= highest:
+        limit = f"at most {highest:,.0f}" if amount > highest else f"at least {lowest:,.0f}"
+        raise ValueError(f"{name} must be {limit if amount == amount else 'a number'}, not {value}")
+    return float(amount)

@@ -1,0 +1,187 @@
+"""The thread that empties a process's buffer, and the last flush of a process that ends."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from dataclasses import dataclass, field
+
+from histostore.errors import StoreError
+from histostore.host.handover import Handover
+from histostore.settings import Settings
+from histostore.storage.marks import ReleaseReporter
+from histostore.worker.buffer import Buffer
+from histostore.worker.delivery import Delivery
+
+log = logging.getLogger("histostore")
+
+# Shared by all exit hooks, and short enough that the process is gone within two seconds.
+_EXIT_WAIT_SECONDS = 1.5
+_RETRY_SECONDS = 0.2
+
+
+@dataclass
+class _Flush:
+    """A request that a caller waits for. SimpleQueue, unlike Event, is safe in a signal handler."""
+
+    is_last: bool = False
+    retries: bool = True
+    gave_up: bool = False
+    result: "queue.SimpleQueue[bool]" = field(default_factory=lambda: queue.SimpleQueue())
+
+    def wait(self, seconds: float) -> bool | None:
+        try:
+            return self.result.get(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+        except queue.Empty:
+            return None
+
+
+class Sender:
+    """Only this thread talks to Redis, so no caller can wait longer than it chose to."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        buffer: Buffer,
+        handover: Handover,
+        reported_releases: set[tuple[str, str | None]],
+        *,
+        is_pool_child: bool,
+    ) -> None:
+        self._settings = settings
+        self._handover = handover
+        self._delivery = Delivery(settings, buffer, handover)
+        self._reported_releases = reported_releases
+        self._release_key = (handover.key, settings.release)
+        self._release: ReleaseReporter | None = None
+        if settings.release and not is_pool_child:
+            is_new = self._release_key not in reported_releases
+            connection = self._delivery.writer.connection
+            self._release = ReleaseReporter(settings, connection, is_new=is_new)
+        self._requests: queue.SimpleQueue[_Flush | None] = queue.SimpleQueue()
+        self._has_thread = False
+        self._has_finished = self._is_closed = False
+        self._exit_wait_seconds = _EXIT_WAIT_SECONDS
+        self._logged_loss = 0
+
+    def start(self) -> None:
+        try:
+            self._has_thread = True
+            threading.Thread(target=self._run, name="histostore-sender", daemon=True).start()
+        except RuntimeError as error:
+            self._has_thread = False
+            log.warning("histostore has no thread (%s); it writes only when flushed.", error)
+
+    def flush(self, timeout_seconds: float) -> bool:
+        request = self._ask(_Flush())
+        try:
+            if request.wait(timeout_seconds):
+                return True
+        finally:
+            request.gave_up = True
+        if self._has_finished:
+            self._delivery.hand_over()
+        return False
+
+    def finish(self) -> None:
+        """Send what is left or, failing that, leave it on the host. It may be called again."""
+        delivery, handover = self._delivery, self._handover
+        with delivery.lock:
+            self._has_finished = True
+        handover.stop_collecting()
+        # Asked again afterwards, since the parent may have stopped collecting in between.
+        is_left = handover.parent_collects() and delivery.hand_over() is not None
+        if is_left and handover.parent_collects():
+            return
+        is_failing = delivery.trouble_since is not None
+        if self._flush_last(_RETRY_SECONDS if is_failing else _EXIT_WAIT_SECONDS, retries=False):
+            return
+        runs = delivery.hand_over()
+        if runs:
+            log.warning(
+                "histostore leaves %s unsent runs in %s, for the next process on this machine.",
+                f"{runs:,}",
+                handover.folder,
+            )
+        elif runs is None and not self._flush_last(_EXIT_WAIT_SECONDS, retries=True):
+            self._log_loss(delivery.count_undelivered_runs())
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._requests.put(None)
+
+    def _flush_last(self, wait_seconds: float, *, retries: bool) -> bool:
+        """Wait for as long as Redis takes batches, and briefly if it does not."""
+        request = self._ask(_Flush(is_last=True, retries=retries))
+        result = round_trips = None
+        while result is None and round_trips != self._delivery.round_trips:
+            round_trips, began = self._delivery.round_trips, time.monotonic()
+            result = request.wait(min(wait_seconds, self._exit_wait_seconds))
+        request.gave_up = True
+        if not result:
+            self._exit_wait_seconds -= time.monotonic() - began
+        return bool(result)
+
+    def _log_loss(self, runs: int) -> None:
+        if runs > self._logged_loss:
+            self._logged_loss = runs
+            log.warning(
+                "histostore stops with %s runs unconfirmed by Redis at %s; they may be lost.",
+                f"{runs:,}",
+                self._settings.address,
+            )
+
+    def _ask(self, request: _Flush) -> _Flush:
+        if self._has_thread:
+            self._requests.put(request)
+        else:
+            self._send([request])
+        return request
+
+    def _run(self) -> None:
+        waiting: list[_Flush] = []
+        # A release is reported at once, so that its mark comes before its first jobs.
+        due = time.monotonic() + (0 if self._release else self._settings.flush_interval)
+        while True:
+            pause = _RETRY_SECONDS if waiting else max(due - time.monotonic(), 0)
+            with contextlib.suppress(queue.Empty):
+                request = self._requests.get(timeout=pause)
+                while True:
+                    waiting += [request] if request else []
+                    request = self._requests.get_nowait()
+            if self._is_closed:
+                return self._delivery.writer.close()
+            due = time.monotonic() + self._settings.flush_interval
+            waiting = self._send(waiting)
+
+    def _send(self, requests: list[_Flush]) -> list[_Flush]:
+        """Send all that has been recorded. Return the requests that must wait on."""
+
+        def may_adopt() -> bool:
+            # A process that is about to end, or is likelier than its parent to be killed, must
+            # not take files that nobody then waits for it to send.
+            if any(not request.gave_up for request in requests):
+                return True
+            return not self._has_finished and not self._handover.parent_collects()
+
+        is_sent = self._delivery.deliver([], may_adopt)
+        if is_sent:
+            self._exit_wait_seconds, self._logged_loss = _EXIT_WAIT_SECONDS, 0
+            is_last = any(request.is_last for request in requests)
+            self._report_release(is_last=is_last)
+            if is_last:
+                self._delivery.free_guards()
+                self._delivery.deliver([], lambda: False)
+        for request in requests:
+            if is_sent or not request.retries:
+                request.result.put(is_sent)
+        return [each for each in requests if not is_sent and each.retries and not each.gave_up]
+
+    def _report_release(self, *, is_last: bool) -> None:
+        if self._release is not None:
+            with contextlib.suppress(StoreError):  # the next flush tries again
+                self._release.report()
+                self._reported_releases.add(self._release_key)
+                if is_last:
+                    self._release.leave()
