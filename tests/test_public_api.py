@@ -6,6 +6,8 @@ import pytest
 
 import histostore
 import webui
+from histostore.fleet import Reporter
+from histostore.integrations import celery, dramatiq, rq
 
 PARAMETERS = {
     histostore.configure: "url",
@@ -24,6 +26,16 @@ PARAMETERS = {
     histostore.Metrics.compare: "self deploy * at",
     histostore.Metrics.fleet: "self * period end",
     histostore.Metrics.restarts: "self * period end",
+    Reporter: "supervisor * pid queues workers crashes count_failures",
+    Reporter.start: "self",
+    Reporter.stop: "self",
+    Reporter.wait: "self timeout",
+    Reporter.worker_ended: "self reason * pid job_class signal memory_bytes",
+    celery.instrument: "app * supervisor ignore",
+    dramatiq.instrument: "broker * supervisor ignore",
+    **dict.fromkeys(
+        (rq.Worker, rq.SimpleWorker, rq.SpawnWorker, rq.WorkerMixin), "* supervisor ignore"
+    ),
     webui.create_app: "",
     webui.create_blueprint: "* authorize",
 }

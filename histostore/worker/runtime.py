@@ -146,7 +146,9 @@ class Runtime:
             self._sender.finish()
 
     def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
-        self.buffer.open_series(job_class, queue).add_growth(time.time(), growth_bytes)
+        # A class that is ignored has no series, and must not get one.
+        if series := self.series.get(queue, {}).get(job_class):
+            series.add_growth(time.time(), growth_bytes)
 
 
 class _Process(dict[str, Runtime]):

@@ -1,6 +1,7 @@
 """Redis fails under a working process. In the end every run is there once, in its own minute."""
 
 import contextlib
+import os
 
 import pytest
 import redis
@@ -92,19 +93,21 @@ def test_lost_scripts_are_loaded_again_without_a_word(server, worker_env, namesp
     assert worker.log_lines == []
 
 
-def test_a_client_that_retries_by_itself_counts_nothing_twice(server, proxy, configure):
+def test_a_client_that_retries_by_itself_counts_nothing_twice(server, proxy, configure, caplog):
     class GiveWay(redis.backoff.NoBackoff):
         def compute(self, failures):
             proxy.loses_replies = False
             return 0
 
-    configure(client=redis.Redis("127.0.0.1", proxy.port, retry=redis.retry.Retry(GiveWay(), 3)))
+    retry = {"retry": redis.retry.Retry(GiveWay(), 3), "retry_on_error": [redis.ConnectionError]}
+    configure(client=redis.Redis("127.0.0.1", proxy.port, **retry))
     histostore.record("job", 0.1)
     assert histostore.flush()
     proxy.loses_replies = True
     histostore.record("job", 0.1)
-    wait_until(lambda: histostore.flush(0.1) or setattr(proxy, "loses_replies", False), "the flush")
-    assert proxy.lost_replies >= 1
+    assert histostore.flush(30)
+    assert proxy.lost_replies == 1
+    assert "cannot write" not in caplog.text  # so it was the client that sent it again
     assert histostore.Metrics(server.url).job("job").executions == 2
 
 
@@ -120,25 +123,45 @@ def test_a_server_that_lost_everything_takes_later_batches(server, configure):
 
 
 EXITING_WORKER = """
-import atexit, time
+import atexit, resource
 # Registered before the import, so that it runs after histostore's own hook.
-atexit.register(lambda: print(time.monotonic() - began))
+atexit.register(lambda: print(sum(waits)))
 import histostore
+from histostore.worker.sender import _Flush
+
+# Adds up the waits that ran out, which unlike elapsed time does not depend on the machine's load.
+waits, wait = [], _Flush.wait
+def counted_wait(request, seconds):
+    result = wait(request, seconds)
+    waits.append(max(seconds, 0) if result is None else 0)
+    return result
+_Flush.wait = counted_wait
+
+if not CAN_WRITE:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 for _ in range(7):
     histostore.record("job", 0.1)
-began = time.monotonic()
 histostore.report_exit("memory")
 histostore.record("job", 0.1)
 """
 
 
 @pytest.mark.parametrize("fault", [stopped, frozen])
-def test_exit_gives_up_within_two_seconds_and_names_the_loss(fault, server, worker_env):
+def test_with_no_writable_folder_exit_is_brief_and_names_the_loss(fault, server, worker_env):
     with fault(server, None):
-        worker = run_program(EXITING_WORKER, {**worker_env, "HISTOSTORE_URL": server.url})
-    # This is the promised time limit, not a speed: the worker only waits.
-    assert float(worker.stdout) <= 2
+        env = {**worker_env, "HISTOSTORE_URL": server.url}
+        worker = run_program(f"CAN_WRITE = False{EXITING_WORKER}", env)
+    assert 0 < float(worker.stdout) <= 1.5
     assert "stops with 8 runs unconfirmed" in worker.stderr
+    assert os.listdir(env["TMPDIR"]) == []
+
+
+def test_exit_does_not_wait_for_a_server_that_refuses(server, worker_env):
+    with out_of_memory(server, None):
+        env = {**worker_env, "HISTOSTORE_URL": server.url}
+        worker = run_program(f"CAN_WRITE = True{EXITING_WORKER}", env)
+    # Once a write has failed, a later exit hook allows its own try a fifth of a second.
+    assert float(worker.stdout) <= 0.2
 
 
 def test_flush_says_false_and_mark_deploy_raises_without_the_password(configure, caplog):

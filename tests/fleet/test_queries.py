@@ -189,7 +189,7 @@ def test_counts_stay_exact_past_the_list_and_recycling_hides_no_crash(stored, pa
     assert killers == [("common", 300), ("rare", 1)]
 
 
-def test_damaged_notes_are_left_out_with_a_warning(stored, past):
+def test_damaged_events_are_left_out_with_a_warning(stored, past):
     restart(past, "crashed", "resize")
     runtime().add_item(Event(CRASH_EVENTS, past, "[1"))
     runtime().add_item(Event(SAMPLE_EVENTS, time.time() + 60, "7"))

@@ -6,6 +6,7 @@ import pytest
 
 import histostore
 from histostore.fleet import Reporter
+from histostore.worker.runtime import runtime
 from tests.fleet.conftest import IDLE, in_job
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
@@ -115,3 +116,29 @@ def test_a_wrong_argument_is_refused_by_name(options, error, message):
 def test_an_unknown_reason_is_refused():
     with pytest.raises(ValueError, match=r"one of memory, .* not 'oom'"):
         Reporter("pool").worker_ended("oom")
+
+
+@pytest.mark.parametrize("count_failures", [True, False])
+def test_count_failures_holds_for_a_worker_that_is_its_own_reporter(
+    supervisor, stored, count_failures
+):
+    reporting = (
+        "from histostore.fleet import Reporter\n"
+        f"Reporter('solo', workers='self', count_failures={count_failures}).start()\n"
+    )
+    supervisor.spawn(reporting + in_job("fatal", "os._exit(1)"), reporting + IDLE)
+
+    assert stored.only_restart().job_class == "fatal"
+    if count_failures:
+        wait_until(stored.failures, "the failure")
+    assert stored.failures() == ({"fatal": 1} if count_failures else {})
+
+
+def test_samples_wait_for_the_flush_interval(supervisor, server, configure):
+    configure(url=server.url, insights=True, sample_interval=0.01, flush_interval="1h")
+    histostore.record("job", 1)
+    with Reporter("pool", pid=supervisor.pid):
+        wait_until(lambda: len(runtime().buffer.items) > 20, "ten samples")
+        assert server.client.keys() == []
+    assert histostore.flush(30)
+    assert histostore.Metrics().fleet().supervisors

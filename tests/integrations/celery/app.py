@@ -105,6 +105,14 @@ def flaky(self, failures, countdown=0):
         raise self.retry(countdown=countdown)
 
 
+@task(max_retries=1)
+def retry_quietly(self):
+    try:
+        raise ConnectionRefusedError
+    except OSError as error:
+        self.retry(exc=error, countdown=0, throw=False)
+
+
 @task()
 def skip(self):
     raise Ignore

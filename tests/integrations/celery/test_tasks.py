@@ -160,3 +160,19 @@ def test_gevent_has_no_cpu_and_its_time_limit_is_one_failure(site):
     assert site.job("burn").mean_cpu_seconds is None
     assert site.job("burn").peak_memory_bytes > 10 * MEGABYTE
     assert site.restarts() == []
+
+
+def test_a_retry_that_does_not_raise_is_a_retry(site):
+    site.start()
+    site.send("retry_quietly")
+    site.wait_for_executions(2)
+
+    assert site.counts() == {"retry_quietly": (0, 1, 1)}
+
+
+def test_a_nested_header_as_sentry_adds_does_not_hide_the_wait(site):
+    site.start()
+    site.send("ok", headers={"headers": {"sentry-trace": "1"}})
+    site.wait_for_executions(1)
+
+    assert site.job("ok").mean_wait_seconds is not None

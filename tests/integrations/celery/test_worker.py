@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 from celery import Celery
 
+import histostore
 from histostore.integrations.celery import instrument
 from tests.conftest import PROJECT_ROOT
+from tests.faults.test_outages import out_of_memory
 from tests.integrations.celery.app import MEGABYTE
-from tests.support.servers import free_port
 
 ENDS = {
     "cold": lambda site, worker: worker.process.send_signal(signal.SIGQUIT),
@@ -91,8 +92,8 @@ def test_the_default_name_holds_nothing_of_the_host_or_the_node(site):
     ]
 
 
-def test_a_release_is_marked_once_and_not_by_an_old_worker_that_restarts(site):
-    for release in ("v1", "v2", "v1"):
+def test_a_release_is_marked_once_and_not_by_a_worker_that_restarts(site):
+    for release in ("v1", "v1", "v2"):
         worker = site.start(HISTOSTORE_RELEASE=release)
         site.begin("ok")
         worker.stop()
@@ -156,13 +157,36 @@ def test_a_missing_private_attribute_costs_only_its_own_figure(site):
     assert site.restarts() == [("max_jobs", None, None)]
 
 
-def test_tasks_run_and_children_are_recycled_while_the_store_is_down(site):
-    nowhere = f"redis://127.0.0.1:{free_port()}/0"
-    worker = site.start("--max-tasks-per-child=2", HISTOSTORE_URL=nowhere)
-    site.send("ok", times=3)
-    worker.wait_for_log("succeeded", count=3)
-
+@pytest.mark.parametrize("outlasts_worker", [False, True])
+def test_children_that_are_recycled_while_the_store_refuses_lose_nothing(
+    site, server, namespace, outlasts_worker
+):
+    metrics = histostore.Metrics(server.url, namespace=namespace)
+    with out_of_memory(server, None):
+        worker = site.start("--max-tasks-per-child=2", HISTOSTORE_URL=server.url)
+        site.send("ok", times=10)
+        worker.wait_for_log("succeeded", count=10)
+        if outlasts_worker:
+            assert worker.stop() == 0
+    if outlasts_worker:
+        worker = site.start(HISTOSTORE_URL=server.url)
+    site.wait_for("the runs", lambda: metrics.job("ok").successes >= 10)
     assert worker.stop() == 0
+
+    assert (metrics.job("ok").successes, metrics.jobs().warnings) == (10, ())
+    assert "may be lost" not in worker.log
+    assert list(Path(site.env["TMPDIR"]).glob("histostore*")) == []
+
+
+def test_recycled_children_leave_no_guard_keys_behind(site, server, namespace):
+    metrics = histostore.Metrics(server.url, namespace=namespace)
+    worker = site.start("--max-tasks-per-child=2", HISTOSTORE_URL=server.url)
+    for count in range(1, 5):
+        site.send("ok")
+        site.wait_for("the run", lambda count=count: metrics.job("ok").successes == count)
+    assert worker.stop() == 0
+
+    assert server.client.keys("*:writer:*") == []
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_crash_on_the_very_first_message_counts(processes, arguments, send, st
 
 def test_a_warm_shutdown_loses_nothing_and_is_no_restart(send, start, figures, tmp_path):
     send("hold", str(tmp_path))
-    worker = start(processes=2, FLUSH_INTERVAL="1h")
+    worker = start(processes=2)
     holder_pid(tmp_path)
     figures.wait_for_fleet()
 
@@ -64,7 +64,7 @@ def test_a_warm_shutdown_loses_nothing_and_is_no_restart(send, start, figures, t
 
 def test_a_cold_shutdown_fails_the_job_and_is_no_restart(send, start, figures, tmp_path):
     send("touch", str(tmp_path / "done"))
-    worker = start(FLUSH_INTERVAL="1h", without_asyncio=True)  # whose thread outlasts the signal
+    worker = start(without_asyncio=True)  # whose thread outlasts the signal
     wait_until((tmp_path / "done").exists, "the first job")
     send("hold", str(tmp_path))
     holder_pid(tmp_path)
@@ -134,7 +134,16 @@ def test_the_reporter_ends_with_a_main_process_that_is_killed(start, figures, wo
 
 
 def test_several_processes_mark_a_release_once(start, figures):
-    for release in ("v1", "v2", "v1"):
+    for release in ("v1", "v1", "v2"):
         assert start(processes=2, RELEASE=release, INSIGHTS="no").stop() == 0
 
     assert figures.deploys() == ["v1", "v2"]
+
+
+def test_an_ignored_actor_that_kills_its_worker_is_a_crash_and_no_failure(send, start, figures):
+    send("die")
+
+    assert start(instrument=[{"ignore": "die"}], wait=False).wait() != 0
+
+    assert figures.counts() == {}
+    assert [restart[:2] for restart in figures.restarts()] == [("crashed", "die")]

@@ -136,6 +136,14 @@ class SimpleBilling(integration.SimpleWorker):
     supervisor, ignore = Billing.supervisor, Billing.ignore
 
 
+class IgnoresHold(integration.Worker):
+    ignore = "*.hold"
+
+
+class SimpleIgnoresHold(integration.SimpleWorker):
+    ignore = "*.hold"
+
+
 class MixedTwice(integration.Worker, integration.WorkerMixin):
     pass
 

@@ -209,7 +209,7 @@ def test_a_job_sees_the_environment_that_it_would_without_us(queue, work_off):
     assert with_us.return_value() == without_us.return_value() != None  # noqa: E711
 
 
-def test_a_job_that_takes_over_the_pipe_is_counted_once(queue, work_off, figures, tmp_path):
+def test_a_job_that_takes_over_our_descriptors_is_counted_once(queue, work_off, figures, tmp_path):
     queue.enqueue(jobs.reuse_descriptors, str(tmp_path / "own"))
 
     work_off()

@@ -12,6 +12,7 @@ from rq.command import send_stop_job_command
 
 from tests.integrations.figures import MB
 from tests.integrations.rq import jobs
+from tests.integrations.rq.conftest import JOBS
 from tests.integrations.workloads import holder_pid, let_go
 from tests.support.waiting import wait_until
 
@@ -208,8 +209,23 @@ def test_a_killed_pool_member_is_one_crash_that_names_its_job(queue, start, figu
     assert figures.restarts() == [("crashed", "hold", None)]
 
 
-def test_an_old_worker_that_restarts_during_a_roll_out_marks_nothing(work_off, figures):
-    for release in ("v1", "v2", "v1"):
+def test_a_new_release_and_a_rollback_are_marked_and_a_restart_is_not(work_off, figures):
+    for release in ("v1", "v1", "v2", "v1"):
         work_off(RELEASE=release)
 
-    assert figures.deploys() == ["v1", "v2"]
+    assert figures.deploys() == ["v1", "v2", "v1"]
+
+
+@pytest.mark.parametrize("kind", ["IgnoresHold", "SimpleIgnoresHold"])
+def test_an_ignored_job_that_kills_its_process_is_a_crash_and_no_failure(
+    kind, queue, start, figures, tmp_path
+):
+    queue.enqueue(jobs.hold, str(tmp_path))
+    worker = start(JOBS + kind, "--burst")
+
+    os.kill(holder_pid(tmp_path), signal.SIGKILL)
+    worker.wait()
+    assert start(JOBS + kind, "--burst").wait() == 0
+
+    assert figures.counts() == {}
+    assert [restart[:2] for restart in figures.restarts()] == [("crashed", "hold")]
