@@ -1,6 +1,7 @@
 """Checks on the names and instants that users pass in."""
 
 from datetime import datetime
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -23,6 +24,12 @@ def check_name(value: object, what: str) -> str:
         raise ValueError(f"{what} is not valid Unicode: {value!a}") from None
 
 
+def is_number(value: object) -> bool:
+    """Accept numpy's numbers too, but not its timedelta, which is an integer of some unit."""
+    is_timedelta = getattr(getattr(value, "dtype", None), "kind", None) == "m"
+    return isinstance(value, Real | Decimal) and not isinstance(value, bool) and not is_timedelta
+
+
 def epoch_seconds(instant: object, what: str) -> float:
     """Read an instant given as epoch seconds or as an aware datetime."""
     seconds: Any
@@ -30,13 +37,13 @@ def epoch_seconds(instant: object, what: str) -> float:
         if instant.utcoffset() is None:
             raise ValueError(f"{what} has no time zone; pass an aware datetime or epoch seconds")
         seconds = instant.timestamp()
-    elif isinstance(instant, Real) and not isinstance(instant, bool):
+    elif is_number(instant):
         seconds = instant
     else:
         raise TypeError(
             f"{what} must be epoch seconds or an aware datetime, not {type(instant).__name__}"
         )
-    if not 0 <= seconds < _YEAR_9999_SECONDS:
+    if seconds != seconds or not 0 <= seconds < _YEAR_9999_SECONDS:
         raise ValueError(f"{what} must be from 1970 to 9998 (seconds, not ms), not {instant!r:.40}")
     return float(seconds)
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from histostore import urls
-from histostore.names import check_name
+from histostore.names import check_name, is_number
 
 URL_SCHEMES = ("redis", "rediss", "unix", "redis+cluster", "rediss+cluster", "redis+sentinel")
 
@@ -65,13 +65,13 @@ class Settings:
         return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
 
 
-def parse_duration(value: object, name: str) -> float:
+def parse_duration(value: Any, name: str) -> float:
     """Read a positive duration such as ``90``, ``90s``, ``8H`` or ``1h 30m``, in seconds."""
     seconds = math.nan
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = value
+    elif is_number(value):
+        seconds = value if isinstance(value, int) else float(value)
     elif isinstance(value, str) and len(value) <= _LONGEST_DURATION_TEXT:
         text = value.strip().lower()
         parts = _DURATION_PART.findall(text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Iterable
@@ -19,7 +20,9 @@ Instant = str | float | datetime | None
 
 HOUR_SECONDS = 3600
 DAY_SECONDS = 24 * HOUR_SECONDS
+_JUST_BEFORE_SECONDS = 2**-10
 _MAX_TEXT_LENGTH = 64
+_UTC_SUFFIX = re.compile(r" *(UTC|GMT)$")
 _EPOCH_TEXT = re.compile(r"\d{9,}(\.\d+)?")
 # An unescaped "+" in a query string arrives as a space.
 _OFFSET_AFTER_SPACE = re.compile(r"([T ]\d\d:\d\d[\d:.]*) (\d\d:?\d\d)$")
@@ -47,7 +50,7 @@ class Window:
         """Return the keywords that every `Report` takes."""
         return {
             "start": instant(self.start),
-            "end": instant(int(self.end)),
+            "end": instant(int(self.end + _JUST_BEFORE_SECONDS)),
             "step_seconds": self.step_seconds,
             "warnings": tuple(dict.fromkeys(warnings)),
         }
@@ -70,15 +73,19 @@ def resolve(
     """Return the window, by the minute if minute rows still cover it, else by ten minutes."""
     now = time.time()
     length, last = check_range(period, end)
-    length, last = length or min(default, settings.trend_retention), last or now
+    length = length or min(default, settings.trend_retention)
     if length > settings.trend_retention:
         raise ValueError(
             f"period must be at most {settings.trend_retention / HOUR_SECONDS:g}h, "
             "which is how long data is kept (trend_retention)"
         )
-    by_minute = _floor(last - length, 60) >= _floor(now - settings.retention, 60)
+    by_minute = _floor((last or now) - length, 60) >= _floor(now - settings.retention, 60)
     step_seconds, tier = (60, MINUTES) if by_minute else (600, TEN_MINUTES)
-    return Window(_floor(last - length, step_seconds), last, step_seconds, tier)
+    if last is None:
+        return Window(_floor(now - length, step_seconds), now, step_seconds, tier)
+    # Both edges move the same way, so that neighbouring windows share no step.
+    start, stop = (math.ceil(at / step_seconds) * step_seconds for at in (last - length, last))
+    return Window(min(start, stop - step_seconds), stop - _JUST_BEFORE_SECONDS, step_seconds, tier)
 
 
 def parse_instant(value: Instant, what: str) -> float | None:
@@ -87,7 +94,7 @@ def parse_instant(value: Instant, what: str) -> float | None:
         return None if value is None else epoch_seconds(value, what)
     if len(value) > _MAX_TEXT_LENGTH:
         raise ValueError(f"{what} is longer than {_MAX_TEXT_LENGTH} characters")
-    text = value.strip().upper()
+    text = _UTC_SUFFIX.sub("Z", value.strip().upper())
     if not text:
         return None
     if _EPOCH_TEXT.fullmatch(text):

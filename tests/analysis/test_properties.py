@@ -85,11 +85,11 @@ def test_a_window_holds_exactly_the_steps_from_its_start_to_its_end(
     for first, last in zip(instants[:60:6], instants[-1:-60:-6], strict=True):
         report = metrics.jobs(period=last - first, end=last)
         assert report.step_seconds == step_seconds
-        assert report.start.timestamp() == first // step_seconds * step_seconds
+        assert report.start.timestamp() == -(-first // step_seconds) * step_seconds
         inside = [
             run
             for at, step in by_step(runs, step_seconds).items()
-            if report.start.timestamp() <= at <= last
+            if report.start.timestamp() <= at < last
             for run in step
         ]
         assert_ranks(report.to_dict()["jobs"], "job_class", inside, insights=False)

@@ -1,6 +1,7 @@
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from histostore.analysis import window
@@ -17,7 +18,7 @@ def fixed_clock(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "period", [None, "", "1h", "1H", " 60m ", "3600", 3600, timedelta(hours=1)]
+    "period", [None, "", "1h", "1H", " 60m ", "3600", 3600, np.int64(3600), timedelta(hours=1)]
 )
 def test_an_hour_reaches_from_the_minute_an_hour_ago_to_the_current_one(period):
     steps = resolve(Settings(), period).steps
@@ -43,6 +44,17 @@ def test_the_step_is_a_minute_only_inside_retention(period, end, step_seconds):
     assert resolved.start % step_seconds == 0
 
 
+@pytest.mark.parametrize("offset_seconds", [0, 1, 270])
+@pytest.mark.parametrize("hours_ago", [1, 24])
+def test_neighbouring_windows_meet_and_share_no_step(hours_ago, offset_seconds):
+    end = NOON.timestamp() - hours_ago * 3600 + offset_seconds
+    earlier, later = (resolve(Settings(), "1h", at) for at in (end - 3600, end))
+
+    assert len(later.steps) * later.step_seconds == 3600
+    assert earlier.steps[-1] + earlier.step_seconds == later.start
+    assert earlier.header()["end"] == later.header()["start"]
+
+
 def test_the_default_period_shrinks_to_a_short_retention():
     resolved = resolve(Settings(retention=600, trend_retention=600), default=86_400)
 
@@ -55,6 +67,7 @@ def test_the_default_period_shrinks_to_a_short_retention():
         "2026-03-01T12:00:00Z",
         "2026-03-01t12:00:00.000z",
         " 2026-03-01 12:00 ",
+        "2026-03-01 12:00 UTC",
         "2026-03-01T14:00:00+02:00",
         "2026-03-01T14:00:00 02:00",
         "2026-03-01T07:00-05:00",
@@ -69,7 +82,20 @@ def test_an_end_is_read_as_people_write_it(end):
 
 @pytest.mark.parametrize(
     "period",
-    ["soon", "0", "-1h", "nan", "inf", "1e9", "73h", "9" * 100_000, 0, float("nan"), True],
+    [
+        "soon",
+        "0",
+        "-1h",
+        "nan",
+        "inf",
+        "1e9",
+        "73h",
+        "9" * 100_000,
+        0,
+        float("nan"),
+        True,
+        np.timedelta64(5, "ns"),
+    ],
     ids=lambda period: str(period)[:10],
 )
 def test_an_unreadable_or_oversized_period_is_refused(period):
