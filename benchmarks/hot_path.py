@@ -35,6 +35,25 @@ def record(server):
     yield _per_run("record(), against prometheus_client's observe()", ours, observe, 0.4)
 
 
+def failure(server):
+    error = workload.deep_error()
+
+    def failures():
+        for name, seconds in RUNS:
+            histostore.record(name, seconds, outcome="failure", error=error, job_id="5f0c2c1e")
+        workload.flush()
+
+    def successes():
+        for name, seconds in RUNS:
+            histostore.record(name, seconds)
+        workload.flush()
+
+    workload.configure(server)
+    failed, succeeded = best_seconds(failures, successes, repeats=5)
+    work = "record() of a failure with 30 frames, against a success"
+    yield Figure(work, failed / len(RUNS) * 1e6, "µs", succeeded / len(RUNS) * 1e6, at_most=20)
+
+
 def track(server):
     def timer():
         for name in NAMES:

@@ -1,4 +1,4 @@
-"""Redis memory, beside Sidekiq 8's layout holding the same runs without their cost."""
+"""Redis memory, beside Sidekiq 8's layout holding the same runs without their cost, ids or errors."""
 
 import random
 import time
@@ -13,14 +13,14 @@ def busy_classes(server):
     recent = workload.busy_minutes(names, range(479, -1, -1))
     # Only 10-minute rows outlive the ninth hour, so one minute in ten leaves the same data.
     older = workload.busy_minutes(names, [*range(4319, 540, -10), *range(539, 479, -1)])
-    stages = (("8 hours", recent, 14), ("72 hours", older, 25))
+    stages = (("8 hours", recent), ("72 hours", older))
     workload.configure(server, insights=True)
     with RedisServer() as baseline:
         empty = _used_megabytes(server), _used_megabytes(baseline)
-        for age, batches, at_most in stages:
+        for age, batches in stages:
             ours, theirs = _fill(server, baseline, batches, empty)
-            yield Figure(f"200 classes, every minute, after {age}", ours, "MB", at_most=at_most)
-            yield Figure("the same against Sidekiq's layout", ours, "MB", theirs)
+            work = f"200 classes, every minute, after {age}, against Sidekiq's layout"
+            yield Figure(work, ours, "MB", theirs, at_most=0.75)
 
 
 def hourly_classes(server):
@@ -37,16 +37,16 @@ def hourly_classes(server):
     workload.configure(server, insights=True)
     with RedisServer() as baseline:
         empty = _used_megabytes(server), _used_megabytes(baseline)
-        ours, theirs = _fill(server, baseline, batches, empty)
+        ours, theirs = _fill(server, baseline, batches, empty, with_ids=False)
     workload.check_stored(len(names) * 8, "9h")
     work = "1,500 classes, hourly for 8 hours, against Sidekiq's layout"
     yield Figure(work, ours, "MB", theirs, at_most=1.25)
 
 
-def _fill(server, baseline, batches, empty):
+def _fill(server, baseline, batches, empty, with_ids=True):
     # One flush for each minute: how a key grows decides how much Redis allocates for it.
     for runs in batches:
-        workload.record_with_cost(runs)
+        workload.record_with_cost(runs, with_ids)
         workload.flush()
         sidekiq.write(baseline.client, runs)
     return _used_megabytes(server) - empty[0], _used_megabytes(baseline) - empty[1]

@@ -1,13 +1,19 @@
 """What it costs to answer /api/jobs for eight hours, from the request to the JSON bytes."""
 
+import json
+import subprocess
+import sys
 import time
+from itertools import product
 
 import redis
 
+import histostore
 import webui
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure, best_seconds
-from histostore.storage.keys import Keys, series_id
+from histostore.storage.job_tables import DETAILS
+from histostore.storage.keys import SHARDS, Keys, series_id
 from histostore.storage.tables import JOBS
 
 RECORDED_CLASSES = 20
@@ -37,6 +43,36 @@ def ten_times_the_classes(server):
     yield Figure("the home page for 8 hours, 2,000 classes, process CPU", home * 1e3, "ms")
 
 
+def at_the_series_limit(server):
+    """Twenty processes put ids in their job names. Every route and command must stay usable."""
+    for process in range(20):
+        workload.configure(server, insights=True)
+        names = [f"mail.send.{process}{number:04}" for number in range(1000)]
+        for runs in workload.busy_minutes(names, [3, 1]):
+            workload.record_with_cost(runs)
+        workload.flush()
+    histostore.mark_deploy("v2", at=time.time() - 120)
+    browser = webui.create_app().test_client()
+    for path in (
+        "/",
+        "/errors",
+        "/queues",
+        "/deploys",
+        "/fleet",
+        "/api/jobs",
+        "/api/errors",
+        "/metrics",
+    ):
+        started = time.perf_counter()
+        assert browser.get(path).status_code == 200
+        yield Figure(path, time.perf_counter() - started, "s", at_most=5)
+    for command in ("top", "errors", "compare", "doctor"):
+        started = time.perf_counter()
+        arguments = [sys.executable, "-m", "histostore", command, "--url", server.url]
+        assert subprocess.run(arguments, capture_output=True, check=False).stdout
+        yield Figure(f"histostore {command}", time.perf_counter() - started, "s", at_most=5)
+
+
 def _filled_app(server, class_count):
     """Fill eight hours in a namespace of their own, and return a function that gets a page."""
     namespace = f"classes{class_count}"
@@ -63,14 +99,22 @@ def _copy_classes(client, keys, names):
     """Copy the recorded classes' blocks to the rest: recording a million rows takes minutes."""
     now = int(time.time())
     pipeline = client.pipeline(transaction=False)
-    every_series = [series_id((name, "default")) for name in names]
-    for position, series in enumerate(every_series[RECORDED_CLASSES:]):
-        source = every_series[position % RECORDED_CLASSES]
-        last_at = client.zscore(keys.index(JOBS, source.shard), source.index_entry)
-        pipeline.zadd(keys.index(JOBS, series.shard), {series.index_entry: last_at})
-        for tier in JOBS.tiers:
-            for number in range(
-                (now - 9 * 3600) // tier.block_seconds, now // tier.block_seconds + 1
-            ):
-                pipeline.copy(*(keys.block(JOBS, tier, each, number) for each in (source, series)))
+    copies = {
+        name: names[place + RECORDED_CLASSES :: RECORDED_CLASSES]
+        for place, name in enumerate(names[:RECORDED_CLASSES])
+    }
+    for table, shard in product((JOBS, *DETAILS), SHARDS):
+        for entry, last_at in client.zrange(keys.index(table, shard), 0, -1, withscores=True):
+            name, *rest = json.loads(entry)
+            source = series_id((name, *rest))._replace(shard=shard)
+            for copy in copies[name]:
+                series = series_id((copy, *rest))._replace(shard=series_id((copy, "default")).shard)
+                pipeline.zadd(keys.index(table, series.shard), {series.index_entry: last_at})
+                for tier in table.tiers:
+                    for number in range(
+                        (now - 9 * 3600) // tier.block_seconds, now // tier.block_seconds + 1
+                    ):
+                        pipeline.copy(
+                            *(keys.block(table, tier, each, number) for each in (source, series))
+                        )
     pipeline.execute()

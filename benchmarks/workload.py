@@ -2,6 +2,7 @@
 
 import random
 import time
+import uuid
 from typing import NamedTuple
 
 import histostore
@@ -49,7 +50,25 @@ def busy_minutes(names, minutes_ago, outcomes=("success", "failure")):
         ]
 
 
-def record_with_cost(runs):
+def deep_error(kind=ValueError, frames=30):
+    """Return an exception whose traceback has this many frames."""
+
+    def descend(depth):
+        if depth == frames:
+            raise kind("order 1234 has no address")
+        descend(depth + 1)
+
+    try:
+        descend(2)
+    except kind as error:
+        return error
+
+
+ERRORS = [deep_error(kind) for kind in (ValueError, KeyError, TimeoutError)]
+
+
+def record_with_cost(runs, with_ids=True):
+    """Record with a wait, cost and a UUID. A class's failures take three kinds of error in turn."""
     for run in runs:
         histostore.record(
             run.job_class,
@@ -60,6 +79,8 @@ def record_with_cost(runs):
             peak_memory_bytes=180_000_000,
             heap_growth_bytes=4096,
             at=run.at,
+            job_id=uuid.uuid4() if with_ids else None,
+            error=None if run.outcome == "success" else ERRORS[int(run.at // 60) % 3],
         )
 
 

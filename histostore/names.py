@@ -26,6 +26,8 @@ def check_name(value: object, what: str) -> str:
 
 def is_number(value: object) -> bool:
     """Accept numpy's numbers too, but not its timedelta, which is an integer of some unit."""
+    if type(value) in (float, int):
+        return True
     is_timedelta = getattr(getattr(value, "dtype", None), "kind", None) == "m"
     return isinstance(value, Real | Decimal) and not isinstance(value, bool) and not is_timedelta
 

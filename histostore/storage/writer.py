@@ -1,7 +1,9 @@
 """Delivering batches exactly once."""
 
 import hashlib
+import json
 import os
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -84,13 +86,14 @@ class Writer:
         on_damage: Callable[[list[Damage]], None],
     ) -> list[Exception]:
         calls = [call for call in calls if not call.is_confirmed]
+        clock = (int(time.time()), json.dumps([socket.gethostname()]))
         commands: list[Command] = []
         confirmed: dict[str, int] = {}
         for call in calls:
             guard = self._keys.guard(call.batch.shard, call.writer_id)
             keys, document = batches.encode(call.batch, self._keys, self._settings)
             numbers = (call.sequence, confirmed.setdefault(guard, call.sequence - 1))
-            commands.append((*run_script, 1 + len(keys), guard, *keys, *numbers, document))
+            commands.append((*run_script, 1 + len(keys), guard, *keys, *numbers, document, *clock))
         replies = self.connection.pipelined([*commands, *more])
         for call, reply in zip(calls, replies, strict=False):
             if not isinstance(reply, Exception):

@@ -9,10 +9,10 @@ from typing import Any
 from histostore.storage.batches import GUARD_SECONDS, Batch, Row
 from histostore.storage.tables import DROPS, JOBS, Event, Stream, Table
 from histostore.storage.writer import Call, Command
-from histostore.worker.buffer import count_runs
+from histostore.worker.rows import count_runs
 
-# An hour of 200 classes that run every minute is 12,000 rows.
-LIMIT_ROWS = 15_000
+# An hour of 200 classes that run every minute is 12,000 job rows, and fewer that add to them.
+LIMIT_ROWS = 25_000
 _EVENTS_PER_STREAM = 500
 _LIMIT_COMMANDS = 2000
 

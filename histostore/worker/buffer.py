@@ -5,90 +5,87 @@ by sort and bisect, which costs far less than counting run by run.
 """
 
 import logging
+import socket
 import threading
-from bisect import bisect_left
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
 
-from histostore.buckets import ROUNDING_EDGES_SECONDS, bucket_of
 from histostore.names import printable
+from histostore.settings import Settings, current
 from histostore.storage.batches import Row
-from histostore.storage.tables import JOBS, Event
+from histostore.storage.job_tables import (
+    ERRORS,
+    MAX_ERROR_KINDS,
+    WAITS,
+    WORKER_NAMES,
+    Example,
+    SlowRun,
+    worker_digest,
+)
+from histostore.storage.tables import JOBS, OTHER, Event, SparseRow, Table
+from histostore.worker import errors
+from histostore.worker.errors import Failure, Kind
+from histostore.worker.rows import SLOWEST, SUMMARISERS, Rows
 
 log = logging.getLogger("histostore")
 
 MAX_SERIES = 2000
-OTHER = "(other)"
 # Each run takes two places in a list: when it ended, and its value.
 FOLD_LENGTH = 512
 _NUMBER_BYTES = 32
+_OTHER_KIND = (OTHER, "", "")
 
-SparseRow = dict[int, int]
-_FIELD = JOBS.positions
-_NO_ROWS: dict[int, SparseRow] = {}
-
-
-def _summarise_times(seconds: list[float]) -> SparseRow:
-    seconds.sort()
-    row = {
-        _FIELD["total_us"]: round(sum(seconds) * 1e6),
-        _FIELD["longest_us"]: round(seconds[-1] * 1e6),
-    }
-    counted, last_bucket = 0, bucket_of(seconds[-1])
-    for bucket in range(bucket_of(seconds[0]), last_bucket):
-        below = bisect_left(seconds, ROUNDING_EDGES_SECONDS[bucket], counted)
-        if below > counted:
-            row[bucket], counted = below - counted, below
-    row[last_bucket] = len(seconds) - counted
-    return row
+# By minute, table, and the names that the table adds to the class and queue.
+_HeldRows = dict[tuple[int, Table, tuple[str, ...]], SparseRow]
+_NO_ROWS: _HeldRows = {}
 
 
-_SUMMARISERS: dict[str, Callable[[list[float]], SparseRow]] = {
-    "times": _summarise_times,
-    "failures": lambda runs: {_FIELD["failures"]: len(runs)},
-    "retries": lambda runs: {_FIELD["retries"]: len(runs)},
-    "waits": lambda seconds: {
-        _FIELD["wait_count"]: len(seconds),
-        _FIELD["wait_us"]: round(sum(seconds) * 1e6),
-    },
-    "cpu": lambda seconds: {
-        _FIELD["cpu_count"]: len(seconds),
-        _FIELD["cpu_us"]: round(sum(seconds) * 1e6),
-    },
-    "cpu_runs": lambda seconds: {_FIELD["cpu_run_us"]: round(sum(seconds) * 1e6)},
-    "peaks": lambda sizes: {_FIELD["peak_bytes"]: round(max(sizes)) + 1},
-    "growth": lambda sizes: {_FIELD["heap_bytes"]: round(sum(sizes)), _FIELD["heap_measured"]: 1},
-}
-
-
-def _by_minute(pairs: list[float]) -> dict[int, list[float]]:
+def _by_minute(pairs: list[Any]) -> list[tuple[float, list[Any]]]:
+    """Return each minute's last instant and its values."""
     instants, values = pairs[0::2], pairs[1::2]
     # They are nearly in order, and then sorting is cheaper than min() and max().
     in_order = sorted(instants)
-    first_minute = int(in_order[0] // 60)
-    if first_minute == in_order[-1] // 60:
-        return {first_minute * 60: values}
+    if in_order[0] // 60 == in_order[-1] // 60:
+        return [(in_order[-1], values)]
     groups = defaultdict(list)
     for at, value in zip(instants, values, strict=True):
-        groups[int(at // 60) * 60].append(value)
-    return groups
+        groups[at // 60].append(value)
+    last_at = {at // 60: at for at in in_order}
+    return [(last_at[minute], own) for minute, own in groups.items()]
 
 
 class Series:
     """The unsent runs of one job class and queue, as flat lists of ``at, value`` pairs."""
 
-    __slots__ = (*_SUMMARISERS, "_lock", "_rows", "_version")
+    __slots__ = (
+        *SUMMARISERS,
+        "_examples",
+        "_job_class",
+        "_keeps_messages",
+        "_lock",
+        "_rows",
+        "_slowest",
+        "_version",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, job_class: str, keeps_messages: bool) -> None:
+        self._job_class = job_class
+        self._keeps_messages = keeps_messages
+        self._examples: dict[Kind, tuple[float, str | None, Failure]] = {}
+        # The minute and time of the longest run put in `longest`, which shorter ones need not be.
+        self._slowest = (0.0, 0.0)
+        self.longest: list[Any] = []
         self.times: list[float] = []
-        self.failures: list[float] = []
-        self.retries: list[float] = []
+        self.failures: list[Any] = []
         self.waits: list[float] = []
         self.cpu: list[float] = []
         self.cpu_runs: list[float] = []
         self.peaks: list[float] = []
         self.growth: list[float] = []
-        self._rows: dict[int, SparseRow] = {}
+        self._rows: _HeldRows = {}
         self._version = 0
         self._lock = threading.RLock()
 
@@ -106,6 +103,11 @@ class Series:
         """Add a run that ended at ``at``. Only a success feeds time, histogram and cost."""
         if wait_seconds is not None:
             self.waits.extend((at, wait_seconds))
+        if job_id is not None or outcome != "success":
+            minute, longest_seconds = self._slowest
+            if seconds > longest_seconds or at // 60 != minute:
+                self._slowest = at // 60, seconds
+                self.longest.extend((at, (seconds, at, outcome, job_id or "")))
         if outcome == "success":
             runs = self.times
             if cpu_seconds is not None:
@@ -113,29 +115,40 @@ class Series:
                 self.cpu_runs.extend((at, seconds))
             if peak_bytes is not None:
                 self.peaks.extend((at, peak_bytes))
+            runs.extend((at, seconds))
         else:
-            runs = self.failures if outcome == "failure" else self.retries
-        runs.extend((at, seconds))
+            runs = self.failures
+            runs.extend((at, (at, seconds, outcome, self._note_error(at, job_id, error))))
         if len(runs) > FOLD_LENGTH:
             self.fold()
+
+    def _note_error(self, at: float, job_id: str | None, error: BaseException | None) -> Kind:
+        failure = errors.describe(error, self._job_class, with_message=self._keeps_messages)
+        kind, examples = failure.kind, self._examples
+        if kind not in examples and len(examples) >= MAX_ERROR_KINDS:
+            kind = _OTHER_KIND
+        if at >= examples.get(kind, (0,))[0]:
+            examples[kind] = at, job_id, failure
+        return kind
 
     def add_growth(self, at: float, growth_bytes: float) -> None:
         self.growth.extend((at, growth_bytes))
 
     def size_bytes(self) -> int:
         """What the lists and their numbers take. The pairs of one run share their ``at``."""
-        columns = [getattr(self, name) for name in _SUMMARISERS]
-        numbers = sum(map(len, (self.times, self.failures, self.retries, self.growth)))
+        columns = [getattr(self, name) for name in SUMMARISERS]
+        numbers = sum(map(len, (self.times, self.growth)))
+        numbers += 3 * (len(self.failures) + len(self.longest))  # tuples, and what they hold
         numbers += sum(map(len, (self.waits, self.cpu, self.peaks))) // 2
         return sum(map(list.__sizeof__, columns)) + numbers * _NUMBER_BYTES
 
     def fold(self) -> None:
-        for name, summarise in _SUMMARISERS.items():
+        for name, summarise in SUMMARISERS.items():
             column = getattr(self, name)
             while column and not self._try_fold(column, summarise):
                 pass
 
-    def _try_fold(self, column: list[float], summarise: Callable[[list[float]], SparseRow]) -> bool:
+    def _try_fold(self, column: list[Any], summarise: Callable[[list[Any], float], Rows]) -> bool:
         # The work is done on copies, with no lock held. So a signal handler that records or
         # flushes never waits for the code it interrupted, and an exception loses nothing.
         version = self._version
@@ -144,10 +157,12 @@ class Series:
         if not length:
             return True
         rows = {}
-        for minute, values in _by_minute(pairs).items():
-            rows[minute] = row = summarise(values)
-            if held := self._rows.get(minute):
-                JOBS.merge(row, held.copy())  # the sender may have just taken it
+        for last_at, values in _by_minute(pairs):
+            for (table, names), row in summarise(values, last_at).items():
+                key = int(last_at // 60) * 60, table, names
+                rows[key] = row
+                if held := self._rows.get(key):
+                    table.merge(row, held.copy())  # the sender may have just taken it
         if_stale_or_current = (slice(0), _NO_ROWS), (slice(length), rows)
         # No call and no `if` in here: those are where CPython runs a signal handler.
         with self._lock:
@@ -158,33 +173,42 @@ class Series:
             self._version += is_current
         return is_current
 
-    def take_rows(self) -> dict[int, SparseRow]:
-        """Hand over all that was recorded, by the start of its minute."""
+    def take_rows(self, worker_name: str) -> _HeldRows:
+        """Hand over all that was recorded, with the slowest runs and the errors' examples."""
         self.fold()
         with self._lock:
             rows, self._rows = self._rows, {}
             self._version += 1
+        for (_, table, _), row in rows.items():
+            if table is JOBS and SLOWEST in row:
+                seconds, at, outcome, job_id = row[SLOWEST]
+                row[SLOWEST] = SlowRun(
+                    seconds, at, outcome, worker_digest(worker_name), job_id
+                ).pack()
+        for kind, (at, job_id, failure) in self._examples.copy().items():
+            if error_row := rows.get((int(at // 60) * 60, ERRORS, kind)):
+                example = Example(at, job_id and errors.clean(job_id), worker_name, *failure[1:])
+                error_row[ERRORS.positions["example"]] = example.pack()
+            elif at < time.time() - 600:
+                self._examples.pop(kind, None)  # which makes room for new kinds
         return rows
-
-    def count_runs(self) -> int:
-        self.fold()
-        return sum(count_runs(row) for row in self._rows.copy().values())
-
-
-def count_runs(row: SparseRow) -> int:
-    """Add up the buckets, failures and retries, which come first in a row."""
-    return sum(count for position, count in row.items() if position <= _FIELD["retries"])
 
 
 class Buffer:
     """The unsent runs, rows and events of one process."""
 
     def __init__(self) -> None:
+        self.worker_name = socket.gethostname()
+        self._named: tuple[int, str] | None = None  # the hour for which the name was last stored
         # By queue, then by job class: two lookups of cached string hashes beat building a tuple.
         self.series: dict[str, dict[str, Series]] = {}
         self.items: deque[Row | Event] = deque()
         self._by_names: dict[tuple[str, str], Series] = {}
         self._has_warned = False
+
+    @cached_property
+    def settings(self) -> Settings:
+        return current()
 
     def open_series(self, job_class: str, queue: str) -> Series:
         if (job_class, queue) not in self._by_names and len(self._by_names) >= MAX_SERIES:
@@ -199,15 +223,25 @@ class Buffer:
                 )
             job_class, queue = OTHER, queue if queue in self.series else OTHER
         names = job_class, queue
-        series = self._by_names.get(names) or self._by_names.setdefault(names, Series())
+        series = self._by_names.get(names) or self._by_names.setdefault(
+            names, Series(job_class, self.settings.error_messages)
+        )
         self.series.setdefault(queue, {})[job_class] = series
         return series
 
     def take(self) -> Iterator[Row | Event]:
         """Remove and yield all that was recorded."""
+        worker_name = errors.clean(self.worker_name)
         for names, series in self._by_names.copy().items():
-            for minute, values in series.take_rows().items():
-                yield Row(JOBS, names, minute, values)
+            for (minute, table, more), values in series.take_rows(worker_name).items():
+                yield Row(table, names[1:] if table is WAITS else names + more, minute, values)
+                if (
+                    table is JOBS
+                    and SLOWEST in values
+                    and self._named != (minute // 3600, worker_name)
+                ):
+                    self._named = minute // 3600, worker_name
+                    yield Event(WORKER_NAMES, minute, worker_name)
         for _ in range(len(self.items)):
             yield self.items.popleft()
 

@@ -1,17 +1,15 @@
 """Checks on the figures that users pass to ``record``, ``begin`` and ``track``."""
 
 import math
-from decimal import Decimal
-from numbers import Real
 from time import time
+from typing import Any
 
-from histostore.names import epoch_seconds
+from histostore.names import epoch_seconds, is_number
 
 OUTCOMES = ("success", "failure", "retry")
 LONGEST_SECONDS = 366 * 86_400.0
 MAX_JOB_ID_LENGTH = 127
 
-_NUMBERS = (float, int, Real, Decimal)
 _FURTHEST_AHEAD_SECONDS = 3600
 
 
@@ -47,8 +45,8 @@ def check_wait(wait_seconds: object) -> float:
     return max(check_amount(wait_seconds, "wait_seconds", -math.inf, LONGEST_SECONDS), 0.0)
 
 
-def check_amount(value: object, name: str, lowest: float, highest: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
+def check_amount(value: Any, name: str, lowest: float, highest: float) -> float:
+    if not is_number(value):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     amount = float(value) if not isinstance(value, int) else value
     if not lowest <= amount <= highest:

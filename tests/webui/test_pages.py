@@ -82,8 +82,7 @@ def test_the_table_sorts_and_filters_with_unmeasured_figures_last(insights_clien
         assert row_names(insights_client.get(f"/?{query}")) == expected
     assert row_names(insights_client.get("/queues")) == ["reports", "default"]
     mail = text_of(insights_client.get("/?q=Mail"), "table")
-    assert mail.count("< 20 ms") == 3
-    assert mail.endswith("< 20 ms Not enough data")
+    assert re.search(r"( [45][.\d]* ms){4} Not enough data$", mail)
 
 
 def test_the_chart_draws_the_picked_lines_in_steady_colours(client):
@@ -109,13 +108,15 @@ def test_two_thousand_classes_come_a_screenful_at_a_time_and_can_all_be_reached(
     assert len(row_names(client.get("/?rows=all"))) == 2000
 
 
-@pytest.mark.parametrize("seconds", [0.015, 0.02, 0.05, 400])
+@pytest.mark.parametrize("seconds", [0.001, 0.015, 0.02, 0.05, 400])
 def test_bars_and_bubbles_give_a_run_the_same_label(client, seconds):
     histostore.record("Report", seconds)
     scenes.flush()
     figures = figures_of(client.get("/job?job_class=Report"))
     bars, bubbles = figures["histogram"]["data"][0], figures["bubbles"]["data"][0]
-    label = {0.015: "< 20 ms", 0.02: "< 30 ms", 0.05: "< 65 ms", 400: "≥ 335 s"}[seconds]
+    label = {0.001: "< 1.2 ms", 0.015: "< 20 ms", 0.02: "< 30 ms", 0.05: "< 65 ms", 400: "< 8 min"}[
+        seconds
+    ]
     assert html.unescape(bars["x"][bars["y"].index(1)]) == label
     assert [html.unescape(each) for each in bubbles["y"]] == [label]
 

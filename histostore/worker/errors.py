@@ -1,0 +1,101 @@
+"""Reduces an exception to text and numbers, so that no frame or local stays alive."""
+
+import builtins
+import os
+from types import FrameType
+from typing import Any, NamedTuple
+
+from histostore.storage.job_tables import Frame
+
+MAX_FRAMES = 40
+_MAX_MESSAGE_LENGTH = 500
+_MAX_NAME_LENGTH = 200
+_FILES_REMEMBERED = 2000
+_NESTED_GROUPS = 10
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
+
+# The type, file and function by which errors are grouped, with "" for what is unknown.
+Kind = tuple[str, str, str]
+NO_EXCEPTION: Kind = ("", "", "")
+
+
+class Failure(NamedTuple):
+    kind: Kind = NO_EXCEPTION
+    message: str | None = None
+    line: int | None = None
+    stack: tuple[Frame, ...] = ()
+
+
+class _File(NamedTuple):
+    name: str
+    package: str
+    is_library: bool
+
+
+_files: dict[str, _File] = {}
+
+
+def describe(error: BaseException | None, job_class: str, *, with_message: bool) -> Failure:
+    """Describe the exception itself: what caused it, or what it interrupted, is not followed."""
+    if error is None:
+        return Failure()
+    for _ in range(_NESTED_GROUPS):
+        # A task group wraps even a single error, and that one says what went wrong.
+        if not isinstance(error, _GROUP) or len(error.exceptions) != 1:
+            break
+        error = error.exceptions[0]
+
+    # An application that is installed like a library is known by its jobs' names.
+    own_package = job_class.partition(".")[0]
+    stack: list[Frame] = []
+    location = None
+    traceback = error.__traceback__
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        name, package, is_library = _files.get(code.co_filename) or _name_file(traceback.tb_frame)
+        if package != "histostore":
+            stack.append((name, traceback.tb_lineno or 0, code.co_name))
+            if not is_library or package == own_package:
+                location = stack[-1]
+        traceback = traceback.tb_next
+
+    file, line, function = location or (stack[-1] if stack else ("", 0, ""))
+    stack = stack[-MAX_FRAMES:]
+    if location is not None and location not in stack:
+        stack[0] = location
+    kind = _type_name(type(error)), file, clean(function)
+    return Failure(kind, _message(error) if with_message else None, line or None, tuple(stack))
+
+
+def clean(text: str, length: int = _MAX_NAME_LENGTH) -> str:
+    """Shorten the text, and replace what UTF-8 cannot encode."""
+    return text[:length].encode(errors="replace").decode()
+
+
+def _type_name(kind: type) -> str:
+    module = kind.__module__
+    return clean(kind.__qualname__ if module == "builtins" else f"{module}.{kind.__qualname__}")
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return clean(str(error), _MAX_MESSAGE_LENGTH)
+    except Exception:
+        return "(its __str__ raised)"
+
+
+def _name_file(frame: FrameType) -> _File:
+    """Name a file from its top package, so that the folder it is installed in does not matter."""
+    path = frame.f_code.co_filename
+    parts = path.replace(os.sep, "/").split("/")
+    module = str(frame.f_globals.get("__name__")).split(".")
+    name = "/".join(parts[-len(module) - (parts[-1] == "__init__.py") :])
+    is_library = path.startswith((_STANDARD_LIBRARY, "<")) or not {
+        "site-packages",
+        "dist-packages",
+    }.isdisjoint(parts)
+    if len(_files) >= _FILES_REMEMBERED:
+        _files.clear()
+    _files[path] = file = _File(clean(name), module[0], is_library)
+    return file
