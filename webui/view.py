@@ -1,5 +1,6 @@
 """What pages have in common: the data source, the period being looked at, links and rendering."""
 
+import hashlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -23,20 +24,10 @@ T = TypeVar("T")
 
 _CACHED_SECONDS_PER_CPU_SECOND = 30
 _LONGEST_CACHED_SECONDS = 60
-_PERIOD_HOURS = (1, 2, 4, 8, 24, 48, 72)
-_PAGE_PARAMETERS = (
-    "job_class",
-    "queue",
-    "q",
-    "deploy",
-    "at",
-    "period",
-    "end",
-    "sort",
-    "show",
-    "rows",
-    "error",
-)
+_PERIOD_MINUTES = (5, 15, 60, 240, 480, 1440, 4320)
+# What every link carries on. The last two name classes, or on the queues page queues.
+_VIEW_PARAMETERS = ("period", "end", "tz", "queue", "sort", "q", "show")
+_PAGE_PARAMETERS = (*_VIEW_PARAMETERS, "job_class", "deploy", "at", "rows", "error")
 
 
 class _Cached(NamedTuple):
@@ -115,23 +106,29 @@ class Period:
 
     @property
     def choices(self) -> list[str]:
-        usual = {hours * HOUR_SECONDS for hours in _PERIOD_HOURS}
+        usual = {minutes * 60 for minutes in _PERIOD_MINUTES}
         every = sorted({*usual, self.seconds, self.longest_seconds})
         return [_period_label(seconds) for seconds in every if seconds <= self.longest_seconds]
 
     @property
     def earlier_url(self) -> str | None:
-        kept_from = time.time() - self.longest_seconds
-        return same_page(end=_minute(self.window.start)) if self.window.start > kept_from else None
+        now, end = time.time(), self.window.start
+        if end <= now - self.longest_seconds:
+            return None
+        if end - self.seconds < now - self.contents.retention_seconds:
+            end -= end % 600  # or its last ten-minute step would reach into this window
+        return same_page(end=_minute(end))
 
     @property
     def later_url(self) -> str | None:
-        end = self.window.end + self.seconds
+        end = self.window.stop + self.seconds
         return self.end and same_page(end=_minute(end) if end < time.time() - 120 else None)
 
     @property
     def pinned_url(self) -> str:
-        return same_page(end=_minute(self.window.end))
+        window = self.window
+        seconds = min(window.stop - window.start, self.longest_seconds)
+        return same_page(end=_minute(window.stop), period=_period_label(seconds))
 
 
 def _minute(at: float) -> str:
@@ -146,8 +143,10 @@ def _period_label(seconds: float) -> str:
 
 
 def link(endpoint: str, **parameters: Any) -> str:
-    """Return the URL of another page, over the same period."""
-    carried = {name: request.args.get(name) or None for name in ("period", "end")}
+    """Return the URL of another page, with the same view."""
+    is_among_queues = (request.endpoint or "").endswith(".queues")
+    names = _VIEW_PARAMETERS[: None if is_among_queues == (endpoint == "queues") else -2]
+    carried = {name: request.args.getlist(name) for name in names}
     return url_for(f".{endpoint}", **{**carried, **parameters})
 
 
@@ -159,11 +158,16 @@ def same_page(**changes: Any) -> str:
 
 
 def deploy_url(deploy: Deploy) -> str:
-    return url_for(".deploys", deploy=deploy.label, at=iso(deploy.at))
+    return link("deploys", deploy=deploy.label, at=iso(deploy.at))
 
 
 def job_url(site: Site, job_id: str) -> str:
     return (site.settings.job_url or "").replace("{job_id}", quote(job_id, safe=""))
+
+
+def element_id(kind: str, *names: object) -> str:
+    """Return an id that outlasts a refresh, by which the browser finds the element again."""
+    return f"{kind}-{hashlib.blake2b(ascii(names).encode(), digest_size=6).hexdigest()}"
 
 
 def optional_name(parameter: str) -> str | None:
@@ -187,6 +191,7 @@ _HELPERS: Mapping[str, Any] = {
     "formats": formats,
     "instant": instant,
     "iso": iso,
+    "element_id": element_id,
     "job_url": job_url,
     "link": link,
     "same_page": same_page,

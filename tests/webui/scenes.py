@@ -25,6 +25,13 @@ def minutes_ago(minutes):
     return time.time() // 60 * 60 - minutes * 60 + 30
 
 
+def raised(kind, *arguments):
+    try:
+        raise kind(*arguments)
+    except kind as error:
+        return error
+
+
 def flush():
     assert histostore.flush(timeout=60)
 

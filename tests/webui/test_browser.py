@@ -60,7 +60,7 @@ def drag_across(page, chart):
     page.mouse.down()
     page.mouse.move(box["x"] + box["width"] * 0.9, box["y"] + 50, steps=3)
     page.mouse.up()
-    page.wait_for_url(re.compile("zoom="))
+    page.wait_for_url(re.compile("end="))
 
 
 def test_from_home_to_a_class_to_its_deploy_under_a_prefix(bad_deploy, visit):
@@ -110,36 +110,89 @@ def test_names_that_look_like_markup_stay_text(configure, visit):
     expect(page.locator("h1")).to_have_text(scenes.MARKUP_NAMES[0])
 
 
-def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_zoom(bad_deploy, visit):
+def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_the_focused_row(bad_deploy, visit):
     page = visit()
     page.get_by_role("link", name="Class", exact=True).click()
     expect(rows(page)).to_have_text(["Mail", "Report", "Sync"])
     page.get_by_label("Draw Report").uncheck()
     expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(2)
-    whole = time_range(page)
-    drag_across(page, "total")
-    zoomed = time_range(page)
-    assert zoomed[0] > whole[0]
-
     histostore.record("Archive", 0.1)
     scenes.flush()
     for step in (lambda: None, page.reload):  # first the timer, then the URL alone
         step()
         expect(rows(page)).to_have_text(["Archive", "Mail", "Report", "Sync"])
         expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(2)
-        assert time_range(page) == zoomed
-    page.get_by_role("button", name="Reset zoom").click()
-    assert time_range(page)[0] < zoomed[0]
+
+    page.goto("/")
+    rows(page).first.focus()
+    histostore.record("Mail", 9000.0)
+    scenes.flush()
+    page.keyboard.press("r")
+    expect(rows(page).first).to_have_text("Mail")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("Report")
 
 
-def test_zooming_one_chart_zooms_all_and_a_double_click_undoes_it(bad_deploy, visit):
-    page = visit("/fleet")
-    drag_across(page, "memory")
-    zoomed = time_range(page, "memory")
-    assert time_range(page, "restarts") == zoomed
-    page.locator("#plot-cpu .nsewdrag").first.dblclick(position={"x": 20, "y": 20}, force=True)
-    expect(page.get_by_role("button", name="Reset zoom")).to_be_hidden()
-    assert time_range(page, "restarts")[0] < zoomed[0]
+def test_from_a_spike_to_its_error_and_a_link_for_a_colleague(configure, visit):
+    configure(job_url="https://logs.example.org/?q={job_id}")
+    for minute in range(60):
+        histostore.record("Sync", 0.1, queue="crm", at=scenes.minutes_ago(minute))
+    for minute in (20, 55):
+        at, error = scenes.minutes_ago(minute), scenes.raised(KeyError if minute == 20 else OSError)
+        histostore.record(
+            "Sync", 5, queue="crm", outcome="failure", at=at, error=error, job_id="a&b"
+        )
+    scenes.flush()
+    page = visit("/?queue=crm&tz=utc", permissions=["clipboard-read", "clipboard-write"])
+    failures = page.locator("#failure-highlight")
+    expect(failures).to_contain_text("2 of 62 runs")
+    drag_across(page, "total")
+    expect(failures).to_contain_text(re.compile("1 of 3[12] runs"))
+    page.go_back()
+    expect(failures).to_contain_text("2 of 6")
+    page.go_forward()
+    expect(failures).to_contain_text("1 of 3")
+    page.get_by_role("link", name="see why").click()
+    expect(page.locator(".error strong").first).to_have_text("KeyError")
+    page.locator(".error summary").click()
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_text("Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == "a&b"
+
+    assert "queue=crm" in page.url and "tz=utc" in page.url
+    colleague = visit(f"/errors?{page.url.partition('?')[2]}")
+    expect(colleague.locator(".frames .own")).to_contain_text("tests/webui/scenes.py")
+    expect(colleague.locator(".job-id a")).to_have_attribute(
+        "href", "https://logs.example.org/?q=a%26b"
+    )
+
+
+def test_a_window_can_be_typed_in_the_pages_zone_or_come_from_an_old_link(bad_deploy, visit):
+    start = int(scenes.minutes_ago(20)) - 30
+    page = visit(timezone_id="Asia/Kolkata")
+    page.get_by_text("Range").click()
+    for label, at in (("From", start), ("To", start + 180)):
+        local = datetime.fromtimestamp(at + 19_800, timezone.utc)
+        page.get_by_label(label, exact=True).fill(f"{local:%Y-%m-%dT%H:%M}")
+    page.keyboard.press("Enter")
+    for step in (lambda: None, lambda: page.goto(f"/?zoom={start}-{start + 180}")):
+        step()
+        expect(page.locator("#table header")).to_contain_text("180 runs")
+
+
+def test_chosen_lines_outlast_a_filter_and_the_deploy_being_read_a_new_mark(bad_deploy, visit):
+    page = visit("/?show=Mail")
+    page.locator("#filter").fill("syn")
+    expect(rows(page)).to_have_text(["Sync"])
+    page.get_by_label("Draw Sync").check()
+    expect(page.locator("#total .key span")).to_have_text(["Mail", "Sync"])
+
+    page.get_by_role("link", name="Deploys", exact=True).click()
+    page.wait_for_url(re.compile("deploy="))
+    histostore.mark_deploy("newer")
+    page.keyboard.press("r")
+    expect(page.locator(".marks")).to_contain_text("newer")
+    expect(page.locator("h1")).to_have_text(scenes.DEPLOY)
 
 
 def test_the_keyboard_filters_and_opens_a_class_and_back_undoes_a_period(bad_deploy, visit):
@@ -190,7 +243,7 @@ def test_crowded_deploy_labels_do_not_overlap(configure, visit, count):
         label = f"{number:08x} Make the checkout a little faster"
         histostore.mark_deploy(label, at=scenes.minutes_ago(1 + number * 9))
     page = visit("/?period=8h")
-    expect(page.locator("#plot-total .shapelayer path")).to_have_count(count + 1)  # and the veil
+    expect(page.locator("#plot-total .shapelayer path")).to_have_count(count)
     boxes = page.locator("#plot-total .annotation-text", has_text="000000").evaluate_all(
         "labels => labels.map(label => label.getBoundingClientRect().toJSON())"
     )

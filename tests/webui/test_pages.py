@@ -13,7 +13,7 @@ from histostore.worker.runtime import runtime
 from tests.webui import scenes
 from tests.webui.scenes import figures_of, minutes_ago, row_names, text_of
 
-PAGES = ("/", "/queues", "/job?job_class=Report", "/deploys", "/fleet")
+PAGES = ("/", "/errors", "/queues", "/job?job_class=Report", "/deploys", "/fleet")
 
 
 def line_names(response):
@@ -91,7 +91,9 @@ def test_the_chart_draws_the_picked_lines_in_steady_colours(client):
     picked = client.get("/?show=&show=&show=Sync")
     assert line_names(picked) == ["Sync"]
     line = figures_of(picked)["total"]["data"][0]
-    assert line["line"] == figures_of(client.get("/"))["total"]["data"][2]["line"]
+    assert line["line"]["color"] == "var(--series-2)"
+    usual = figures_of(client.get("/"))["total"]["data"][0]["line"]
+    assert figures_of(client.get("/?q=mail"))["total"]["data"][0]["line"] == usual
     assert max(line["y"]) == 1800
     assert figures_of(picked)["total"]["layout"]["yaxis"]["ticksuffix"] == " ms"
 
@@ -134,7 +136,7 @@ def test_every_figure_is_valid_plotly_and_every_time_chart_has_the_deploy(insigh
     scenes.record_usage("main", 400e6, 1.5)
     scenes.record_restart("memory")
     figures = [each for path in PAGES for each in figures_of(insights_client.get(path)).values()]
-    assert len(figures) == 1 + 1 + 8 + 1 + 6
+    assert len(figures) == 1 + 1 + 1 + 8 + 1 + 6
     for figure in figures:
         layout = go.Figure(figure).layout
         if layout.xaxis.type == "date":
@@ -169,7 +171,7 @@ def test_the_fleet_page_shares_one_axis_and_leaves_gaps_for_missing_samples(insi
     total = figures["memory"]["data"][0]
     assert total["name"] == "All supervisors"
     assert {value and round(value) for value in total["y"]} == {None, 500}
-    assert "crashed killed Report main reports 512 MB" in text_of(page, "recent")
+    assert "Crashed by SIGKILL Report main reports 512 MB" in text_of(page, "crashes")
     assert "Report 420 kB" in text_of(page, "leakers")
 
 
@@ -182,7 +184,7 @@ def test_with_insights_off_cost_is_hidden_behind_one_line(configure):
     for path in PAGES:
         text = text_of(client.get(path))
         assert not re.search("Peak memory|Heap growth|Worker memory|Restarts", text)
-        assert text.count("HISTOSTORE_INSIGHTS=true") == (path != "/deploys")
+        assert text.count("HISTOSTORE_INSIGHTS=true") == (path not in ("/deploys", "/errors"))
     assert list(figures_of(client.get("/fleet"))) == ["runs", "wait"]
 
 
@@ -228,7 +230,7 @@ def test_the_period_picker_offers_only_what_is_kept(configure):
     histostore.record("Report", 1.0)
     scenes.flush()
     page = webui.create_app().test_client().get("/?period=90m")
-    assert "‹ 1h 90m 2h 3h ›" in text_of(page)
+    assert "‹ 5m 15m 1h 90m 3h ›" in text_of(page)
 
 
 def test_no_key_of_the_wrong_type_breaks_a_page(insights_client, redis_url, namespace):
@@ -272,3 +274,40 @@ def test_crashes_that_nobody_watches_for_are_not_measured_rather_than_absent(con
     assert "No restart recorded" not in text_of(client.get("/fleet"))
     scenes.record_usage("main", 1e8, 1)
     assert "No crash recorded" in text_of(client.get("/"), "crash-highlight")
+
+
+def test_routine_restarts_bury_no_crash_and_a_cut_list_says_so(insights_client):
+    scenes.record_restart("crashed", "Report")
+    for _ in range(70):
+        scenes.record_restart("max_jobs")
+    page = insights_client.get("/fleet")
+    assert "Crashed Report" in text_of(page, "crashes")
+    assert text_of(page, "recent").endswith("The latest 10 of 70. Show 50")
+
+
+def test_long_names_keep_the_part_that_differs(client):
+    for part in ("eu", "us"):
+        histostore.record(
+            f"acme_platform.billing.invoices.{part}.tasks.periodic.send_all_reminders", 1
+        )
+    scenes.flush()
+    home = client.get("/?sort=name")
+    for labels in (row_names(home), line_names(home)):
+        assert ["eu." in labels[0], "us." in labels[1], len(labels[0]) <= 44] == [True] * 3
+
+
+def test_absent_choices_lock_no_checkbox_and_a_chosen_queue_hides_no_other(client):
+    for queue in ("mail", "bulk"):
+        histostore.record("Send", 1, queue=queue)
+    scenes.flush()
+    assert " disabled" not in client.get("/?" + "&".join(f"show=Gone{n}" for n in range(10))).text
+    assert "All queues bulk mail" in text_of(client.get("/job?job_class=Send&queue=mail"))
+
+
+def test_the_step_in_progress_is_not_drawn_as_a_fall(client):
+    now = minutes_ago(0)
+    for at, seconds in ((now, 100), (now + 60, 1)):
+        histostore.record("Send", seconds, at=at)
+    scenes.flush()
+    line = figures_of(client.get(f"/?end={now + 90:.0f}"))["total"]["data"][0]
+    assert line["y"][-2:] == [100, None]

@@ -7,6 +7,7 @@ the reader's zone and theme call for.
 import html
 import re
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from histostore.analysis import formats
 from histostore.analysis.results import Deploy
 from histostore.analysis.window import Window
 from histostore.names import printable
+from webui.labels import short_names
 from webui.view import deploy_url
 
 Figure = dict[str, Any]
@@ -23,6 +25,8 @@ Trace = dict[str, Any]
 PALETTE_SIZE = 10
 _DEPLOY_LABEL_LENGTH = 120
 _NAME_LENGTH = 60
+# Short enough that a tooltip fits a phone.
+_SERIES_NAME_LENGTH = 40
 _HOVER_POINTS_PER_DEPLOY = 9
 _MOST_BARS_WITH_GAPS = 130
 
@@ -55,6 +59,17 @@ def series_colour(place: int) -> str:
     return f"var(--series-{place % PALETTE_SIZE})"
 
 
+def palette_places(names: Iterable[str]) -> list[str]:
+    """Give each name a place in the palette that does not depend on its rank; "" is a free one."""
+    places = [""] * PALETTE_SIZE
+    for name in sorted(names):
+        place = zlib.crc32(name.encode()) % PALETTE_SIZE
+        while places[place]:
+            place = (place + 1) % PALETTE_SIZE
+        places[place] = name
+    return places
+
+
 def series_of(name: str, colour: str, steps: Iterable[Any], figure: str) -> Series:
     return Series(name, colour, {int(step.at.timestamp()): getattr(step, figure) for step in steps})
 
@@ -65,7 +80,11 @@ def literal(text: str, length: int = _NAME_LENGTH) -> str:
     if len(shown) > length:
         # The middle goes, since dotted names differ at their ends.
         shown = f"{shown[: length // 3]}…{shown[-(length - length // 3 - 1) :]}"
-    return html.escape(shown, quote=False).replace("%", "&#37;")
+    return _escaped(shown)
+
+
+def _escaped(text: str) -> str:
+    return html.escape(text, quote=False).replace("%", "&#37;")
 
 
 def base_layout() -> dict[str, Any]:
@@ -105,14 +124,14 @@ class TimeAxis:
         return self._plot(series, unit, _line_style)
 
     def totals(self, series: Sequence[Series], unit: Unit) -> Figure | None:
-        """Draw sums as lines, faded in the step still in progress, where each seems to fall."""
-        figure = self.lines(series, unit)
+        """Draw sums as lines. The step in progress is left out while it would look like a fall."""
         last, step = self.window.steps[-1], self.window.step_seconds
-        if figure and last + step > time.time():
-            veil = {"type": "rect", "x0": last - step / 2, "x1": last + step, "line": {"width": 0}}
-            veil |= {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": "var(--card)", "opacity": 0.6}
-            figure["layout"]["shapes"].insert(0, veil)
-        return figure
+
+        def so_far(values: dict[int, Any]) -> dict[int, Any]:
+            is_low = values.get(last, 0) < values.get(last - step, 0)
+            return {**values, last: None} if is_low and last + step > time.time() else values
+
+        return self.lines([replace(each, values=so_far(each.values)) for each in series], unit)
 
     def bars(self, series: Sequence[Series], unit: Unit) -> Figure | None:
         return self._plot(series, unit, _bar_style)
@@ -128,10 +147,11 @@ class TimeAxis:
             return None
         largest = max(sizes)
         scale, suffix = next((s for s in unit.scales if largest >= 2 * s[0]), unit.scales[-1])
+        names = short_names((each.name for each in series), _SERIES_NAME_LENGTH)
         traces = [
             {
                 **style(each, values),
-                "name": literal(each.name),
+                "name": _escaped(names[each.name]),
                 "x": steps,
                 "y": [None if value is None else float(f"{value / scale:.6g}") for value in values],
                 "hovertext": [
@@ -158,6 +178,8 @@ class TimeAxis:
         layout["xaxis"].update(
             type="date",
             range=[window.start, window.steps[-1] + window.step_seconds],
+            tickangle=0,
+            nticks=7,
             spikecolor="var(--neutral)",
             spikethickness=-2,
             spikedash="solid",
@@ -192,7 +214,7 @@ def _line_style(series: Series, values: list[Any]) -> Trace:
 
 def _deploy_line(deploy: Deploy) -> dict[str, Any]:
     at = deploy.at.timestamp()
-    line = {"color": "var(--deploy)", "width": 1.5}
+    line = {"color": "var(--deploy)", "width": 1.5, "dash": "4px,3px"}
     return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
 
 

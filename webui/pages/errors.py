@@ -1,6 +1,5 @@
 """Which exceptions made the failures and retries, across classes or for one."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +9,8 @@ from flask import request
 from histostore.analysis import formats
 from histostore.analysis.errors import ErrorSummary
 from webui.charts.cards import Chart
-from webui.charts.figures import COUNT, Series, TimeAxis, series_colour
-from webui.view import Period, Site, optional_name, render
+from webui.charts.figures import COUNT, Series, TimeAxis, palette_places, series_colour
+from webui.view import Period, Site, element_id, optional_name, render
 
 _ERRORS_DRAWN = 6
 _ERRORS_AT_FIRST = 50
@@ -38,9 +37,9 @@ def error_list(
     errors: Sequence[ErrorSummary], axis: TimeAxis, period: Period, *, names_class: bool
 ) -> dict[str, Any]:
     """Return the variables of error_list.html."""
-    # In order of id, so that two errors do not trade colours when they trade ranks.
-    drawn = sorted(errors[:_ERRORS_DRAWN], key=_element_id)
-    colours = {_element_id(error): series_colour(place) for place, error in enumerate(drawn)}
+    drawn = errors[:_ERRORS_DRAWN]
+    places = palette_places(map(_element_id, drawn))
+    colours = {name: series_colour(place) for place, name in enumerate(places)}
     series = [
         Series(_name(each, names_class), colours[_element_id(each)], _counts([each]))
         for each in drawn
@@ -66,10 +65,8 @@ def error_list(
 
 
 def _element_id(error: ErrorSummary) -> str:
-    """Name an error in a way that outlasts a refresh and a moved line."""
     place = error.location and (error.location.file, error.location.function)
-    text = repr((error.job_class, error.error_type, place))
-    return f"error-{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"
+    return element_id("error", error.job_class, error.error_type, place)
 
 
 def _name(error: ErrorSummary, names_class: bool) -> str:

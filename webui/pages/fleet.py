@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from flask import request
+
 from histostore.analysis.fleet import FleetPoint, FleetReport
 from histostore.analysis.restarts import RestartsReport
 from histostore.analysis.window import DAY_SECONDS
@@ -22,14 +24,15 @@ from webui.highlights.crashes import is_measured, killers
 from webui.view import Period, Site, render
 
 # Bottom to top, so that a rare crash stays visible under many routine restarts.
-_REASON_COLOURS = {
-    "crashed": "var(--bad)",
-    "timeout": series_colour(3),
-    "lost_connection": series_colour(1),
-    "memory": series_colour(0),
-    "max_time": series_colour(2),
-    "max_jobs": "var(--neutral)",
+_REASONS = {
+    "crashed": ("Crashed", "var(--text)"),
+    "timeout": ("Job's time limit", series_colour(3)),
+    "lost_connection": ("Lost its connection", series_colour(1)),
+    "memory": ("Memory limit", series_colour(0)),
+    "max_time": ("Age limit", series_colour(2)),
+    "max_jobs": ("Job count limit", "var(--neutral)"),
 }
+_RESTARTS_AT_FIRST = 10
 _CLASSES_LISTED = 8
 _NO_REPORTER = "No reporter has sent a sample in this period; see histostore watch"
 
@@ -53,6 +56,9 @@ def fleet_page(site: Site) -> str:
         charts=[memory, cpu, *charts, supervisor_memory, _restart_chart(restarts, axis, period)],
         supervisors=[_latest(each.supervisor, each.points, restarts) for each in fleet.supervisors],
         restarts=restarts,
+        crashes=_listed(restarts, crashed=True),
+        recycles=_listed(restarts, crashed=False),
+        reasons={reason: words for reason, (words, _) in _REASONS.items()},
         is_measured=is_measured(period),
         heap_is_measured=any(job.heap_growth_bytes is not None for job in jobs),
         killers=killers(restarts)[:_CLASSES_LISTED],
@@ -93,13 +99,25 @@ def _usage_charts(fleet: FleetReport, axis: TimeAxis) -> list[Chart]:
 def _restart_chart(restarts: RestartsReport, axis: TimeAxis, period: Period) -> Chart:
     seen = {each.reason for each in restarts.counts}
     series = [
-        series_of(reason, colour, restarts.points, reason)
-        for reason, colour in _REASON_COLOURS.items()
+        series_of(words, colour, restarts.points, reason)
+        for reason, (words, colour) in _REASONS.items()
         if reason in seen
     ]
     caption = f"per {period.step}, by reason"
     when_empty = "No restart recorded" if is_measured(period) else "Not measured"
     return Chart("restarts", "Restarts", caption, axis.bars(series, COUNT), when_empty)
+
+
+def _listed(restarts: RestartsReport, *, crashed: bool) -> dict[str, Any]:
+    """Return the crashes or the other restarts: those shown, and how many there are."""
+    kept = [each for each in restarts.recent if (each.reason == "crashed") == crashed]
+    return {
+        "shown": kept if request.args.get("rows") == "all" else kept[:_RESTARTS_AT_FIRST],
+        "kept": len(kept),
+        "total": sum(
+            each.count for each in restarts.counts if (each.reason == "crashed") == crashed
+        ),
+    }
 
 
 def _latest(name: str, points: Sequence[FleetPoint], restarts: RestartsReport) -> dict[str, Any]:

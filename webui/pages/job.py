@@ -19,6 +19,7 @@ def job_page(site: Site) -> str:
     job = site.metrics.job(name, queue=queue, **period.query)
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
     charts = _time_charts(job, axis, period.step)
+    queues = site.metrics.job(name, **period.query).queues if job.queue else job.queues
     killers = []
     has_errors = job.failures or job.retries
     errors = site.metrics.errors(name, queue=queue, **period.query).errors if has_errors else ()
@@ -30,6 +31,7 @@ def job_page(site: Site) -> str:
         "job",
         period=period,
         job=job,
+        queues=sorted({*queues, *filter(None, [job.queue])}),
         warnings=job.warnings,
         columns=visible_columns(site.settings.insights),
         regression=deploys.highlight(site, period).regressions.get(name),

@@ -8,15 +8,24 @@ from flask import request
 from histostore.analysis.results import Summary
 from histostore.names import check_name
 from webui.charts.cards import Chart
-from webui.charts.figures import PALETTE_SIZE, SECONDS, Series, TimeAxis, series_colour
+from webui.charts.figures import (
+    PALETTE_SIZE,
+    SECONDS,
+    Series,
+    TimeAxis,
+    palette_places,
+    series_colour,
+)
 from webui.columns import COLUMNS, cells, ordered, table_columns
 from webui.highlights import crashes, deploys, failures
+from webui.labels import short_names
 from webui.view import Period, Site, optional_name, render
 
 NameField = Literal["job_class", "queue"]
 
 ROWS_AT_FIRST = 250
 _LINES_AT_FIRST = 6
+_NAME_LENGTH = 44
 _DEFAULT_SORT = "-total_seconds"
 
 
@@ -28,6 +37,7 @@ def jobs_page(site: Site) -> str:
     if not report.jobs and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
     # Filtered here and not by the query, because the highlights are about every class.
+    picked = _with_room(picked, {job.job_class for job in report.jobs})
     matching = _matching(report.jobs, "job_class", search)
     return render(
         site,
@@ -48,6 +58,7 @@ def queues_page(site: Site) -> str:
     report = site.metrics.queues(**period.query)
     if not report.queues and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
+    picked = _with_room(picked, {each.queue for each in report.queues})
     matching = _matching(report.queues, "queue", search)
     ranking = _ranking(site, period, matching, "queue", sort, picked, None)
     return render(site, "queues", warnings=report.warnings, **ranking)
@@ -68,6 +79,12 @@ def _picked_lines() -> list[str]:
     return [name and check_name(name, "show") for name in picked]
 
 
+def _with_room(picked: list[str], present: set[str]) -> list[str]:
+    """When every colour is taken, free those of the names that have no row to untick."""
+    is_full = len(picked) == PALETTE_SIZE and all(picked)
+    return [name if name in present or not is_full else "" for name in picked]
+
+
 def _matching(summaries: Sequence[Summary], field: NameField, search: str | None) -> list[Summary]:
     wanted = (search or "").strip().casefold()
     return [each for each in summaries if wanted in getattr(each, field).casefold()]
@@ -82,21 +99,22 @@ def _ranking(
     picked: list[str],
     queue: str | None,
 ) -> dict[str, Any]:
-    # By name, so that two lines do not trade colours when they trade ranks.
-    shown = picked or sorted(getattr(each, field) for each in summaries[:_LINES_AT_FIRST])
+    shown = picked or palette_places(getattr(each, field) for each in summaries[:_LINES_AT_FIRST])
     colours = {name: series_colour(place) for place, name in enumerate(shown) if name}
     totals = site.metrics.timelines(field, colours, queue=queue, **period.query) if colours else {}
-    series = [Series(name, colours[name], seconds) for name, seconds in totals.items()]
+    series = [Series(name, colours[name], seconds) for name, seconds in sorted(totals.items())]
     marks = site.metrics.deploys(**period.query).deploys
     figure = TimeAxis(period.window, marks).totals(series, SECONDS)
     when_empty = "Tick a row of the table to draw it" if summaries else "No runs"
     rows = ordered(summaries, sort, field)
+    listed = rows if request.args.get("rows") == "all" else rows[:ROWS_AT_FIRST]
     return {
         "period": period,
         "chart": Chart("total", "Total execution time", f"per {period.step}", figure, when_empty),
         "field": field,
         "columns": table_columns(site.settings.insights, field),
-        "rows": rows if request.args.get("rows") == "all" else rows[:ROWS_AT_FIRST],
+        "rows": listed,
+        "labels": short_names((getattr(each, field) for each in listed), _NAME_LENGTH),
         "cells": cells,
         "row_count": len(rows),
         "run_count": sum(each.executions for each in rows),

@@ -1,7 +1,7 @@
-// Draws the figures that the server put in the page, in this reader's colours, zone and zoom.
+// Draws the figures that the server put in the page, in this reader's colours and zone.
 import { wallClock } from "./clock.js";
 import { placeDeployLabels } from "./deploy-labels.js";
-import { parameter, setParameter } from "./state.js";
+import { parameter } from "./state.js";
 
 const CONFIG = {
   displayModeBar: false,
@@ -25,19 +25,9 @@ function withColours(figureText) {
   return figure;
 }
 
-function zoom() {
-  const range = parameter("zoom")?.split("-").map(Number);
-  return range?.length === 2 && range[0] < range[1] && range[1] < 1e11 ? range : null;
-}
-
-export function setZoom(range) {
-  setParameter("zoom", range && range.map(Math.round).join("-"));
-  drawCharts();
-}
-
 function placeInTime({ data, layout }) {
   const clock = wallClock(layout.meta.end);
-  const range = zoom() ?? layout.xaxis.range;
+  const range = layout.xaxis.range;
   placeDeployLabels(layout, range);
   layout.xaxis.range = range.map(clock.text);
   layout.xaxis.hoverformat = `%b %-d, %H:%M ${clock.zone}`;
@@ -58,9 +48,10 @@ function placeInTime({ data, layout }) {
 function listen(plot) {
   plot.on("plotly_relayout", (change) => {
     if (!("xaxis.range[0]" in change || "xaxis.range[1]" in change)) return;
-    setZoom(plot.layout.xaxis.range.map(wallClock(plot.layout.meta.end).seconds));
+    const detail = plot.layout.xaxis.range.map(wallClock(plot.layout.meta.end).seconds);
+    drawn.set(plot, null); // Plotly has moved its axis, so it must be drawn again whatever comes.
+    document.dispatchEvent(new CustomEvent("select-window", { detail }));
   });
-  plot.on("plotly_doubleclick", () => setZoom(null));
   plot.on("plotly_click", ({ points }) => {
     const deploy = points.find((point) => point.data.meta === "deploys");
     if (deploy) location.assign(deploy.customdata);
@@ -73,7 +64,7 @@ export function drawCharts() {
     Plotly.purge(plot);
     drawn.delete(plot);
   }
-  const view = [getComputedStyle(document.body).color, parameter("tz"), zoom()].join();
+  const view = [getComputedStyle(document.body).color, parameter("tz")].join();
   for (const plot of document.querySelectorAll(".plot")) {
     const figureText = plot.parentElement.querySelector("script").textContent;
     const source = `${view} ${plot.clientWidth} ${figureText}`;
@@ -86,5 +77,4 @@ export function drawCharts() {
     if (!drawn.has(plot)) listen(plot);
     drawn.set(plot, source);
   }
-  document.querySelector("#reset-zoom")?.toggleAttribute("hidden", !zoom());
 }

@@ -38,6 +38,10 @@ export function wallClock(referenceSeconds) {
   };
 }
 
+/** To and from the text of a datetime-local field, in the page's zone. */
+export const toField = (seconds) => wallClock(seconds).text(seconds).slice(0, 16).replace(" ", "T");
+export const fromField = (text) => Date.parse(usesUtc() ? `${text}Z` : text) / 1000;
+
 function age(seconds) {
   const unit = AGE_UNITS.find(([, length]) => seconds >= (length > 60 ? 2 : 1) * length);
   return unit ? `${Math.floor(seconds / unit[1])} ${unit[0]} ago` : "just now";

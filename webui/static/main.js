@@ -1,8 +1,9 @@
 // Wires the controls. Listeners sit on the document, because a refresh may replace any element.
-import { drawCharts, setZoom } from "./charts.js";
+import { drawCharts } from "./charts.js";
 import { localiseTimes, toggleZone, zoneLabel } from "./clock.js";
 import { refresh, startRefreshing, toggleLive, visit } from "./refresh.js";
 import { parameter, setParameter, setPreference, urlWith } from "./state.js";
+import { startSelectingWindows } from "./window.js";
 
 const THEMES = { auto: "Auto", light: "Light", dark: "Dark" };
 const TYPING_PAUSE_MS = 250;
@@ -20,6 +21,7 @@ const BUTTONS = {
   zone() {
     toggleZone();
     render();
+    visit(location.href, { replace: true }); // so that every link carries the zone
   },
   theme() {
     const names = Object.keys(THEMES);
@@ -32,7 +34,6 @@ const BUTTONS = {
     button.setAttribute("aria-pressed", live);
     button.textContent = live ? "Live" : "Paused";
   },
-  "reset-zoom": () => setZoom(null),
 };
 
 async function copy(button) {
@@ -44,11 +45,8 @@ async function copy(button) {
 
 function followInPlace(link) {
   const url = new URL(link.href);
-  // The server's links know nothing of the zone and zoom chosen since the page was built.
-  const sameWindow = ["period", "end"].every((name) => url.searchParams.get(name) === parameter(name));
-  for (const name of sameWindow ? ["tz", "zoom"] : ["tz"]) {
-    if (parameter(name)) url.searchParams.set(name, parameter(name));
-  }
+  url.searchParams.delete("error");
+  if (parameter("error")) url.searchParams.set("error", parameter("error")); // opened since
   visit(url);
 }
 
@@ -63,7 +61,7 @@ function pickLine(checkbox) {
 }
 
 function applyFilter(field) {
-  visit(urlWith({ [field.name]: field.value || null, show: null }), { replace: field.name === "q" });
+  visit(urlWith({ [field.name]: field.value || null }), { replace: field.name === "q" });
 }
 
 function moveAmongRows(step) {
@@ -115,7 +113,7 @@ document.addEventListener("input", ({ target }) => {
 document.addEventListener("keydown", (event) => {
   // AltGr, which many layouts need for brackets, arrives as Ctrl and Alt together.
   if (event.metaKey || (event.ctrlKey && !event.altKey)) return;
-  if (event.target.matches("#filter, select")) {
+  if (event.target.matches("input:not([type=checkbox]), select")) {
     if (event.target.id === "filter" && ["Enter", "ArrowDown"].includes(event.key)) {
       event.preventDefault();
       moveAmongRows(1);
@@ -130,5 +128,12 @@ new ResizeObserver(() => requestAnimationFrame(drawCharts)).observe(document.bod
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
 find(".switches").hidden = false;
 render();
+// Without this, a refresh would jump to a deploy that is marked while the page is being read.
+const shownDeploy = find(".marks a[aria-current]");
+if (shownDeploy && !parameter("deploy")) {
+  const { deploy, at } = Object.fromEntries(new URL(shownDeploy.href).searchParams);
+  history.replaceState(null, "", urlWith({ deploy, at }));
+}
 find(".error[open]")?.scrollIntoView({ block: "nearest" });
 startRefreshing();
+startSelectingWindows();

@@ -21,14 +21,18 @@ export function morph(current, next) {
   }
   if (current.matches(".plot")) return; // Plotly owns it.
   const { value, checked } = next;
+  if (current.matches("#range[open]")) return; // It is being typed in.
   if (current.matches("details")) next.open = current.open;
   copyAttributes(current, next);
 
+  const byId = new Map([...current.children].filter(({ id }) => id).map((element) => [element.id, element]));
   let child = current.firstChild;
   for (const wanted of [...next.childNodes]) {
-    // An element with an id is found again even if something before it has gone.
-    const known = wanted.id && [...current.children].find((element) => sameKind(element, wanted));
-    while (known && child && child !== known) child = removeAndAdvance(child);
+    // An element with an id is found again wherever it has moved.
+    const known = byId.get(wanted.id);
+    byId.delete(wanted.id);
+    if (known?.parentNode === current) while (child && child !== known) child = removeAndAdvance(child);
+    else if (known) child = current.insertBefore(known, child);
     if (child && sameKind(child, wanted)) {
       morph(child, wanted);
       child = child.nextSibling;

@@ -23,7 +23,9 @@ function showTrouble(text) {
 function show(page) {
   localiseTimes(page);
   document.title = page.title;
+  const focused = document.activeElement;
   for (const part of [".tabs", "main", "footer"]) morph(document.querySelector(part), page.querySelector(part));
+  if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // its row has moved
   showTrouble(null);
   drawCharts();
 }
@@ -33,12 +35,14 @@ async function load({ keepOnError }) {
   clearTimeout(timer);
   const own = (request = new AbortController());
   const started = performance.now();
+  let workMs = 0; // Waiting for a Redis that hangs is no work, and must not put off the next try.
   try {
     // Built from the origin because fetch() refuses a URL that holds a user and password.
     const response = await fetch(location.origin + location.pathname + location.search, {
       signal: AbortSignal.any([own.signal, AbortSignal.timeout(TIMEOUT_MS)]),
     });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (response.ok) workMs = performance.now() - started;
     const version = page.documentElement.dataset.version;
     if (!version) keepStale(`The server answered ${response.status} with another page; reload to see it`);
     else if (version !== root.dataset.version) location.reload();
@@ -52,7 +56,7 @@ async function load({ keepOnError }) {
     if (request === own) {
       request = null;
       root.removeAttribute("data-loading");
-      schedule(Math.max(INTERVAL_MS, REST_PER_MS_OF_WORK * (performance.now() - started)));
+      schedule(Math.max(INTERVAL_MS, REST_PER_MS_OF_WORK * workMs));
     }
   }
 }

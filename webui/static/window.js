@@ -1,0 +1,33 @@
+// Sets the window of the whole page, from a drag on a chart or from a typed start and end.
+import { fromField, toField } from "./clock.js";
+import { visit } from "./refresh.js";
+import { parameter, urlWith } from "./state.js";
+
+function showWindow([start, end], options) {
+  const [first, last] = [start, end].map((seconds) => Math.round(seconds / 60));
+  const instant = new Date(last * 60_000).toISOString().replace(".000", "");
+  visit(urlWith({ period: `${Math.max(last - first, 1)}m`, end: instant, zoom: null }), options);
+}
+
+export function startSelectingWindows() {
+  document.addEventListener("select-window", ({ detail }) => showWindow(detail));
+
+  document.addEventListener("click", ({ target }) => {
+    if (!target.matches("#range:not([open]) summary")) return;
+    for (const field of target.parentElement.querySelectorAll("input")) field.value = toField(Number(field.dataset.at));
+  });
+  document.addEventListener("input", ({ target }) => target.form?.elements.to?.setCustomValidity(""));
+  document.addEventListener("submit", (event) => {
+    event.preventDefault();
+    const { from, to } = event.target.elements;
+    const range = [from, to].map((field) => fromField(field.value));
+    to.setCustomValidity(range[0] < range[1] ? "" : "The end must be after the start");
+    if (!to.reportValidity()) return;
+    event.target.closest("details").open = false;
+    showWindow(range);
+  });
+
+  // Links made by the first release name a selection as zoom=START-END.
+  const zoom = parameter("zoom")?.split("-").map(Number);
+  if (zoom?.length === 2 && zoom[0] < zoom[1] && zoom[1] < 1e11) showWindow(zoom, { replace: true });
+}
