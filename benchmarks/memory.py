@@ -1,4 +1,4 @@
-"""Redis memory, beside Sidekiq 8's layout holding the same runs without their cost, ids or errors."""
+"""Redis memory, beside Sidekiq 8's layout holding the same runs with no cost, id or error."""
 
 import random
 import time

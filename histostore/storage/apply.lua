@@ -252,6 +252,7 @@ local function admit(group, row, kinds_key)
   if group.has_parent and diverted[row.owner] then return divert(group, row, diverted[row.owner]) end
   local fits = look_up(group, row) or not group.limit or has_room(group.index_key, group.limit)
   if kinds_key then
+    if row.id == row.others[1]:sub(1, ID_LENGTH) then return end -- The writer has diverted it.
     if fits and (call('ZSCORE', kinds_key, row.id) or has_room(kinds_key, batch.max_error_kinds)) then
       call('ZADD', kinds_key, math.max(row.at, row.last_at or 0), row.id)
       return redis.call('EXPIRE', kinds_key, batch.trend_seconds + 600)

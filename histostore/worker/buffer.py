@@ -109,7 +109,7 @@ class Series:
                 self._slowest = at // 60, seconds
                 self.longest.extend((at, (seconds, at, outcome, job_id or "")))
         if outcome == "success":
-            runs = self.times
+            runs: list[Any] = self.times
             if cpu_seconds is not None:
                 self.cpu.extend((at, cpu_seconds))
                 self.cpu_runs.extend((at, seconds))

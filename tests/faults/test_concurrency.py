@@ -80,7 +80,8 @@ def test_a_fold_may_be_interrupted_anywhere_by_another(worker_env):
     source = """
         import itertools, signal
         from histostore.worker.buffer import Series
-        series, runs = Series(), itertools.count()
+        from histostore.worker.rows import count_runs
+        series, runs = Series('job', False), itertools.count()
 
         def add_and_fold():
             series.times.extend((0.0, 0.1))
@@ -96,7 +97,7 @@ def test_a_fold_may_be_interrupted_anywhere_by_another(worker_env):
         for _ in range(100_000):
             add_and_fold()
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        print(next(runs), series.count_runs())
+        print(next(runs), sum(count_runs(row) for row in series.take_rows('').values()))
     """
     added, counted = run_program(source, worker_env).stdout.split()
     assert added == counted
