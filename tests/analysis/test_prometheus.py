@@ -109,7 +109,16 @@ def test_insights_add_cost_fleet_and_restarts_with_no_host_or_pid(configure):
 
     families = list(text_string_to_metric_families(text))
     labels = {label for family in families for each in family.samples for label in each.labels}
-    assert labels == {"job_class", "queue", "outcome", "le", "supervisor", "queue_group", "reason"}
+    assert labels == {
+        "job_class",
+        "queue",
+        "outcome",
+        "le",
+        "supervisor",
+        "queue_group",
+        "reason",
+        "error_type",
+    }
     page = (DOCS / "prometheus.rst").read_text()
     assert [family.name for family in families if family.name not in page] == []
 

@@ -22,7 +22,7 @@ def test_it_lists_every_class_with_most_total_time_first(cli, shop):
     assert list(rows) == ["Report::Build", "shop.send_email", "shop.ping"]
     expected = {"runs": "41", "successes": "40", "failures": "1", "total": "1.25 s", "wait": "2 s"}
     assert expected.items() <= rows["shop.send_email"].items()
-    assert (rows["shop.ping"]["p95"], rows["shop.ping"]["wait"]) == ("< 20 ms", "-")
+    assert (rows["shop.ping"]["p95"], rows["shop.ping"]["wait"]) == ("2 ms", "-")
     assert "peak" not in rows["shop.ping"]
 
 

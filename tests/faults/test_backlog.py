@@ -40,27 +40,30 @@ def test_an_hour_of_200_classes_waits_whole(server, configure, namespace, caplog
     assert stored_runs_by_minute(server.url, namespace) == dict.fromkeys(minutes, 200)
 
 
-def test_a_bulk_load_past_the_limit_loses_nothing(server, configure):
+def test_a_bulk_load_past_the_limit_loses_nothing(server, configure, monkeypatch):
+    monkeypatch.setattr(backlog, "LIMIT_ROWS", 1500)
     configure(url=server.url, flush_interval="1h")
-    record_minutes(100)
+    record_minutes(100, classes=20)
     assert histostore.flush(60)
-    assert sum(job.executions for job in histostore.Metrics().jobs(period="2h").jobs) == 20_000
+    assert sum(job.executions for job in histostore.Metrics().jobs(period="2h").jobs) == 2000
     assert dropped_runs() == 0
 
 
-def test_past_the_limit_the_oldest_go_and_are_counted(server, configure, caplog):
+def test_past_the_limit_the_oldest_go_and_are_counted(server, configure, caplog, monkeypatch):
+    monkeypatch.setattr(backlog, "LIMIT_ROWS", 1500)
+    monkeypatch.setattr("histostore.worker.delivery._ROWS_PER_ROUND_TRIP", 250)
     configure(url=server.url, flush_interval="1h")
     server.stop()
-    minutes = record_minutes(100)
+    minutes = record_minutes(100, classes=20)
     fail_a_flush(caplog)
     server.start()
     assert histostore.flush(60)
 
     report = histostore.Metrics().series(period="2h")
     kept = {int(step.at.timestamp()): step.executions for step in report.series}
-    assert 14_800 < sum(kept.values()) <= backlog.LIMIT_ROWS
-    assert [kept[minute] for minute in minutes[-74:]] == [200] * 74
-    assert dropped_runs() == 20_000 - sum(kept.values())
+    assert 1480 < sum(kept.values()) <= backlog.LIMIT_ROWS
+    assert [kept[minute] for minute in minutes[-74:]] == [20] * 74
+    assert dropped_runs() == 2000 - sum(kept.values())
     assert f"{dropped_runs():,}" in " ".join(report.warnings)
     wait_until(lambda: f"{dropped_runs():,} runs were dropped" in caplog.text, "the last line")
 

@@ -72,11 +72,23 @@ def test_every_key_expires_and_starts_with_the_namespace(server, configure, name
     configure(url=server.url, release="v1")
     for _ in range(70_000):
         histostore.record("job", 1)
+    histostore.record("job", 1, outcome="failure", wait_seconds=1)
     runtime.runtime().add_item(Event(Stream("x", 10), time.time(), "event"))
     assert histostore.flush()
     stored = server.client.keys()
     kinds = {key.decode().split("}:")[1].split(":")[0] for key in stored}
-    assert kinds == {"jm", "jt", "j", "index", "state", "writer", "deploys", "release", "notes"}
+    assert kinds == {
+        "jm",
+        "jt",
+        "j",
+        "index",
+        "state",
+        "writer",
+        "deploys",
+        "release",
+        "notes",
+        "last_success",
+    } | {*("last_failure", "jem", "jet", "je", "example", "kinds", "sm", "sh", "wm", "wt", "w")}
     assert all(key.startswith(namespace.encode()) and server.client.ttl(key) > 0 for key in stored)
 
 
@@ -144,5 +156,5 @@ def test_clear_removes_only_its_own_namespace(server, configure):
     for namespace in reversed(neighbours):
         metrics = histostore.Metrics(namespace=namespace)
         assert metrics.job("job").executions == 1
-        assert metrics._store.clear() == 5
+        assert metrics._store.clear() == 6
     assert server.client.keys() == [b"app:session"]
