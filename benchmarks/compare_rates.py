@@ -1,189 +1,116 @@
-"""Measure how often the deploy comparison is wrong, over seeded simulated deploys.
+"""Measure how often the deploy comparison is wrong, on simulated traffic read from a real Redis.
 
-    python -m benchmarks.compare_rates [--deploys 1000] [--seed 1] [SCENARIO ...]
-
-Runs are drawn one by one, bucketed as a worker would, and judged by the product's own code.
+python -m benchmarks.compare_rates [--deploys 300] [--seed 1] [SCENARIO ...]
 """
 
 import argparse
-import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from histostore.analysis.compare_verdicts import Side, judge
-from histostore.analysis.summaries import Groups
-from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_MICROSECONDS
-from histostore.storage.tables import JOBS
+from benchmarks.simulation import week
+from benchmarks.simulation.player import Player
+from benchmarks.simulation.week import DAY, TIDY, WEEK, Effects, Fault
+from tests.support.servers import RedisServer
 
-CLASSES = 200
+SPANS = (10, 30)
+PROBES = 3
+_RAMP_PERIOD = 300
 
-
-@dataclass(frozen=True)
-class JobClass:
-    """Log-normal run times, of which `slow_share` are `hump_gap` times slower."""
-
-    runs: int
-    median_seconds: float
-    sigma: float
-    slow_share: float = 0.0
-    hump_gap: float = 1.0
-    failure_rate: float = 0.0
-    cpu_share: float = 0.3
-    step_noise: float = 0.0
-
-    def slower(self, factor):
-        return replace(self, median_seconds=self.median_seconds * factor)
-
-
-def log_uniform(random, low, high):
-    return math.exp(random.uniform(math.log(low), math.log(high)))
-
-
-def any_class(random, runs, two_humps, widest):
-    return JobClass(
-        runs=runs,
-        median_seconds=log_uniform(random, 0.005, 5),
-        sigma=random.uniform(0.2, widest),
-        slow_share=random.uniform(0.1, 0.5) if two_humps else 0.0,
-        hump_gap=log_uniform(random, 5, 50),
-        failure_rate=random.choice([0, 0.001, 0.01, 0.05]),
-        cpu_share=random.uniform(0.05, 0.7),
-    )
-
-
-def bystander(random, fewest=20, most=2000, step_noise=0.0):
-    """A class that the deploy leaves alone, while its traffic halves, holds or doubles."""
-    runs = round(log_uniform(random, fewest, most))
-    before = replace(any_class(random, runs, random.random() < 0.5, 1.2), step_noise=step_noise)
-    return before, replace(before, runs=round(runs * random.choice([0.5, 1, 2])))
-
-
-def slowed(two_humps, widest=0.6, runs=200, **fixed):
-    def pair(random):
-        before = replace(any_class(random, runs, two_humps, widest), failure_rate=0, **fixed)
-        return before, before.slower(1.5)
-
-    return pair
-
-
-def failing(random):
-    before = replace(any_class(random, 200, False, 1.2), failure_rate=0.01)
-    return before, replace(before, failure_rate=0.15)
-
-
-def inside_first_bucket(random):
-    before = JobClass(runs=1000, median_seconds=0.002, sigma=0.15)
-    return before, replace(before.slower(4), runs=round(1000 * random.choice([0.5, 1, 2])))
-
-
-def hungrier(random):
-    before = replace(any_class(random, 200, False, 0.6), cpu_share=0.3)
-    return before, replace(before, cpu_share=0.6)
-
-
-@dataclass(frozen=True)
-class Scenario:
-    """Deploys of 200 classes. `changed` draws the one class that gets worse, if any does."""
-
-    changed: object = None
-    others: object = bystander
-    steps: int = 30
-    insights: bool = True
-
-
-SCENARIOS = {
-    "nothing": Scenario(),
-    "nothing-200-runs": Scenario(others=lambda random: bystander(random, 200, 200)),
-    "nothing-few-runs": Scenario(others=lambda random: bystander(random, 20, 60)),
-    "nothing-3-steps": Scenario(steps=3),
-    "nothing-1-step": Scenario(steps=1),
-    "nothing-restless": Scenario(others=lambda random: bystander(random, step_noise=0.15)),
-    "slower-skewed": Scenario(slowed(two_humps=False), insights=False),
-    "slower-two-humps": Scenario(slowed(two_humps=True), insights=False),
-    "slower-3-steps": Scenario(slowed(two_humps=False), steps=3, insights=False),
-    "slower-sigma-0.7": Scenario(slowed(False, sigma=0.7, median_seconds=0.3), insights=False),
-    "slower-sigma-1": Scenario(slowed(False, sigma=1.0, median_seconds=0.3), insights=False),
-    "slower-sigma-1-450-runs": Scenario(
-        slowed(False, runs=450, sigma=1.0, median_seconds=0.3), insights=False
-    ),
-    "failures": Scenario(failing),
-    "first-bucket": Scenario(inside_first_bucket, insights=False),
-    "first-bucket-1-step": Scenario(inside_first_bucket, steps=1, insights=False),
-    "cpu": Scenario(hungrier),
+HARMLESS = {
+    "tidy": TIDY,
+    "cold": replace(TIDY, cold_starts=True),
+    "swings": replace(TIDY, swings=True),
+    "slow-minutes": replace(TIDY, slow_minutes=True),
+    "ramp": replace(TIDY, ramps=True, ramp_period=_RAMP_PERIOD),
+    "together-on-ramp": Effects(ramp_period=_RAMP_PERIOD),
+    "week": Effects(),
+}
+# What happens to a class with 200 runs a side, and whether it happens to every class.
+HARMFUL = {
+    "2x": ({"factor": 2}, False),
+    "2x-all": ({"factor": 2}, True),
+    "1.5x": ({"factor": 1.5}, False),
+    "1.5x-all": ({"factor": 1.5}, True),
+    "failures": ({"failure_rate": 0.15}, False),
+    "failures-all": ({"failure_rate": 0.15}, True),
 }
 
 
-def simulate(random, classes, steps, insights):
-    """Return a `Side` for each class, with its runs spread at random over the steps."""
-    owner = np.repeat(np.arange(len(classes)), [each.runs for each in classes])
-
-    def trait(name):
-        return np.array([getattr(each, name) for each in classes])[owner]
-
-    size = len(owner)
-    key = owner * steps + random.integers(steps, size=size)
-    mood = random.normal(size=len(classes) * steps)[key] * trait("step_noise")
-    seconds = trait("median_seconds") * np.exp(trait("sigma") * random.normal(size=size) + mood)
-    seconds *= np.where(random.random(size) < trait("slow_share"), trait("hump_gap"), 1)
-    cpu_seconds = seconds * trait("cpu_share") * random.uniform(0.6, 1.4, size)
-    good = random.random(size) >= trait("failure_rate") * np.exp(mood)
-    run_us = np.rint(seconds[good] * 1e6).astype(np.int64)
-    bucket = np.searchsorted(UPPER_EDGES_MICROSECONDS, run_us, side="right")
-
-    def grouped(keys, count):
-        def total(weights):
-            return np.bincount(keys[good], weights, count).astype(np.int64)
-
-        columns = {field.name: np.zeros(count, np.int64) for field in JOBS.fields[BUCKET_COUNT:]}
-        np.maximum.at(columns["longest_us"], keys[good], run_us)
-        columns["failures"] = np.bincount(keys[~good], minlength=count)
-        columns["total_us"] = columns["cpu_run_us"] = total(run_us)
-        columns["cpu_count"], columns["cpu_us"] = total(None), total(cpu_seconds[good] * 1e6)
-        cells = np.bincount(keys[good] * BUCKET_COUNT + bucket, minlength=count * BUCKET_COUNT)
-        return Groups(np.arange(count), cells.reshape(count, BUCKET_COUNT), columns)
-
-    whole, by_step = grouped(owner, len(classes)), grouped(key, len(classes) * steps)
-    return list(Side.split(whole, by_step, steps, insights).values())
+def regressed_after(player, at, span):
+    player.play_to(int(at) + 1 + span)
+    report = player.metrics.compare()
+    assert report.span_seconds == span * 60
+    return [job for job in report.jobs if job.verdict == "regressed"]
 
 
-def deploy(random, pairs, steps=30, insights=False):
-    """Judge one deploy. `pairs` maps each name to the class as it was before and after."""
-    flat = [side for pair in pairs.values() for side in pair]
-    sides = simulate(random, flat, steps, insights)
-    return judge(dict(zip(pairs, zip(sides[::2], sides[1::2], strict=True), strict=True)))
+def false_alarms(url, random, effects, deploys):
+    """Return for each span the share of harmless deploys with any regression."""
+    blamed, made = Counter(), 0
+    while made < deploys:
+        classes = week.application(random)
+        if effects.ramp_period == _RAMP_PERIOD:
+            # Every deploy falls in the hour of a ramp, or within ten minutes of it.
+            starts = np.arange(8 * 60, WEEK - 120, _RAMP_PERIOD)
+            times = (starts + random.uniform(-10, 70, len(starts))).tolist()
+        else:
+            times = week.deploy_times(random, 180, WEEK)
+        times = times[: deploys - made]
+        counted = week.simulate(random, classes, 0, int(times[-1]) + 32, effects, times)
+        with Player(url, classes, counted, 0) as player:
+            for at in times:
+                player.mark("harmless", at)
+                blamed.update(span for span in SPANS if regressed_after(player, at, span))
+        made += len(times)
+    return [blamed[span] / deploys for span in SPANS]
 
 
-def measure(scenario, deploys, seed, changed_classes=1):
-    """Return how often a changed class is `regressed`, or any class is when none changed."""
-    random = np.random.default_rng(seed)
-    changed = changed_classes if scenario.changed else 0
-    counts = Counter()
+def caught(url, random, change, to_all, deploys):
+    """Return for each span the share of changes that are caught, amid every untidy effect."""
+    found = Counter()
     for _ in range(deploys):
-        pairs = {f"other {n}": scenario.others(random) for n in range(CLASSES - changed)}
-        pairs |= {f"changed {n}": scenario.changed(random) for n in range(changed)}
-        jobs = deploy(random, pairs, scenario.steps, scenario.insights)
-        blamed = [job.job_class.split()[0] for job in jobs if job.verdict == "regressed"]
-        counts.update(changed=blamed.count("changed"), other="other" in blamed)
-    return counts["changed"] / (deploys * changed) if changed else counts["other"] / deploys
+        at = random.uniform(DAY, WEEK)
+        start, end = int(at - 190) // 10 * 10, int(at) + 32
+        probes = [
+            week.any_class(random, f"{span}:{number}", 200 / span, failure_rate=0.01)
+            for span in SPANS
+            for number in range(PROBES)
+        ]
+        classes = [*probes, *week.application(random, 200 - len(probes))]
+        faults = [
+            Fault(each.name, int(at) + 1, end, **change) for each in (classes if to_all else probes)
+        ]
+        counted = week.simulate(random, classes, start, end, Effects(), [at], faults)
+        with Player(url, classes, counted, start) as player:
+            player.mark("harmful", at)
+            for span in SPANS:
+                jobs = regressed_after(player, at, span)
+                found[span] += sum(job.job_class.startswith(f"{span}:") for job in jobs)
+    return [found[span] / (deploys * PROBES) for span in SPANS]
 
 
 def main():
+    names = [*HARMLESS, *HARMFUL]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
-    parser.add_argument("--deploys", type=int, default=1000, help="for each false-alarm rate")
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(names))
+    parser.add_argument("--deploys", type=int, default=300, help="half as many are harmful")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    for name in set(arguments.scenarios) - set(SCENARIOS):
-        parser.error(f"no scenario {name!r}; choose from {', '.join(SCENARIOS)}")
-    for name in arguments.scenarios or SCENARIOS:
-        scenario = SCENARIOS[name]
-        # The threshold takes no account of how many classes changed, so a deploy can try twenty.
-        deploys = max(arguments.deploys // 10, 1) if scenario.changed else arguments.deploys
-        rate = measure(scenario, deploys, arguments.seed, changed_classes=20)
-        what = f"{deploys * 20} changes caught" if scenario.changed else f"{deploys} deploys blamed"
-        print(f"{name:26}{rate:7.1%} of {what}", flush=True)
+    for name in set(arguments.scenarios) - set(names):
+        parser.error(f"no scenario {name!r}; choose from {', '.join(names)}")
+    print(f"{'':18}{'10 min':>8}{'30 min':>8}")
+    with RedisServer() as server:
+        for name in arguments.scenarios or names:
+            random = np.random.default_rng([arguments.seed, names.index(name)])
+            if name in HARMLESS:
+                rates = false_alarms(server.url, random, HARMLESS[name], arguments.deploys)
+                what = f"of {arguments.deploys} harmless deploys have a regression"
+            else:
+                deploys = max(arguments.deploys // 2, 1)
+                rates = caught(server.url, random, *HARMFUL[name], deploys)
+                what = f"of {deploys * PROBES} changes in {deploys} deploys are caught"
+            print(f"{name:18}{rates[0]:8.1%}{rates[1]:8.1%}  {what}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,133 +1,143 @@
-"""Find a deploy, choose the spans on either side of it, and compare every class across them."""
+"""Compare every class across a deploy."""
 
+import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import get_args
 
-import numpy as np
-
-from histostore.analysis.compare_results import CompareReport
-from histostore.analysis.compare_verdicts import Side, judge
+from histostore.analysis import compare_kept
+from histostore.analysis.compare_errors import name_errors
+from histostore.analysis.compare_rare import add_rare, read_runs
+from histostore.analysis.compare_results import CompareReport, Notice, NoticeKind
+from histostore.analysis.compare_spans import (
+    HISTORY_SECONDS,
+    SHORTEST_SPAN_SECONDS,
+    Mark,
+    Spans,
+    choose_spans,
+    find_mark,
+    spans_in,
+)
+from histostore.analysis.compare_verdicts import FEWEST_RUNS_TO_JUDGE, Judgement, worst_first
 from histostore.analysis.results import Deploy, instant
-from histostore.analysis.summaries import JOB_CLASS, group, name_keys
+from histostore.analysis.steps import Steps
 from histostore.analysis.window import DAY_SECONDS
 from histostore.buckets import UPPER_EDGES_SECONDS
-from histostore.names import check_name
-from histostore.settings import Settings
-from histostore.storage.rows import Rows
 from histostore.storage.store import Store
-from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES, Tier
+from histostore.storage.tables import MINUTES, TEN_MINUTES
 
-LONGEST_SPAN_SECONDS = 30 * 60
-
-Mark = tuple[float, str]
-
-
-class Spans(NamedTuple):
-    """Equal spans before and after the step that holds a mark, and what cut them short."""
-
-    tier: Tier
-    before_end: int
-    seconds: int
-    limit: str
-
-    @property
-    def after_start(self) -> int:
-        return self.before_end + self.tier.step_seconds
-
-
-_EXPIRED = "the runs from before it have expired"
+# Workers send a minute's last runs some time after it ends.
+SETTLING_SECONDS = 120
+_TOO_EARLY = "Some classes are slower, but so soon after the deploy that it may be warm-up."
+_ALL_STOPPED = "Every class stopped at this deploy, or the new workers record nothing."
+_ONLY_CHANGES = "The runs around this deploy have expired; only the classes that changed are kept."
 
 
 def compare(store: Store, deploy: str | None = None, at: float | None = None) -> CompareReport:
     """Compare the runs on the two sides of a deploy. Raise LookupError if there is no such mark."""
     now = time.time()
     marks = store.deploys(0, now + DAY_SECONDS)
-    marked_at, label = find_mark(marks, deploy, at)
-    spans = choose_spans(store.settings, marked_at, [each for each, _ in marks], now)
-    start, end = spans.before_end - spans.seconds, spans.after_start + spans.seconds
-    if spans.seconds:
-        rows = store.read(JOBS, spans.tier, start, end - 1)
-        sides, warnings = _sides(rows, spans, store.settings.insights), rows.problems
-    else:
-        sides, warnings = {}, [f"This deploy cannot be compared: {spans.limit}."]
-    jobs = judge(sides)
-    return CompareReport(
-        start=instant(start),
-        end=instant(end),
+    return compare_mark(store, marks, marks.index(find_mark(marks, deploy, at)), now)
+
+
+def compare_mark(store: Store, marks: Sequence[Mark], place: int, now: float) -> CompareReport:
+    spans = choose_spans(store.settings, marks, place, now)
+    report = None
+    if spans.before_end - HISTORY_SECONDS < now - store.settings.retention:
+        report = _recall(store, marks, place, now)
+    report = report or judge(store, marks, place, spans, now)
+    is_over = report.end.timestamp() + SETTLING_SECONDS <= now
+    if is_over and _ONLY_CHANGES not in report.warnings and compare_kept.fits(report, marks, place):
+        compare_kept.save(store, marks[place], report, now)
+    return report
+
+
+def judge(
+    store: Store, marks: Sequence[Mark], place: int, spans: Spans, now: float
+) -> CompareReport:
+    """Work the comparison out from the rows."""
+    report = CompareReport(
+        start=instant(spans.start),
+        end=instant(spans.end),
         step_seconds=spans.tier.step_seconds,
-        warnings=tuple(warnings),
-        deploy=Deploy(at=instant(marked_at), label=label),
-        verdict=jobs[0].verdict if jobs else "not_enough_data",
+        deploy=as_deploy(marks[place]),
+        together_with=tuple(as_deploy(mark) for mark in spans.marks if mark != marks[place]),
+        verdict="not_enough_data",
         before_end=instant(spans.before_end),
         after_start=instant(spans.after_start),
         span_seconds=spans.seconds,
         bucket_edges_seconds=UPPER_EDGES_SECONDS,
-        jobs=jobs,
-        appeared=tuple(job.job_class for job in jobs if not job.before.executions),
-        vanished=tuple(job.job_class for job in jobs if not job.after.executions),
+        jobs=(),
+        appeared=(),
+        vanished=(),
+    )
+    if not spans.seconds:
+        return replace(report, warnings=(f"This deploy cannot be compared: {spans.limit}.",))
+
+    # Whole ten-minute steps, so that the rows of rare classes can be joined on at both ends.
+    kept_from = now - spans.tier.retention_seconds(store.settings)
+    start = max((spans.before_end - HISTORY_SECONDS) // 600, math.ceil(kept_from / 600)) * 600
+    end = math.ceil(spans.end / 600) * 600
+    steps = Steps.read(store, spans.tier, min(start, spans.start // 600 * 600), end)
+    judgement = Judgement(steps, spans, store.settings.insights)
+    report = replace(
+        report,
+        warnings=tuple(steps.warnings),
+        jobs=tuple(judgement.jobs),
+        notices=tuple(judgement.notices),
+        appeared=tuple(job.job_class for job in judgement.jobs if not job.before.executions),
+        vanished=tuple(job.job_class for job in judgement.jobs if not job.after.executions),
+    )
+    runs = read_runs(store, spans, steps, judgement.judged, now)
+    return _conclude(
+        store, spans, add_rare(report, spans, runs, marks, store.settings.insights), now
     )
 
 
-def find_mark(marks: Sequence[Mark], deploy: str | None, at: float | None) -> Mark:
-    """Return the latest mark with this label, or else with this prefix, in the second of `at`."""
-    blank = deploy is None or (isinstance(deploy, str) and not deploy.strip())
-    wanted = "" if blank else check_name(deploy, "deploy").strip()
-    if not marks:
-        raise LookupError("no deploy has been marked; mark one with `histostore mark-deploy`")
-    found = [
-        (marked_at, label)
-        for marked_at, label in marks
-        if label.strip().startswith(wanted) and (at is None or abs(marked_at - at) < 1)
-    ]
-    if not found:
-        named = f" has a label that starts with {wanted!r}" if wanted else " was marked"
-        when = "" if at is None else " at that instant"
-        raise LookupError(f"no deploy{named}{when}; the latest is {marks[-1][1]!r}")
-    return ([mark for mark in found if mark[1].strip() == wanted] or found)[-1]
+def as_deploy(mark: Mark) -> Deploy:
+    return Deploy(at=instant(mark[0]), label=mark[1])
 
 
-def choose_spans(settings: Settings, at: float, others: Sequence[float], now: float) -> Spans:
-    """Use minute rows, unless they have begun to expire and ten-minute rows reach further."""
-    by_minute, by_ten = (_spans(tier, settings, at, others, now) for tier in (MINUTES, TEN_MINUTES))
-    if by_minute.limit == _EXPIRED and (
-        by_ten.seconds > by_minute.seconds or not by_minute.seconds
-    ):
-        return by_ten
-    return by_minute
-
-
-def _spans(tier: Tier, settings: Settings, at: float, others: Sequence[float], now: float) -> Spans:
-    step = tier.step_seconds
-
-    def steps_from_mark(moment: float) -> int:
-        return int(moment // step - at // step)
-
-    # A neighbour's own step is mixed too. One in the same step is left out along with this mark.
-    gaps = [abs(distance) - 1 for distance in map(steps_from_mark, others) if distance]
-    steps, limit = min(
-        (LONGEST_SPAN_SECONDS // step, ""),
-        (min(gaps, default=LONGEST_SPAN_SECONDS), "another deploy is in the step beside it"),
-        (steps_from_mark(now), "the step that holds its mark has not ended yet"),
-        (-steps_from_mark(now - tier.retention_seconds(settings)), _EXPIRED),
-        key=lambda bound: bound[0],
-    )
-    return Spans(tier, int(at // step) * step, max(steps, 0) * step, limit)
-
-
-def _sides(rows: Rows, spans: Spans, insights: bool) -> dict[str, tuple[Side, Side]]:
-    if not len(rows):
-        return {}
-    names, classes = name_keys(rows, JOB_CLASS)
-    steps = spans.seconds // spans.tier.step_seconds
-    offsets = (rows.at - spans.before_end) // spans.tier.step_seconds
-    # Three parts to a class: before the mark's own step, in it, and after it.
-    parts = classes * 3 + np.sign(offsets) + 1
-    by_step = group(rows, parts * steps + offsets % steps)
-    sides = Side.split(group(rows, parts), by_step, steps, insights)
-    empty = Side.empty(insights)
-    return {
-        name: (sides.get(3 * index, empty), sides.get(3 * index + 2, empty))
-        for index, name in enumerate(names)
-        if 3 * index in sides or 3 * index + 2 in sides
+def _recall(store: Store, marks: Sequence[Mark], place: int, now: float) -> CompareReport | None:
+    """Return the comparison that was saved, with any rare classes that have run since."""
+    [kept] = compare_kept.load(store, "report", marks, [place])
+    if not kept:
+        [brief] = compare_kept.load(store, "verdict", marks, [place])
+        return brief and replace(brief.report, warnings=(_ONLY_CHANGES,))
+    report = kept.report
+    tier = MINUTES if report.step_seconds == MINUTES.step_seconds else TEN_MINUTES
+    spans = spans_in(tier, marks, place, now, oldest=0)
+    judged = {
+        job.job_class
+        for job in report.jobs
+        if job.changes or job.before.executions + job.after.executions >= FEWEST_RUNS_TO_JUDGE
     }
+    runs = read_runs(store, spans, None, judged, now)
+    # Once a class's earlier runs have expired it would pass for a new one.
+    runs = {name: steps for name, steps in runs.items() if (steps.keys < spans.before_end).any()}
+    return _conclude(
+        store, spans, add_rare(report, spans, runs, marks, store.settings.insights), now
+    )
+
+
+def _conclude(store: Store, spans: Spans, report: CompareReport, now: float) -> CompareReport:
+    jobs = name_errors(store, spans, sorted(report.jobs, key=worst_first), now)
+    verdict, warnings = jobs[0].verdict if jobs else "not_enough_data", report.warnings
+    is_cold = any(notice.kind == "warm_up" for notice in report.notices)
+    is_early = is_cold and report.span_seconds < SHORTEST_SPAN_SECONDS
+    if verdict != "regressed" and (is_early or _all_stopped(report)):
+        why = _TOO_EARLY if is_early else _ALL_STOPPED
+        verdict, warnings = "not_enough_data", tuple(dict.fromkeys((*warnings, why)))
+    notices = tuple(sorted(report.notices, key=_most_urgent_first))
+    return replace(report, jobs=jobs, verdict=verdict, warnings=warnings, notices=notices)
+
+
+def _all_stopped(report: CompareReport) -> bool:
+    stopped = {notice.job_class for notice in report.notices if notice.kind == "stopped"}
+    busy = {job.job_class for job in report.jobs if job.after.executions >= FEWEST_RUNS_TO_JUDGE}
+    return bool(stopped) and busy <= stopped
+
+
+def _most_urgent_first(notice: Notice) -> tuple[int, str]:
+    return get_args(NoticeKind).index(notice.kind), notice.job_class

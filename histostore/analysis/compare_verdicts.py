@@ -1,35 +1,31 @@
-"""From the runs on two sides of a deploy to verdicts, which need both evidence and size."""
+"""Verdicts on the classes that ran often enough on both sides of a deploy."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
 
 import numpy as np
 
 from histostore.analysis import evidence, formats
-from histostore.analysis.compare_results import Change, JobComparison, Verdict
-from histostore.analysis.evidence import Evidence, Floats, Sample
+from histostore.analysis.compare_results import Change, JobComparison, Notice, NoticeKind, Verdict
+from histostore.analysis.compare_spans import SHORTEST_SPAN_SECONDS, Spans
+from histostore.analysis.evidence import SMALLEST_FACTOR, Evidence, Layout
 from histostore.analysis.results import Summary
-from histostore.analysis.summaries import Groups
-from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
+from histostore.analysis.steps import Figure, Flags, Floats, Side, Steps
 
-# The most that the chance may be of any `regressed` after a deploy that changed nothing.
-FALSE_ALARM_BUDGET = 0.015
 FEWEST_RUNS_TO_JUDGE = 20
 FEWEST_RUNS_FOR_UNCHANGED = 30
-
-SMALLEST_FACTOR = 1.2
 SMALLEST_SECONDS = 0.0005
-SMALLEST_FAILURE_ODDS_FACTOR = 1.5
-SMALLEST_FAILURE_RATE_GAP = 0.005
-# Runs that creep over a bucket's edge can move a percentile's estimate by up to 1.55 times.
-_MORE_THAN_A_BUCKET = 1.6
-# A change of a size that matters, with a p-value below this, rules out "unchanged". Nothing
-# weaker is a verdict, however few classes share the budget.
-_SUSPICIOUS = 0.001
+# A class that runs this many times faster, or less often, may have stopped doing its work.
+_SUSPICIOUS_FACTOR = 3
+_SMALLEST_WARM_UP_FACTOR = 1.5
+_FEWEST_STOPPED_CLASSES = 3
+# A mean shows a new slow tail, but a few long runs sway it.
+_CAUTION_WITH_MEANS = 1.3
+_TIME_METRICS: tuple[str, ...] = ("p95_seconds", "p50_seconds", "mean_seconds")
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "p95_seconds": ("p95", formats.percentile),
@@ -40,187 +36,229 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-@dataclass(frozen=True)
-class Side:
-    """One class on one side of a deploy: its summary, and a row for each step that has runs."""
+class Judgement:
+    """Judges all classes together: they share swings, and each is a chance of a false alarm."""
 
-    summary: Summary
-    histograms: Floats
-    columns: Mapping[str, Floats]
+    def __init__(self, steps: Steps, spans: Spans, insights: bool) -> None:
+        self._steps = steps
+        before = slice(steps.index(spans.start), steps.index(spans.before_end))
+        after = slice(steps.index(spans.after_start), steps.index(spans.end))
+        judged = slice(steps.index(spans.warm_at), after.stop)
+        baseline = slice(max(steps.index(spans.baseline_start), 0), before.stop)
+        self._layout = Layout(steps.step_seconds, before, judged, baseline)
+        self._is_early = spans.seconds < SHORTEST_SPAN_SECONDS
+        self._whole_after = after
+        self._before, self._after = (
+            defaultdict(lambda: Side.empty(insights), Side.each(steps.merged(span), insights))
+            for span in (before, after)
+        )
+        ran = sorted({*self._before, *self._after})
+        self._changes: dict[int, list[Change]] = defaultdict(list)
+        self._unsure = np.zeros(len(steps.names), bool)
+        self.notices: list[Notice] = []
 
-    @classmethod
-    def split(cls, whole: Groups, by_step: Groups, steps: int, insights: bool) -> dict[int, Side]:
-        """Return a side for each key of `whole`. A key of `by_step` is that key * steps + step."""
-        bounds = [*np.searchsorted(by_step.keys, whole.keys * steps), len(by_step.keys)]
-        histograms = by_step.histograms.astype(np.float64)
-        columns = {name: values.astype(np.float64) for name, values in by_step.columns.items()}
-        return {
-            key: cls(
-                Summary(**figures),
-                histograms[first:last],
-                {name: values[first:last] for name, values in columns.items()},
+        busy = self._has_enough(steps.runs)
+        self._needed = evidence.score_needed(int(busy.sum()))
+        typical, mean, cpu = steps.time_figures(before)
+        self._judge_failures(busy)
+        self._judge_times(typical, mean, cpu if insights else None)
+        if len(spans.marks) > 1 and spans.tier.is_trend:
+            self._look_between_marks(typical, busy)
+        stopped = self._judge_traffic()
+        self.judged = {steps.names[number] for number in np.flatnonzero(busy | stopped)}
+        self.jobs = [self._conclude(number) for number in ran]
+
+    def _has_enough(self, runs: Floats) -> Flags:
+        # Runs that share one or two minutes may all have met one slow minute.
+        judged = runs[:, self._layout.after]
+        fewest_steps = min(judged.shape[1], 3 if self._steps.step_seconds == 60 else 1)
+        enough = (judged > 0).sum(axis=1) >= fewest_steps
+        for span in (self._layout.before, self._whole_after):
+            enough &= runs[:, span].sum(axis=1) >= FEWEST_RUNS_TO_JUDGE
+        return np.asarray(enough)
+
+    def _certain(self, found: Evidence, eligible: Flags) -> Iterator[tuple[int, float]]:
+        """Yield the number and change of each class that moved, and note those that may have."""
+        self._unsure |= found.likely & ~found.certain & eligible
+        for number in np.flatnonzero(found.certain & eligible).tolist():
+            yield number, float(found.change[number])
+
+    def _summaries(self, number: int) -> tuple[Summary, Summary]:
+        return self._before[number].summary, self._after[number].summary
+
+    def _notice(self, kind: NoticeKind, number: int, text: str) -> None:
+        self.notices.append(Notice(kind=kind, job_class=self._steps.names[number], text=text))
+
+    def _judge_failures(self, busy: Flags) -> None:
+        steps = self._steps
+        found = evidence.failure_evidence(steps.failed, steps.runs, self._layout, self._needed)
+        for number, moved in self._certain(found, busy):
+            change = describe("failure_rate", *self._summaries(number))
+            if (change.after - change.before) * moved > 0:
+                self._changes[number].append(change)
+
+    def _judge_times(self, typical: Figure, mean: Figure, cpu: Figure | None) -> None:
+        steps, layout = self._steps, self._layout
+        timed = self._has_enough(steps.successes)
+        self._unsure |= ~timed
+        moves: dict[int, float] = {}
+        for figure, caution in ((mean, _CAUTION_WITH_MEANS), (typical, 1)):
+            by_time = evidence.time_evidence(figure, steps.successes, layout, self._needed, caution)
+            moves.update(self._certain(by_time, timed))
+        found = [(number, moved, _TIME_METRICS) for number, moved in moves.items()]
+        if cpu:
+            measured = steps.column("cpu_count")
+            by_cpu = evidence.time_evidence(
+                cpu, measured, layout, self._needed, _CAUTION_WITH_MEANS
             )
-            for key, figures, first, last in zip(
-                whole.keys.tolist(), whole.figures(insights), bounds, bounds[1:], strict=False
+            certain = self._certain(by_cpu, self._has_enough(measured))
+            found += [(number, moved, ("mean_cpu_seconds",)) for number, moved in certain]
+        for number, moved, metrics in found:
+            self._add_time_change(number, moved, metrics)
+
+        if not self._is_early:
+            first_steps = slice(self._whole_after.start, layout.after.start)
+            at_first = evidence.passing_rise(typical, layout, first_steps)
+            for number in np.flatnonzero(timed & (at_first >= _SMALLEST_WARM_UP_FACTOR)).tolist():
+                if moves.get(number, 0) <= 0:
+                    text = f"{at_first[number]:.1f}× slower at first, which did not last"
+                    self._notice("warm_up", number, text)
+
+    def _add_time_change(self, number: int, moved: float, metrics: Iterable[str]) -> None:
+        old, new = self._summaries(number)
+        if not (metric := _telling_metric(old, new, moved, metrics)):
+            return
+        change = describe(metric, old, new)
+        if self._is_early and moved > 0:
+            self._unsure[number] = True
+            self._notice("warm_up", number, f"{change.text}; this may be warm-up")
+            return
+        self._changes[number].append(change)
+        if metric in _TIME_METRICS and moved <= -math.log(_SUSPICIOUS_FACTOR):
+            text = f"runs {math.exp(-moved):,.0f}× faster; check that it still does its work"
+            self._notice("faster", number, text)
+
+    def _look_between_marks(self, typical: Figure, busy: Flags) -> None:
+        """A deploy and its rollback can share a step, which both spans leave out."""
+        spans = (self._layout.before, slice(self._layout.before.stop, self._whole_after.start))
+        old_runs, runs = (self._steps.runs[:, span].sum(axis=1) for span in spans)
+        old_failed, failed = (self._steps.failed[:, span].sum(axis=1) for span in spans)
+        was, rate = old_failed / np.maximum(old_runs, 1), failed / np.maximum(runs, 1)
+        failing = (rate - was >= 0.1) & (
+            evidence.rate_score(was, old_runs, rate, runs) >= self._needed
+        )
+        factors = evidence.passing_rise(typical, self._layout, spans[1])
+        for number in np.flatnonzero(busy & (failing | (factors >= 2))).tolist():
+            text = (
+                f"failure rate {formats.share(rate[number])}"
+                if failing[number]
+                else f"{factors[number]:.1f}× slower"
             )
-        }
+            if not self._changes[number]:
+                self._notice("between_marks", number, f"{text} while these deploys went out")
 
-    @classmethod
-    def empty(cls, insights: bool) -> Side:
-        return cls(Summary(_insights=insights), np.zeros((0, BUCKET_COUNT)), {})
+    def _judge_traffic(self) -> Flags:
+        """Note steady classes that run far less often, and return those that stopped."""
+        runs, (step_seconds, before, after, _) = self._steps.runs, self._layout
+        if self._is_early:
+            return np.zeros(len(runs), bool)
+        history = runs[:, int((runs > 0).any(axis=0).argmax()) : before.stop]
+        # Old workers may go on for some minutes of a roll-out.
+        late = runs[:, min((after.start + after.stop) // 2, after.start + 3) : after.stop]
+        # The fewest runs in any stretch of the history that is as long as the late one.
+        totals = np.pad(history.cumsum(axis=1), ((0, 0), (1, 0)))
+        length = late.shape[1]
+        fewest = (totals[:, length:] - totals[:, :-length]).min(axis=1, initial=np.inf)
+        was = runs[:, before].mean(axis=1)
+        steady = (fewest > 0) & (was * length >= FEWEST_RUNS_TO_JUDGE / 2)
+        steady &= runs[:, before].sum(axis=1) >= FEWEST_RUNS_TO_JUDGE
+        now = late.mean(axis=1)
+        stopped = steady & (now == 0)
+        new = ~history.any(axis=1) & (runs[:, after].sum(axis=1) >= FEWEST_RUNS_TO_JUDGE / 2)
+        # A class that is removed or renamed stops too, so one or two are only pointed out.
+        missing = stopped.sum() - new.sum()
+        # With no run at all, it may be the recording that stopped.
+        is_outage = missing >= _FEWEST_STOPPED_CLASSES and late.any()
+        fewer = steady & (now * _SUSPICIOUS_FACTOR <= was) & (now * length < fewest / 2)
+        for number in np.flatnonzero(fewer).tolist():
+            rates = [
+                f"{rate[number] * 60 / step_seconds:,.1f}".removesuffix(".0") for rate in (was, now)
+            ]
+            text = f"{rates[0]} → {rates[1]} runs a minute"
+            if stopped[number] and is_outage:
+                old, new_summary = self._summaries(number)
+                self._changes[number].append(
+                    Change(
+                        metric="executions",
+                        before=old.executions,
+                        after=new_summary.executions,
+                        text=f"stopped: {text}",
+                        verdict="regressed",
+                    )
+                )
+            else:
+                self._notice("stopped" if stopped[number] else "fewer_runs", number, text)
+        return np.asarray(stopped)
 
-    @property
-    def histogram(self) -> tuple[int, ...]:
-        return tuple(self.histograms.sum(axis=0).astype(np.int64).tolist())
-
-
-@dataclass(frozen=True)
-class _Finding:
-    """A judged figure. `moves` names the metrics that moved enough to matter, the best first.
-
-    With no moves the evidence need not be worked out, but the figure still takes its `weight`
-    of the budget: chance could have moved it.
-    """
-
-    evidence: Evidence
-    weight: float
-    runs: float
-    moves: list[str]
-
-
-def judge(sides: Mapping[str, tuple[Side, Side]]) -> tuple[JobComparison, ...]:
-    """Judge all classes together, since each one is another chance of a false alarm."""
-    findings = {name: list(_findings(*pair)) for name, pair in sides.items()}
-    tests = [(each.evidence, each.weight) for found in findings.values() for each in found]
-    threshold = min(evidence.threshold(tests, FALSE_ALARM_BUDGET), _SUSPICIOUS)
-    jobs = [_conclude(name, *sides[name], found, threshold) for name, found in findings.items()]
-    return tuple(sorted(jobs, key=_worst_first))
-
-
-def _findings(before: Side, after: Side) -> Iterator[_Finding]:
-    old, new = before.summary, after.summary
-    if min(old.executions, new.executions) >= FEWEST_RUNS_TO_JUDGE:
-        yield _failures(before, after)
-    if min(old.successes, new.successes) >= FEWEST_RUNS_TO_JUDGE:
-        yield _run_time(before, after)
-    if old.mean_cpu_seconds is not None and new.mean_cpu_seconds is not None:
-        yield from _cpu(before, after)
-
-
-def _failures(before: Side, after: Side) -> _Finding:
-    def sample(side: Side) -> Sample:
-        failed = side.columns["failures"] + side.columns["retries"]
-        return Sample(side.histograms.sum(axis=1) + failed, failed)
-
-    old, new = sample(before), sample(after)
-    low, high = sorted((old.mean, new.mean))
-    matters = high - low >= SMALLEST_FAILURE_RATE_GAP and high * (
-        1 - low
-    ) >= SMALLEST_FAILURE_ODDS_FACTOR * low * (1 - high)
-    moves = ["failure_rate"] if matters else []
-    return _Finding(evidence.failure_test(old, new), 1.0, new.count, moves)
+    def _conclude(self, number: int) -> JobComparison:
+        fewest = min(summary.successes for summary in self._summaries(number))
+        is_sure = fewest >= FEWEST_RUNS_FOR_UNCHANGED and not self._unsure[number]
+        sides = self._before[number], self._after[number]
+        return comparison(self._steps.names[number], *sides, self._changes[number], is_sure)
 
 
-def _run_time(before: Side, after: Side) -> _Finding:
-    def measure(side: Side) -> tuple[Sample, float]:
-        times = Sample(side.histograms.sum(axis=1), side.columns["total_us"] / 1e6)
-        total, longest = side.summary.total_seconds, side.summary.max_seconds or 0.0
-        return times, evidence.variance_ceiling(side.histograms.sum(axis=0), total, longest)
-
-    (old, old_ceiling), (new, new_ceiling) = measure(before), measure(after)
-    moves = _time_moves(before.summary, after.summary, old_ceiling, new_ceiling)
-    if not moves:
-        return _Finding(Evidence(), 1.0, new.count, moves)
-    by_mean = evidence.mean_test(old, new, (old_ceiling, new_ceiling))
-    # Where nearly all runs share a bucket the histograms say little, so the means get their say.
-    pooled = before.histograms.sum(axis=0) + after.histograms.sum(axis=0)
-    mean_share = 0.8 if pooled.max() > 0.9 * pooled.sum() else 0.1
-    combined = evidence.strongest(
-        (evidence.slide_test(before.histograms, after.histograms), (1 - mean_share) * 0.8),
-        (evidence.rank_test(before.histograms, after.histograms), (1 - mean_share) * 0.2),
-        (by_mean, mean_share),
-    )
-    return _Finding(combined, 1.0, new.count, moves)
-
-
-def _time_moves(old: Summary, new: Summary, old_ceiling: float, new_ceiling: float) -> list[str]:
-    """The mean is exact and percentiles are estimates, so a small move of one needs its support."""
-    old_mean, new_mean = old.mean_seconds or 0.0, new.mean_seconds or 0.0
-    margin = 3 * math.sqrt(old_ceiling / old.successes + new_ceiling / new.successes)
-    moves = []
-    for metric in ("p95_seconds", "p50_seconds"):
-        # All that is known of a percentile in the first bucket is that it is below the edge.
-        was, now = (max(getattr(side, metric), UPPER_EDGES_SECONDS[0]) for side in (old, new))
-        lower_mean, higher_mean = (old_mean, new_mean) if now > was else (new_mean, old_mean)
-        supported = higher_mean + margin >= SMALLEST_FACTOR * lower_mean
-        if _differ(was, now, SMALLEST_FACTOR if supported else _MORE_THAN_A_BUCKET):
-            moves.append(metric)
-    return [*moves, "mean_seconds"] if _differ(old_mean, new_mean, SMALLEST_FACTOR) else moves
-
-
-def _cpu(before: Side, after: Side) -> Iterator[_Finding]:
-    def measure(side: Side) -> tuple[Sample, float]:
-        cpu = Sample(side.columns["cpu_count"], side.columns["cpu_us"] / 1e6)
-        # A run uses no more CPU than the longest took time, on as many cores as the class uses.
-        most = (side.summary.max_seconds or 0.0) * max(1.0, side.summary.cpu_share or 0.0)
-        return cpu, max(most - cpu.mean, 0.0) * cpu.mean
-
-    (old, old_ceiling), (new, new_ceiling) = measure(before), measure(after)
-    if min(old.count, new.count) >= FEWEST_RUNS_TO_JUDGE:
-        moves = ["mean_cpu_seconds"] if _differ(old.mean, new.mean, SMALLEST_FACTOR) else []
-        by_mean = evidence.mean_test(old, new, (old_ceiling, new_ceiling)) if moves else Evidence()
-        yield _Finding(by_mean, 0.2, new.count, moves)
-
-
-def _differ(one: float, other: float, factor: float) -> bool:
-    low, high = sorted((one, other))
-    return high >= low * factor and high - low >= SMALLEST_SECONDS
-
-
-def _conclude(
-    job_class: str, before: Side, after: Side, findings: list[_Finding], threshold: float
+def comparison(
+    job_class: str, before: Side, after: Side, changes: Iterable[Change], is_sure: bool = False
 ) -> JobComparison:
-    old, new = before.summary, after.summary
-    changes = []
-    unsure = min(old.successes, new.successes) < FEWEST_RUNS_FOR_UNCHANGED
-    for finding in findings:
-        for metric in finding.moves:
-            was, now = getattr(old, metric), getattr(new, metric)
-            p_value = finding.evidence.rose if now > was else finding.evidence.fell
-            if p_value <= threshold * finding.weight:
-                changes.append(_change(metric, was, now, round(finding.runs)))
-                break
-            unsure = unsure or p_value <= _SUSPICIOUS
-    changes.sort(key=lambda change: -_harm(change))
-    quiet: Verdict = "not_enough_data" if unsure else "unchanged"
+    worst = sorted(changes, key=lambda change: -_harm(change))
     return JobComparison(
         job_class=job_class,
-        verdict=changes[0].verdict if changes else quiet,
-        changes=tuple(changes),
-        before=old,
-        after=new,
+        verdict=worst[0].verdict if worst else "unchanged" if is_sure else "not_enough_data",
+        changes=tuple(worst),
+        before=before.summary,
+        after=after.summary,
         before_histogram=before.histogram,
         after_histogram=after.histogram,
+        before_fine_histogram=before.fine_histogram,
+        after_fine_histogram=after.fine_histogram,
     )
 
 
-def _change(metric: str, was: float, now: float, runs: int) -> Change:
+def describe(metric: str, old: Summary, new: Summary) -> Change:
     name, show = _FIGURES[metric]
+    was, now = getattr(old, metric), getattr(new, metric)
+    runs = new.executions if metric == "failure_rate" else new.successes
     return Change(
         metric=metric,
         before=was,
         after=now,
-        text=f"{name} {show(was)} → {show(now)} over {formats.count(runs)} runs",
+        text=f"{name} {show(was)} → {show(now)} over {runs:,} run{'s' * (runs != 1)}",
         verdict="regressed" if now > was else "improved",
     )
 
 
+def _telling_metric(old: Summary, new: Summary, moved: float, metrics: Iterable[str]) -> str | None:
+    """Choose the first figure that moved about as far as the class did, or else the nearest."""
+    misfits = {}
+    for metric in metrics:
+        was, now = getattr(old, metric), getattr(new, metric)
+        # Some percentiles are known only to be small, and read the same on both sides.
+        show = _FIGURES[metric][1]
+        if abs(now - was) >= SMALLEST_SECONDS and not any("<" in show(each) for each in (was, now)):
+            own = math.log(max(now, 1e-6) / max(was, 1e-6))
+            if own * math.copysign(1, moved) >= math.log(SMALLEST_FACTOR):
+                misfits[metric] = max(abs(math.log(own / moved)), 0.4)
+    return min(misfits, key=misfits.__getitem__, default=None)
+
+
 def _harm(change: Change) -> float:
     """How many times worse the figure is. The padding keeps a rise from nothing finite."""
+    if change.metric == "executions":
+        return 100.0
     padding = 0.01 if change.metric == "failure_rate" else 0.001
     return (change.after + padding) / (change.before + padding)
 
 
-def _worst_first(job: JobComparison) -> tuple[int, float, float, str]:
+def worst_first(job: JobComparison) -> tuple[int, float, float, str]:
     harm = abs(math.log(_harm(job.changes[0]))) if job.changes else 0.0
     return get_args(Verdict).index(job.verdict), -harm, -job.after.total_seconds, job.job_class

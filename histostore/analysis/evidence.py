@@ -1,238 +1,311 @@
-"""Statistical tests of whether a figure moved between two spans of steps.
+"""How far each class's figures moved at a deploy, in units of their own usual movement.
 
-Every test returns an `Evidence`. `docs/deploys.rst` gives the reasoning and the measured rates.
+Everything works on matrices of classes by steps, and on logarithms, so 0.1 is about 10%.
+`docs/deploys.rst` gives the reasoning and the measured rates.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from histostore.analysis.tails import hypergeometric, normal_tail, student_tail
-from histostore.buckets import UPPER_EDGES_SECONDS
+from histostore.analysis.steps import Figure, Flags, Floats
 
-Floats = NDArray[np.float64]
+SMALLEST_FACTOR = 1.2
+SMALLEST_FAILURE_ODDS_FACTOR = 1.5
+SMALLEST_FAILURE_RATE_GAP = 0.005
 
-# Steps count as restless once they vary more than independent runs would 99 times in 100.
-_RESTLESS_Z = 2.33
-_LOWER_EDGES = np.array([0.0, *UPPER_EDGES_SECONDS])
-_UPPER_EDGES = np.array([*UPPER_EDGES_SECONDS, math.inf])
+# The chance of a false alarm that all classes share, for each figure.
+_FALSE_ALARM_BUDGET = 0.005
+_FEWEST_CLASSES_IN_A_FLEET = 5
+# By how many standard deviations a change must exceed the smallest that matters. These were set
+# on simulated traffic, where the tails are longer than a normal curve's, most of all in few runs.
+_MARGIN_AGAINST_FLEET, _MARGIN_ALONE, _MARGIN_OF_FLEET = 1.9, 3.0, 1.75
+_FEW_RUNS = 55
+_ROLL_OUT_SECONDS = 120
+
+_BLOCK_SECONDS = 600
+# What is assumed of a class with no history, and the least that is assumed of any.
+_ASSUMED_MOVEMENT, _LEAST_MOVEMENT = 0.15, 0.03
+_LEAST_FAILURE_MOVEMENT = 0.15
+# In pairs of stretches: how much that assumption counts, and how much the other classes do.
+_ASSUMPTION_WEIGHT, _OTHERS_WEIGHT = 3, 8
+# Even with countless runs a step strays this far, so no burst outweighs the other steps.
+_STEP_MOVEMENT = 0.1
+# How much classes differ in how far they follow the fleet.
+_FOLLOWING_DEVIATION = 0.25
+_STEEPEST_DRIFT_PER_SECOND = 0.008 / 60
+
+
+class Layout(NamedTuple):
+    """Where a deploy lies among the steps. All before `before.stop` is history."""
+
+    step_seconds: int
+    before: slice
+    after: slice
+    # `before` and some more, for a class's level apart from the fleet, which drifts little.
+    baseline: slice
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """One-sided p-values, and the smallest one for a rise that these data could have given."""
+    """For each class: the change, and whether it is beyond doubt, and nearly so."""
 
-    rose: float = 1.0
-    fell: float = 1.0
-    best_possible: float = 0.0
-
-    @classmethod
-    def of_score(cls, score: float, degrees: int | None = None) -> "Evidence":
-        """Read a normal score, or Student's when it has degrees of freedom."""
-        tail = normal_tail(abs(score)) if degrees is None else student_tail(abs(score), degrees)
-        return cls(tail, 1 - tail) if score > 0 else cls(1 - tail, tail)
+    change: Floats
+    certain: Flags
+    likely: Flags
 
 
-NO_EVIDENCE = Evidence(best_possible=1.0)
+class _Estimate(NamedTuple):
+    value: Floats
+    variance: Floats
+
+    def __sub__(self, other: _Estimate) -> _Estimate:
+        return _Estimate(self.value - other.value, self.variance + other.variance)
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One figure on one side of a deploy: for each step, its runs and the sum of their values."""
-
-    runs: Floats
-    sums: Floats
-
-    @cached_property
-    def count(self) -> float:
-        return float(self.runs.sum())
-
-    @cached_property
-    def mean(self) -> float:
-        return float(self.sums.sum()) / self.count
-
-    @cached_property
-    def degrees(self) -> int:
-        return int(np.count_nonzero(self.runs)) - 1
-
-    @cached_property
-    def step_variance(self) -> float:
-        """The variance of one run that would explain how much the steps' means differ."""
-        ran = self.runs > 0
-        excess = self.sums[ran] - self.mean * self.runs[ran]
-        return float((excess**2 / self.runs[ran]).sum()) / max(self.degrees, 1)
+def score_needed(classes: int) -> float:
+    """Each class is another chance of a false alarm (Bonferroni)."""
+    return max(-NormalDist().inv_cdf(_FALSE_ALARM_BUDGET / max(classes, 1)), 3.0)
 
 
-def strongest(*shares: tuple[Evidence, float]) -> Evidence:
-    """Combine tests of one figure, each with its share of the chance of a false alarm."""
-    return Evidence(
-        min(evidence.rose / share for evidence, share in shares),
-        min(evidence.fell / share for evidence, share in shares),
-    )
+def time_evidence(
+    figure: Figure, runs: Floats, layout: Layout, needed: float, caution: float = 1.0
+) -> Evidence:
+    """A change counts if it stands out alone, or against the other classes, or along with them.
 
-
-def threshold(tests: Sequence[tuple[Evidence, float]], budget: float) -> float:
-    """The p-value, for a test of weight 1, that keeps all the false alarms within the budget.
-
-    This is Bonferroni's division with Tarone's refinement: a test that cannot reach the
-    threshold, such as one of a class with three failures in all, uses none of the budget.
+    Classes share swings, as when the database is busy. Taking the fleet's movement out of each
+    class's leaves a finer yardstick, and the fleet's own is then judged once, not for each class.
     """
-    spent = 0.0
-    for reach, weight in sorted((test.best_possible / weight, weight) for test, weight in tests):
-        if reach > budget / (spent + weight):
-            return min(budget / max(spent, 1.0), math.nextafter(reach, 0))
-        spent += weight
-    return budget / max(spent, 1.0)
+    before = _level(figure, layout.before).value
+    change = _level(figure, layout.after).value - before
+    sign = np.sign(change)
+    smallest = math.log(SMALLEST_FACTOR)
+    widening = caution * (1 + _FEW_RUNS / np.maximum(runs[:, layout.after].sum(axis=1), 1))
 
+    def stands_out(moved: Floats, variance: Floats, margin: float) -> Flags:
+        deviation = np.sqrt(variance)
+        least = np.maximum(smallest + margin * widening * deviation, caution * needed * deviation)
+        return np.asarray(sign * moved >= least)
 
-def rank_test(before: Floats, after: Floats) -> Evidence:
-    """Mann and Whitney's test on histograms (steps by buckets): did runs move to slower buckets?"""
-    pooled = before.sum(axis=0) + after.sum(axis=0)
-    return _score_test(before, after, (np.cumsum(pooled) - pooled / 2) / pooled.sum())
-
-
-def slide_test(before: Floats, after: Floats) -> Evidence:
-    """Did the histogram slide sideways, whatever its shape?
-
-    Ranks are weak when there are two humps, as chance moves runs from one hump to the other.
-    Here a bucket scores by the slope of the pooled histogram, which is what a small slide would
-    add to it, so each hump's slow flank counts up and its fast flank down.
-    """
-    pooled = before.sum(axis=0) + after.sum(axis=0) + 1
-    at_edges = np.sqrt(pooled[:-1] * pooled[1:])
-    # The first bucket has no lower end, so most of its runs are nowhere near its edge.
-    at_edges[0] = min(at_edges[0], pooled[1])
-    log_density = np.log(np.concatenate(([1.0], at_edges, [1.0])))
-    scores = log_density[:-1] - log_density[1:]
-    scores[0] = -at_edges[0] / pooled[0]
-    return _score_test(before, after, scores)
-
-
-def failure_test(before: Sample, after: Sample) -> Evidence:
-    """Fisher's exact test with the mid-p rule, on samples whose sums count failed runs."""
-    failed_after = round(after.sums.sum())
-    failed, runs = failed_after + round(before.sums.sum()), round(before.count + after.count)
-    if failed in (0, runs):
-        return NO_EVIDENCE
-    restless = _restless_test(before, after, failed / runs * (1 - failed / runs))
-    if restless:
-        return restless
-    counts, chances = hypergeometric(runs, failed, round(after.count))
-    tie = chances[counts == failed_after].sum() / 2
-    return Evidence(
-        float(chances[counts > failed_after].sum() + tie),
-        float(chances[counts < failed_after].sum() + tie),
-        float(chances[-1] / 2),
-    )
-
-
-def mean_test(before: Sample, after: Sample, ceilings: tuple[float, float]) -> Evidence:
-    """Did the mean move? `ceilings` bound the variance of one run on each side.
-
-    The steps' means show how noisy the mean is. The ceilings serve when there are too few steps.
-    """
-    counts = np.array([before.count, after.count])
-
-    def score(variances: Sequence[float], weights: Sequence[float]) -> float:
-        # A small sample of skewed times often misses the tail, and then looks both fast and
-        # steady. Taking the larger of the pooled and the separate variances guards against that.
-        pooled = np.dot(variances, weights) / sum(weights) * (1 / counts).sum()
-        return _ratio(after.mean - before.mean, max(pooled, np.dot(variances, 1 / counts)))
-
-    tests = []
-    if not _is_restless(before, ceilings[0]):
-        tests.append(Evidence.of_score(score(ceilings, (before.count, after.count))))
-    if degrees := before.degrees + after.degrees:
-        by_step = score(
-            (before.step_variance, after.step_variance), (before.degrees, after.degrees)
+    if fleet := _fleet(figure, layout):
+        # A roll-out of some minutes keeps every class a little cold for longer.
+        skipped = min(_ROLL_OUT_SECONDS // layout.step_seconds, _length(layout.after) // 3)
+        later = layout._replace(after=slice(layout.after.start + skipped, layout.after.stop))
+        shared = _change(fleet, later, layout.before)
+        own = _change(_without(fleet, figure, layout), layout, layout.baseline, evens_out=True)
+        certain = (
+            stands_out(own.value, own.variance, _MARGIN_AGAINST_FLEET)
+            | stands_out(change, own.variance + shared.variance, _MARGIN_ALONE)
+            | (sign * shared.value >= smallest + caution * _MARGIN_OF_FLEET * shared.variance**0.5)
         )
-        tests.append(Evidence.of_score(by_step, degrees))
-    return strongest(*((test, 1 / len(tests)) for test in tests))
+    else:
+        own = _change(figure, layout, layout.before)
+        certain = stands_out(own.value, own.variance, _MARGIN_AGAINST_FLEET)
+    matters = abs(change) >= np.maximum(smallest, 1.5 * caution * np.sqrt(own.variance))
+    lasts = _late_level(figure, layout.after, before, sign) >= abs(change) / 3
+    likely = sign * own.value >= 3 * np.sqrt(own.variance)
+    return Evidence(change, matters & certain & lasts, matters & likely & lasts)
 
 
-def variance_ceiling(histogram: Floats, total_seconds: float, longest_seconds: float) -> float:
-    """The most variance that runs with this histogram, total and maximum can have.
-
-    It puts every run on an edge of its bucket, with the slowest buckets on their upper edges.
-    """
-    lower = _LOWER_EDGES[::-1]
-    upper = np.clip(longest_seconds, _LOWER_EDGES, _UPPER_EDGES)[::-1]
-    runs = histogram[::-1]
-    room = runs * (upper - lower)
-    spare = total_seconds - runs @ lower
-    used = np.clip(spare - (np.cumsum(room) - room), 0, room)
-    squares = runs @ lower**2 + used @ (lower + upper)
-    return max(float(squares / runs.sum() - (total_seconds / runs.sum()) ** 2), 0.0)
+def passing_rise(figure: Figure, layout: Layout, first_steps: slice) -> Floats:
+    """The factor by which the first steps were clearly above both spans, or 1."""
+    if not _length(first_steps):
+        return np.ones(len(figure.values))
+    first, before, after = (_level(figure, each) for each in (first_steps, *layout[1:3]))
+    rise = first - before
+    is_clear = rise.value >= 3 * np.sqrt(rise.variance + _STEP_MOVEMENT**2)
+    has_passed = after.value - before.value < rise.value / 2
+    return np.exp(np.where(is_clear & has_passed, rise.value, 0))
 
 
-def _score_test(before: Floats, after: Floats, scores: Floats) -> Evidence:
-    """Test whether runs after the deploy fell in buckets with higher scores."""
-    later = after.sum(axis=0)
-    pooled = before.sum(axis=0) + later
-    if np.count_nonzero(pooled) < 2:
-        return Evidence()
-    scores = scores - pooled @ scores / pooled.sum()
-    variance = float(pooled @ scores**2 / pooled.sum())
-    if variance < 1e-24:
-        return Evidence()
-    old, new = (Sample(side.sum(axis=1), side @ scores) for side in (before, after))
-    restless = _restless_test(old, new, variance)
-    if restless:
-        return restless
-    score = _ratio(new.mean - old.mean, variance * (1 / old.count + 1 / new.count))
-    if 2.5 < abs(score) < 40:
-        # Far out, the normal curve overrates a few stray runs on the side with less traffic.
-        cautious = _likelihood_root(later, pooled, scores / math.sqrt(variance))
-        score = math.copysign(min(abs(score), cautious), score)
-    return Evidence.of_score(score)
+def failure_evidence(failed: Floats, runs: Floats, layout: Layout, needed: float) -> Evidence:
+    def rate(steps: slice) -> Floats:
+        return _ratio(failed[:, steps].sum(axis=1), runs[:, steps].sum(axis=1))
+
+    history = slice(0, layout.before.stop)
+    before, after = rate(layout.before), rate(layout.after)
+    sign = np.sign(after - before)
+    # History pins down a low rate better than the span can, unless it was another rate then.
+    runs_before = runs[:, layout.before].sum(axis=1)
+    leeway = _ratio(2 * np.sqrt(before * runs_before + 1), runs_before)
+    agrees = abs(rate(history) - before) <= leeway
+    usual = np.where(agrees, sign * np.maximum(sign * before, sign * rate(history)), before)
+    usual_runs = np.where(agrees, runs[:, history].sum(axis=1), runs_before)
+    runs_after = runs[:, layout.after].sum(axis=1)
+
+    blocks = _blocks(runs > 0, layout)
+    odds = _log_odds(failed[:, blocks].sum(axis=-1), runs[:, blocks].sum(axis=-1))
+    movement = np.maximum(_movement(odds), _LEAST_FAILURE_MOVEMENT**2)
+    change = (
+        _log_odds(after * runs_after, runs_after) - _log_odds(usual * usual_runs, usual_runs)
+    ).value
+    by_chance = rate_score(usual, usual_runs, after, runs_after)
+    score = 1 / np.sqrt(1 / (by_chance**2 + 1e-9) + movement / (change**2 + 1e-9))
+
+    gap = sign * (after - usual)
+    matters = (gap >= SMALLEST_FAILURE_RATE_GAP) & (
+        sign * change >= math.log(SMALLEST_FAILURE_ODDS_FACTOR)
+    )
+    excess = sign[:, None] * (failed - usual[:, None] * runs)[:, layout.after]
+    lasts = _is_spread(excess, runs[:, layout.after], gap / 4)
+    return Evidence(change, matters & lasts & (score >= needed), matters & (score >= 3))
 
 
-def _likelihood_root(later: Floats, pooled: Floats, scores: Floats) -> float:
-    """The root of the deviance that the scores explain, in a logistic fit of each run's side."""
-    design = np.stack([np.ones_like(scores), scores])
+def rate_score(one: Floats, one_runs: Floats, other: Floats, other_runs: Floats) -> Floats:
+    """By how many standard deviations two shares of independent runs differ (the G-test)."""
+    pooled = np.clip(_ratio(one * one_runs + other * other_runs, one_runs + other_runs), 0, 1)
 
-    def likelihood(fit: Floats) -> float:
-        return float(later @ (fit @ design) - pooled @ np.logaddexp(0, fit @ design))
+    def likelihood(rate: Floats, runs: Floats) -> Floats:
+        tiny = 1e-300
+        return runs * (rate * np.log(rate + tiny) + (1 - rate) * np.log(1 - rate + tiny))
 
-    fit = np.array([math.log(later.sum() / (pooled - later).sum()), 0.0])
-    baseline = best = likelihood(fit)
-    for _ in range(30):
-        share = (1 + np.tanh(fit @ design / 2)) / 2
-        curvature = (design * pooled * share * (1 - share)) @ design.T + 1e-9 * np.eye(2)
-        step = np.linalg.solve(curvature, design @ (later - pooled * share))
-        while likelihood(fit + step) < best:
-            step /= 2
-        fit, previous = fit + step, best
-        best = likelihood(fit)
-        if best - previous < 1e-3:
-            break
-    return math.sqrt(2 * (best - baseline))
+    apart = likelihood(one, one_runs) + likelihood(other, other_runs)
+    gain = np.maximum(apart - likelihood(pooled, one_runs + other_runs), 0)
+    return np.asarray(np.sqrt(2 * gain))
 
 
-def _restless_test(before: Sample, after: Sample, run_variance: float) -> Evidence | None:
-    """Weigh the change against the steps' own swings, if runs were not independent before it.
+def _level(figure: Figure, steps: slice | np.ndarray, deviations: float = 1.5) -> _Estimate:
+    """Average steps, clipped to near their median so that a slow minute weighs little."""
+    values, variances = figure.values[:, steps], figure.variances[:, steps]
+    spreads = variances + _STEP_MOVEMENT**2
+    weights = 1 / spreads
+    total = weights.sum(axis=-1, keepdims=True)
+    order = np.argsort(values, axis=-1)
+    below_half = np.take_along_axis(weights, order, -1).cumsum(axis=-1) < total / 2
+    middle = np.take_along_axis(order, below_half.sum(axis=-1, keepdims=True), -1)
+    median, reach = np.take_along_axis(values, middle, -1), deviations * np.sqrt(spreads)
+    shares = weights / np.maximum(total, 1e-300)
+    variance = (shares**2 * np.where(weights > 0, variances, 0)).sum(axis=-1)
+    return _Estimate(
+        (shares * np.clip(values, median - reach, median + reach)).sum(axis=-1),
+        np.where(total[..., 0] > 0, variance, np.inf),
+    )
 
-    Only the earlier side is asked: on the later one, a gradual roll-out looks like noise.
-    """
-    if not _is_restless(before, run_variance):
+
+def _late_level(figure: Figure, after: slice, before: Floats, sign: Floats) -> Floats:
+    """How far the later half of the steps with runs is from `before`, less its furthest step."""
+    moved = sign[:, None] * (figure.values[:, after] - before[:, None])
+    weights = 1 / (figure.variances[:, after] + _STEP_MOVEMENT**2)
+    from_end = (weights > 0)[:, ::-1].cumsum(axis=1)[:, ::-1]
+    weights = weights * (from_end <= np.maximum((from_end[:, :1] + 1) // 2, 3))
+    furthest = np.where(weights > 0, moved, -np.inf).argmax(axis=1)
+    weights[np.arange(len(weights)), furthest] *= from_end[:, 0] == 1
+    return _ratio((weights * moved).sum(axis=1), weights.sum(axis=1))
+
+
+def _is_spread(excess: Floats, runs: Floats, least_rate: Floats) -> Flags:
+    """Say whether an excess holds in the later half, and outside any two fifths in a row."""
+    steps = np.arange(runs.shape[1])
+    width = round(len(steps) * 0.4)
+    parts = np.array(
+        [
+            steps >= len(steps) // 2,
+            *(
+                (steps < first) | (steps >= first + width)
+                for first in range(len(steps) - width + 1)
+            ),
+        ]
+    )
+    return np.asarray((excess @ parts.T >= least_rate[:, None] * (runs @ parts.T)).all(axis=1))
+
+
+def _fleet(figure: Figure, layout: Layout) -> Figure | None:
+    """The typical class's distance from its usual level in each step, given enough classes."""
+    usual = _level(figure, slice(0, layout.before.stop))
+    ran = np.isfinite(figure.variances) & np.isfinite(usual.variance)[:, None]
+    if np.median(ran.sum(axis=0)[layout.before]) < _FEWEST_CLASSES_IN_A_FLEET:
         return None
-    variance = before.step_variance * (1 / before.count + 1 / after.count)
-    return Evidence.of_score(_ratio(after.mean - before.mean, variance), before.degrees)
+    distances = (figure.values - usual.value[:, None]).T
+    fleet = _level(Figure(distances, np.where(ran, figure.variances, np.inf).T), slice(None), 0.5)
+    return Figure(fleet.value[None], fleet.variance[None])
 
 
-def _is_restless(sample: Sample, run_variance: float) -> bool:
-    if sample.degrees < 1:
-        return False
-    # Wilson and Hilferty's form of the chi-squared quantile, divided by its degrees of freedom.
-    ninth = 2 / (9 * sample.degrees)
-    quantile = (1 - ninth + _RESTLESS_Z * math.sqrt(ninth)) ** 3
-    return sample.step_variance > run_variance * quantile + 1e-18
+def _without(fleet: Figure, figure: Figure, layout: Layout) -> Figure:
+    """Take the fleet's movement out of each class, as far as the class followed it in the past."""
+    history = slice(0, layout.before.stop)
+    weights = 1 / (figure.variances[:, history] + (2 * _STEP_MOVEMENT) ** 2)
+    moves = fleet.values[:, history]
+    moves = moves - _ratio((weights * moves).sum(axis=1), weights.sum(axis=1))[:, None]
+    beyond = (weights * moves * (figure.values - fleet.values)[:, history]).sum(axis=1)
+    follows = 1 + beyond / ((weights * moves**2).sum(axis=1) + 1 / _FOLLOWING_DEVIATION**2)
+    return Figure(figure.values - np.clip(follows, 0, 2)[:, None] * fleet.values, figure.variances)
 
 
-def _ratio(difference: float, variance: float) -> float:
-    # The floor keeps rounding errors from counting as evidence when all runs are alike.
-    return difference / math.sqrt(max(variance, 1e-20))
+def _change(figure: Figure, layout: Layout, baseline: slice, evens_out: bool = False) -> _Estimate:
+    """The change across the deploy. Its variance is chance, usual movement and drift together.
+
+    What a class does apart from the fleet is mostly brief, and `evens_out` over a longer span.
+    """
+    change = _level(figure, layout.after) - _level(figure, baseline)
+    movement = _movement(_level(figure, _blocks(np.isfinite(figure.variances), layout)))
+    if evens_out:
+        movement /= max(_length(layout.after) * layout.step_seconds / _BLOCK_SECONDS, 1)
+    movement = np.maximum(movement, _LEAST_MOVEMENT**2)
+    return _Estimate(change.value, change.variance + movement + _drift(figure, layout, change) ** 2)
+
+
+def _length(steps: slice) -> int:
+    return int(steps.stop - steps.start)
+
+
+def _blocks(ran: Flags, layout: Layout) -> np.ndarray:
+    """Return pairs of neighbouring stretches of the history, as indexes: pair, side, step."""
+    end = layout.before.stop
+    available = end - int(ran[:, :end].any(axis=0).argmax())
+    length = max(min(_BLOCK_SECONDS // layout.step_seconds, available // 2), 1)
+    starts = np.arange(end - 2 * length, end - available - 1, -max(length // 2, 1))
+    return starts[:, None, None] + np.arange(2 * length).reshape(2, length)
+
+
+def _movement(blocks: _Estimate) -> Floats:
+    """The variance, beyond chance, of each class's change from one stretch to the next."""
+    squares = (blocks.value[..., 1] - blocks.value[..., 0]) ** 2
+    chance = blocks.variance.sum(axis=-1)
+    known = np.isfinite(chance)
+    weights = (_ASSUMED_MOVEMENT**2 / (chance + _ASSUMED_MOVEMENT**2)) ** 2
+    if squares.size:
+        # One incident or earlier deploy must not pass for the usual.
+        ranked = np.sort(np.where(known, squares, np.inf), axis=1)
+        top_fifth = (known.sum(axis=1, keepdims=True) * 0.8).astype(int)
+        squares = np.minimum(squares, 2 * np.take_along_axis(ranked, top_fifth, 1))
+    # The factors make up for that cut, and for an estimate that happens to be low.
+    excess = (weights * np.where(known, 1.08 * squares - chance, 0)).sum(axis=1) * 1.2
+    weight = weights.sum(axis=1)
+    assumed = _ASSUMPTION_WEIGHT * _ASSUMED_MOVEMENT**2
+    usual = np.minimum(excess, 4 * _ASSUMED_MOVEMENT**2 * weight).sum()
+    of_all = max(usual + assumed, 0) / (weight.sum() + _ASSUMPTION_WEIGHT)
+    return np.asarray((excess + _OTHERS_WEIGHT * of_all) / (weight + _OTHERS_WEIGHT))
+
+
+def _drift(figure: Figure, layout: Layout, change: _Estimate) -> Floats:
+    """Half of the change that a slope inside both spans would explain, as on a morning ramp."""
+    slopes = []
+    for span in (layout.before, layout.after):
+        half = (span.stop - span.start) // 2
+        if not half:
+            return np.zeros(1)
+        early, late = slice(span.start, span.start + half), slice(span.stop - half, span.stop)
+        rise, steps = _level(figure, late) - _level(figure, early), late.start - early.start
+        slopes.append(_Estimate(rise.value / steps, rise.variance / steps**2))
+    slope = np.sign(change.value) * (slopes[0].value + slopes[1].value) / 2
+    chance = (slopes[0].variance + slopes[1].variance) / 4
+    slope = np.sqrt(np.maximum(np.maximum(slope, 0) ** 2 - 4 * chance, 0))
+    distance = (
+        layout.after.start + layout.after.stop - layout.before.start - layout.before.stop
+    ) / 2
+    steepest = _STEEPEST_DRIFT_PER_SECOND * layout.step_seconds
+    return np.asarray(np.minimum(slope, steepest) * distance / 2)
+
+
+def _log_odds(failed: Floats, runs: Floats) -> _Estimate:
+    bad, good = failed + 0.5, runs - failed + 0.5
+    return _Estimate(np.log(bad / good), np.where(runs > 0, 1 / bad + 1 / good, np.inf))
+
+
+def _ratio(amounts: Floats, divisors: Floats) -> Floats:
+    return amounts / np.maximum(divisors, 1e-300)

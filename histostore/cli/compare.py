@@ -1,17 +1,21 @@
 """``histostore compare``: what a deploy changed, with an exit status for pipelines."""
 
 from collections import Counter
+from itertools import groupby
 
 import click
 from rich.text import Text
 
 from histostore import Metrics
+from histostore.analysis.compare_results import CompareReport
+from histostore.analysis.results import iso
 from histostore.cli import options
-from histostore.cli.terminal import Document, console, format_instant, print_json, print_warnings
+from histostore.cli.terminal import console, format_instant, print_json, print_warnings
 from histostore.names import printable
 from histostore.settings import Settings
 
 EXIT_REGRESSED = 1
+_MOST_LISTED = 10
 _VERDICTS = ("regressed", "improved", "unchanged", "not_enough_data")
 _CHANGE_STYLES = {"regressed": "bold red", "improved": "bold green"}
 
@@ -30,11 +34,12 @@ def compare(settings: Settings, label: str | None, deploy: str | None, as_json: 
     if label is not None and deploy is not None:
         raise click.UsageError("Give LABEL or --deploy, not both.")
     metrics = Metrics(settings.url, namespace=settings.namespace)
-    document = metrics.compare(deploy=deploy if label is None else label).to_dict()
+    report = metrics.compare(deploy=deploy if label is None else label)
+    document = report.to_dict()
     if as_json:
         print_json(document)
     else:
-        _print_comparison(document)
+        _print_comparison(report)
     if document["verdict"] == "not_enough_data":
         why = " ".join(document["warnings"]) or "No class has enough runs on both sides."
         raise click.ClickException(f"{why} If the deploy is recent, try again in a few minutes.")
@@ -43,20 +48,35 @@ def compare(settings: Settings, label: str | None, deploy: str | None, as_json: 
         raise click.exceptions.Exit(EXIT_REGRESSED)
 
 
-def _print_comparison(document: Document) -> None:
+def _print_comparison(report: CompareReport) -> None:
     output = console()
-    deploy = document["deploy"]
-    label = (printable(deploy["label"]), "bold")
-    output.print(Text.assemble("Deploy ", label, f" at {format_instant(deploy['at'])}"))
-    output.print(f"Compared: {document['span_seconds'] // 60} min on each side\n")
-    for entry in document["jobs"]:
-        if style := _CHANGE_STYLES.get(entry["verdict"]):
-            verdict = (f"{entry['verdict']:<11}", style)
-            output.print(Text.assemble(verdict, printable(entry["job_class"])))
-            for change in entry["changes"]:
-                output.print(f"{'':<13}{printable(change['text'])}")
+
+    def print_some(word: str, lines: list[str], style: str = "") -> None:
+        for line in lines[:_MOST_LISTED]:
+            output.print(Text.assemble((f"{word:<11}", style), printable(line)))
+        if len(lines) > _MOST_LISTED:
+            output.print(f"{'':<11}and {len(lines) - _MOST_LISTED:,} more; --json lists them")
+
+    label = (printable(report.deploy.label), "bold")
+    output.print(Text.assemble("Deploy ", label, f" at {format_instant(iso(report.deploy.at))}"))
+    if report.together_with:
+        others = ", ".join(printable(deploy.label) for deploy in report.together_with)
+        output.print(f"Judged together with {others}: too near in time to tell apart")
+    output.print(f"Compared: {report.span_seconds // 60} min on each side\n")
+    for job in report.jobs:
+        if style := _CHANGE_STYLES.get(job.verdict):
+            print_some(job.verdict, [job.job_class], style)
+            for change in job.changes:
+                for text in (change.text, *([change.error.text] if change.error else [])):
+                    output.print(f"{'':<13}{printable(text)}")
+    for kind, notices in groupby(report.notices, lambda notice: notice.kind):
+        lines = [f"{notice.job_class}: {notice.text}" for notice in notices]
+        print_some(kind.replace("_", " "), lines, "" if kind == "warm_up" else "bold yellow")
     for movement in ("appeared", "vanished"):
-        for job_class in document[movement]:
+        for job_class in getattr(report, movement):
             output.print(f"{movement:<11}{printable(job_class)}")
-    verdicts = Counter(entry["verdict"] for entry in document["jobs"])
+    print_some("not run", [name for name in report.not_run_since if name not in report.vanished])
+    verdicts = Counter[str](job.verdict for job in report.jobs)
+    if doubtful := {notice.job_class for notice in report.notices if notice.kind != "warm_up"}:
+        output.print(f"Worth a look, whatever the verdict: {len(doubtful)}", style="bold yellow")
     output.print(", ".join(f"{verdicts[name]} {name.replace('_', ' ')}" for name in _VERDICTS))

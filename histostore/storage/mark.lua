@@ -8,6 +8,10 @@
 local marks = KEYS[1]
 local at, label, keep_seconds = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
 local is_release = ARGV[4] == '1'
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+-- A worker's clock may be ahead.
+if is_release then at = math.min(at, now) end
 
 local near = redis.pcall('ZRANGEBYSCORE', marks, is_release and '-inf' or at - 60, at + 60)
 if near.err then
@@ -18,8 +22,8 @@ for position = is_release and math.max(#near, 1) or 1, #near do
   if near[position]:match('^%S+ (.*)$') == label then return 0 end
 end
 
-local now = tonumber(redis.call('TIME')[1])
-redis.call('ZADD', marks, ARGV[1], ARGV[1] .. ' ' .. label)
+local score = string.format('%.3f', at)
+redis.call('ZADD', marks, score, score .. ' ' .. label)
 redis.call('ZREMRANGEBYSCORE', marks, '-inf', now - keep_seconds)
 redis.call('EXPIRE', marks, keep_seconds + 3600)
 return 1

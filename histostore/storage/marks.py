@@ -62,9 +62,7 @@ class ReleaseReporter:
         deploys = self._keys.deploys
         keys = [f"{deploys}:release", f"{deploys}:workers", self._keys.release(label)]
         lifetimes = (self._interval_seconds, RELEASE_MEMORY_SECONDS, MARK_RETENTION_SECONDS)
-        # Marks are kept to the millisecond, and one dated now must follow this worker's own.
-        now = time.time() + 0.002
-        return _run(self._connection, "release", keys, label, self._id, phase, *lifetimes, now)
+        return _run(self._connection, "release", keys, label, self._id, phase, *lifetimes)
 
 
 def _run(connection: Connection, name: str, keys: list[str], *arguments: object) -> Any:

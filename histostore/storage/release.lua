@@ -3,8 +3,7 @@
 -- KEYS: the fleet's state; the workers of its current release, scored by when each lapses; the
 --       key that exists while this release has been reported lately.
 -- ARGV: the release, the worker, its phase (start, beat or exit), seconds between its reports,
---       how long a release stays known, how long the state is kept, and the time by the
---       worker's clock, which dates marks.
+--       how long a release stays known, how long the state is kept.
 -- Returns nothing, 'start' to mark the worker's start, or the instant to mark.
 
 local state_key, workers_key, known_key = KEYS[1], KEYS[2], KEYS[3]
@@ -37,7 +36,9 @@ end
 
 if change or not state.release or state.release == release then
   if change then redis.call('DEL', workers_key) end
-  state = {release = release, seen_at = ARGV[7], others_lapse_at = state.others_lapse_at}
+  -- Marks are kept to the millisecond, and one dated by this must follow the release's own.
+  local seen_at = string.format('%.3f', now + 0.005)
+  state = {release = release, seen_at = seen_at, others_lapse_at = state.others_lapse_at}
   if change then state.others_lapse_at = nil end
   redis.call('ZADD', workers_key, lapses_at, worker)
   redis.call('EXPIRE', workers_key, ARGV[6])

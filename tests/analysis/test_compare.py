@@ -48,7 +48,7 @@ def test_a_slower_class_gets_a_verdict_a_sentence_and_both_histograms(metrics):
     (change,) = job["changes"]
     assert (document["deploy"]["label"], document["verdict"]) == ("v2", "regressed")
     assert (job["job_class"], job["verdict"]) == ("export", "regressed")
-    assert change["text"] == "p95 1.2 s → 3.35 s over 420 runs"
+    assert change["text"] == "p95 1.2 s → 3.4 s over 420 runs"
     assert [change[side] for side in ("before", "after")] == [
         job[side][change["metric"]] for side in ("before", "after")
     ]
@@ -83,10 +83,10 @@ def test_both_spans_stop_short_of_a_neighbouring_deploy(metrics, neighbour_minut
 def test_a_recent_deploy_is_set_against_an_equally_short_span(metrics):
     at = mark("v2", step_start(5))
     run("job", at, range(-30, 0), 1)
-    run("job", at, range(1, 6), 2)
+    run("job", at, range(1, 6), 3)
     report = metrics.compare()
     # The clock may have entered another minute since the mark was placed.
-    assert 300 <= report.span_seconds <= 420
+    assert 300 <= report.span_seconds < 600
     assert report.jobs[0].before.executions == report.span_seconds / 6
     assert report.jobs[0].verdict == "regressed"
 
@@ -103,12 +103,10 @@ def test_a_deploy_older_than_the_minute_rows_is_read_by_ten_minutes(metrics):
 
 @pytest.mark.parametrize(
     ("minutes_ago", "reason"),
-    [([-10], "has not ended yet"), ([100 * 60], "expired"), ([61, 60], "another deploy")],
+    [(-10, "has not ended yet"), (100 * 60, "expired")],
 )
 def test_a_deploy_with_no_span_says_why(metrics, minutes_ago, reason):
-    now = step_start(0)
-    for minutes in minutes_ago:
-        mark(f"v{minutes}", now - minutes * 60)
+    mark("v2", step_start(minutes_ago))
     report = metrics.compare()
     assert (report.verdict, report.jobs) == ("not_enough_data", ())
     assert reason in report.warnings[0]
@@ -151,14 +149,13 @@ def test_a_class_that_now_always_fails_has_regressed(metrics):
     assert (report.verdict, report.vanished) == ("regressed", ())
 
 
-@pytest.mark.parametrize("minutes", [1, 30])
-def test_a_change_inside_the_first_bucket_is_told_by_the_mean(metrics, minutes):
+@pytest.mark.parametrize("seconds", [0.002, 400])
+def test_a_change_inside_an_end_bucket_is_seen(metrics, seconds):
     at = mark("v2", step_start(60))
-    run("ping", at, BEFORE[-minutes:], 0.002, each=300 // minutes)
-    run("ping", at, AFTER[:minutes], 0.008, each=300 // minutes)
+    across("job", at, seconds, seconds * 4)
     (change,) = metrics.compare().jobs[0].changes
-    assert (change.metric, change.verdict) == ("mean_seconds", "regressed")
-    assert change.after / change.before == pytest.approx(4, rel=0.03)
+    assert change.verdict == "regressed"
+    assert change.after / change.before == pytest.approx(4, rel=0.3)
 
 
 def test_cpu_is_judged_only_with_insights_and_peak_memory_never(metrics_with):
@@ -200,3 +197,114 @@ def test_a_missing_deploy_is_a_lookup_error_with_the_remedy(metrics):
         metrics.compare("v9")
     with pytest.raises(ValueError, match="512"):
         metrics.compare("v" * 513)
+
+
+def test_two_cold_minutes_are_reported_as_warm_up(metrics):
+    at = mark("v2", step_start(60))
+    mark("v3", at + 11 * 60)
+    run("job", at, [*range(-10, 0), *range(3, 11)], 0.2, each=120)
+    run("job", at, [1, 2], 0.6, each=120)
+    report = metrics.compare("v2")
+    assert (report.verdict, [each.kind for each in report.notices]) == ("unchanged", ["warm_up"])
+
+
+def test_a_release_withdrawn_at_once_is_judged_on_failures_but_not_on_time(metrics):
+    at = mark("v2", step_start(60))
+    mark("v1", at + 180)
+    for job_class in ("slow", "failing"):
+        run(job_class, at, [*BEFORE, *range(4, 34)], 1, each=50)
+    run("slow", at, [1, 2], 3, each=50)
+    early = metrics.compare("v2")
+    assert (early.verdict, "warm-up" in early.warnings[0]) == ("not_enough_data", True)
+    run("failing", at, [1, 2], 1, each=50, outcome="failure")
+    assert [job.job_class for job in metrics.compare("v2").jobs if job.changes] == ["failing"]
+    rollback = metrics.compare("v1")
+    assert (rollback.verdict, rollback.span_seconds) == ("unchanged", 1800)
+
+
+def test_marks_that_the_data_cannot_separate_are_judged_as_a_group(metrics):
+    at = mark("web v5", step_start(60))
+    mark("worker v5", at + 45)
+    run("job", at, BEFORE, 1)
+    run("job", at, range(2, 32), 3)
+    for label, other in (("web v5", "worker v5"), ("worker v5", "web v5")):
+        report = metrics.compare(label)
+        assert (report.verdict, [each.label for each in report.together_with]) == (
+            "regressed",
+            [other],
+        )
+
+
+def test_a_class_that_is_much_faster_or_rarer_is_pointed_out(metrics):
+    at = mark("v2", step_start(60))
+    across("mail", at, 1, 0.01)
+    across("same", at, 1, 1)
+    run("sync", at, BEFORE, 1, each=20)
+    run("sync", at, AFTER, 1, each=1)
+    run("removed", at, BEFORE, 1)
+    report = metrics.compare()
+    assert report.verdict == "improved"
+    assert [(each.kind, each.job_class) for each in report.notices] == [
+        ("stopped", "removed"), ("fewer_runs", "sync"), ("faster", "mail"),
+    ]  # fmt: skip
+    assert report.notices[1].text == "20 → 1 runs a minute"
+
+
+@pytest.mark.parametrize(("renamed", "verdict"), [(False, "regressed"), (True, "unchanged")])
+def test_stopping_most_classes_is_a_regression_and_renaming_them_is_not(metrics, renamed, verdict):
+    at = mark("v2", step_start(60))
+    across("kept", at, 1, 1)
+    for number in range(5):
+        run(f"old {number}", at, BEFORE, 1, each=3)
+        run(f"new {number}", at, AFTER, 1, each=3 * renamed)
+    assert metrics.compare().verdict == verdict
+
+
+@pytest.mark.parametrize(("outcome", "verdict"), [("failure", "regressed"), ("retry", "unchanged")])
+def test_a_new_class_regresses_if_it_mostly_fails_but_not_if_it_polls(metrics, outcome, verdict):
+    at = mark("v2", step_start(60))
+    across("kept", at, 1, 1)
+    run("new", at, AFTER, 1, outcome=outcome)
+    run("new", at, AFTER, 1, each=1)
+    assert metrics.compare().verdict == verdict
+
+
+def test_a_nightly_job_is_judged_by_its_own_runs_and_blames_the_last_deploy(metrics):
+    early = mark("v1", step_start(600))
+    at = mark("v2", step_start(300))
+    for job_class in ("nightly", "waiting"):
+        run(job_class, at, [-2700, -1260], 60, each=1)
+    run("nightly", at, [180], 1, each=1, outcome="failure")
+    report = metrics.compare("v2")
+    (job,) = report.jobs
+    assert (job.job_class, job.verdict, report.not_run_since) == (
+        "nightly",
+        "regressed",
+        ("waiting",),
+    )
+    assert job.changes[0].text == (
+        "failure rate 0% → 100% over 1 run, against its last 2, 2 deploys earlier"
+    )
+    report = metrics.compare(at=early + 20)
+    assert (report.jobs, [each.kind for each in report.notices]) == ((), ["failed"])
+
+
+def test_a_quiet_class_regresses_on_several_bad_runs_and_not_on_one(metrics):
+    at = mark("v2", step_start(200))
+    for job_class in ("slow", "failing", "unlucky"):
+        run(job_class, at, range(-400, 0, 10), 1, each=1)
+    run("slow", at, range(5, 60, 10), 3, each=1)
+    run("failing", at, range(5, 60, 10), 1, each=1, outcome="failure")
+    run("unlucky", at, [5], 1, each=1, outcome="failure")
+    run("unlucky", at, [15], 9, each=1)
+    assert [job.job_class for job in metrics.compare().jobs if job.changes] == ["failing", "slow"]
+
+
+def test_a_deploy_after_which_nothing_runs_gets_no_clean_verdict(metrics):
+    at = mark("v2", step_start(60))
+    run("job", at, [*BEFORE, 1, 2], 1, each=30)
+    report = metrics.compare()
+    assert (report.verdict, "Every class stopped" in report.warnings[0]) == (
+        "not_enough_data",
+        True,
+    )

@@ -71,7 +71,7 @@ def test_a_withdrawn_canary_marks_the_old_release_when_it_left(start, metrics, o
     wait_until(lambda: old.report() or len(labels(metrics)) == 3, "the rollback")
     marks = metrics.deploys().deploys
     assert [mark.label for mark in marks] == ["v1", "v2", "v1"]
-    assert marks[-1].at.timestamp() <= left_at + 0.003
+    assert marks[-1].at.timestamp() <= left_at + 0.006
 
 
 def test_a_release_that_the_pipeline_marked_is_not_marked_again(start, metrics):
@@ -87,6 +87,13 @@ def test_a_forked_child_and_a_release_that_older_workers_run_mark_nothing(
     start("v1")
     start("v0", is_new=False)
     assert labels(metrics) == []
+
+
+def test_a_worker_whose_clock_is_ahead_marks_the_present(start, metrics, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda ahead=time.time() + 3600: ahead)  # noqa: B008
+        start("v1")
+    assert labels(metrics) == ["v1"]
 
 
 def test_damaged_keys_are_replaced(start, metrics, connection, namespace):

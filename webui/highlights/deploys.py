@@ -1,44 +1,49 @@
-"""What recent deploys made worse."""
+"""Which regressions stand, and which deploys changed a class."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
-from histostore.analysis.compare_results import CompareReport, JobComparison
-from histostore.analysis.results import Deploy
+from histostore.analysis.compare_results import ClassChange, DeployVerdict
 from webui.view import Period, Site
-
-# More than one, so that a harmless deploy does not hide the harmful one before it.
-_DEPLOYS_COMPARED = 3
 
 
 @dataclass(frozen=True)
 class DeployHighlight:
-    latest: CompareReport | None
-    regressions: dict[str, tuple[Deploy, JobComparison]]
+    """`verdicts` has the newest first."""
+
+    verdicts: tuple[DeployVerdict, ...]
+
+    def changes_of(self, job_class: str) -> list[tuple[DeployVerdict, ClassChange]]:
+        """Return the changes that deploys made to a class, those that stand first."""
+        found = [pair for pair in self._changes if pair[1].job_class == job_class]
+        return sorted(found, key=lambda pair: not pair[1].standing)
+
+    @property
+    def standing(self) -> list[tuple[DeployVerdict, ClassChange]]:
+        return [pair for pair in self._changes if pair[1].standing]
+
+    @cached_property
+    def regressions(self) -> set[str]:
+        return {change.job_class for _, change in self.standing}
+
+    @cached_property
+    def _changes(self) -> list[tuple[DeployVerdict, ClassChange]]:
+        # Marks that were judged together share their changes, and the last of them lists them.
+        listed: dict[object, tuple[DeployVerdict, ClassChange]] = {}
+        for verdict in self.verdicts:
+            first = min(deploy.at for deploy in (verdict.deploy, *verdict.together_with))
+            for change in verdict.changes:
+                listed.setdefault((first, change.job_class, change.metric), (verdict, change))
+        return list(listed.values())
 
 
 def highlight(site: Site, period: Period) -> DeployHighlight:
-    comparisons = _recent_comparisons(site, period)
-    return DeployHighlight(comparisons[0] if comparisons else None, _regressions(comparisons))
+    return DeployHighlight(all_verdicts(site, end=period.end))
 
 
-def _recent_comparisons(site: Site, period: Period) -> list[CompareReport]:
-    """Compare the period's last deploys, newest first, or else the last one before it."""
-    marks = site.metrics.deploys(period=period.longest_seconds, end=period.end).deploys
-    in_period = [each for each in marks if each.at.timestamp() >= period.window.start]
-    chosen = in_period[-_DEPLOYS_COMPARED:] or marks[-1:]
-    return [
-        site.cached(deploy, partial(site.metrics.compare, deploy.label, at=deploy.at))
-        for deploy in reversed(chosen)
-    ]
-
-
-def _regressions(comparisons: Sequence[CompareReport]) -> dict[str, tuple[Deploy, JobComparison]]:
-    """Return each class whose latest change was for the worse, and the deploy that made it."""
-    latest: dict[str, tuple[Deploy, JobComparison]] = {}
-    for report in comparisons:
-        for job in report.jobs:
-            if job.changes:
-                latest.setdefault(job.job_class, (report.deploy, job))
-    return {name: found for name, found in latest.items() if found[1].verdict == "regressed"}
+def all_verdicts(
+    site: Site, q: str | None = None, end: str | None = None
+) -> tuple[DeployVerdict, ...]:
+    marks = site.metrics.deploys(period="all").deploys
+    key = ("verdicts", marks[-1:], len(marks), q, end)
+    return site.cached(key, partial(site.metrics.verdicts, q=q, end=end)).verdicts
