@@ -17,6 +17,7 @@ _PARAMETERS = {
     "errors": ("period", "end", "job_class", "queue"),
     "deploys": ("period", "end"),
     "compare": ("deploy", "at"),
+    "verdicts": ("q", "job_class", "end"),
     "fleet": ("period", "end"),
     "restarts": ("period", "end"),
 }

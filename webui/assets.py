@@ -24,6 +24,12 @@ def current_version() -> str:
     return hashlib.sha256(contents + plotly.__version__.encode()).hexdigest()[:12]
 
 
+def style_sheets() -> list[str]:
+    """Name them all, the shared ones first, so that a page's own can override them."""
+    shared = ["theme.css", "layout.css", "cards.css"]
+    return list(dict.fromkeys(shared + [name for name in _FILES if name.endswith(".css")]))
+
+
 @cache
 def _compressed(name: str) -> bytes:
     return gzip.compress(_FILES[name].read_bytes(), compresslevel=6)

@@ -52,10 +52,6 @@ class Site:
     def settings(self) -> Settings:
         return self.metrics.settings
 
-    @property
-    def store(self) -> Any:
-        return self.metrics._store
-
     def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Reuse a result for a time in proportion to its cost, so that a cheap one stays fresh."""
         with self._cache_lock:
@@ -208,6 +204,7 @@ def render(site: Site, template: str, **context: Any) -> str:
         f"histostore/{template}.html",
         site=site,
         insights=site.settings.insights,
+        style_sheets=assets.style_sheets(),
         version=assets.current_version(),
         now=instant(int(time.time())),
         **_HELPERS,

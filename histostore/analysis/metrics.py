@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from histostore.analysis.compare import compare
-from histostore.analysis.compare_results import CompareReport
+from histostore.analysis.compare_history import DeployHistory
+from histostore.analysis.compare_results import CompareReport, VerdictsReport
 from histostore.analysis.contents import read_contents
 from histostore.analysis.errors import ErrorsReport, read_errors
 from histostore.analysis.fleet import FleetReport, read_fleet
@@ -63,6 +64,7 @@ class Metrics:
         namespace: str | None = None,
     ) -> None:
         self._store = Store(with_connection(url=url, client=client, namespace=namespace))
+        self._deploy_history = DeployHistory(self._store)
 
     @property
     def settings(self) -> Settings:
@@ -143,6 +145,14 @@ class Metrics:
         deploy, at = _filter(deploy, "deploy"), parse_instant(at, "at")
         self._store.refresh()
         return compare(self._store, deploy, at)
+
+    def verdicts(
+        self, *, q: str | None = None, job_class: str | None = None, end: Instant = None
+    ) -> VerdictsReport:
+        """List each deploy's verdict and changes, newest first, and say which still stand."""
+        wanted = _filter(q, "q"), _filter(job_class, "job_class"), parse_instant(end, "end")
+        self._store.refresh()
+        return self._deploy_history.read(*wanted)
 
     def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
         """Return the workers' memory and CPU in each step; `LookupError` with insights off."""

@@ -38,7 +38,8 @@ def test_every_key_of_every_document_is_described():
 
     assert histostore.Metrics  # Naming it loads every kind of result.
     keys = {field.name for kind in with_descendants(Document) for field in dataclasses.fields(kind)}
-    described = re.findall(r"``(\w+)``", (DOCS / "http-api.rst").read_text(encoding="utf-8"))
+    pages = DOCS.glob("*.rst")
+    described = re.findall(r"``(\w+)``", "".join(page.read_text("utf-8") for page in pages))
 
     assert keys - set(described) == {"_insights"}
 

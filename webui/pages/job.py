@@ -34,7 +34,7 @@ def job_page(site: Site) -> str:
         queues=sorted({*queues, *filter(None, [job.queue])}),
         warnings=job.warnings,
         columns=visible_columns(site.settings.insights),
-        regression=deploys.highlight(site, period).regressions.get(name),
+        deploys=deploys.highlight(site, period),
         killer=next((each for each in killers if each.job_class == name), None),
         charts=charts,
         **error_list(errors, axis, period, names_class=False),
