@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from histostore.errors import StoreError
-from histostore.worker.api import configure, flush, record, report_exit
+from histostore.worker.api import configure, flush, record, record_queue, report_exit
 from histostore.worker.deploys import mark_deploy
 from histostore.worker.run import begin, current
 from histostore.worker.track import track
@@ -20,6 +20,7 @@ __all__ = [
     "flush",
     "mark_deploy",
     "record",
+    "record_queue",
     "report_exit",
     "track",
 ]

@@ -40,6 +40,7 @@ class Settings:
     enabled: bool = True
     namespace: str = "histostore"
     insights: bool = False
+    live: bool = True
     skip_first_job: bool = True
     heap_sampling: float = 0.01
     flush_interval: float = 5.0
@@ -180,6 +181,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "enabled": _parse_boolean,
     "namespace": _parse_namespace,
     "insights": _parse_boolean,
+    "live": _parse_boolean,
     "skip_first_job": _parse_boolean,
     "heap_sampling": _parse_share,
     "flush_interval": _duration_between(0.01, 3600, "10ms to 1h"),

@@ -60,6 +60,7 @@ def test_the_package_exports_only_the_contract():
         "flush",
         "mark_deploy",
         "record",
+        "record_queue",
         "report_exit",
         "track",
     ]

@@ -10,6 +10,8 @@ from webui.view import Site
 # Each route is the method of Metrics with the same name, and takes these of its keywords.
 _PARAMETERS = {
     "contents": ("period", "end"),
+    "now": (),
+    "backlog": ("period", "end", "queue"),
     "jobs": ("period", "end", "q", "queue"),
     "queues": ("period", "end"),
     "job": ("period", "end", "job_class", "queue"),

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
+from histostore.analysis.backlog import BacklogReport, read_backlog
 from histostore.analysis.compare import compare
 from histostore.analysis.compare_history import DeployHistory
 from histostore.analysis.compare_results import CompareReport, VerdictsReport
@@ -14,6 +15,7 @@ from histostore.analysis.contents import read_contents
 from histostore.analysis.errors import ErrorsReport, read_errors
 from histostore.analysis.fleet import FleetReport, read_fleet
 from histostore.analysis.jobs import read_job, read_jobs, read_queues, read_series
+from histostore.analysis.now import NowReport, read_now
 from histostore.analysis.prometheus import exposition
 from histostore.analysis.restarts import RestartsReport, read_restarts
 from histostore.analysis.results import (
@@ -78,6 +80,17 @@ class Metrics:
     def contents(self, *, period: Period = None, end: Instant = None) -> ContentsReport:
         """Say what the store holds: insights, retentions, queues and the latest writes."""
         return read_contents(self._store, self._window(period, end))
+
+    def now(self) -> NowReport:
+        """Return the workers, their running jobs and each queue's backlog, as they are now."""
+        return read_now(self._store)
+
+    def backlog(
+        self, *, queue: str | None = None, period: Period = None, end: Instant = None
+    ) -> BacklogReport:
+        """Return each queue's depth, oldest age and busy share in each step."""
+        queue = _filter(queue, "queue")
+        return read_backlog(self._store, self._window(period, end), queue)
 
     def jobs(
         self,

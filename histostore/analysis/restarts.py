@@ -8,6 +8,7 @@ from datetime import datetime
 import numpy as np
 
 from histostore.analysis.fleet import last_instant
+from histostore.analysis.now import Worker, read_vanished
 from histostore.analysis.results import Document, Report, instant
 from histostore.analysis.window import Window
 from histostore.reasons import RESTART_REASONS
@@ -74,6 +75,7 @@ class RestartsReport(Report):
     points: tuple[RestartPoint, ...]
     recent: tuple[Restart, ...]
     killers: tuple[Killer, ...]
+    vanished: tuple[Worker, ...]
 
 
 def read_restarts(store: Store, window: Window) -> RestartsReport:
@@ -92,6 +94,7 @@ def read_restarts(store: Store, window: Window) -> RestartsReport:
             for (supervisor, queue_group, reason), count in _ranked(restarts)
         ),
         points=_points(restarts, window),
+        vanished=read_vanished(store, window.start, last_instant(window)),
         recent=tuple(map(_restart, sorted(events, key=lambda event: -event.at))),
         killers=tuple(Killer(job_class=name, count=count) for (name,), count in _ranked(killers)),
     )

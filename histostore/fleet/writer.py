@@ -46,6 +46,8 @@ class FleetWriter:
         """Record a worker's end, unless it was planned."""
         if reason == SHUTDOWN:
             return
+        if worker.status is not None:
+            runtime().explain_silence(worker.status.worker_id)
         restart = RestartEvent(
             at=worker.died_at or time.time(),
             supervisor=self._supervisor,

@@ -1,9 +1,17 @@
 """What /proc says of this process. Workers read it here, since they must not import psutil."""
 
+import hashlib
 import mmap
 import os
+import socket
 import sys
 from contextlib import suppress
+
+from histostore.host.files import pid_prefix
+
+# Positions in /proc/PID/stat, after the program's name.
+_PARENT_PID = 1
+_START_TIME = 19
 
 
 def ancestors() -> tuple[int, int]:
@@ -25,10 +33,20 @@ def starter_pid() -> int:
     return parent_pid
 
 
+def process_id(pid: int) -> int:
+    """Return 64 bits that stand for one process, among those of all machines and all times."""
+    facts = socket.gethostname(), pid_prefix(), pid, _stat_field(pid, _START_TIME)
+    return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), "big")
+
+
 def _parent_of(pid: int) -> int:
+    return _stat_field(pid, _PARENT_PID)
+
+
+def _stat_field(pid: int, position: int) -> int:
     try:
         with open(f"/proc/{pid}/stat", "rb") as status:
-            return int(status.read().rpartition(b")")[2].split()[1])
+            return int(status.read().rpartition(b")")[2].split()[position])
     except (OSError, IndexError):
         return 0
 

@@ -76,6 +76,13 @@ class StatusFile:
         self._cells[entry] = number
         return entry
 
+    def write_worker_id(self, worker_id: int) -> None:
+        self._cells[layout.WORKER_ID], self._cells[layout.WORKER_ID + 1] = divmod(worker_id, 2**32)
+
+    def write_snapshot(self, data: bytes) -> None:
+        data = layout.SNAPSHOT_LENGTH.pack(len(data)) + data
+        self._cells.cast("B")[layout.SNAPSHOT : layout.SNAPSHOT + len(data)] = data
+
     def ignore(self, entry: int) -> None:
         self._cells[entry] |= layout.IGNORED
 

@@ -1,4 +1,4 @@
-"""The layout of a status file: mapped cells and details, then a JSON line for each job name.
+"""The layout of a status file: mapped cells, details and a snapshot; then a line for each name.
 
 The file's name, its cells and its lines are also read by the reporters of earlier releases.
 """
@@ -18,6 +18,7 @@ REASON = 4  # a position in EXIT_REASONS, counted from 1
 MEMORY_KIB = 5
 TAG = 6  # set by a worker that is its own reporter, so that its replacement can find it
 KEEP_UNTIL = 7  # epoch seconds
+WORKER_ID = 13  # and the next cell: the process_id of the worker that this process is part of
 SPARE_ENTRY = 15  # written when all entries are taken, and never read
 FIRST_ENTRY = 16  # each entry holds the number of a running job's name, or 0
 IGNORED = 1 << 31  # added to that number for a job that is not recorded
@@ -25,4 +26,9 @@ IGNORED = 1 << 31  # added to that number for a job that is not recorded
 # For the first entries: the name's number again, the start by the monotonic clock, and the job id.
 DETAIL = struct.Struct("=Id128p")
 DETAIL_COUNT = 128
-MAPPED_BYTES = CELLS_END + DETAIL_COUNT * DETAIL.size
+
+# A length, then that much JSON: what the process's sender last told the rest of its worker.
+SNAPSHOT = CELLS_END + DETAIL_COUNT * DETAIL.size
+SNAPSHOT_LENGTH = struct.Struct("=I")
+SNAPSHOT_BYTES = 32_764
+MAPPED_BYTES = SNAPSHOT + SNAPSHOT_LENGTH.size + SNAPSHOT_BYTES

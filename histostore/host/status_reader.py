@@ -42,6 +42,8 @@ class Status:
     tag: int
     keep_until: int
     jobs: tuple[Job, ...]
+    worker_id: int
+    snapshot: bytes
 
 
 def watch(folder: str, supervisor_pid: int) -> tuple[int, str] | None:
@@ -103,8 +105,18 @@ def _decode(path: str, is_alive: bool, written_at: float, data: bytes) -> Status
         memory_bytes=cells[layout.MEMORY_KIB] * 1024 or None,
         tag=cells[layout.TAG],
         keep_until=cells[layout.KEEP_UNTIL],
+        worker_id=cells[layout.WORKER_ID] << 32 | cells[layout.WORKER_ID + 1],
+        snapshot=_snapshot(data),
         jobs=_decode_jobs(data, has_details="-of-" in os.path.basename(path)),
     )
+
+
+def _snapshot(data: bytes) -> bytes:
+    if len(data) < layout.MAPPED_BYTES:
+        return b""
+    [length] = layout.SNAPSHOT_LENGTH.unpack_from(data, layout.SNAPSHOT)
+    start = layout.SNAPSHOT + layout.SNAPSHOT_LENGTH.size
+    return data[start : start + length]
 
 
 def _decode_jobs(data: bytes, *, has_details: bool) -> tuple[Job, ...]:

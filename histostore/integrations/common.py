@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("histostore")
 
+BROKER_TIMEOUT_SECONDS = 5
+# How many messages at the head of a queue are read, for their age and their classes.
+HEAD_LENGTH = 20
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -36,7 +40,7 @@ def make_reporter(
     # Imported here to keep psutil out of producers and work horses.
     from histostore.fleet import Reporter
 
-    shared = _shared_queues(queues)
+    shared = shared_queues(queues)
     default_name = f"{framework}:{','.join(shared)}"[:MAX_NAME_LENGTH] if shared else framework
     return Reporter(attempts.supervisor or default_name, queues=shared, **options)
 
@@ -46,7 +50,7 @@ def has_insights() -> bool:
     return settings.enabled and settings.insights
 
 
-def _shared_queues(queues: Iterable[str]) -> list[str]:
+def shared_queues(queues: Iterable[str]) -> list[str]:
     """Sort the queues, without those named after this host: they change with every machine."""
     host = re.escape(socket.gethostname().partition(".")[0])
     names_this_host = re.compile(rf"(?<![a-z0-9]){host}(?![a-z0-9])", re.IGNORECASE)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import redis
@@ -13,6 +14,7 @@ from redis.retry import Retry
 from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.settings import Settings
+from histostore.storage.replies import WRONG_TYPE
 from histostore.urls import GarbledURL, Target, read_url
 
 TIMEOUT_SECONDS = 5.0
@@ -48,6 +50,10 @@ _REMEDIES: tuple[tuple[type[Exception], str], ...] = (
     (Exception, "Start Redis, or set HISTOSTORE_URL to where it runs."),
 )
 
+_COMMANDS_PER_ROUND_TRIP = 2000
+
+Command = Sequence[Any]
+
 
 class Connection:
     """A client that is made on first use: the user's own, or ours for the URL."""
@@ -77,13 +83,26 @@ class Connection:
                 "and percent-encode any of / ? # in a password."
             ) from None
 
-    def pipelined(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
+    def pipelined(self, commands: Iterable[Command]) -> list[Any]:
         """Run commands in one round trip. A refused command gives its error as its reply."""
         with self.explaining_errors():
             pipeline = self.client.pipeline(transaction=False)
             for command in commands:
                 pipeline.execute_command(*command)
             return list(pipeline.execute(raise_on_error=False))
+
+    def fetch(self, commands: Iterable[Command]) -> list[Any]:
+        """Run reads. A key of another type gives WRONG_TYPE, and any other refusal raises."""
+        replies: list[Any] = []
+        remaining = iter(commands)
+        while some := list(islice(remaining, _COMMANDS_PER_ROUND_TRIP)):
+            replies += self.pipelined(some)
+        for position, reply in enumerate(replies):
+            if isinstance(reply, Exception):
+                if "WRONGTYPE" not in str(reply):
+                    raise self.explain(reply) from reply
+                replies[position] = WRONG_TYPE
+        return replies
 
     def close(self) -> None:
         """Drop our client. The next use looks for the servers afresh."""

@@ -15,6 +15,7 @@ from histostore.storage.batches import Row
 from histostore.storage.connection import Connection
 from histostore.storage.job_tables import DETAILS, WAITS, WORKER_NAMES
 from histostore.storage.keys import SHARDS, Keys
+from histostore.storage.live import BACKLOG
 from histostore.storage.store import Store
 from histostore.storage.tables import DROPS, JOBS, MINUTES
 from histostore.storage.writer import Writer
@@ -24,6 +25,7 @@ _TABLES = (
     *DETAILS,
     WAITS,
     DROPS,
+    BACKLOG,
     fleet_tables.FLEET,
     fleet_tables.RESTARTS,
     fleet_tables.KILLERS,

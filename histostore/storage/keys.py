@@ -79,6 +79,9 @@ class Keys:
     def events(self, stream: Stream, hour: int) -> str:
         return f"{self._prefixes[shard_of(stream)]}notes:{stream.code}:{hour}"
 
+    def live(self, name: str) -> str:
+        return f"{self._prefixes[SHARDS[1]]}live:{name}"
+
     def state(self, shard: str) -> str:
         return f"{self._prefixes[shard]}state"
 

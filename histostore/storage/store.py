@@ -15,13 +15,13 @@ from histostore.storage.batches import index_seconds
 from histostore.storage.connection import Connection
 from histostore.storage.damage import Damage, commonest_pattern, describe, names_in
 from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
+from histostore.storage.live import LiveReader
 from histostore.storage.replies import WRONG_TYPE, numbers_in, parse_spill, scored
 from histostore.storage.rows import Block, Rows, UnreadableBlock
 from histostore.storage.single_runs import SingleRuns
 from histostore.storage.state import State
 from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, Table, Tier
 
-_COMMANDS_PER_ROUND_TRIP = 2000
 # A few megabytes: a part stays in the processor's cache, and the next one reuses its memory.
 _SERIES_PER_PART = 100
 # A key this near its expiry may be gone by the server's clock, and that is no damage.
@@ -43,6 +43,8 @@ class Store:
         self.settings = self._own_settings = settings
         self._connection = Connection(settings)
         self._keys = Keys(settings.namespace)
+        self._fetch = self._connection.fetch
+        self.live = LiveReader(self._connection, settings.namespace)
         self.runs = SingleRuns(self._keys, self._fetch, self._series_ids)
 
     @property
@@ -288,18 +290,6 @@ class Store:
         with self._connection.explaining_errors():
             keys = set(self.client.scan_iter(match=self._keys.pattern, count=1000))
         return sum(self._fetch(("UNLINK", key) for key in keys))
-
-    def _fetch(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
-        replies: list[Any] = []
-        remaining = iter(commands)
-        while some := list(islice(remaining, _COMMANDS_PER_ROUND_TRIP)):
-            replies += self._connection.pipelined(some)
-        for position, reply in enumerate(replies):
-            if isinstance(reply, Exception):
-                if "WRONGTYPE" not in str(reply):
-                    raise self._connection.explain(reply) from reply
-                replies[position] = WRONG_TYPE
-        return replies
 
 
 def _concerns(damage: Damage, select: Callable[[Names], bool]) -> bool:

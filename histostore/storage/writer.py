@@ -6,22 +6,19 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from redis.exceptions import NoScriptError
 
 from histostore.settings import Settings
 from histostore.storage import batches
 from histostore.storage.batches import Batch, Row
-from histostore.storage.connection import Connection
+from histostore.storage.connection import Command, Connection
 from histostore.storage.damage import Damage
 from histostore.storage.keys import Keys
 from histostore.storage.scripts import script
 from histostore.storage.tables import Event
-
-Command = Sequence[Any]
 
 
 @dataclass

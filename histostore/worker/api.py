@@ -1,4 +1,4 @@
-"""configure, record, flush and report_exit."""
+"""configure, record, record_queue, flush and report_exit."""
 
 import math
 from datetime import datetime
@@ -6,7 +6,9 @@ from time import time
 from typing import Any
 
 from histostore import settings as _settings
+from histostore.names import check_name
 from histostore.reasons import EXIT_REASONS
+from histostore.storage.live import BACKLOG, QueueLoad, Waiting, backlog_row
 from histostore.worker.checks import (
     LONGEST_SECONDS,
     check_amount,
@@ -19,6 +21,7 @@ from histostore.worker.checks import (
 from histostore.worker.runtime import PROCESS, open_series, restart, runtime
 
 _LARGEST_BYTES = 2.0**47
+_LARGEST_DEPTH = 10**12
 
 
 def configure(url: str | None = None, **settings: Any) -> None:
@@ -77,6 +80,25 @@ def record(
     if growth is not None and outcome == "success":
         series.add_growth(ended_at, growth)
     series.add(ended_at, seconds, outcome, wait_seconds, cpu_seconds, peak, job_id, error)
+
+
+def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = None) -> None:
+    """Say how many jobs are due and have not started. It touches only memory.
+
+    The latest call for a queue stands, from whichever process: depths do not add up.
+    """
+    queue = check_name(queue, "queue")
+    count = check_amount(depth, "depth", 0, _LARGEST_DEPTH)
+    if not count.is_integer():
+        raise ValueError(f"depth must be a whole number, not {depth}")
+    if oldest_age_seconds is not None:
+        # A negative age comes from skewed clocks, like a negative wait.
+        age = check_amount(oldest_age_seconds, "oldest_age_seconds", -math.inf, LONGEST_SECONDS)
+        oldest_age_seconds = max(age, 0.0)
+    own = runtime()
+    if own.settings.enabled and own.settings.live:
+        waiting = own.live.readings[queue] = Waiting(int(count), None, oldest_age_seconds)
+        own.add_row(BACKLOG, (queue,), time(), backlog_row(waiting, QueueLoad()))
 
 
 def flush(timeout: float = 5.0) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import astuple
 from typing import Any
 
 from histostore.storage.batches import GUARD_SECONDS, Batch, Row
+from histostore.storage.connection import Command
 from histostore.storage.tables import DROPS, JOBS, Event, Stream, Table
-from histostore.storage.writer import Call, Command
+from histostore.storage.writer import Call
 from histostore.worker.rows import count_runs
 
 # An hour of 200 classes that run every minute is 12,000 job rows, and fewer that add to them.

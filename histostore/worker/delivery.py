@@ -10,8 +10,9 @@ from histostore.errors import StoreError
 from histostore.host.handover import Handover
 from histostore.settings import Settings
 from histostore.storage import fleet_tables  # noqa: F401  (a handed-over file may use its tables)
+from histostore.storage.connection import Command
 from histostore.storage.damage import Damage, describe
-from histostore.storage.writer import Command, Writer
+from histostore.storage.writer import Writer
 from histostore.worker.backlog import LIMIT_ROWS, Backlog
 from histostore.worker.buffer import Buffer
 
@@ -72,7 +73,7 @@ class Delivery:
                 if not backlog.calls:
                     backlog.calls = self.writer.seal(*backlog.take(_ROWS_PER_ROUND_TRIP))
                 calls, clean_up = list(backlog.calls), list(backlog.commands)
-            self.writer.send(calls, [*clean_up, *commands], self._log_damage)
+            self.writer.send(calls, [*commands, *clean_up], self._log_damage)
             commands = []
             self.round_trips += 1
             with self.lock:
@@ -82,12 +83,16 @@ class Delivery:
                 if not backlog:
                     self._end_trouble()
 
+    def add_clean_up(self, commands: list[Command]) -> None:
+        with self.lock:
+            self._backlog.commands += commands
+
     def free_guards(self) -> None:
         """Have the next delivery delete the guard keys, if no batch can still arrive twice."""
         with self.lock:
             is_settled = time.monotonic() - self._last_failure > _DELAYED_COMMAND_SECONDS
             if is_settled and not self._backlog.calls:
-                self._backlog.commands += self.writer.retire()
+                self.add_clean_up(self.writer.retire())
 
     def hand_over(self) -> int | None:
         """Leave all that is unsent on the host. Return its runs, or None if that is impossible."""

@@ -2,6 +2,8 @@
 
 import builtins
 import os
+from collections.abc import Iterable
+from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -46,26 +48,31 @@ def describe(error: BaseException | None, job_class: str, *, with_message: bool)
             break
         error = error.exceptions[0]
 
+    stack, location, _ = describe_frames(walk_tb(error.__traceback__), job_class)
+    file, line, function = location or ("", 0, "")
+    kind = _type_name(type(error)), file, clean(function)
+    return Failure(kind, _message(error) if with_message else None, line or None, tuple(stack))
+
+
+def describe_frames(
+    frames: Iterable[tuple[FrameType, int | None]], job_class: str
+) -> tuple[list[Frame], Frame | None, int]:
+    """Return the innermost frames, the application's innermost one, and how many are left out."""
     # An application that is installed like a library is known by its jobs' names.
     own_package = job_class.partition(".")[0]
     stack: list[Frame] = []
     location = None
-    traceback = error.__traceback__
-    while traceback is not None:
-        code = traceback.tb_frame.f_code
-        name, package, is_library = _files.get(code.co_filename) or _name_file(traceback.tb_frame)
+    for frame, line in frames:
+        code = frame.f_code
+        name, package, is_library = _files.get(code.co_filename) or _name_file(frame)
         if package != "histostore":
-            stack.append((name, traceback.tb_lineno or 0, code.co_name))
+            stack.append((name, line or 0, code.co_name))
             if not is_library or package == own_package:
                 location = stack[-1]
-        traceback = traceback.tb_next
-
-    file, line, function = location or (stack[-1] if stack else ("", 0, ""))
-    stack = stack[-MAX_FRAMES:]
-    if location is not None and location not in stack:
-        stack[0] = location
-    kind = _type_name(type(error)), file, clean(function)
-    return Failure(kind, _message(error) if with_message else None, line or None, tuple(stack))
+    kept = stack[-MAX_FRAMES:]
+    if location is not None and location not in kept:
+        kept[0] = location
+    return kept, location or (kept[-1] if kept else None), len(stack) - len(kept)
 
 
 def clean(text: str, length: int = _MAX_NAME_LENGTH) -> str:

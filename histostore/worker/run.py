@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from asyncio import _get_running_loop, current_task
 from collections.abc import Coroutine
 from contextvars import ContextVar
+from sys import modules
+from threading import get_ident
 from time import perf_counter, time
 from typing import Any
 
@@ -11,6 +14,7 @@ from histostore.cost import Measurement
 from histostore.names import check_name
 from histostore.worker.checks import check_error, check_job_id, check_outcome, check_wait
 from histostore.worker.runtime import PROCESS, Runtime, open_series
+from histostore.worker.stacks import Place
 
 _DISCARDED = "discarded"
 
@@ -117,7 +121,12 @@ class Run:
         _current.set(self)
         try:
             if outer is None or not self._is_step_when_nested:
-                runtime.running[self] = None
+                place: Place = get_ident()
+                if (loop := _get_running_loop()) is not None:
+                    place = get_ident(), current_task(loop)
+                elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
+                    place = get_ident(), modules["greenlet"].getcurrent()
+                runtime.running[self] = place
                 if runtime.status_file is not None:
                     self._entry = runtime.status_file.begin(self.job_class, self.queue, self.job_id)
             if runtime.meter is not None:

@@ -22,7 +22,10 @@ from histostore.storage.batches import Row
 from histostore.storage.tables import Event, Table
 from histostore.storage.writer import store_key
 from histostore.worker.buffer import Buffer, Series
+from histostore.worker.live import LiveStatus, WorkerInfo, default_name
+from histostore.worker.queue_sampler import QueueSampler
 from histostore.worker.sender import Sender
+from histostore.worker.stacks import Place
 
 log = logging.getLogger("histostore")
 
@@ -31,6 +34,8 @@ log = logging.getLogger("histostore")
 class Role:
     """What is known of this process that outlasts ``configure()``, and that forks inherit."""
 
+    worker: WorkerInfo | None = None
+    worker_name: str | None = None
     is_pool_child: bool = False
     runs_one_job: bool = False
     # The peak at which the framework recycles the process.
@@ -50,22 +55,35 @@ class Runtime:
         self.buffer = Buffer()
         self.series = self.buffer.series
         # The runs in progress, without those that are steps of another.
-        self.running: dict[object, None] = {}
+        self.running: dict[object, Place] = {}
         self.is_prepared = False
         self.meter: Meter | None = None
         self.status_file = status_file
         self.folder = files.directory()
         self.handover = Handover(self.folder, role.handover_key or store_key(settings))
+        self.buffer.settings = settings
+        self.buffer.worker_name = role.worker_name or default_name()
+        self.live = LiveStatus(
+            settings,
+            role.worker,
+            self.running,
+            self.series,
+            self.folder,
+            is_pool_child=role.is_pool_child,
+        )
+        self._queue_sampler: QueueSampler | None = None
         self._sender = Sender(
             settings,
             self.buffer,
             self.handover,
+            self.live,
             role.reported_releases,
             is_pool_child=role.is_pool_child,
         )
         self._started = threading.Lock()
         self._preparing = threading.RLock()
         self._has_tried_status_file = status_file is not None
+        self._share_status_file()
 
     def start(self) -> None:
         """Start the sender, if recording is on and that has not been done."""
@@ -73,7 +91,13 @@ class Runtime:
             _finish_with_multiprocessing(self)
             if not self.role.is_pool_child:
                 self.handover.sweep()
+            if self.live.is_shared:
+                self.open_status_file()
             self._sender.start()
+            if self.live.is_on and self.live.info and self.live.info.broker:
+                broker = self.live.info.broker
+                self._queue_sampler = QueueSampler(self.settings, broker, self.add_row)
+                self._queue_sampler.start()
 
     def prepare_for_runs(self) -> None:
         """Set up what timed runs need, before the first one so that it is not part of its cost."""
@@ -82,6 +106,7 @@ class Runtime:
                 return
             self.is_prepared = True
             settings, role = self.settings, self.role
+            self.live.is_on = settings.live
             self.start()
             if settings.enabled and (settings.insights or role.runs_one_job):
                 self.open_status_file()
@@ -101,7 +126,18 @@ class Runtime:
                 if not self.role.handover_key:  # else the parent sweeps, once and not for each job
                     status_reader.sweep(self.folder)
                 self.status_file = StatusFile.open(self.folder)
+                self._share_status_file()
         return self.status_file
+
+    def _share_status_file(self) -> None:
+        self.live.status_file = self.status_file
+        if self.status_file is not None:
+            self.status_file.write_worker_id(self.live.worker_id)
+
+    def explain_silence(self, worker_id: int) -> None:
+        """Say that a worker's end is recorded, so that it is not also listed as vanished."""
+        if self.settings.live and worker_id:
+            self._sender.add_clean_up([self.live.commands.explain(f"{worker_id:x}")])
 
     def add_row(
         self, table: Table, names: tuple[str, ...], at: float, values: dict[str, int]
@@ -140,6 +176,8 @@ class Runtime:
             self.meter.close()
 
     def _send_the_rest(self) -> None:
+        if self._queue_sampler is not None:
+            self._queue_sampler.stop()
         if self.meter is not None:
             self.meter.finish()
         if self._started.locked():
@@ -193,13 +231,24 @@ def restart(role: Role | None = None) -> None:
         old.close()
 
 
+def become_worker(info: WorkerInfo) -> None:
+    """Say that a framework's worker starts in this process, and start the runtime."""
+    restart(replace(PROCESS.role, worker=info, worker_name=info.name, is_pool_child=False))
+    runtime().start()
+
+
 def become_pool_child(
-    *, runs_one_job: bool, memory_limit_bytes: int | None = None, handover_key: str | None = None
+    worker_name: str | None = None,
+    *,
+    runs_one_job: bool,
+    memory_limit_bytes: int | None = None,
+    handover_key: str | None = None,
 ) -> None:
     """Say that this process runs jobs for its parent, which is the worker that people know."""
     restart(
         replace(
             PROCESS.role,
+            worker_name=worker_name,
             is_pool_child=True,
             runs_one_job=runs_one_job,
             memory_limit_bytes=memory_limit_bytes,

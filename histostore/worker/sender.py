@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from histostore.errors import StoreError
 from histostore.host.handover import Handover
 from histostore.settings import Settings
+from histostore.storage.connection import Command
 from histostore.storage.marks import ReleaseReporter
 from histostore.worker.buffer import Buffer
 from histostore.worker.delivery import Delivery
+from histostore.worker.live import LiveStatus
 
 log = logging.getLogger("histostore")
 
@@ -45,12 +47,14 @@ class Sender:
         settings: Settings,
         buffer: Buffer,
         handover: Handover,
+        live: LiveStatus,
         reported_releases: set[tuple[str, str | None]],
         *,
         is_pool_child: bool,
     ) -> None:
         self._settings = settings
         self._handover = handover
+        self._live = live
         self._delivery = Delivery(settings, buffer, handover)
         self._reported_releases = reported_releases
         self._release_key = (handover.key, settings.release)
@@ -61,7 +65,8 @@ class Sender:
             self._release = ReleaseReporter(settings, connection, is_new=is_new)
         self._requests: queue.SimpleQueue[_Flush | None] = queue.SimpleQueue()
         self._has_thread = False
-        self._has_finished = self._is_closed = False
+        self._has_finished = self._is_closed = self._has_beat_failed = False
+        self._sent_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
         self._logged_loss = 0
 
@@ -89,6 +94,7 @@ class Sender:
         delivery, handover = self._delivery, self._handover
         with delivery.lock:
             self._has_finished = True
+            delivery.add_clean_up([*self._live.take_readings(), *self._live.leave()])
         handover.stop_collecting()
         # Asked again afterwards, since the parent may have stopped collecting in between.
         is_left = handover.parent_collects() and delivery.hand_over() is not None
@@ -106,6 +112,9 @@ class Sender:
             )
         elif runs is None and not self._flush_last(_EXIT_WAIT_SECONDS, retries=True):
             self._log_loss(delivery.count_undelivered_runs())
+
+    def add_clean_up(self, commands: list[Command]) -> None:
+        self._delivery.add_clean_up(commands)
 
     def close(self) -> None:
         self._is_closed = True
@@ -141,8 +150,9 @@ class Sender:
 
     def _run(self) -> None:
         waiting: list[_Flush] = []
-        # A release is reported at once, so that its mark comes before its first jobs.
-        due = time.monotonic() + (0 if self._release else self._settings.flush_interval)
+        # A release and a framework's worker are reported at once, before their first jobs.
+        is_urgent = self._release or self._live.info
+        due = time.monotonic() + (0 if is_urgent else self._settings.flush_interval)
         while True:
             pause = _RETRY_SECONDS if waiting else max(due - time.monotonic(), 0)
             with contextlib.suppress(queue.Empty):
@@ -165,10 +175,11 @@ class Sender:
                 return True
             return not self._has_finished and not self._handover.parent_collects()
 
-        is_sent = self._delivery.deliver([], may_adopt)
+        is_last = any(request.is_last for request in requests)
+        is_sent = self._delivery.deliver([] if is_last else self._beat(), may_adopt)
         if is_sent:
+            self._sent_at = time.monotonic()
             self._exit_wait_seconds, self._logged_loss = _EXIT_WAIT_SECONDS, 0
-            is_last = any(request.is_last for request in requests)
             self._report_release(is_last=is_last)
             if is_last:
                 self._delivery.free_guards()
@@ -177,6 +188,18 @@ class Sender:
             if is_sent or not request.retries:
                 request.result.put(is_sent)
         return [each for each in requests if not is_sent and each.retries and not each.gave_up]
+
+    def _beat(self) -> list[Command]:
+        is_failing = self._delivery.trouble_since is not None
+        cut_off_seconds = time.monotonic() - self._sent_at if is_failing else 0
+        try:
+            with self._delivery.lock:
+                return self._live.beat(cut_off_seconds)
+        except Exception:
+            if not self._has_beat_failed:
+                log.exception("histostore cannot tell this worker's status; jobs go on")
+            self._has_beat_failed = True
+            return []
 
     def _report_release(self, *, is_last: bool) -> None:
         if self._release is not None:

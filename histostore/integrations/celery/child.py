@@ -26,14 +26,17 @@ class PoolChild:
 
     def start(self) -> None:
         signals.worker_process_shutdown.connect(self._leave, weak=False)
+        worker_name = None
         try:
             # The app's settings lack limits from the command line, and a spawned child inherits
             # nothing from the main process.
             loop = current_process()._target
             self._max_tasks, self._max_memory_kib = loop.maxtasks, loop.max_memory_per_child
+            worker_name = loop.initargs[1]
         except AttributeError as error:
             warn_once(f"cannot read this Celery child's limits ({error}); recycles are not counted")
         become_pool_child(
+            worker_name,
             runs_one_job=self._max_tasks == 1,
             memory_limit_bytes=self._max_memory_kib * 1024 if self._max_memory_kib else None,
         )

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from celery import signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.concurrency.solo import TaskPool as SoloPool
 
+from histostore.integrations.celery.broker import CeleryBroker, held_tasks
 from histostore.integrations.celery.messages import served_queues
 from histostore.integrations.celery.pool import Children, KilledTasks
 from histostore.integrations.celery.tasks import TaskHooks
-from histostore.integrations.common import guarded, has_insights, make_reporter
-from histostore.worker.runtime import runtime
+from histostore.integrations.common import guarded, has_insights, make_reporter, shared_queues
+from histostore.worker.live import WorkerInfo
+from histostore.worker.runtime import become_worker, runtime
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter
@@ -32,7 +35,15 @@ class MainProcess:
         # shutdown; atexit covers that one, but not the restart on SIGHUP.
         signals.worker_shutdown.connect(self._finish, sender=self._worker, weak=False)
         atexit.register(self._finish)
-        runtime().start()
+        worker, app = self._worker, self._worker.app
+        info = WorkerInfo(
+            worker.hostname,
+            queues=lambda: shared_queues(served_queues(app)),
+            slots=self._count_slots,
+            held=guarded(lambda: held_tasks(worker)),
+            broker=CeleryBroker(app),
+        )
+        become_worker(info)
         if isinstance(self._worker.pool, PreforkPool):
             self._killed = KilledTasks(self._worker.app, self._hooks.attempts)
             self._killed.start()
@@ -50,6 +61,11 @@ class MainProcess:
         # Boot steps learn of a shutdown up to seconds later. This runs in a signal handler, where
         # waiting for a lock, as threading.Thread does, could hang the worker.
         _thread.start_new_thread(self.close, ())
+
+    def _count_slots(self) -> int:
+        pool = self._worker.pool
+        # The solo pool ignores --concurrency, and the others may be resized.
+        return 1 if isinstance(pool, SoloPool) else int(pool.num_processes or pool.limit)
 
     def _start_reporter(self) -> None:
         options: dict[str, Any] = {"workers": "self"}

@@ -14,6 +14,12 @@ from histostore.integrations.common import guarded
 
 SENT_AT_HEADER = "histostore_sent_at"
 
+# With quorum queues a delayed task goes through exchanges of Celery's own, with the delay in
+# binary before its routing key.
+_DELAY_PREFIX = re.compile(r"([01]\.){28}")
+_DELAY_PREFIX_LENGTH = 56
+_ANY_EXCHANGE = "*"
+
 
 @guarded
 def stamp(headers: dict[str, Any], **_: Any) -> None:
@@ -48,7 +54,10 @@ def served_queues(app: Any) -> list[str]:
 def queue_of(request: Any, app: Any) -> str:
     """Name the queue that a request came from. The message holds only its route."""
     route = request.delivery_info or {}
-    return _queue_bound_to(app, route.get("exchange"), route.get("routing_key") or "")
+    exchange, routing_key = route.get("exchange"), route.get("routing_key") or ""
+    if len(routing_key) > _DELAY_PREFIX_LENGTH and _DELAY_PREFIX.match(routing_key):
+        exchange, routing_key = _ANY_EXCHANGE, routing_key[_DELAY_PREFIX_LENGTH:]
+    return _queue_bound_to(app, exchange, routing_key)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,14 +70,15 @@ def _queue_bound_to(app: Any, exchange: str | None, routing_key: str) -> str:
 
 
 def _accepts(binding: Any, exchange: str | None, routing_key: str) -> bool:
-    if binding.exchange is None or binding.exchange.name != exchange:
+    if binding.exchange is None or exchange not in (binding.exchange.name, _ANY_EXCHANGE):
         return False
     if binding.exchange.type == "topic":
         wildcards = {"*": r"\.[^.]+", "#": r"(\.[^.]+)*"}
         words = binding.routing_key.split(".")
         pattern = "".join(wildcards.get(word) or re.escape(f".{word}") for word in words)
         return re.fullmatch(pattern, f".{routing_key}") is not None
-    return bool(binding.exchange.type == "fanout" or binding.routing_key == routing_key)
+    takes_all = binding.exchange.type == "fanout" and exchange != _ANY_EXCHANGE
+    return bool(takes_all or binding.routing_key == routing_key)
 
 
 def _name(queue: Any) -> str:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import multiprocessing
+import os
+import socket
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,15 +14,15 @@ from typing import Any
 
 from dramatiq import Broker, Middleware, Retry
 
-from histostore.host.processes import resident_kib
-from histostore.integrations.common import guarded, has_insights
+from histostore.host.processes import resident_kib, starter_pid
+from histostore.integrations.common import guarded, has_insights, shared_queues
+from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_at, held_messages
 from histostore.worker.attempts import Attempts, outcome_of
+from histostore.worker.live import WorkerInfo
 from histostore.worker.run import Run
-from histostore.worker.runtime import runtime
+from histostore.worker.runtime import become_worker, runtime
 
-# Message options, in epoch seconds. Dramatiq's own timestamp is that of the message's creation,
-# which for a retry or a step of a pipeline is long before it is due.
-_DUE_AT = "histostore_due_at"
+# A message option, in epoch seconds.
 _DELAYED_UNTIL = "histostore_delayed_until"
 
 _FORK_START_SECONDS = 120
@@ -45,13 +48,20 @@ class Histostore(Middleware):
 
     @guarded
     def before_worker_boot(self, broker: Broker, worker: Any) -> None:
+        # The dramatiq command starts its processes through multiprocessing.
+        main_pid = starter_pid() if multiprocessing.parent_process() else os.getpid()
+        info = WorkerInfo(
+            f"dramatiq@{socket.gethostname()}:{main_pid}",
+            queues=lambda: shared_queues(worker.consumer_whitelist or set(broker.queues)),
+            slots=lambda: worker.worker_threads,
+            held=guarded(lambda: held_messages(worker)),
+            broker=DramatiqBroker(broker),
+            main_pid=main_pid,
+        )
+        become_worker(info)
         # The reporter knows a worker, and its crash, by its file. It starts after the workers.
         if has_insights() and (status_file := runtime().open_status_file()) is not None:
             status_file.leave_for_replacement(0, _FORK_START_SECONDS, resident_kib() * 1024)
-
-    @guarded
-    def after_worker_boot(self, broker: Broker, worker: Any) -> None:
-        runtime().start()
 
     @guarded
     def before_worker_shutdown(self, broker: Broker, worker: Any) -> None:
@@ -69,8 +79,8 @@ class Histostore(Middleware):
 
     @guarded
     def before_enqueue(self, broker: Broker, message: Any, delay: int | None) -> None:
-        due_at = message.options.pop(_DELAYED_UNTIL, None) or time.time() + (delay or 0) / 1000
-        message.options[_DUE_AT] = due_at
+        delayed_until = message.options.pop(_DELAYED_UNTIL, None)
+        message.options[DUE_AT] = delayed_until or time.time() + (delay or 0) / 1000
 
     @guarded
     def after_enqueue(self, broker: Broker, message: Any, delay: int | None) -> None:
@@ -80,13 +90,12 @@ class Histostore(Middleware):
 
     @guarded
     def before_process_message(self, broker: Broker, message: Any) -> None:
-        due_at = message.options.get(_DUE_AT)
         is_async = _is_async(broker.get_actor(message.actor_name).fn)
         run = self.attempts.begin(
             message.actor_name,
             message.queue_name,
             message.message_id,
-            due_at if isinstance(due_at, int | float) else None,
+            due_at(message),
         )
         _attempt.set(_Attempt(message.message_id, run))
         if is_async:

@@ -12,11 +12,13 @@ import redis
 import rq.worker
 from rq.job import Job
 
-from histostore.integrations.common import guarded, make_reporter
+from histostore.integrations.common import guarded, make_reporter, shared_queues
+from histostore.integrations.rq.broker import RqBroker
 from histostore.integrations.rq.horses import Horses, become_horse
 from histostore.integrations.rq.jobs import Attempt
 from histostore.worker.attempts import Attempts
-from histostore.worker.runtime import runtime
+from histostore.worker.live import WorkerInfo
+from histostore.worker.runtime import become_worker, runtime
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter
@@ -126,7 +128,7 @@ class WorkerMixin(_Base):
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
         perform_job = functools.partial(super().perform_job, job, *args, **kwargs)
-        if not (become_horse() if self.is_horse else self.__is_recording):
+        if not (become_horse(self.name) if self.is_horse else self.__is_recording):
             return perform_job()
         self.__attempt = Attempt(job, self.__attempts)
         try:
@@ -157,7 +159,9 @@ class WorkerMixin(_Base):
             return
         self.__is_recording = True
         self.__is_stopping = self.__has_lost_connection = False
-        runtime().start()
+        queues = functools.partial(shared_queues, self.queue_names())
+        broker = RqBroker(self.connection, queues)
+        become_worker(WorkerInfo(self.name, queues, slots=lambda: 1, broker=broker))
         given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
         self.__jobs_left = given.arguments.get("max_jobs")
         self.__reporter = make_reporter("rq", self.__attempts, self.queue_names(), workers="self")

@@ -28,19 +28,20 @@ if TYPE_CHECKING:
 
 # A spawned horse is a new interpreter: the environment is all that it shares with its worker.
 _WORKER_VARIABLE = "HISTOSTORE_RQ_WORKER"
+_HORSE_SETTINGS = ("insights", "live", "error_messages", "flush_interval")
 # RQ 2 spawns its own worker class whatever ours is, so that horse cannot record.
 _SPAWNED_HORSES_ARE_SILENT = VERSION.startswith("2.")
 _MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 @guarded
-def become_horse() -> bool:
+def become_horse(worker_name: str) -> bool:
     """Take on the worker's settings. False means that the worker records nothing."""
     if _WORKER_VARIABLE not in os.environ:
         return False
     handover_key, shared_settings = json.loads(os.environ.pop(_WORKER_VARIABLE))
     settings.set_current(replace(runtime().settings, enabled=True, **shared_settings))
-    become_pool_child(runs_one_job=True, handover_key=handover_key)
+    become_pool_child(worker_name, runs_one_job=True, handover_key=handover_key)
     runtime().prepare_for_runs()
     return True
 
@@ -77,7 +78,7 @@ class Horses:
         own.handover.collect_from_children()
         self._horse = _Horse(job, due_at(job), time.perf_counter())
         if not self._is_silent:
-            shared = {name: getattr(own.settings, name) for name in ("insights", "flush_interval")}
+            shared = {name: getattr(own.settings, name) for name in _HORSE_SETTINGS}
             os.environ[_WORKER_VARIABLE] = json.dumps([own.handover.key, shared])
 
     def note_end(self, pid: int | None, status: int | None, usage: struct_rusage | None) -> None:

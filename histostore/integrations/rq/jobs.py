@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from datetime import timezone
+from datetime import datetime, timezone
 from typing import Any
 
 from rq.exceptions import DeserializationError
@@ -40,8 +40,11 @@ def job_class_of(job: Job) -> str:
 
 def due_at(job: Job) -> float | None:
     """RQ renews ``enqueued_at`` when a delay or a retry's interval is over."""
-    due = job.enqueued_at
-    return None if due is None else due.replace(tzinfo=due.tzinfo or timezone.utc).timestamp()
+    return None if job.enqueued_at is None else epoch_seconds_of(job.enqueued_at)
+
+
+def epoch_seconds_of(moment: datetime) -> float:
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
 
 
 def runs_again(status: JobStatus | None) -> bool:

@@ -1,0 +1,42 @@
+-- Store a worker's status or a queue's reading, dated by this server's clock.
+--
+-- KEYS: the index and the entry; then what the action needs.
+-- ARGV: the action, the entry's id; then what the action needs. docs/storage.rst has the layout.
+
+local index, entry, action, id = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+
+local function text(seconds) return string.format('%.3f', seconds) end
+
+local function add_scored(key, score, member, keep_seconds)
+  local reply = redis.pcall('ZADD', key, text(score), member)
+  if type(reply) == 'table' then
+    if not reply.err:find('WRONGTYPE', 1, true) then error(reply) end
+    redis.call('DEL', key)
+    reply = redis.call('ZADD', key, text(score), member)
+  end
+  if reply == 1 then redis.call('ZREMRANGEBYSCORE', key, '-inf', text(now - keep_seconds)) end
+  redis.call('EXPIRE', key, keep_seconds)
+end
+
+if action == 'worker' then
+  local document, keep_seconds, silence_seconds, cut_off_seconds = unpack(ARGV, 3)
+  redis.call('SET', entry, text(now) .. ' ' .. document, 'EX', keep_seconds)
+  add_scored(index, now + silence_seconds, id, keep_seconds)
+  if cut_off_seconds ~= '0' then
+    redis.call('SET', KEYS[3], text(now - cut_off_seconds) .. ' ' .. text(now), 'EX', keep_seconds)
+  end
+elseif action == 'explain' then
+  -- The worker's next status, if there is one, replaces the mark.
+  local stored = redis.pcall('GET', entry)
+  if type(stored) == 'string' and stored:sub(1, 1) ~= '!' then
+    redis.call('SET', entry, '!' .. stored, 'KEEPTTL')
+  end
+elseif action == 'queue' then
+  local document, keep_seconds, index_seconds, depth, trend_seconds, trend_length = unpack(ARGV, 3)
+  redis.call('SET', entry, text(now) .. ' ' .. document, 'EX', keep_seconds)
+  add_scored(index, now, id, index_seconds)
+  add_scored(KEYS[3], now, text(now) .. ' ' .. depth, trend_seconds)
+  redis.call('ZREMRANGEBYRANK', KEYS[3], 0, -trend_length - 1)
+end

@@ -1,0 +1,40 @@
+"""Takes the stack of a running job from another thread. It sends no signal and reads no locals."""
+
+from __future__ import annotations
+
+import sys
+from asyncio import Task
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from histostore.cost import Measurement
+
+# Where a job runs: a thread's id, alone or with an asyncio task or a greenlet.
+Place = int | tuple[int, Any]
+
+
+def frames_at(place: Place) -> list[FrameType]:
+    """Return the frames, outermost first; none if the thread, task or greenlet has ended."""
+    thread_id, owner = place if isinstance(place, tuple) else (place, None)
+    if isinstance(owner, Task) and not getattr(owner.get_coro(), "cr_running", False):
+        return list(_awaiting_frames(owner.get_coro()))
+    # A greenlet has a frame of its own only while it is suspended.
+    frame = getattr(owner, "gr_frame", None) or sys._current_frames().get(thread_id)
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _awaiting_frames(awaitable: Any) -> Iterator[FrameType]:
+    """A suspended coroutine's frames are not linked, but each knows what it awaits."""
+    while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
+        yield frame
+        if frame.f_code is Measurement.drive.__code__:
+            awaitable = frame.f_locals["coroutine"]  # our own frame, which steps the job by hand
+        else:
+            awaitable = getattr(awaitable, "cr_await", None) or getattr(
+                awaitable, "gi_yieldfrom", None
+            )
