@@ -4,6 +4,9 @@ import json
 import subprocess
 import sys
 import time
+import uuid
+from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import redis
@@ -14,6 +17,7 @@ from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure, best_seconds
 from histostore.storage.job_tables import DETAILS
 from histostore.storage.keys import SHARDS, Keys, series_id
+from histostore.storage.live import LiveCommands, WorkerStatus
 from histostore.storage.tables import JOBS
 
 RECORDED_CLASSES = 20
@@ -41,6 +45,35 @@ def ten_times_the_classes(server):
     yield Figure(work, many * 1e3, "ms", few * 1e3, at_most=12)
     (home,) = best_seconds(lambda: get_many("/?period=8h"), repeats=3)
     yield Figure("the home page for 8 hours, 2,000 classes, process CPU", home * 1e3, "ms")
+
+
+def now_of_1000_workers(server):
+    """Each has eight slots, all held, and stacks of 30 frames for two of its runs."""
+    get = _filled_app(server, 200)
+    commands = LiveCommands(replace(histostore.Metrics().settings, flush_interval=600))
+    names, frame = workload.class_names(200), ("shop/billing/invoices.py", 120, "render_invoice")
+    stacks = dict.fromkeys(("0", "1"), ([frame] * 30, frame, 0))
+    for number in range(1000):
+        running = [
+            (
+                names[(number + n) % 200],
+                "mail",
+                str(uuid.uuid4()),
+                n,
+                90 - n,
+                str(n) if n < 2 else None,
+            )
+            for n in range(8)
+        ]
+        classes = Counter(run[0] for run in running)
+        place = f"celery@worker-{number}", f"worker-{number}", 7, ["default", "mail"], "v1", 60
+        status = WorkerStatus(*place, 8, 8, classes, running, 0, {}, id=str(number))
+        for command in commands.status(status, stacks, 0):
+            server.client.execute_command(*command)
+    assert len(get("/api/now").json["workers"]) == 1000
+    now, overview = best_seconds(lambda: get("/api/now"), get, repeats=7)
+    work = f"/api/now, 1,000 workers, against {ROUTE}, process CPU"
+    yield Figure(work, now * 1e3, "ms", overview * 1e3, at_most=1)
 
 
 def at_the_series_limit(server):

@@ -8,11 +8,12 @@ from werkzeug.exceptions import HTTPException
 
 from histostore import Metrics, StoreError
 from webui import access, api, assets, responses
-from webui.pages import deploys, errors, fleet, job, ranking
+from webui.pages import deploys, errors, fleet, job, now, ranking
 from webui.view import Site
 
 _PAGES = {
     "home": ("/", ranking.jobs_page),
+    "now": ("/now", now.now_page),
     "queues": ("/queues", ranking.queues_page),
     "errors": ("/errors", errors.errors_page),
     "job": ("/job", job.job_page),

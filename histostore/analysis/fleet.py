@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 
 from histostore.analysis.results import Document, Report, instant
 from histostore.analysis.window import Window
-from histostore.storage.fleet_tables import FLEET, MINUTE_MS, SAMPLE_EVENTS, Sample, usage_rows
+from histostore.storage.fleet_tables import (
+    FLEET,
+    MINUTE_MS,
+    SAMPLE_EVENTS,
+    STOP_EVENTS,
+    Sample,
+    usage_rows,
+)
 from histostore.storage.store import Store
 from histostore.storage.tables import TREND_MINUTES
 
@@ -36,18 +43,6 @@ class FleetPoint(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SupervisorUsage(Document):
-    supervisor: str
-    points: tuple[FleetPoint, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FleetReport(Report):
-    points: tuple[FleetPoint, ...]
-    supervisors: tuple[SupervisorUsage, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
 class LatestUsage(Document):
     """The latest samples of a supervisor's running reporters, added up."""
 
@@ -56,6 +51,24 @@ class LatestUsage(Document):
     cpu_cores: float
     supervisor_memory_bytes: int | None
     workers: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisorUsage(Document):
+    """``state`` is as of now, whatever the window: ``running``, with its ``current`` usage; or
+    ``stopped`` or ``silent``, ``since`` its last sample."""
+
+    supervisor: str
+    state: str
+    since: datetime | None
+    current: LatestUsage | None
+    points: tuple[FleetPoint, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetReport(Report):
+    points: tuple[FleetPoint, ...]
+    supervisors: tuple[SupervisorUsage, ...]
 
 
 def last_instant(window: Window) -> float:
@@ -79,14 +92,35 @@ def read_fleet(store: Store, window: Window) -> FleetReport:
     for grid in grids.values():
         total = _merged(total, grid)
     instants = [instant(at) for at in window.steps]
+    states = _states(store, window.start, set(grids))
     return FleetReport(
         **window.header(warnings),
         points=_points(total, instants),
         supervisors=tuple(
-            SupervisorUsage(supervisor=name, points=_points(grids[name], instants))
+            SupervisorUsage(supervisor=name, points=_points(grids[name], instants), **states[name])
             for name in sorted(grids)
         ),
     )
+
+
+def _states(store: Store, start: float, supervisors: set[str]) -> dict[str, dict[str, Any]]:
+    now = time.time()
+    states: dict[str, dict[str, Any]] = {
+        usage.supervisor: {"state": "running", "since": None, "current": usage}
+        for usage in latest_usage(store)
+    }
+    if not (ended := supervisors - states.keys()):
+        return states
+    rows = store.read(FLEET, TREND_MINUTES, start, now + 60, lambda names: names[0] in ended)
+    watched_until = (rows.at + rows.column("start_to_last_ms") / 1000).tolist()
+    # Rows and events are in time order, so each name keeps its latest.
+    last = {rows.names[n][0]: at for n, at in zip(rows.series, watched_until, strict=True)}
+    stopped = {name: at for at, name in store.events(STOP_EVENTS, start, now + 60)}
+    for name in ended:
+        last_at = last.get(name, start)
+        state = "stopped" if stopped.get(name, 0) >= last_at - 1 else "silent"
+        states[name] = {"state": state, "since": instant(int(last_at)), "current": None}
+    return states
 
 
 def latest_usage(store: Store) -> tuple[LatestUsage, ...]:

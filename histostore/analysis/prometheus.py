@@ -17,6 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from histostore.analysis.fleet import latest_usage
+from histostore.analysis.now import read_now
 from histostore.analysis.summaries import group
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 from histostore.storage.fleet_tables import RESTARTS
@@ -50,6 +51,7 @@ class _Scrape(Collector):
             *_runs(jobs),
             _errors(self.store),
             _waits(self.store),
+            *_now(self.store),
             *_housekeeping(self.store),
         ]
         if self.store.settings.insights:
@@ -112,6 +114,40 @@ def _summary(jobs: Totals, figure: str, meaning: str) -> Metric:
         if measured_runs := total[f"{figure}_count"]:
             family.add_metric(names, measured_runs, total[f"{figure}_us"] / 1e6)
     return family
+
+
+def _now(store: Store) -> Iterator[Metric]:
+    report = read_now(store)
+    for figure, name, meaning in (
+        ("depth", "depth", "Jobs that are due and have not started."),
+        ("scheduled", "scheduled", "Jobs that are due later."),
+        ("oldest_age_seconds", "oldest_age_seconds", "How long the oldest due job has waited."),
+        ("workers", "workers", "Live workers that serve the queue."),
+        ("slots", "slots", "Runs that those workers can hold at once."),
+        ("busy", "busy_slots", "Runs that those workers hold, of whichever queue."),
+    ):
+        values = [((each.queue,), getattr(each, figure)) for each in report.queues]
+        yield _gauge(f"histostore_queue_{name}", meaning, ("queue",), values)
+    yield _gauge(
+        "histostore_queue_measured_timestamp_seconds",
+        "When the queue's depth and age were last measured.",
+        ("queue",),
+        [((q.queue,), q.measured_at.timestamp()) for q in report.queues if q.measured_at],
+    )
+    states = Counter(worker.state for worker in report.workers)
+    yield _gauge(
+        "histostore_live_workers",
+        "Workers that report their status, by state.",
+        ("state",),
+        [((state,), states[state]) for state in ("alive", "silent") if report.queues or states],
+    )
+    ages = {run.job_class: run.age_seconds for run in reversed(report.running)}
+    yield _gauge(
+        "histostore_oldest_running_job_age_seconds",
+        "How long the class's oldest running job has run.",
+        ("job_class",),
+        [((job_class,), age) for job_class, age in ages.items()],
+    )
 
 
 def _housekeeping(store: Store) -> Iterator[Metric]:

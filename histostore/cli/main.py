@@ -19,12 +19,14 @@ EXIT_INTERRUPTED = 130
 _COMMAND_MODULES = {
     "demo": "demo.command",
     "web": "web",
+    "now": "now",
     "top": "top",
     "job": "job",
     "errors": "errors",
     "mark-deploy": "mark_deploy",
     "compare": "compare",
     "watch": "watch",
+    "probe": "probe",
     "doctor": "doctor",
     "clear": "clear",
 }

@@ -9,7 +9,15 @@ from histostore.fleet.deaths import Worker
 from histostore.fleet.usage import CoveredTime, UsageMean
 from histostore.host.status_reader import Status
 from histostore.reasons import SHUTDOWN
-from histostore.storage.fleet_tables import FLEET, RestartEvent, Sample, Usage, usage_rows
+from histostore.storage.fleet_tables import (
+    FLEET,
+    STOP_EVENTS,
+    RestartEvent,
+    Sample,
+    Usage,
+    usage_rows,
+)
+from histostore.storage.tables import Event
 from histostore.worker.attempts import Attempts, error_of_lost_job
 from histostore.worker.runtime import runtime
 
@@ -41,6 +49,8 @@ class FleetWriter:
         for at, row in usage_rows(start, end, usage):
             runtime().add_row(FLEET, (self._supervisor,), at, row)
         runtime().add_item(sample.to_event())
+        if is_last:
+            runtime().add_item(Event(STOP_EVENTS, now, self._supervisor))
 
     def add_restart(self, worker: Worker, reason: str) -> None:
         """Record a worker's end, unless it was planned."""

@@ -34,6 +34,8 @@ KILLERS = Table(code="k", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), 
 # Apart, so that a fleet which recycles workers all day cannot push out its rare crashes.
 CRASH_EVENTS = Stream("c", cap_per_hour=200)
 RECYCLE_EVENTS = Stream("r", cap_per_hour=200)
+# The name of a supervisor, when one of its reporters stops in good order.
+STOP_EVENTS = Stream("o", cap_per_hour=1000)
 SAMPLE_EVENTS = Stream("s", cap_per_hour=20_000, keep_seconds=300)
 
 

@@ -35,6 +35,7 @@ _STREAMS = (
     fleet_tables.CRASH_EVENTS,
     fleet_tables.RECYCLE_EVENTS,
     fleet_tables.SAMPLE_EVENTS,
+    fleet_tables.STOP_EVENTS,
 )
 _KEYS_PER_ROUND_TRIP = 2000
 # A sum, one that overflows its field, a signed one, and maxima that rise and that stay.

@@ -1,11 +1,10 @@
 """The workers' memory, CPU and restarts, beside the load that they carried."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from flask import request
 
-from histostore.analysis.fleet import FleetPoint, FleetReport
+from histostore.analysis.fleet import FleetReport, SupervisorUsage
 from histostore.analysis.restarts import RestartsReport
 from histostore.analysis.window import DAY_SECONDS
 from webui.charts.cards import Chart, runs_chart, wait_chart
@@ -54,7 +53,7 @@ def fleet_page(site: Site) -> str:
         period=period,
         warnings=[*load.warnings, *fleet.warnings, *restarts.warnings],
         charts=[memory, cpu, *charts, supervisor_memory, _restart_chart(restarts, axis, period)],
-        supervisors=[_latest(each.supervisor, each.points, restarts) for each in fleet.supervisors],
+        supervisors=[_row(each, restarts) for each in fleet.supervisors],
         restarts=restarts,
         crashes=_listed(restarts, crashed=True),
         recycles=_listed(restarts, crashed=False),
@@ -120,12 +119,11 @@ def _listed(restarts: RestartsReport, *, crashed: bool) -> dict[str, Any]:
     }
 
 
-def _latest(name: str, points: Sequence[FleetPoint], restarts: RestartsReport) -> dict[str, Any]:
+def _row(usage: SupervisorUsage, restarts: RestartsReport) -> dict[str, Any]:
     """Return a supervisor's row of the table."""
-    own = [each for each in restarts.counts if each.supervisor == name]
+    own = [each for each in restarts.counts if each.supervisor == usage.supervisor]
     return {
-        "name": name,
-        "point": next((each for each in reversed(points) if each.memory_bytes is not None), None),
+        "usage": usage,
         "restarts": sum(each.count for each in own),
         "crashes": sum(each.count for each in own if each.reason == "crashed"),
     }

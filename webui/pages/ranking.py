@@ -19,6 +19,7 @@ from webui.charts.figures import (
 from webui.columns import COLUMNS, cells, ordered, table_columns
 from webui.highlights import crashes, deploys, failures
 from webui.labels import short_names
+from webui.pages.now import backlog_charts
 from webui.view import Period, Site, optional_name, render
 
 NameField = Literal["job_class", "queue"]
@@ -56,12 +57,16 @@ def queues_page(site: Site) -> str:
     sort, picked, search = _requested_sort(), _picked_lines(), optional_name("q")
     period = Period.requested(site)
     report = site.metrics.queues(**period.query)
-    if not report.queues and not report.warnings and not period.contents.last_run_at:
+    backlog = site.metrics.backlog(queue=optional_name("queue"), **period.query)
+    if not (report.queues or backlog.queues or report.warnings or period.contents.last_run_at):
         return render(site, "welcome")
     picked = _with_room(picked, {each.queue for each in report.queues})
     matching = _matching(report.queues, "queue", search)
     ranking = _ranking(site, period, matching, "queue", sort, picked, None)
-    return render(site, "queues", warnings=report.warnings, **ranking)
+    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    charts = backlog_charts(backlog, axis, period.step)
+    warnings = [*report.warnings, *backlog.warnings]
+    return render(site, "queues", warnings=warnings, backlog_charts=charts, **ranking)
 
 
 def _requested_sort() -> str:

@@ -93,6 +93,6 @@ def _welcome(web_url: str, redis_url: str, started_at: float) -> str:
         f"The demo is running at {click.style(web_url, bold=True)}\n\n"
         f"{_sample_notice(started_at)}\n"
         "The other commands work on it too:\n\n"
-        f"    HISTOSTORE_INSIGHTS=true histostore top --url {redis_url}\n\n"
+        f"    histostore top --url {redis_url}\n\n"
         "Ctrl-C stops it and removes everything."
     )

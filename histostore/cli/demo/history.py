@@ -3,6 +3,7 @@
 import math
 import random
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
 
 import psutil
@@ -18,8 +19,10 @@ from histostore.cli.demo.scenario import (
     Supervisor,
     as_it_was,
 )
+from histostore.errors import WorkerLost
 from histostore.reasons import CRASHED
 from histostore.storage.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
+from histostore.storage.live import BACKLOG, QueueLoad, Waiting, backlog_row
 from histostore.worker.runtime import runtime
 
 _HOURS = 25
@@ -53,6 +56,7 @@ class _SimulatedHour:
             for _ in range(supervisor.worker_count)
         ]
         self._cpu_seconds = self._byte_seconds = 0.0
+        self._waits: dict[str, list[float]] = defaultdict(list)
 
     def play(self) -> None:
         for minutes_back in self._minutes_back:
@@ -61,6 +65,7 @@ class _SimulatedHour:
             for second, job_class in self._arrivals(minutes_back):
                 self._run(job_class, start + second)
             self._record_usage(start)
+            self._record_backlog(start)
 
     def _arrivals(self, minutes_back: int) -> list[tuple[float, JobClass]]:
         traffic = 1 + 0.45 * math.sin(math.tau * minutes_back / _MINUTES_PER_DAY)
@@ -83,17 +88,26 @@ class _SimulatedHour:
         worker.free_at = ended_at = queued_at + wait_seconds + seconds
         if ended_at > self._started_at:
             return
+        outcome = job_class.draw_outcome(dice)
+        error: BaseException | None = None
+        if job_class.kills_worker:
+            outcome, error = "failure", WorkerLost()
+        elif outcome != "success":
+            error = job_class.draw_error(dice)
         histostore.record(
             job_class.name,
             seconds,
             queue=job_class.queue,
-            outcome="failure" if job_class.kills_worker else job_class.draw_outcome(dice),
+            outcome=outcome,
+            job_id=f"sample-{dice.getrandbits(32):08x}",
+            error=error,
             wait_seconds=wait_seconds,
             cpu_seconds=cpu_seconds,
             peak_memory_bytes=peak_bytes,
             heap_growth_bytes=job_class.leaked_bytes + round(dice.gauss(0, 40)),
             at=ended_at,
         )
+        self._waits[job_class.queue].append(wait_seconds)
         self._cpu_seconds += cpu_seconds
         self._byte_seconds += job_class.working_bytes * seconds
         worker.leaked_bytes += job_class.leaked_bytes
@@ -119,6 +133,12 @@ class _SimulatedHour:
             runtime().add_row(table, names, restart.at, row)
         runtime().add_item(restart.to_event())
         worker.leaked_bytes = worker.jobs_done = 0
+
+    def _record_backlog(self, start: float) -> None:
+        for queue in self._supervisor.queues:
+            waits = [seconds for seconds in self._waits.pop(queue, ()) if seconds > 0.5]
+            waiting = Waiting(len(waits), None, max(waits, default=0))
+            runtime().add_row(BACKLOG, (queue,), start, backlog_row(waiting, QueueLoad()))
 
     def _record_usage(self, start: float) -> None:
         held_bytes = sum(_IDLE_WORKER_BYTES + worker.leaked_bytes for worker in self._workers)

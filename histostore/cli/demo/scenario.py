@@ -22,6 +22,7 @@ class JobClass:
     failure_rate: float = 0.0
     retry_rate: float = 0.0
     kills_worker: bool = False
+    hangs: bool = False
     # Queued at the start, so that nobody has to wait minutes to see a restart.
     opening_runs: int = 1
 
@@ -35,6 +36,24 @@ class JobClass:
         if roll < self.failure_rate:
             return "failure"
         return "retry" if roll < self.failure_rate + self.retry_rate else "success"
+
+    def draw_error(self, dice: random.Random) -> BaseException | None:
+        """Really raise one, so that it has a stack."""
+        try:
+            _call_remote_service(dice)
+        except OSError as error:
+            return error
+        return None
+
+
+def _call_remote_service(dice: random.Random) -> None:
+    if dice.random() < 0.3:
+        raise ConnectionRefusedError("the remote service is down")
+    _read_response()
+
+
+def _read_response() -> None:
+    raise TimeoutError("no response in 10 s")
 
 
 JOB_CLASSES = (
@@ -58,6 +77,8 @@ JOB_CLASSES = (
         "media.decode_huge_scan", "media", 0.02, 0.5, working_bytes=90 * MEGABYTE, kills_worker=True
     ),
     JobClass("reports.export_orders", "reports", 3, 4.0, 0.5, working_bytes=40 * MEGABYTE),
+    # Its real runs hang, so that the queue fills up behind the first.
+    JobClass("partners.sync_catalog", "partners", 12, 0.8, hangs=True, opening_runs=46),
 )
 
 
@@ -75,6 +96,7 @@ class Supervisor:
 SUPERVISORS = (
     Supervisor("storefront", ("default", "mailers"), worker_count=3),
     Supervisor("backoffice", ("media", "reports"), worker_count=2),
+    Supervisor("partner-sync", ("partners",), worker_count=1),
 )
 
 

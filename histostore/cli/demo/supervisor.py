@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 
-from histostore.cli.demo.scenario import SUPERVISORS, Supervisor
+import histostore
+from histostore.cli.demo.scenario import SUPERVISORS, JobClass, Supervisor
 from histostore.cli.stopping import StopRequest
 from histostore.fleet import Reporter
 
@@ -21,12 +23,23 @@ def supervise(supervisor: Supervisor) -> None:
     producer, consumer = socket.socketpair(type=socket.SOCK_DGRAM)
     producer.setblocking(False)
 
-    def enqueue(name: str, queued_at: float | None) -> None:
+    waiting: deque[tuple[str, float]] = deque()  # each job's queue, and since when
+
+    def enqueue(job_class: JobClass, queued_at: float | None) -> None:
         with contextlib.suppress(OSError):  # The queue is full; the workers have enough to do.
-            producer.send(json.dumps([name, queued_at]).encode())
+            producer.send(json.dumps([job_class.name, queued_at]).encode())
+            waiting.append((job_class.queue, time.time()))
+
+    def report_backlog() -> None:
+        with contextlib.suppress(OSError):
+            while producer.recv(16):  # a worker has taken the oldest job
+                waiting.popleft()
+        for queue in supervisor.queues:
+            ages = [time.time() - since for name, since in waiting if name == queue]
+            histostore.record_queue(queue, len(ages), oldest_age_seconds=max(ages, default=None))
 
     def start_worker() -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", "histostore.cli.demo.worker"]
+        command = [sys.executable, "-m", "histostore.cli.demo.worker", supervisor.name]
         return subprocess.Popen(command, stdin=consumer.fileno())
 
     reporter = Reporter(supervisor.name, queues=supervisor.queues)
@@ -36,12 +49,13 @@ def supervise(supervisor: Supervisor) -> None:
         for job_class in supervisor.job_classes:
             for _ in range(job_class.opening_runs):
                 # No wait is claimed for these: the burst would dwarf the day's wait chart.
-                enqueue(job_class.name, None)
+                enqueue(job_class, None)
         while not stop.wait(_TICK_SECONDS):
+            report_backlog()
             workers = [each if each.poll() is None else start_worker() for each in workers]
             for job_class in supervisor.job_classes:
                 if random.random() < job_class.runs_per_minute / 60 * _TICK_SECONDS:
-                    enqueue(job_class.name, time.time())
+                    enqueue(job_class, time.time())
     finally:
         for worker in workers:
             worker.terminate()

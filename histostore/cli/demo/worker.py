@@ -1,5 +1,6 @@
 """A demo worker: takes job names from its standard input, a datagram socket, and runs them."""
 
+import contextlib
 import json
 import mmap
 import os
@@ -8,21 +9,27 @@ import signal
 import socket
 import sys
 import time
+import uuid
 
 import histostore
 from histostore.cli.demo.scenario import (
     JOB_CLASSES,
     RECYCLE_AFTER_GROWTH_BYTES,
     RECYCLE_AFTER_JOBS,
+    SUPERVISORS,
     JobClass,
 )
 from histostore.cli.stopping import StopRequest
+from histostore.worker.live import WorkerInfo
+from histostore.worker.runtime import become_worker
 
 _LEAKED: list[bytes] = []
 
 
 def _perform(job_class: JobClass, dice: random.Random, stop: StopRequest) -> None:
     """Really use the time, CPU and memory that the class is meant to use."""
+    if job_class.hangs:
+        _wait_for_partner(stop)
     seconds = job_class.draw_seconds(dice)
     ends_at = time.monotonic() + seconds
     computes_until = time.thread_time() + seconds * job_class.cpu_share
@@ -41,6 +48,13 @@ def _perform(job_class: JobClass, dice: random.Random, stop: StopRequest) -> Non
         _LEAKED.append(b"x" * job_class.leaked_bytes)
 
 
+def _wait_for_partner(stop: StopRequest) -> None:
+    """Stands for a request with no timeout."""
+    supervisor_pid = os.getppid()
+    while not stop.wait() and os.getppid() == supervisor_pid:
+        pass
+
+
 def work(queue: socket.socket) -> str:
     """Run jobs until it is time to go, and return the reason."""
     stop = StopRequest()
@@ -54,11 +68,17 @@ def work(queue: socket.socket) -> str:
             name, queued_at = json.loads(queue.recv(1024))
         except TimeoutError:
             continue
+        with contextlib.suppress(OSError):
+            queue.send(b"started")
         job_class = job_classes[name]
         wait_seconds = None if queued_at is None else time.time() - queued_at
-        with histostore.track(name, queue=job_class.queue, wait_seconds=wait_seconds) as run:
+        job_id = uuid.uuid4()
+        with histostore.track(
+            name, queue=job_class.queue, wait_seconds=wait_seconds, job_id=job_id
+        ) as run:
             _perform(job_class, dice, stop)
             run.outcome = job_class.draw_outcome(dice)
+            run.error = job_class.draw_error(dice)
         jobs_done += 1
         if sum(map(len, _LEAKED)) >= RECYCLE_AFTER_GROWTH_BYTES:
             return "memory"
@@ -68,4 +88,6 @@ def work(queue: socket.socket) -> str:
 
 
 if __name__ == "__main__":
+    pool = next(each for each in SUPERVISORS if each.name == sys.argv[1])
+    become_worker(WorkerInfo(f"{pool.name}-{os.getpid()}", lambda: pool.queues, slots=lambda: 1))
     histostore.report_exit(work(socket.socket(fileno=sys.stdin.fileno())))

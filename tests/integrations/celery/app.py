@@ -5,6 +5,7 @@ import ctypes
 import json
 import mmap
 import os
+import re
 import resource
 import signal
 import sys
@@ -168,6 +169,11 @@ def leak(self, size):
 @task()
 def big_result(self, size):
     return ["x" * 1000 + str(number) for number in range(size // 1000)]
+
+
+@task()
+def runaway(self):
+    re.match(r"(a+)+b", "a" * 60)
 
 
 @task()

@@ -22,10 +22,10 @@ QUIET = ["--without-mingle", "--without-gossip", "--without-heartbeat", "--logle
 class Site:
     """A broker, a producer and the workers that a test starts."""
 
-    def __init__(self, broker_url, env, workers):
-        self.env = {**env, "BROKER_URL": broker_url, "EVENTS_URL": broker_url}
+    def __init__(self, broker_url, events_url, env, workers):
+        self.env = {**env, "BROKER_URL": broker_url, "EVENTS_URL": events_url}
         self.broker_url = broker_url
-        self.events = redis.Redis.from_url(broker_url)
+        self.events = redis.Redis.from_url(events_url)
         self.producer = create_app(broker_url)
         self.metrics = histostore.Metrics()
         self._workers = workers
@@ -100,10 +100,10 @@ class Site:
 
 
 @pytest.fixture
-def site(configure, worker_env):
+def site(configure, worker_env, broker_url):
     configure(insights=True)
-    with RedisServer() as broker, contextlib.ExitStack() as workers:
-        site = Site(broker.url, worker_env, workers)
+    with RedisServer() as events, contextlib.ExitStack() as workers:
+        site = Site(broker_url, events.url, worker_env, workers)
         yield site
         site.producer.close()
         site.events.close()

@@ -216,7 +216,8 @@ def test_a_producer_starts_no_thread_and_imports_nothing_heavy(site):
         print(threading.active_count(), *{"numpy", "flask", "plotly", "rich"} & set(sys.modules))
     """)
     assert subprocess.check_output([sys.executable, "-c", script], env=site.env).split() == [b"1"]
-    assert b"histostore_sent_at" in site.events.lindex("celery", 0)
+    with site.producer.connection() as connection:
+        assert "histostore_sent_at" in connection.default_channel.basic_get("celery").headers
     assert site.counts() == {}
 
 

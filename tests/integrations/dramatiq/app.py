@@ -10,12 +10,12 @@ import time
 
 import dramatiq
 from dramatiq import middleware
-from dramatiq.brokers.redis import RedisBroker
 
 import histostore
 from histostore.integrations.dramatiq import instrument
 from histostore.worker import attempts
 from tests.integrations import workloads
+from tests.integrations.dramatiq.brokers import make_broker
 
 options = json.loads(os.environ["TEST_OPTIONS"])
 
@@ -24,7 +24,7 @@ if "configure" in options:
 if options.get("faulty"):
     attempts.begin = lambda *_, **__: 1 / 0
 
-broker = RedisBroker(url=options["broker"])
+broker = make_broker(options["broker"])
 if not options.get("without_asyncio"):
     broker.add_middleware(middleware.AsyncIO())
 if options.get("without_retries"):

@@ -5,12 +5,12 @@ import sys
 
 import dramatiq
 import pytest
-from dramatiq.brokers.redis import RedisBroker
 
 from histostore.integrations.dramatiq import instrument
+from tests.integrations.dramatiq.brokers import make_broker
 from tests.integrations.figures import Figures
 from tests.integrations.harness import WorkerCommand
-from tests.support.servers import RedisServer, free_port
+from tests.support.servers import free_port
 
 
 def message(actor_name, *args, queue_name="default"):
@@ -18,21 +18,16 @@ def message(actor_name, *args, queue_name="default"):
 
 
 @pytest.fixture
-def broker_url():
-    with RedisServer() as server:
-        yield server.url
-
-
-@pytest.fixture
 def bare_producer(broker_url):
-    return RedisBroker(url=broker_url, middleware=[])
+    with contextlib.closing(make_broker(broker_url, middleware=[])) as broker:
+        yield broker
 
 
 @pytest.fixture
 def producer(broker_url):
-    broker = RedisBroker(url=broker_url, middleware=[])
-    instrument(broker)
-    return broker
+    with contextlib.closing(make_broker(broker_url, middleware=[])) as broker:
+        instrument(broker)
+        yield broker
 
 
 @pytest.fixture

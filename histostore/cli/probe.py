@@ -1,0 +1,78 @@
+"""``histostore probe``: measures the queues without being a worker."""
+
+import importlib
+import os
+import sys
+from functools import reduce
+
+import click
+
+from histostore import settings
+from histostore.cli.reachable import warn_if_unreachable
+from histostore.cli.stopping import StopRequest
+from histostore.cli.terminal import format_destination
+from histostore.worker.live import Broker
+from histostore.worker.queue_sampler import QueueSampler
+from histostore.worker.runtime import restart, runtime
+
+
+@click.command()
+@click.argument("target", metavar="MODULE:OBJECT")
+@click.option(
+    "--url", metavar="URL", help="Redis URL.  [default: the application's, or HISTOSTORE_URL]"
+)
+@click.option("--namespace", metavar="NAME", help="Prefix of every key.  [default: likewise]")
+def probe(target: str, url: str | None, namespace: str | None) -> None:
+    """Measure the queues, for a fleet that scales to zero.
+
+    OBJECT is a Celery app, a Dramatiq broker, or the Redis connection that RQ uses. Runs until
+    Ctrl-C or SIGTERM.
+    """
+    stop = StopRequest()
+    broker = _broker_of(_load(target), target)
+    # After the import, since the application may call configure().
+    settings.set_current(settings.with_connection(url=url, namespace=namespace))
+    restart()
+    own = runtime()
+    if not (own.settings.enabled and own.settings.live):
+        raise click.ClickException("HISTOSTORE_ENABLED or HISTOSTORE_LIVE is off; turn it on.")
+    warn_if_unreachable(own.settings)
+    sampler = QueueSampler(own.settings, broker, own.add_row)
+    sampler.start()
+    click.echo(f"Measuring the queues of {target}, for {format_destination(own.settings)}.")
+    while not stop.wait():
+        pass
+    sampler.stop()
+
+
+def _load(target: str) -> object:
+    module_name, _, path = target.strip().partition(":")
+    if not module_name or not path:
+        raise click.BadParameter(f"{target!r} is not of the form MODULE:OBJECT, as shop.tasks:app.")
+    sys.path.insert(0, os.getcwd())  # as the frameworks' own commands do
+    try:
+        return reduce(getattr, path.split("."), importlib.import_module(module_name))
+    except (ImportError, AttributeError) as error:
+        raise click.ClickException(f"Cannot load {target}: {error}.") from error
+
+
+def _broker_of(thing: object, target: str) -> Broker:
+    # By package, so that only the framework in use is imported.
+    packages = {kind.__module__.partition(".")[0] for kind in type(thing).__mro__}
+    if "celery" in packages and hasattr(thing, "amqp"):
+        from histostore.integrations.celery.broker import CeleryBroker
+
+        thing.loader.import_default_modules()  # type: ignore[attr-defined]  # tasks name queues too
+        return CeleryBroker(thing)
+    if "dramatiq" in packages and hasattr(thing, "get_declared_queues"):
+        from histostore.integrations.dramatiq.broker import DramatiqBroker
+
+        return DramatiqBroker(thing)
+    if "redis" in packages and hasattr(thing, "pipeline"):
+        from histostore.integrations.rq.broker import RqBroker
+
+        return RqBroker(thing)
+    raise click.ClickException(
+        f"{target} is a {type(thing).__name__}; name a Celery app, a Dramatiq broker, or the Redis "
+        "connection that RQ uses."
+    )
