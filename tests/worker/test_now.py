@@ -178,7 +178,7 @@ def test_a_loop_reports_its_own_queue(metrics):
 
 @pytest.mark.parametrize("arguments", [("", 1), ("q", -1), ("q", 1.5), ("q", "3")])
 def test_a_wrong_depth_is_refused(arguments):
-    with pytest.raises((TypeError, ValueError), match="queue|depth"):
+    with pytest.raises((TypeError, ValueError), match=r"queue|depth"):
         histostore.record_queue(*arguments)
 
 

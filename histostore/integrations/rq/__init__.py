@@ -85,6 +85,14 @@ class WorkerMixin(_Base):
         self.__finish()  # first, because RQ's own teardown can block on Redis
         super().teardown()  # type: ignore[no-untyped-call]
 
+    def unsubscribe(self) -> None:
+        # RQ wakes its pub/sub thread and then tells it to stop. A thread that is quicker than that
+        # sleeps for another minute, which redis-py 8.2 waits out. Earlier ones take no timeout.
+        if self.pubsub_thread is not None:
+            with contextlib.suppress(TypeError):
+                self.pubsub_thread.stop(timeout=0)
+        super().unsubscribe()  # type: ignore[no-untyped-call]
+
     def handle_warm_shutdown_request(self) -> None:
         self.__is_stopping = True
         if self.__reporter is not None:

@@ -144,6 +144,15 @@ class SimpleIgnoresHold(integration.SimpleWorker):
     ignore = "*.hold"
 
 
+class SlowToUnsubscribe(integration.Worker):
+    """Gives the pub/sub thread time to go back to sleep."""
+
+    def subscribe(self):
+        super().subscribe()
+        unsubscribe = self.pubsub.unsubscribe
+        self.pubsub.unsubscribe = lambda: (unsubscribe(), time.sleep(0.5))
+
+
 class MixedTwice(integration.Worker, integration.WorkerMixin):
     pass
 
