@@ -248,7 +248,7 @@ def drain_seconds(trend: Sequence[tuple[float, int]]) -> float | None:
         return None  # one step down is what any steady queue shows half of the time
     later = falling[(len(falling) - 1) // 2 :]
     (earlier_at, earlier_depth), (last_at, depth) = later[0], later[-1]
-    rises = sum(max(after[1] - before[1], 0) for before, after in pairwise(later))
+    rises = sum(max(after[1] - before[1], 0) for before, after in pairwise(falling))
     if not depth or earlier_depth - depth <= rises:
         return None
     return round(depth * (last_at - earlier_at) / (earlier_depth - depth), 1)

@@ -107,7 +107,7 @@ def test_a_thousand_deep_greenlets_with_huge_ids_are_cut_and_said_to_be(worker_e
     assert (len(report.running), report.running_left_out) == (100, 900)
     assert "100 of 1,000" in report.warnings[0]
     first = report.running[0]
-    assert (len(first.job_id), functions_of(first)) == (127, ["descend"] * 40)
+    assert (len(first.job_id), functions_of(first)) == (127, ["descend"] * 39 + ["sleep"])
     assert first.frames_left_out > 960
     assert sum(run.stack is not None for run in report.running) == 20
 
