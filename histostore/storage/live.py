@@ -5,6 +5,7 @@ Redis dates both, and they hold only ages, so no host's clock matters.
 
 import json
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -203,13 +204,13 @@ class LiveReader:
     """Each method raises StoreError when Redis cannot be used. A damaged entry is left out."""
 
     def __init__(self, connection: Connection, namespace: str) -> None:
-        self._fetch = connection.fetch
+        self._fetch, self._ask = connection.fetch, connection.pipelined
         self._key = Keys(namespace).live
 
     def now(self) -> float:
-        """Read the clock of the server that holds these keys."""
-        [clock] = self._fetch([("EVAL", "return redis.call('TIME')", 1, self._key("workers"))])
-        return int(clock[0]) + int(clock[1]) / 1e6
+        """Read the clock of the server that holds these keys, if this user may."""
+        [clock] = self._ask([("EVAL", "return redis.call('TIME')", 1, self._key("workers"))])
+        return time.time() if isinstance(clock, Exception) else int(clock[0]) + int(clock[1]) / 1e6
 
     def workers(self, silent_from: float, silent_until: float = math.inf) -> list[WorkerStatus]:
         """Return the workers that went silent in this span, or will unless they are seen again."""
@@ -257,7 +258,8 @@ class LiveReader:
         does. A reader cannot see an outage of the network between the workers and Redis.
         """
         key = self._key("outage")
-        (uptime, refusal), stored = self._fetch([("EVAL", _SERVER_STATE, 1, key), ("GET", key)])
+        state, stored = self._ask([("EVAL", _SERVER_STATE, 1, key), ("GET", key)])
+        uptime, refusal = (b"", b"") if isinstance(state, Exception) else state
         if any(word in refusal for word in (b"OOM", b"READONLY", b"MISCONF", b"NOREPLICAS")):
             return None, now
         restarted_at = now - int(uptime) if uptime else 0.0
