@@ -25,7 +25,7 @@ T = TypeVar("T")
 _CACHED_SECONDS_PER_CPU_SECOND = 30
 _LONGEST_CACHED_SECONDS = 60
 _PERIOD_MINUTES = (5, 15, 60, 240, 480, 1440, 4320)
-# What every link carries on. The last two name classes, or on the queues page queues.
+# What every link carries on. The last two name classes, except on the queues and deploys pages.
 _VIEW_PARAMETERS = ("period", "end", "tz", "queue", "sort", "q", "show")
 _PAGE_PARAMETERS = (*_VIEW_PARAMETERS, "job_class", "deploy", "at", "rows", "error")
 
@@ -140,8 +140,9 @@ def _period_label(seconds: float) -> str:
 
 def link(endpoint: str, **parameters: Any) -> str:
     """Return the URL of another page, with the same view."""
-    is_among_queues = (request.endpoint or "").endswith(".queues")
-    names = _VIEW_PARAMETERS[: None if is_among_queues == (endpoint == "queues") else -2]
+    here = (request.endpoint or "").rpartition(".")[2]
+    has_same_names = here == endpoint or not {here, endpoint} & {"queues", "deploys"}
+    names = _VIEW_PARAMETERS[: None if has_same_names else -2]
     carried = {name: request.args.getlist(name) for name in names}
     return url_for(f".{endpoint}", **{**carried, **parameters})
 

@@ -22,35 +22,36 @@ BOUNDS_US = _bounds(UPPER_EDGES_MICROSECONDS)
 FINE_BOUNDS_US = _bounds(FINE_EDGES_MICROSECONDS)
 
 
-def rank_of(histograms: Integers, percent: int) -> Integers:
-    ranks: Integers = -(-histograms.sum(axis=1) * percent // 100)
-    return ranks
-
-
-def locate(histograms: Integers, ranks: Integers) -> tuple[Integers, Integers, Integers]:
-    """Return the bucket that holds each rank, the runs in it, and the rank among those."""
-    cumulative = histograms.cumsum(axis=1)
-    buckets = (cumulative < ranks[:, None]).sum(axis=1)
-    chosen = np.arange(len(histograms)), buckets
-    return buckets, histograms[chosen], ranks - cumulative[chosen] + histograms[chosen]
+_LOG_WIDTH_RATIO = np.log(1.5)
+_STEEPEST_SLOPE = 4
 
 
 def estimate_seconds(
     histograms: Integers,
-    ranks: Integers,
+    percent: int,
     bounds_us: Integers,
     longest_us: Integers,
-    mean_us: NDArray[np.float64],
+    total_us: Integers,
 ) -> NDArray[np.float64]:
-    """Estimate the run of each rank, taking the runs of a bucket as evenly spread.
-
-    `mean_us` is the mean of a histogram's runs, or 0 where it is not known.
-    """
-    buckets, counts, places = locate(histograms, ranks)
-    highest = np.minimum(bounds_us[1, buckets], longest_us)
+    """Estimate each histogram's percentile. `longest_us` and `total_us` are of its runs."""
+    lines, cumulative = np.arange(len(histograms)), histograms.cumsum(axis=1)
+    runs = cumulative[:, -1]
+    ranks = -(-runs * percent // 100)
+    buckets = (cumulative < ranks[:, None]).sum(axis=1)
+    counts = histograms[lines, buckets]
+    bottom, top = bounds_us[:, buckets]
+    highest = np.minimum(top, longest_us)
     # If one bucket has every run, a high mean shows that they lie near the top of it.
-    floor = np.where(counts == histograms.sum(axis=1), 2 * mean_us - highest, 0)
-    lowest = np.minimum(np.maximum(bounds_us[0, buckets], floor), highest)
+    floor = np.where(counts == runs, 2 * total_us / runs.clip(1) - highest, 0)
+    lowest = np.minimum(np.maximum(bottom, floor), highest)
     # n runs cut a bucket into n + 1 gaps, or n where the last of them is known: the longest.
-    gaps = np.maximum(counts + (longest_us > highest), 1)
-    return np.asarray(np.rint(lowest + (highest - lowest) * (places / gaps)) / 1e6)
+    share = (ranks - cumulative[lines, buckets] + counts) / (counts + (longest_us > top)).clip(1)
+
+    # Runs crowd towards the fuller neighbour: take their density as exponential across the bucket.
+    padded = np.pad(histograms, ((0, 0), (1, 1)))
+    before, after = padded[lines, buckets], padded[lines, buckets + 2]
+    slope = (np.log((after + 1) / (before + 1)) / 2 - _LOG_WIDTH_RATIO) * (before + after > 0)
+    slope = slope.clip(-_STEEPEST_SLOPE, _STEEPEST_SLOPE) * (highest - lowest) / (top - bottom)
+    slope[abs(slope) < 1e-9] = 1e-9
+    position = np.log1p(share * np.expm1(slope)) / slope
+    return np.asarray(np.rint(lowest + (highest - lowest) * position.clip(0, 1)) / 1e6)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,8 @@ from histostore.analysis.percentiles import (
     BOUNDS_US,
     FINE_BOUNDS_US,
     estimate_seconds,
-    locate,
-    rank_of,
 )
-from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, SLOW_BUCKETS
+from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, SLOW_BUCKETS, UPPER_EDGES_SECONDS
 from histostore.storage.job_tables import ERRORS, FAST, SLOW
 from histostore.storage.rows import Rows
 from histostore.storage.tables import JOBS
@@ -56,30 +55,29 @@ class Groups:
         """Return whether the fine buckets hold every run, for each group."""
         return np.asarray(self.fine_histograms().sum(axis=1) >= self.histograms.sum(axis=1))
 
+    @cached_property
+    def _whole_fine_histograms(self) -> Integers:
+        """Let the runs that have a fine bucket stand for those of older workers too."""
+        counts = self.fine_histograms()
+        for end, _, buckets in _ENDS:
+            cumulative = counts[:, buckets].cumsum(axis=1)
+            scaled = cumulative * (self.histograms[:, [end]] / cumulative[:, -1:].clip(1))
+            scaled[:, -1] = self.histograms[:, end]
+            counts[:, buckets] = np.diff(np.rint(scaled), prepend=0)
+        return counts
+
     def percentile_seconds(self, percent: int) -> NDArray[Any]:
         """Return each group's estimate as a float, or None if it has no success."""
-        successes, longest_us = self.histograms.sum(axis=1), self.columns["longest_us"]
-        mean_us = self.columns["total_us"] / np.maximum(successes, 1)
-        ranks = rank_of(self.histograms, percent)
-        estimates = estimate_seconds(self.histograms, ranks, BOUNDS_US, longest_us, mean_us)
-        buckets, counts, places = locate(self.histograms, ranks)
-        is_coarse = buckets == 0
-        for end, name, fine_buckets in _ENDS:
-            fine = self._detail(name, len(fine_buckets))
-            chosen = np.flatnonzero((buckets == end) & fine.any(axis=1) & (counts > 0))
-            # The runs that have a fine bucket stand for those of older workers too.
-            known = fine[chosen].sum(axis=1)
-            estimates[chosen] = estimate_seconds(
-                fine[chosen],
-                np.ceil(places[chosen] * (known / counts[chosen])).clip(1, known).astype(np.int64),
-                FINE_BOUNDS_US[:, fine_buckets],
-                longest_us[chosen],
-                mean_us[chosen] * (known == successes[chosen]),
-            )
-            is_coarse[chosen] = False
-        figures = _measured(estimates, successes > 0)
-        for coarse in np.flatnonzero(is_coarse & (successes > 0)):
-            figures[coarse] = CoarseEstimate(figures[coarse])
+        sizes = self.columns["longest_us"], self.columns["total_us"]
+        coarse = estimate_seconds(self.histograms, percent, BOUNDS_US, *sizes)
+        fine = estimate_seconds(self._whole_fine_histograms, percent, FINE_BOUNDS_US, *sizes)
+        no_fast, no_slow = (~self._detail(name, len(each)).any(axis=1) for _, name, each in _ENDS)
+        is_small = no_fast & (coarse < UPPER_EDGES_SECONDS[0])
+        is_large = no_slow & (coarse >= UPPER_EDGES_SECONDS[-1])
+        timed = self.histograms.any(axis=1)
+        figures = _measured(np.where(is_small | is_large, coarse, fine), timed)
+        for each in np.flatnonzero(is_small & timed):
+            figures[each] = CoarseEstimate(figures[each])
         return figures
 
     def figures(self, insights: bool) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from histostore.analysis.percentiles import FINE_BOUNDS_US, estimate_seconds, rank_of
+from histostore.analysis.percentiles import FINE_BOUNDS_US, estimate_seconds
 from histostore.analysis.summaries import merge_by_key, name_keys
 from histostore.buckets import FINE_BUCKET_COUNT
 from histostore.storage.rows import Rows
@@ -16,11 +16,10 @@ def wait_figures(rows: Rows) -> dict[str, dict[str, Any]]:
         keys, columns | {"counts": rows.columns("bucket_0", FINE_BUCKET_COUNT)}
     )
     counts, longest_us = merged["counts"], merged["longest_us"]
-    mean_us = merged["total_us"] / counts.sum(axis=1).clip(1)
     figures = {"max_wait_seconds": longest_us / 1e6}
     for percent in (50, 95):
         figures[f"p{percent}_wait_seconds"] = estimate_seconds(
-            counts, rank_of(counts, percent), FINE_BOUNDS_US, longest_us, mean_us
+            counts, percent, FINE_BOUNDS_US, longest_us, merged["total_us"]
         )
     return {
         queue: {name: float(values[place]) for name, values in figures.items()}

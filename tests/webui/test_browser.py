@@ -211,7 +211,7 @@ def test_the_keyboard_filters_and_opens_a_class_and_back_undoes_a_period(bad_dep
 
 
 def test_times_are_local_or_utc_with_the_zone_named(bad_deploy, visit):
-    end = datetime.fromtimestamp(scenes.minutes_ago(1), timezone.utc)
+    end = datetime.fromtimestamp(scenes.minutes_ago(1) - 30, timezone.utc)
     local = end + timedelta(hours=5, minutes=30)
     page = visit(f"/?end={end.timestamp():.0f}", timezone_id="Asia/Kolkata")
     expect(page.locator("#toolbar")).to_contain_text(f"{local:%H:%M} GMT+5:30")
