@@ -1,15 +1,15 @@
 """``histostore top``: a table of job classes or queues."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 import click
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from histostore import Metrics
@@ -69,22 +69,31 @@ class _Listing:
         name_width = min(max(map(cell_len, [self.name_key, *names])), _NAME_WIDTH_WORTH_KEEPING)
         columns = self._columns_that_fit(rows, width - name_width)
 
-        table = Table(box=None, pad_edge=False)
-        table.add_column(self.name_key.replace("_", " "), overflow="fold")
-        for column in columns:
-            heading_style = "underline" if column is self.sort_column else ""
-            table.add_column(
-                column.heading, justify="right", no_wrap=True, header_style=heading_style
+        # Laid out here, because rich's Table takes two milliseconds for each row.
+        cells = [
+            [cell.rjust(size) for cell in (column.heading, *map(column.cell, rows))]
+            for column, size in columns.items()
+        ]
+        figures = ["".join(line) for line in zip(*cells, strict=True)] or [""] * (len(rows) + 1)
+        names.insert(0, self.name_key.replace("_", " "))
+        name_width = max(2, min(max(map(cell_len, names)), width - len(figures[0])))
+        lines = []
+        for name, line in zip(names, figures, strict=True):
+            first, *rest = chop_cells(name, name_width)
+            lines += [set_cell_size(first, name_width) + line, *rest]
+        heading = Text(lines[0], style="bold")
+        if self.sort_column is not None:
+            heading.highlight_regex(
+                f"(?<= ){re.escape(self.sort_column.heading)}(?= |$)", "underline"
             )
-        for name, row in zip(names, rows, strict=True):
-            table.add_row(name, *(column.cell(row) for column in columns))
+        table = Group(heading, Text("\n".join(lines[1:]), no_wrap=True))
 
         footer = f"{len(rows)} of {len(document[self.list_key])}, {format_window(document)}"
         if hidden := [column.heading for column in self.columns if column not in columns]:
             footer += f"\nToo narrow for: {', '.join(hidden)}"
         return Group(table, Text(footer, style="dim"))
 
-    def _columns_that_fit(self, rows: list[Document], width: int) -> list[Column]:
+    def _columns_that_fit(self, rows: list[Document], width: int) -> dict[Column, int]:
         widths = {
             column: _COLUMN_GAP + max(len(column.heading), *(len(column.cell(r)) for r in rows))
             for column in self.columns
@@ -92,7 +101,7 @@ class _Listing:
         for column in sorted(self.columns, key=lambda each: _FIRST_TO_HIDE.index(each.heading)):
             if sum(widths.values()) > width and column is not self.sort_column:
                 del widths[column]
-        return list(widths)
+        return widths
 
 
 def _sort_column(typed: str, insights: bool) -> Column | None:

@@ -103,7 +103,7 @@ def test_names_that_look_like_markup_stay_text(configure, visit):
     page.locator("#plot-total .annotation", has_text=label).click()
     expect(page.locator("h1")).to_have_text(label)
 
-    for path in ("/", "/queues", "/fleet", "/deploys", job_url):
+    for path in ("/", "/errors", "/queues", "/fleet", "/deploys?job_class=Mail", job_url):
         page.goto(path)
         expect(page.locator(".plot .main-svg").first).to_be_visible()
         expect(page.locator("main :is(img, b, a[href='/elsewhere'])")).to_have_count(0)
@@ -260,7 +260,7 @@ def test_no_page_is_wider_than_a_phone(bad_deploy, visit):
     histostore.record(long_name, 1.0, outcome="failure")
     scenes.flush()
     page = visit(viewport={"width": 360, "height": 740})
-    for path in ("/", "/queues", f"/job?job_class={long_name}", "/deploys", "/fleet"):
+    for path in ("/", "/errors", "/queues", f"/job?job_class={long_name}", "/deploys", "/fleet"):
         page.goto(path)
         expect(page.locator(".plot .main-svg").first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
