@@ -74,7 +74,7 @@ class Groups:
         no_fast, no_slow = (~self._detail(name, len(each)).any(axis=1) for _, name, each in _ENDS)
         is_small = no_fast & (coarse < UPPER_EDGES_SECONDS[0])
         is_large = no_slow & (coarse >= UPPER_EDGES_SECONDS[-1])
-        timed = self.histograms.any(axis=1)
+        timed = self.histograms.sum(axis=1) > 0
         figures = _measured(np.where(is_small | is_large, coarse, fine), timed)
         for each in np.flatnonzero(is_small & timed):
             figures[each] = CoarseEstimate(figures[each])
