@@ -97,6 +97,6 @@ def _worker_row(worker: Worker, report: NowReport) -> list[str]:
             "-",
         )
         if classes := sorted({run.job_class for run in worker.last_running}):
-            state += f", last ran {', '.join(classes)}"
+            state += f", last seen in {', '.join(classes)}"
     cells = worker.name, state, busy, ", ".join(worker.queues), worker.release or "-"
     return [printable(cell) for cell in cells]

@@ -6,12 +6,14 @@ from tests.support.servers import RedisServer, free_port
 COMMANDS = [
     "demo",
     "web",
+    "now",
     "top",
     "job",
     "errors",
     "mark-deploy",
     "compare",
     "watch",
+    "probe",
     "doctor",
     "clear",
 ]

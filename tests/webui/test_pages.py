@@ -13,7 +13,7 @@ from histostore.worker.runtime import runtime
 from tests.webui import scenes
 from tests.webui.scenes import figures_of, minutes_ago, row_names, text_of
 
-PAGES = ("/", "/errors", "/queues", "/job?job_class=Report", "/deploys", "/fleet")
+PAGES = ("/", "/now", "/errors", "/queues", "/job?job_class=Report", "/deploys", "/fleet")
 
 
 def line_names(response):

@@ -1,0 +1,104 @@
+"""The Now page, the backlog charts, and the state of supervisors."""
+
+import time
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import histostore
+from histostore import settings
+from histostore.fleet import Reporter
+from histostore.storage.live import LiveCommands, Waiting, WorkerStatus
+from tests.support.now import now_when
+from tests.support.waiting import wait_until
+from tests.webui import scenes
+from tests.webui.scenes import figures_of, text_of
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def incident(insights_client):
+    """One worker hangs in an export, another was lost in one, and 46 jobs wait."""
+    frame = ["shop/reports.py", 12, "export"]
+
+    def status(name, flush_interval):
+        run = ["reports.Export", "mail", f"id-of-{name}", 7, 840, "key"]
+        busy = {"reports.Export": 1}
+        worker = WorkerStatus(name, "host", 7, ["mail"], "v1", 900, 1, 1, busy, [run], 0, {}, name)
+        commands = LiveCommands(settings.load(**where, flush_interval=flush_interval))
+        return commands.status(worker, {"key": [[frame], frame, 3]}, 0)
+
+    current = settings.current()
+    where = {"url": current.url, "namespace": current.namespace}
+    reading = LiveCommands(current).reading("mail", Waiting(46, 2, 780, {MARKUP: 20}))
+    for command in (*status("hung", 600), *status("lost", 0.01), reading):
+        histostore.Metrics()._store.client.execute_command(*command)
+    now_when(lambda now: now.workers[0].state == "silent", "silence")
+    return insights_client
+
+
+def test_the_page_leads_from_the_queue_to_the_line(incident):
+    page = incident.get("/now")
+
+    assert "mail 46 13 min not shrinking 1 of 1 1 2" in text_of(page, "queues-now")
+    running = text_of(page, "running")
+    assert "shop/reports.py:12 in export" in running and "3 outer frames left out" in running
+    assert "id-of-hung" in running and "id-of-lost" not in running
+    assert "silent for" in text_of(page, "workers") and "id-of-lost" in text_of(page, "workers")
+    assert MARKUP not in page.text
+    assert "No job is running" in text_of(incident.get("/now?queue=other"), "running")
+
+
+def test_a_lost_worker_is_listed_with_the_restarts(incident):
+    wait_until(lambda: incident.get("/api/restarts").json["vanished"], "it to vanish")
+    assert "id-of-lost" in text_of(incident.get("/fleet"), "vanished")
+
+
+def test_the_gauges_name_no_host(incident):
+    families = text_string_to_metric_families(incident.get("/metrics").text)
+    samples = {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+
+    assert samples["histostore_queue_depth", "mail"] == 46
+    assert samples["histostore_queue_oldest_age_seconds", "mail"] == 780
+    assert samples["histostore_queue_workers", "mail"] == 1
+    assert samples["histostore_live_workers", "silent"] == 1
+    assert samples["histostore_oldest_running_job_age_seconds", "reports.Export"] >= 840
+    assert not {"host", "hung", "lost"} & {label for key in samples for label in key}
+
+
+def test_with_no_worker_the_page_says_so(client):
+    assert "No worker is running" in text_of(client.get("/now"))
+    assert client.get("/api/now").json["workers"] == []
+
+
+def test_the_queues_page_charts_depth_and_age_under_the_deploys(client):
+    histostore.mark_deploy("v2", at=time.time() - 300)
+    histostore.record_queue("mail", 46, oldest_age_seconds=30)
+    scenes.flush()
+
+    figures = figures_of(client.get("/queues"))
+    for chart, value in (("depth", 46), ("age", 30)):
+        assert [y for y in figures[chart]["data"][0]["y"] if y is not None] == [value]
+        assert "v2" in figures[chart]["layout"]["annotations"][0]["text"]
+
+
+def test_a_supervisor_is_running_stopped_or_silent(configure, insights_client):
+    configure(insights=True, sample_interval=0.1, flush_interval=0.1)
+    metrics = histostore.Metrics()
+
+    def states():
+        return {each.supervisor: each for each in metrics.fleet().supervisors}
+
+    scenes.record_usage("killed", 400e6, 1.5)
+    with Reporter("pool", workers="self"):
+        running = wait_until(lambda: states().get("pool"), "a sample")
+    scenes.flush()
+
+    assert (running.state, running.since, running.current.workers) == ("running", None, 1)
+    assert {name: (each.state, each.current) for name, each in states().items()} == {
+        "killed": ("silent", None),
+        "pool": ("stopped", None),
+    }
+    table = text_of(insights_client.get("/fleet"), "supervisors")
+    assert "stopped since" in table and "silent since" in table and "MB" not in table
