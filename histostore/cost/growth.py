@@ -30,7 +30,7 @@ class ClassGrowth:
         self.steady_bytes = 0.0  # the median sample, for every run
         self.summed_bytes = 0.0  # each sample for the runs before it, which finds irregular leaks
         self.unconfirmed_bytes = 0.0  # from runs whose garbage only a full collection can free
-        self.seen_bytes = 0  # all that its runs were seen to leave, garbage or not
+        self.first_run_bytes = 0
         # Of fixed size, so that taking a sample does not itself grow the heap.
         self._recent = array("q", [0] * _RECENT_SAMPLES)
         self._median_bytes = self._largest_bytes = self._covered_runs = 0
@@ -75,14 +75,19 @@ class ClassGrowth:
         self.runs = 0
 
 
+# A class, and whether this is its first run in the process.
+Run = tuple[ClassGrowth, bool]
+
+
 class Growth:
     """Keeps the sum of all estimates within the growth of the whole heap, and reports changes."""
 
-    def __init__(self, on_growth: OnGrowth, *, skip_first_job: bool) -> None:
+    def __init__(self, on_growth: OnGrowth, on_largest: OnGrowth, *, skip_first_runs: bool) -> None:
         self.classes: dict[tuple[str, str], ClassGrowth] = {}
         self._beyond_limit = ClassGrowth()  # sampled like the others, and never reported
         self._on_growth = on_growth
-        self._skip_next_sample = skip_first_job
+        self._on_largest = on_largest
+        self._skip_first_runs = skip_first_runs
         self._lowest_bytes = math.inf
         self._confirmed_bytes = 0  # what the last full collection showed to be in use
         self._most_garbage_bytes = 0
@@ -93,38 +98,38 @@ class Growth:
         return self.classes.setdefault((job_class, queue), ClassGrowth())
 
     def add_sample(
-        self, job: ClassGrowth, before_bytes: int, after_bytes: int, may_be_garbage: bool
+        self, run: Run, before_bytes: int, after_bytes: int, may_be_garbage: bool
     ) -> None:
+        job, is_first_run = run
         sample_bytes = after_bytes - before_bytes
-        job.seen_bytes += sample_bytes
-        if self._skip_next_sample:
-            self._skip_next_sample, self._lowest_bytes = False, after_bytes
-            job.runs -= 1
-            return
         self._lowest_bytes = min(self._lowest_bytes, before_bytes, after_bytes)
-        if may_be_garbage:
+        sampled = None
+        is_first_job = job is next(iter(self.classes.values()))
+        if (
+            is_first_run
+            and self._skip_first_runs
+            and (is_first_job or sample_bytes >= _LARGE_BYTES)
+        ):
+            job.first_run_bytes = max(sample_bytes, 0)
+            job.runs -= 1
+            self._lowest_bytes += job.first_run_bytes
+        elif may_be_garbage:
             job.add_unconfirmed(sample_bytes)
             self._most_garbage_bytes = max(self._most_garbage_bytes, sample_bytes)
         else:
             job.add(sample_bytes)
-        self._report(after_bytes, sampled=None if may_be_garbage else job)
+            sampled = job
+        self.report(after_bytes, sampled)
 
     def note_full_collection(self, heap_bytes: int) -> None:
         self._confirmed_bytes = heap_bytes
 
-    def largest(self) -> tuple[str, str, int] | None:
-        """The class that did most to fill the heap, counting the first job and garbage too."""
-        totals = [
-            (*names, max(job.reported_bytes, job.seen_bytes)) for names, job in self.classes.items()
-        ]
-        return max((each for each in totals if each[2] > 0), key=lambda each: each[2], default=None)
-
-    def _report(self, heap_bytes: int, sampled: ClassGrowth | None) -> None:
+    def report(self, heap_bytes: int, sampled: ClassGrowth | None = None) -> None:
         """Share out the heap's growth: first to steady estimates, then to the less certain.
 
         Small estimates go first. A false one is mostly far larger than what the heap has kept.
         """
-        left_bytes = heap_bytes - self._lowest_bytes
+        left_bytes = max(heap_bytes - self._lowest_bytes, 0)
         jobs = list(self.classes.values())
         for job in jobs:
             job.extend()
@@ -139,8 +144,14 @@ class Growth:
         unconfirmed_bytes = sum(job.unconfirmed_bytes for job in jobs)
         confirmed_share = min(max(left_bytes, 0) / unconfirmed_bytes, 1) if unconfirmed_bytes else 0
         for (job_class, queue), job in self.classes.items():
-            certain_bytes = max(job.steady_bytes, job.summed_bytes)
+            # Irregular growth is easily mimicked, as by large arguments, so it takes a lot.
+            is_irregular = job.summed_bytes - job.steady_bytes >= _LARGE_BYTES
+            certain_bytes = job.summed_bytes if is_irregular else job.steady_bytes
             total_bytes = round(certain_bytes + job.unconfirmed_bytes * confirmed_share)
             if total_bytes != job.reported_bytes or job is sampled:
                 change_bytes, job.reported_bytes = total_bytes - job.reported_bytes, total_bytes
                 self._on_growth(job_class, queue, change_bytes)
+        # A first run is no sign of a leak, but it can fill a worker all the same.
+        totals = [(j.reported_bytes + j.first_run_bytes, n) for n, j in self.classes.items()]
+        largest_bytes, names = max(totals)
+        self._on_largest(*names, largest_bytes)

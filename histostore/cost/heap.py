@@ -21,7 +21,7 @@ class Heap:
 
     def __init__(self) -> None:
         if (3, 14) <= sys.version_info < (3, 14, 5):
-            raise OSError("Python 3.14.0 to 3.14.4 cannot collect young objects in a short pause")
+            raise OSError("Python is 3.14.0 to 3.14.4, whose collections can be long")
         try:
             import ctypes  # here, since Python can be built without it
 
@@ -30,7 +30,7 @@ class Heap:
             self._malloc_info = process.mallinfo2
             self._write_report = process._PyObject_DebugMallocStats
         except (AttributeError, ImportError, OSError, TypeError):
-            raise OSError("reading the heap needs CPython with ctypes, and glibc 2.33+") from None
+            raise OSError("the platform is not CPython with ctypes, on glibc 2.33+") from None
 
         class MallocInfo(ctypes.Structure):
             _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO.split()]

@@ -88,6 +88,8 @@ class Meter:
 
     `heap_share` is the share of time that heap readings may take. `on_heap_growth` gets a class,
     a queue and the bytes to add to their growth, on the thread that starts a later job.
+    `on_largest_growth` gets the class that has kept most in this process, and its total.
+    `on_heap_obstacle` gets, now and then, the reason why runs are not sampled.
     `buffered_bytes` gives what the caller holds for recorded runs, which is no job's growth.
     `keep_peak_above_bytes` is for a framework that recycles a worker by its peak memory: a peak
     above this limit is left for the framework to see, and later jobs have none.
@@ -100,6 +102,8 @@ class Meter:
         heap_share: float = 0.0,
         keep_peak_above_bytes: int | None = None,
         on_heap_growth: OnGrowth | None = None,
+        on_largest_growth: OnGrowth = lambda job_class, queue, size_bytes: None,
+        on_heap_obstacle: Callable[[str], None] = lambda reason: None,
         buffered_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
         self.keep_peak_above_bytes = keep_peak_above_bytes
@@ -119,10 +123,11 @@ class Meter:
             logger.info("The peak memory of jobs is not measured: %s", error)
         if heap_share and on_heap_growth is not None:
             try:
-                growth = Growth(on_heap_growth, skip_first_job=skip_first_job)
-                self._sampler = HeapSampler(heap_share, growth, buffered_bytes)
+                growth = Growth(on_heap_growth, on_largest_growth, skip_first_runs=skip_first_job)
+                self._sampler = HeapSampler(heap_share, growth, buffered_bytes, on_heap_obstacle)
             except OSError as error:
                 logger.info("The heap growth of jobs is not measured: %s", error)
+                on_heap_obstacle(str(error))
 
     def start(self, job_class: str, queue: str) -> Measurement:
         """Take the opening readings, just before the job's clock starts."""
@@ -145,21 +150,26 @@ class Meter:
             if len(running) > 1:
                 job._peak = running[0]._peak = peak = None
                 if sampler is not None:
-                    sampler.overlapped = True
+                    sampler.note_overlap()
             elif sampler is not None:
                 sampler.start_run(job_class, queue)
+            if peak is not None and not peak.reset(self.keep_peak_above_bytes):
+                job._peak = None
             if self._skip_next_job:
                 self._skip_next_job, self._skipped = False, job
                 job._peak = None
                 return job
-            if peak is not None and not peak.reset(self.keep_peak_above_bytes):
-                job._peak = None
             job._cpu_started = thread_time()
             return job
         except BaseException:
             # A time limit's signal raises on any line. Left in, the job would enclose all others.
             job.stop()
             raise
+
+    @property
+    def peak_at_start_bytes(self) -> int | None:
+        """The peak as the latest job began. It is read only under `keep_peak_above_bytes`."""
+        return None if self._peak is None else self._peak.at_reset_bytes
 
     def between_jobs(self) -> None:
         """Read the heap now if a reading is due, and from now on never in `start`.
@@ -173,10 +183,6 @@ class Meter:
         """Report the heap growth of the last runs, in a worker that will start no more."""
         if self._sampler is not None and not self._running:
             self._sampler.finish()
-
-    def largest_growth(self) -> tuple[str, str, int] | None:
-        """The class and queue that have added most to this process's heap, and the bytes."""
-        return None if self._sampler is None else self._sampler.growth.largest()
 
     def close(self) -> None:
         """Stop measuring. A forked child closes the meter that it inherits."""

@@ -34,16 +34,21 @@ class PeakMemory:
             os.close(self._clear_refs)
             raise
         self._trusted_from_kib = math.inf
+        self.at_reset_bytes: int | None = None
 
     def reset(self, keep_above_bytes: int | None = None) -> bool:
         """Lower the mark to what is resident now, unless it is above the limit. True if it did."""
-        if keep_above_bytes is not None and (self.read_bytes() or 0) > keep_above_bytes:
-            return False
+        if keep_above_bytes is not None:
+            self.at_reset_bytes = self.read_bytes()
+            if (self.at_reset_bytes or 0) > keep_above_bytes:
+                return False
         try:
             os.write(self._clear_refs, b"5")
         except OSError as error:
             self._give_up(error)
             return False
+        if keep_above_bytes is not None:
+            self.at_reset_bytes = self.read_bytes()
         return True
 
     def read_bytes(self) -> int | None:

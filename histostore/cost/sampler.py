@@ -8,14 +8,12 @@ objects are ever collected, so no pause grows with the number of old ones.
 from __future__ import annotations
 
 import gc
-import logging
+import math
 from collections.abc import Callable
 from time import perf_counter, thread_time
 
-from histostore.cost.growth import ClassGrowth, Growth
+from histostore.cost.growth import Growth, Run
 from histostore.cost.heap import Heap, fill_free_lists
-
-logger = logging.getLogger("histostore")
 
 # The most time that can be saved up. Half of it is kept for classes with few samples.
 _MAX_CREDIT_SECONDS = 0.1
@@ -26,17 +24,33 @@ _MAX_READ_SECONDS = 0.02
 # Our collections move what is in use to the old generation. Where that later becomes cyclic
 # garbage, it stays until a full collection. Sampling waits for one after about this much.
 _MAX_PROMOTED_GARBAGE_BYTES = 8_000_000
+_REMINDER_SECONDS = 1800
+
+_OVERLAP = "jobs run at the same time in one process, and share its heap"
+_NO_COLLECTOR = "the garbage collector is turned off"
+_SLOW_HEAP = "the heap is so large or fragmented that reading it would pause the worker"
+_MANY_YOUNG_OBJECTS = "with the collector's thresholds this high, a reading would pause the worker"
+_LASTING_CYCLES = "jobs leave large reference cycles, which more readings would keep in memory"
+_RUNS_TOO_LARGE = "a job makes too many objects to tell a leak from garbage without a long pause"
 
 
 class HeapSampler:
     """Only a job that has the process to itself calls this, so it needs no lock."""
 
-    def __init__(self, share: float, growth: Growth, buffered_bytes: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        share: float,
+        growth: Growth,
+        buffered_bytes: Callable[[], int],
+        on_obstacle: Callable[[str], None],
+    ) -> None:
         self.growth = growth
-        self.overlapped = False  # set when two jobs run at once
+        self._has_overlapped = self._has_new_class = False
         self._heap = Heap()
         self._share = share
         self._buffered_bytes = buffered_bytes
+        self._on_obstacle = on_obstacle
+        self._obstacles_told_at: dict[str, float] = {}
         self._reads_at_start = True
         self._due_at = 0.0  # when half the credit is there
         self._slow_reads = self._promoted_garbage_bytes = 0
@@ -44,32 +58,37 @@ class HeapSampler:
         self._usual_thresholds = gc.get_threshold()
         # The open sample: how many readings it has, and the runs that followed them.
         self._readings = self._before_bytes = self._after_bytes = 0
-        self._runs: list[ClassGrowth] = []
-        self._may_be_garbage = False
+        self._runs: list[Run] = []
+        self._may_be_garbage = self._is_finishing = False
 
     def start_run(self, job_class: str, queue: str) -> None:
         job = self.growth.classes.get((job_class, queue))
-        if self._reads_at_start:
-            if job is None or job.is_new:
-                self._step(self._due_at - _MAX_CREDIT_SECONDS / 2 / self._share)
-            elif self._readings or perf_counter() >= self._due_at:
-                self._step(self._due_at)
-        if job is None:
-            job = self.growth.add_class(job_class, queue)
+        self._has_new_class = is_new = job is None or job.is_new
+        if self._reads_at_start and (is_new or self._readings or perf_counter() >= self._due_at):
+            self._step(self._opens_at())
+        is_first_run = job is None
+        job = job or self.growth.add_class(job_class, queue)
         job.runs += 1
         if self._readings:
-            self._runs.append(job)
+            self._runs.append((job, is_first_run))
             if len(self._runs) > self._readings:
                 self.abandon()
 
     def between_jobs(self) -> None:
         self._reads_at_start = False
         if len(self._runs) == self._readings:
-            self._step(self._due_at)
+            self._step(self._opens_at())
 
     def finish(self) -> None:
+        has_runs_left = any(job.runs for job in self.growth.classes.values())
+        if has_runs_left and not self._readings:
+            self._step(0.0)  # for the runs since the last sample, which need the heap's growth
+            if self._readings:
+                self.growth.report(self._before_bytes)
+        self._is_finishing = True
         while self._runs:
-            self._step(float("inf"))
+            self._step(math.inf)
+        self._is_finishing = False
         self.abandon()
 
     def abandon(self) -> None:
@@ -77,14 +96,31 @@ class HeapSampler:
         if self._readings:
             self._readings = 0
             self._runs.clear()
-            if gc.get_threshold()[:2] == (_MAX_YOUNG_OBJECTS, 0):  # or the application set its own
-                gc.set_threshold(*self._usual_thresholds)
+            self._restore_thresholds()
+
+    def note_overlap(self) -> None:
+        """Say, from any thread, that two jobs are running. That spoils the open sample."""
+        self._has_overlapped = True
+        if self._readings:
+            self._restore_thresholds()
+
+    def _opens_at(self) -> float:
+        reserve_seconds = _MAX_CREDIT_SECONDS / 2 if self._has_new_class else 0
+        return self._due_at - reserve_seconds / self._share
+
+    def _restore_thresholds(self) -> None:
+        if gc.get_threshold()[:2] == (_MAX_YOUNG_OBJECTS, 0):  # or else the application set its own
+            gc.set_threshold(*self._usual_thresholds)
 
     def _step(self, opens_at: float) -> None:
         """Take the open sample's next reading. Open another, if it is time."""
         started, cpu_started = perf_counter(), thread_time()
-        if self.overlapped or not gc.isenabled() or not gc.get_threshold()[0]:
-            self.overlapped = False
+        if self._has_overlapped:
+            self._has_overlapped = False
+            self._tell(_OVERLAP)
+            self.abandon()
+        if not gc.isenabled() or not gc.get_threshold()[0]:
+            self._tell(_NO_COLLECTOR)
             self.abandon()
             return
         if not self._readings and started < opens_at:
@@ -113,11 +149,21 @@ class HeapSampler:
 
     def _can_open(self) -> bool:
         allocations, young_collections, _ = gc.get_count()
-        return (
-            allocations + young_collections * gc.get_threshold()[0] < 2 * _MAX_YOUNG_OBJECTS
-            and self._promoted_garbage_bytes < _MAX_PROMOTED_GARBAGE_BYTES
-            and self._slow_reads < 2
-        )
+        if self._slow_reads >= 2:
+            self._tell(_SLOW_HEAP)
+        elif allocations + young_collections * gc.get_threshold()[0] >= 2 * _MAX_YOUNG_OBJECTS:
+            self._tell(_MANY_YOUNG_OBJECTS)
+        elif self._promoted_garbage_bytes >= _MAX_PROMOTED_GARBAGE_BYTES:
+            self._tell(_LASTING_CYCLES)
+        else:
+            return True
+        return False
+
+    def _tell(self, obstacle: str) -> None:
+        now = perf_counter()
+        if now - self._obstacles_told_at.get(obstacle, -math.inf) > _REMINDER_SECONDS:
+            self._obstacles_told_at[obstacle] = now
+            self._on_obstacle(obstacle)
 
     def _open(self, heap_bytes: int) -> None:
         self._before_bytes, self._readings = heap_bytes, 1
@@ -125,19 +171,22 @@ class HeapSampler:
         gc.set_threshold(_MAX_YOUNG_OBJECTS, 0)
 
     def _close(self, was_collected: bool, *, opens_next: bool) -> None:
-        job, next_job = self._runs[0], self._runs[-1]
+        run, next_run = self._runs[0], self._runs[-1]
         with_garbage_bytes = self._read(generation=0)
         # This frees what survived the sampled run, and has become garbage during the next.
         last_bytes = self._bytes_in_use() if gc.collect(1) else with_garbage_bytes
         garbage_bytes = max(with_garbage_bytes - last_bytes, 0)
         self._promoted_garbage_bytes += garbage_bytes
         after_bytes = min(self._after_bytes - garbage_bytes, last_bytes)
-        next_job.seen_bytes += with_garbage_bytes - self._after_bytes
+        if self._may_be_garbage:
+            self._tell(_RUNS_TOO_LARGE)
         if self._may_be_garbage or not was_collected:
-            self.growth.add_sample(job, self._before_bytes, after_bytes, self._may_be_garbage)
+            self.growth.add_sample(run, self._before_bytes, after_bytes, self._may_be_garbage)
+        if self._is_finishing and next_run is not run:
+            self.growth.add_sample(next_run, after_bytes, last_bytes, was_collected)
         self.abandon()
         # Otherwise one run is let pass, or classes that alternate would never both be sampled.
-        if opens_next and next_job.sample_count >= job.sample_count - 1 and self._can_open():
+        if opens_next and next_run[0].sample_count >= run[0].sample_count - 1 and self._can_open():
             self._open(self._bytes_in_use())
 
     def _read(self, *, generation: int) -> int:
@@ -151,8 +200,6 @@ class HeapSampler:
         self._slow_reads = (
             self._slow_reads + 1 if thread_time() - started > _MAX_READ_SECONDS else 0
         )
-        if self._slow_reads == 2:
-            logger.warning("Heap growth is no longer measured: this heap takes too long to read")
         return heap_bytes - self._buffered_bytes()
 
     def _automatic_collections(self) -> tuple[bool, bool]:

@@ -50,7 +50,11 @@ class Worker:
     def running(self) -> tuple[str, ...]:
         if self.told_job_class is not None:
             return (self.told_job_class,)
-        return tuple(sorted({job.job_class for job in self.status.jobs})) if self.status else ()
+        if self.status is None:
+            return ()
+        if self.reason == "memory" and not self.status.jobs and self.status.last_job_class:
+            return (self.status.last_job_class,)  # a limit is checked once the job has ended
+        return tuple(sorted({job.job_class for job in self.status.jobs}))
 
     @property
     def signal(self) -> str | None:

@@ -13,16 +13,16 @@ from typing import get_args
 
 import psutil
 
-from histostore.fleet.deaths import Crashes, Deaths, Worker
+from histostore.fleet.deaths import REPLACEMENT_SECONDS, Crashes, Deaths, Worker
 from histostore.fleet.exit_status import signal_name
 from histostore.fleet.previous_worker import PreviousWorkerCheck
 from histostore.fleet.processes import ProcessTree, Workers, has_ended
 from histostore.fleet.usage import UsageMean
 from histostore.fleet.writer import FleetWriter
 from histostore.host import files, status_reader
+from histostore.host.status_file import StatusFile
 from histostore.names import MAX_NAME_LENGTH, check_name, printable
 from histostore.reasons import RESTART_REASONS, SHUTDOWN
-from histostore.settings import Settings
 from histostore.storage.fleet_tables import Usage
 from histostore.worker.runtime import runtime
 
@@ -51,7 +51,7 @@ class Reporter:
         crashes: When a worker that gave no reason is ``crashed``: ``"replaced"``, if another takes
             its place; ``"abrupt"``, if it skipped its exit hooks, replaced or not; ``"told"``,
             only by ``worker_ended``. A reason given through ``report_exit`` is always recorded.
-            With ``workers="self"``, a crash is recorded by the reporter of the replacement.
+            A crash that kills the reporter too is recorded by the next one of the same name.
         count_failures: Whether a job that dies with its worker is counted as a failure here. Turn
             it off where a hook of the framework counts it.
     """
@@ -81,7 +81,7 @@ class Reporter:
         # Not a flag: a forked child inherits the object, but not its thread.
         self._running_in_pid: int | None = None
         self._deaths: Deaths | None = None
-        self._previous_worker: PreviousWorkerCheck | None = None
+        self._own_status: StatusFile | None = None
         self._has_failed = False
 
     def start(self) -> None:
@@ -92,7 +92,7 @@ class Reporter:
         self._interval = settings.sample_interval
         self._tree = ProcessTree(self._supervisor, self._workers)
         self._folders = _status_folders(self._supervisor)
-        self._follow_deaths(settings)
+        self._follow_deaths()
         self._mean = UsageMean()
         self._polled_at: float | None = None
         self._running_in_pid = os.getpid()
@@ -174,14 +174,20 @@ class Reporter:
     def _is_running(self) -> bool:
         return self._running_in_pid == os.getpid()
 
-    def _follow_deaths(self, settings: Settings) -> None:
+    def _follow_deaths(self) -> None:
         pid = self._supervisor.pid
+        identity = (runtime().handover.key, *self._names)
+        self._previous_worker = PreviousWorkerCheck(self._writer, identity, self._folders)
+        # First, since a restarted container can have its predecessor's pids and namespace number.
+        self._previous_worker.start(pid)
+        self._cleanup.callback(self._previous_worker.close)
         if self._workers == "self":
-            if pid == os.getpid():
-                identity = (settings.namespace, *self._names)
-                self._previous_worker = PreviousWorkerCheck(self._writer, identity)
-                self._previous_worker.record_predecessors()
-                self._cleanup.callback(self._previous_worker.close)
+            if pid == os.getpid() and (status_file := runtime().open_status_file()):
+                self._own_status = status_file
+                status_file.on_exit_reason = lambda reason: self._writer.add_restart(
+                    Worker(pid, status=status_file.read()), reason
+                )
+                self._cleanup.callback(setattr, status_file, "on_exit_reason", None)
             return
         self._deaths = Deaths(
             pid,
@@ -261,8 +267,9 @@ class Reporter:
         workers = {} if reading is None else reading.workers
         if self._deaths is not None:
             self._deaths.update(workers)
-        if self._previous_worker is not None:
-            self._previous_worker.renew(sum(workers.values()))
+        if self._own_status is not None:
+            self._own_status.keep_for(REPLACEMENT_SECONDS, sum(workers.values()))
+        self._previous_worker.renew()
 
     def _sweep(self) -> None:
         for folder in self._folders:

@@ -6,12 +6,14 @@ import time
 import uuid
 
 from histostore.fleet.deaths import Worker
+from histostore.fleet.suspects import suspect_of
 from histostore.fleet.usage import CoveredTime, UsageMean
 from histostore.host.status_reader import Status
 from histostore.reasons import SHUTDOWN
 from histostore.storage.fleet_tables import (
     FLEET,
     STOP_EVENTS,
+    SUSPECTS,
     RestartEvent,
     Sample,
     Usage,
@@ -67,13 +69,17 @@ class FleetWriter:
             signal=worker.signal,
             memory_bytes=worker.memory_bytes,
         )
+        suspect = suspect_of(worker, reason)
+        if suspect is not None:
+            runtime().add_row(SUSPECTS, *suspect.row(restart))
+            runtime().add_item(suspect.to_event(restart))
         for table, names, row in restart.rows():
             runtime().add_row(table, names, restart.at, row)
         runtime().add_item(restart.to_event())
 
-    def add_lost_jobs(self, status: Status) -> None:
+    def add_lost_jobs(self, status: Status, *, always: bool = False) -> None:
         """Count each job that was running when its worker died as one failure."""
         for job in status.jobs:
-            if self._count_failures and not job.is_ignored:
+            if (always or self._count_failures) and not job.is_ignored:
                 error = error_of_lost_job(status.reason)
                 Attempts().record_ended(job.job_class, job.queue, job.job_id, error=error)

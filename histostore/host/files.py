@@ -136,8 +136,8 @@ def is_claimed(path: str) -> bool:
         return False
 
 
-def remove_dead_markers(folder: str, prefix: str) -> None:
-    for path in paths(folder, prefix):
+def remove_if_dead(markers: list[str]) -> None:
+    for path in markers:
         if not is_own(path):
             with suppress(OSError), probe(path) as (_, is_alive):
                 if not is_alive:

@@ -77,7 +77,7 @@ class Handover:
 
     def sweep(self) -> None:
         """Remove dead processes' markers, and the files of stores that nobody writes to."""
-        files.remove_dead_markers(self.folder, f"{files.pid_prefix()}collector-")
+        files.remove_if_dead(files.paths(self.folder, f"{files.pid_prefix()}collector-"))
         for path in files.paths(self.folder, f"{_PREFIX}{os.geteuid()}-"):
             is_ours = path.startswith(os.path.join(self.folder, self._prefix))
             with suppress(OSError):

@@ -51,6 +51,14 @@ def _stat_field(pid: int, position: int) -> int:
         return 0
 
 
+def peak_kib() -> int:
+    try:
+        with open("/proc/self/status", "rb") as status:
+            return int(status.read().partition(b"\nVmHWM:")[2].partition(b"kB")[0])
+    except (OSError, ValueError):
+        return 0
+
+
 def resident_kib() -> int:
     try:
         with open("/proc/self/statm", "rb") as pages:

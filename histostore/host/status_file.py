@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from histostore.host import files, status_reader
 from histostore.host import status_layout as layout
-from histostore.host.processes import ancestors, resident_kib
+from histostore.host.processes import ancestors, peak_kib, resident_kib
 from histostore.reasons import EXIT_REASONS
 
 _MAX_NAMES = 2000
@@ -39,7 +39,7 @@ class StatusFile:
         cells = array("I", bytes(layout.MAPPED_BYTES))
         cells[layout.PID] = os.getpid()
         cells[layout.PARENT_PID], cells[layout.GRANDPARENT_PID] = ancestors()
-        cells[layout.MEMORY_KIB] = resident_kib()
+        cells[layout.MEMORY_KIB] = cells[layout.START_KIB] = resident_kib()
         pids = f"{cells[layout.PID]}-of-{cells[layout.PARENT_PID]}-"
         prefix = files.pid_prefix() + layout.FILE_KIND + pids
         self._descriptor, self._path = files.create_locked(folder, prefix)
@@ -73,7 +73,7 @@ class StatusFile:
             entry = next(self._new_entries, layout.SPARE_ENTRY)
         if job_id is not None or self._has_details:
             self._write_details(entry - layout.FIRST_ENTRY, number, job_id or "")
-        self._cells[entry] = number
+        self._cells[entry] = self._cells[layout.LAST_JOB] = number
         return entry
 
     def write_worker_id(self, worker_id: int) -> None:
@@ -92,17 +92,33 @@ class StatusFile:
         if entry != layout.SPARE_ENTRY:
             self._free_entries.append(entry)
 
-    def leave_for_replacement(self, tag: int, seconds: float, memory_bytes: float) -> None:
-        """Have the file kept for a while if this process dies, for a successor with this tag."""
-        self._cells[layout.TAG] = tag
+    def keep_for(self, seconds: float, memory_bytes: float) -> None:
+        """Have the file kept for a while if this process dies, for a reporter yet to start."""
         self._cells[layout.KEEP_UNTIL] = int(time.time() + seconds)
         self._cells[layout.MEMORY_KIB] = int(memory_bytes) // 1024
+
+    def write_largest_growth(self, job_class: str, queue: str, size_bytes: int) -> None:
+        self._cells[layout.LEAKER] = self._numbers.get(queue, {}).get(job_class, 0)
+        self._cells[layout.LEAK_KIB] = size_bytes // 1024
+
+    def write_last_peak(self, at_start_bytes: int | None, limit_bytes: int | None) -> None:
+        """Say how high the last job took the memory, and from where, if that is known."""
+        peak = self._cells[layout.MEMORY_KIB] = peak_kib()
+        before_kib = at_start_bytes // 1024 if at_start_bytes else resident_kib()
+        self._cells[layout.LAST_RISE_KIB] = max(peak - before_kib, 0)
+        if limit_bytes and (at_start_bytes or 0) > limit_bytes:
+            self._cells[layout.LAST_JOB] = 0  # the limit was passed before it began
+
+    def read(self) -> status_reader.Status:
+        data = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        return status_reader.decode(self._path, True, time.time(), data)
 
     def write_exit_reason(self, reason: str) -> None:
         # The first reason stands: a SIGTERM handler must not hide why the worker asked to go.
         if self._cells[layout.REASON]:
             return
-        self._cells[layout.MEMORY_KIB] = resident_kib()
+        if reason != "memory":
+            self._cells[layout.MEMORY_KIB] = resident_kib()
         self._cells[layout.REASON] = EXIT_REASONS.index(reason) + 1
         if self.on_exit_reason is not None and not self._is_watched():
             self.on_exit_reason(reason)

@@ -16,8 +16,13 @@ GRANDPARENT_PID = 2
 CLOSED = 3
 REASON = 4  # a position in EXIT_REASONS, counted from 1
 MEMORY_KIB = 5
-TAG = 6  # set by a worker that is its own reporter, so that its replacement can find it
+# Cell 6 is the first release's, and stays 0.
 KEEP_UNTIL = 7  # epoch seconds
+START_KIB = 8  # resident when the file was made
+LEAKER = 9  # the number of the name that has kept most on the heap
+LEAK_KIB = 10
+LAST_JOB = 11  # the number of the name that started last
+LAST_RISE_KIB = 12  # how far that job raised the peak; written with the reason "memory"
 WORKER_ID = 13  # and the next cell: the process_id of the worker that this process is part of
 SPARE_ENTRY = 15  # written when all entries are taken, and never read
 FIRST_ENTRY = 16  # each entry holds the number of a running job's name, or 0

@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, dataclass, field
+from typing import NamedTuple
 
 from histostore.reasons import CRASHED
 from histostore.storage.tables import TREND_MINUTES, Event, Field, Stream, Table
@@ -30,6 +31,13 @@ FLEET = Table(
 RESTARTS = Table(code="r", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), totals=True)
 # Series: (job_class,).
 KILLERS = Table(code="k", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), totals=False)
+# Series: (supervisor, job_class, cause).
+SUSPECTS = Table(
+    code="m",
+    fields=(Field("count", 32), Field("most_bytes", 48, merge="max")),
+    tiers=(TREND_MINUTES,),
+    totals=False,
+)
 
 # Apart, so that a fleet which recycles workers all day cannot push out its rare crashes.
 CRASH_EVENTS = Stream("c", cap_per_hour=200)
@@ -37,6 +45,10 @@ RECYCLE_EVENTS = Stream("r", cap_per_hour=200)
 # The name of a supervisor, when one of its reporters stops in good order.
 STOP_EVENTS = Stream("o", cap_per_hour=1000)
 SAMPLE_EVENTS = Stream("s", cap_per_hour=20_000, keep_seconds=300)
+# Beside the restart's own event, since readers of the first release refuse a field that is new.
+SUSPECT_EVENTS = Stream("m", cap_per_hour=400)
+# Each text is a reason why some worker does not sample its heap.
+HEAP_OBSTACLE_EVENTS = Stream("h", cap_per_hour=20)
 
 
 @dataclass(frozen=True)
@@ -126,3 +138,24 @@ class RestartEvent:
     def parse(cls, at: float, text: str) -> "RestartEvent":
         facts = dict(json.loads(text))
         return cls(at=at, running=tuple(facts.pop("running", ())), **facts)
+
+
+class Suspect(NamedTuple):
+    """The class that explains a worker's memory: what it kept ("leak"), or its "peak"."""
+
+    job_class: str
+    cause: str
+    size_bytes: int
+
+    def row(self, restart: RestartEvent) -> tuple[tuple[str, ...], float, dict[str, int]]:
+        names = restart.supervisor, self.job_class, self.cause
+        return names, restart.at, {"count": 1, "most_bytes": self.size_bytes}
+
+    def to_event(self, restart: RestartEvent) -> Event:
+        return Event(SUSPECT_EVENTS, restart.at, json.dumps([restart.id, *self]))
+
+    @classmethod
+    def parse(cls, text: str) -> tuple[str, "Suspect"]:
+        """Return the restart's id, and its suspect."""
+        restart_id, job_class, cause, size_bytes, *_ = json.loads(text)
+        return str(restart_id), cls(str(job_class), str(cause), int(size_bytes))

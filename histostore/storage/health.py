@@ -24,6 +24,7 @@ _TABLES = (
     JOBS,
     *DETAILS,
     WAITS,
+    fleet_tables.SUSPECTS,
     DROPS,
     BACKLOG,
     fleet_tables.FLEET,
@@ -32,6 +33,8 @@ _TABLES = (
 )
 _STREAMS = (
     WORKER_NAMES,
+    fleet_tables.SUSPECT_EVENTS,
+    fleet_tables.HEAP_OBSTACLE_EVENTS,
     fleet_tables.CRASH_EVENTS,
     fleet_tables.RECYCLE_EVENTS,
     fleet_tables.SAMPLE_EVENTS,

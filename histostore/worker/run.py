@@ -17,6 +17,9 @@ from histostore.worker.runtime import PROCESS, Runtime, open_series
 from histostore.worker.stacks import Place
 
 _DISCARDED = "discarded"
+# The CPU readings enclose the clock's, so they can exceed the run time by a little. A larger excess
+# is the tick of a coarse clock, which makes up for the runs that read as zero.
+_CPU_READING_SECONDS = 0.0005
 
 # The innermost run of this thread, task or greenlet. It may have ended.
 _current: ContextVar[Run | None] = ContextVar("histostore_run", default=None)
@@ -173,8 +176,8 @@ class Run:
         cpu_seconds = peak_bytes = None
         if cost is not None:
             cpu_seconds, peak_bytes = cost.cpu_seconds, cost.peak_bytes
-            if cpu_seconds is not None and cpu_seconds > seconds:
-                cpu_seconds = seconds  # the CPU readings enclose the clock's
+            if cpu_seconds is not None and 0.0 < cpu_seconds - seconds < _CPU_READING_SECONDS:
+                cpu_seconds = seconds
         series.add(
             time(), seconds, outcome, self._wait, cpu_seconds, peak_bytes, self.job_id, error
         )

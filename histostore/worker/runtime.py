@@ -19,6 +19,7 @@ from histostore.host.status_file import StatusFile
 from histostore.names import check_name
 from histostore.settings import Settings
 from histostore.storage.batches import Row
+from histostore.storage.fleet_tables import HEAP_OBSTACLE_EVENTS
 from histostore.storage.tables import Event, Table
 from histostore.storage.writer import store_key
 from histostore.worker.buffer import Buffer, Series
@@ -104,7 +105,6 @@ class Runtime:
         with self._preparing:
             if self.is_prepared:
                 return
-            self.is_prepared = True
             settings, role = self.settings, self.role
             self.live.is_on = settings.live
             self.start()
@@ -116,8 +116,18 @@ class Runtime:
                     heap_share=0 if role.runs_one_job else settings.heap_sampling,
                     keep_peak_above_bytes=role.memory_limit_bytes,
                     on_heap_growth=self._add_heap_growth,
+                    on_largest_growth=self._write_largest_growth,
+                    on_heap_obstacle=self._add_heap_obstacle,
                     buffered_bytes=self.buffer.size_bytes,
                 )
+            self.is_prepared = True  # last, so that another thread's first run waits for all this
+
+    def between_jobs(self) -> None:
+        """For an integration whose time limit covers ``begin``: heap readings move to here."""
+        if not self.is_prepared:
+            self.prepare_for_runs()
+        if self.meter is not None:
+            self.meter.between_jobs()
 
     def open_status_file(self) -> StatusFile | None:
         with self._preparing:
@@ -160,6 +170,11 @@ class Runtime:
         if self.settings.enabled and status_reader.is_watched(self.folder, *ancestors()):
             self.open_status_file()
         if self.status_file is not None:
+            if reason == "memory":
+                at_start_bytes = self.meter.peak_at_start_bytes if self.meter else None
+                self.status_file.write_last_peak(at_start_bytes, self.role.memory_limit_bytes)
+                if self.meter is not None:
+                    self.meter.finish()
             self.status_file.write_exit_reason(reason)
 
     def finish(self) -> None:
@@ -187,6 +202,13 @@ class Runtime:
         # A class that is ignored has no series, and must not get one.
         if series := self.series.get(queue, {}).get(job_class):
             series.add_growth(time.time(), growth_bytes)
+
+    def _write_largest_growth(self, job_class: str, queue: str, size_bytes: int) -> None:
+        if self.status_file is not None:
+            self.status_file.write_largest_growth(job_class, queue, size_bytes)
+
+    def _add_heap_obstacle(self, reason: str) -> None:
+        self.add_item(Event(HEAP_OBSTACLE_EVENTS, time.time(), reason))
 
 
 class _Process(dict[str, Runtime]):

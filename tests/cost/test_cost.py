@@ -124,7 +124,7 @@ def test_a_mark_above_the_frameworks_limit_is_left_for_it_to_see(run_jobs):
     assert int(jobs.output) * 1024 > 120 * MB
 
 
-def test_failed_and_retried_runs_are_not_measured(run_jobs):
+def test_failed_and_retried_runs_have_only_heap_growth(run_jobs):
     jobs = run_jobs("""
         kept = []
         for outcome in ("failure", "retry"):
@@ -133,7 +133,8 @@ def test_failed_and_retried_runs_are_not_measured(run_jobs):
                 run.outcome = outcome
     """)
 
-    assert figures(jobs["failure"]) == figures(jobs["retry"]) == NOTHING
+    assert figures(jobs["failure"])[:2] == figures(jobs["retry"])[:2] == (None, None)
+    assert jobs["failure"].heap_growth_bytes >= MB
 
 
 def test_with_insights_off_nothing_is_measured_and_the_mark_is_left_alone(run_jobs):

@@ -20,7 +20,7 @@ def test_a_track_inside_another_does_not_disturb_the_outer_figures(run_jobs):
 
     outer, inner = jobs["outer"], jobs["inner"]
     assert outer.peak_memory_bytes > int(jobs.output) + 95 * MB
-    assert 0.95 * MB < outer.heap_growth_bytes < 1.05 * MB
+    assert 0.95 * MB < outer.heap_growth_bytes < 1.5 * MB  # with our first connection
     assert outer.mean_cpu_seconds >= 0.1
     assert used_cpu(inner, 0.05)
     assert (inner.peak_memory_bytes, inner.heap_growth_bytes) == (None, None)

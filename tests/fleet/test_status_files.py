@@ -50,7 +50,9 @@ def test_with_insights_off_there_is_no_file(start_supervisor):
 def test_the_next_worker_removes_what_killed_processes_left(supervisor):
     watching = "from histostore.fleet import Reporter; Reporter('x', pid=os.getppid()).start()\n"
     status_after_kill(supervisor, watching + in_job("job"))
-    assert len(supervisor.files()) == 2
+    assert len(supervisor.files()) == 3
+    [owner] = supervisor.files("owner")
+    os.utime(owner, (0, 0))  # no successor has come in time
     worker = supervisor.spawn_ready(in_job("job"))
     assert supervisor.files() == supervisor.files(f"slot-{worker}-") != []
 

@@ -13,7 +13,8 @@ from billiard.pool import EX_RECYCLE
 from billiard.process import current_process
 from celery import signals
 
-from histostore.integrations.common import guarded, warn_once
+from histostore.integrations.celery.between_tasks import BetweenTasks
+from histostore.integrations.common import guarded, has_insights, warn_once
 from histostore.worker.runtime import become_pool_child, runtime
 
 
@@ -33,6 +34,8 @@ class PoolChild:
             loop = current_process()._target
             self._max_tasks, self._max_memory_kib = loop.maxtasks, loop.max_memory_per_child
             worker_name = loop.initargs[1]
+            if self._max_tasks != 1 and has_insights() and runtime().settings.heap_sampling:
+                BetweenTasks(loop).install()
         except AttributeError as error:
             warn_once(f"cannot read this Celery child's limits ({error}); recycles are not counted")
         become_pool_child(

@@ -61,7 +61,7 @@ class Histostore(Middleware):
         become_worker(info)
         # The reporter knows a worker, and its crash, by its file. It starts after the workers.
         if has_insights() and (status_file := runtime().open_status_file()) is not None:
-            status_file.leave_for_replacement(0, _FORK_START_SECONDS, resident_kib() * 1024)
+            status_file.keep_for(_FORK_START_SECONDS, resident_kib() * 1024)
 
     @guarded
     def before_worker_shutdown(self, broker: Broker, worker: Any) -> None:

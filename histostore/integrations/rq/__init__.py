@@ -138,6 +138,7 @@ class WorkerMixin(_Base):
         perform_job = functools.partial(super().perform_job, job, *args, **kwargs)
         if not (become_horse(self.name) if self.is_horse else self.__is_recording):
             return perform_job()
+        guarded(runtime().between_jobs)()  # RQ's time limit has not started yet
         self.__attempt = Attempt(job, self.__attempts)
         try:
             return self.__attempt.run(perform_job)

@@ -137,6 +137,10 @@ def test_a_killed_worker_goes_silent_with_its_task_and_has_vanished(site):
     assert [(run.job_class, run.job_id) for run in vanished.last_running] == [("gated", task_id)]
     assert (site.counts(), site.restarts()) == ({}, [])
 
+    site.start()
+    site.wait_for_restarts(1)
+    site.wait_for("the crash to explain it", lambda: not site.metrics.restarts().vanished)
+
 
 def test_an_ignored_task_holds_a_slot_and_is_not_listed(site):
     site.start(size=2, calls=[{"ignore": "gated"}])

@@ -19,7 +19,7 @@ def test_the_memory_limit_still_fires_and_is_told_from_the_task_limit(site):
     site.wait_for_restarts(2)
     worker.stop()
 
-    assert site.restarts() == [("memory", None, None), ("max_jobs", None, None)]
+    assert site.restarts() == [("memory", "spike", None), ("max_jobs", None, None)]
     assert site.counts() == {"ok": (5, 0, 0), "spike": (1, 0, 0)}
     assert site.job("spike").peak_memory_bytes > LIMIT_MEGABYTES * MEGABYTE
     labels = {(each.supervisor, each.queue_group) for each in site.metrics.restarts().counts}

@@ -112,14 +112,22 @@ def test_cpu_is_right_with_eight_threads_and_memory_is_left_out(send, start, fig
 def test_memory_figures_appear_where_jobs_do_not_overlap(threads, send, start, figures):
     start(threads=threads, HEAP_SAMPLING="1", FLUSH_INTERVAL="0.05")
 
-    for count, job in enumerate([("nap",), ("spike", 150), ("burn", 0), *[("leak", 1000)] * 5], 1):
+    # A sample is complete once two more jobs have started.
+    jobs = [
+        ("nap",),
+        ("spike", 150),
+        *[("burn", 0)] * 2,
+        *[("leak", 1000)] * 10,
+        *[("burn", 0)] * 4,
+    ]
+    for count, job in enumerate(jobs, 1):
         send(*job)
         figures.wait_for_executions(count)
 
     stored = figures.jobs()
     extra_bytes = stored["spike"].peak_memory_bytes - stored["burn"].peak_memory_bytes
     assert extra_bytes == pytest.approx(150 * MB, rel=0.1)
-    assert stored["leak"].heap_growth_bytes == pytest.approx(5 * 1000 * 1024, rel=0.35)
+    assert stored["leak"].heap_growth_bytes == pytest.approx(10 * 1000 * 1024, rel=0.35)
     assert stored["nap"].peak_memory_bytes is None  # the worker's first job
 
 

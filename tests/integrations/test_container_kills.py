@@ -1,0 +1,108 @@
+"""A worker is killed with all its processes, and the next starts in a new pid namespace."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import dramatiq.brokers.redis
+import psutil
+import pytest
+import rq
+from celery import Celery
+
+import histostore
+from tests.support.servers import RedisServer
+from tests.support.waiting import wait_until
+
+APP = """
+import os, time, redis, celery, dramatiq, dramatiq.brokers.redis
+from histostore.integrations.celery import instrument
+from histostore.integrations.dramatiq import instrument as instrument_broker
+
+URL = os.environ["BROKER_URL"]
+
+def hog():
+    redis.Redis.from_url(URL).incr("started")
+    time.sleep(600)
+
+app = celery.Celery(broker=URL)
+app.task(name="jobs.hog")(hog)
+instrument(app)
+broker = dramatiq.brokers.redis.RedisBroker(url=URL)
+instrument_broker(broker)
+dramatiq.actor(hog, actor_name="jobs.hog", broker=broker)
+"""
+COMMANDS = {
+    "celery": "celery -A jobs worker -c2 --prefetch-multiplier=1 --without-mingle",
+    "rq": "rq.cli worker -w histostore.integrations.rq.Worker --url {url}",
+    "dramatiq": "dramatiq jobs:broker --processes 1 --threads 2",
+}
+JOBS_AT_ONCE = {"celery": 2, "rq": 1, "dramatiq": 2}
+
+
+def send(framework, broker):
+    if framework == "celery":
+        with Celery(broker=broker.url, set_as_current=False) as app:
+            app.send_task("jobs.hog")
+    elif framework == "rq":
+        rq.Queue(connection=broker.client).enqueue("jobs.hog")
+    else:
+        message = dramatiq.Message("default", "jobs.hog", (), {}, {})
+        dramatiq.brokers.redis.RedisBroker(url=broker.url).enqueue(message)
+
+
+@contextmanager
+def container(command, env, folder):
+    """Leaving the block kills process 1 of the namespace, and so the kernel kills the rest."""
+    unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    with subprocess.Popen([*unshare, sys.executable, "-m", *command], env=env, cwd=folder) as outer:
+        [first] = wait_until(psutil.Process(outer.pid).children, "the namespace's first process")
+        try:
+            yield
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(first.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("framework", COMMANDS)
+def test_the_next_container_records_one_crash_and_a_failure_for_each_job(
+    framework, worker_env, configure, tmp_path
+):
+    configure(insights=True)
+    metrics, jobs = histostore.Metrics(), JOBS_AT_ONCE[framework]
+    (tmp_path / "jobs.py").write_text(APP)
+    shared = tmp_path / "shared"
+    shared.mkdir()
+
+    def wait_for_a_new_reporter(known=frozenset()):
+        def owners():
+            return {path for path in shared.iterdir() if "-owner-" in path.name} - known
+
+        return wait_until(owners, "a reporter", timeout=120)
+
+    with RedisServer() as broker:
+        command = COMMANDS[framework].format(url=broker.url).split()
+        env = worker_env | {"BROKER_URL": broker.url, "TMPDIR": str(shared)}
+        env |= {"HISTOSTORE_INSIGHTS": "true", "C_FORCE_ROOT": "1"}
+        with container(command, env, tmp_path):
+            killed = wait_for_a_new_reporter()
+            for _ in range(jobs):
+                send(framework, broker)
+            wait_until(lambda: broker.client.get("started") == b"%d" % jobs, "jobs", timeout=120)
+            # One that starts beside it finds the same pids, and must not take it for dead.
+            with container(command, env, tmp_path):
+                beside = wait_for_a_new_reporter(killed)
+                assert all(path.exists() for path in killed)
+                for path in beside:
+                    path.unlink()
+        with container(command, env, tmp_path), container(command, env, tmp_path):
+            wait_until(lambda: len(wait_for_a_new_reporter(killed)) == 2, "both", timeout=120)
+            wait_until(lambda: metrics.job("jobs.hog").failures, "the failures", timeout=120)
+            wait_until(lambda: metrics.restarts().recent, "the crash", timeout=120)
+
+    [crash] = metrics.restarts().recent
+    assert (crash.reason, crash.job_class) == ("crashed", "jobs.hog")
+    assert metrics.job("jobs.hog").failures == jobs
+    assert not any(path.exists() for path in killed)
