@@ -24,5 +24,5 @@ def _shorten(parts: list[str], uses: Counter[str], length: int) -> str:
         if len(text) <= length:
             break
         kept[place] = "…"
-        text = re.sub("…+", "…", "".join(kept))
+        text = re.sub(r"\.?…+", "…", "".join(kept))
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"

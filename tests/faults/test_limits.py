@@ -90,3 +90,12 @@ def test_series_with_no_row_left_make_room(server, configure):
     histostore.record("new", 1)
     flush()
     assert [job.job_class for job in histostore.Metrics().jobs().jobs] == ["new"]
+
+
+def test_diverted_rows_stay_within_their_shard_on_any_topology(configure):
+    configure(max_series=16)
+    for number in range(100):
+        histostore.record(f"send.{number}", 1, outcome="failure", job_id=number, wait_seconds=1)
+    flush()
+    report = histostore.Metrics().errors()
+    assert (sum(error.count for error in report.errors), len(report.warnings)) == (100, 1)

@@ -293,7 +293,7 @@ def test_long_names_keep_the_part_that_differs(client):
     scenes.flush()
     home = client.get("/?sort=name")
     for labels in (row_names(home), line_names(home)):
-        assert ["eu." in labels[0], "us." in labels[1], len(labels[0]) <= 44] == [True] * 3
+        assert ["eu" in labels[0], "us" in labels[1], len(labels[0]) <= 44] == [True] * 3
 
 
 def test_absent_choices_lock_no_checkbox_and_a_chosen_queue_hides_no_other(client):
@@ -311,3 +311,10 @@ def test_the_step_in_progress_is_not_drawn_as_a_fall(client):
     scenes.flush()
     line = figures_of(client.get(f"/?end={now + 90:.0f}"))["total"]["data"][0]
     assert line["y"][-2:] == [100, None]
+
+
+def test_the_heading_states_the_range_that_was_counted(client):
+    end = int(minutes_ago(60)) // 600 * 600
+    times = re.findall(r'<time datetime="(.*?)"', client.get(f"/fleet?end={end - 45}").text)
+    counted = client.get(f"/api/series?period=24h&end={end - 45}").json
+    assert times[:2] == [counted["start"], counted["end"]]
