@@ -140,6 +140,7 @@ class Series:
         numbers = sum(map(len, (self.times, self.growth)))
         numbers += 3 * (len(self.failures) + len(self.longest))  # tuples, and what they hold
         numbers += sum(map(len, (self.waits, self.cpu, self.peaks))) // 2
+        numbers += 3 * sum(len(each[2].stack) for each in list(self._examples.values()))
         return sum(map(list.__sizeof__, columns)) + numbers * _NUMBER_BYTES
 
     def fold(self) -> None:

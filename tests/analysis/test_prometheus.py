@@ -26,6 +26,8 @@ ALWAYS = {
     "histostore_jobs",
     "histostore_job_duration_seconds",
     "histostore_job_wait_seconds",
+    "histostore_job_errors",
+    "histostore_queue_wait_seconds",
     "histostore_dropped_runs",
     "histostore_last_deploy_timestamp_seconds",
 }

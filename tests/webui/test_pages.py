@@ -49,7 +49,7 @@ def test_home_names_the_slower_job_its_deploy_and_the_job_that_kills_workers(ins
     )
     crashes = text_of(home, "crash-highlight")
     assert "3 crashes among 4 restarts" in crashes
-    assert "1 restart for memory; Report grows the heap most" in crashes
+    assert "1 restart for memory, which no single class explains" in crashes
     assert re.search(r"Sync 2 crashes, last .* \(killed\) No single job to name 1 crash", crashes)
     assert "Sync 42 runs (10%)" in text_of(home, "failure-highlight")
 
@@ -172,7 +172,7 @@ def test_the_fleet_page_shares_one_axis_and_leaves_gaps_for_missing_samples(insi
     assert total["name"] == "All supervisors"
     assert {value and round(value) for value in total["y"]} == {None, 500}
     assert "Crashed by SIGKILL Report main reports 512 MB" in text_of(page, "crashes")
-    assert "Report 420 kB" in text_of(page, "leakers")
+    assert "No class has kept enough to matter" in text_of(page, "leakers")
 
 
 def test_with_insights_off_cost_is_hidden_behind_one_line(configure):
@@ -184,7 +184,9 @@ def test_with_insights_off_cost_is_hidden_behind_one_line(configure):
     for path in PAGES:
         text = text_of(client.get(path))
         assert not re.search("Peak memory|Heap growth|Worker memory|Restarts", text)
-        assert text.count("HISTOSTORE_INSIGHTS=true") == (path not in ("/deploys", "/errors"))
+        assert text.count("HISTOSTORE_INSIGHTS=true") == (
+            path not in ("/deploys", "/errors", "/now")
+        )
     assert list(figures_of(client.get("/fleet"))) == ["runs", "wait"]
 
 

@@ -1,11 +1,8 @@
 """Which classes were running when workers crashed, and what makes workers outgrow their memory."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from histostore.analysis.restarts import Restart, RestartsReport
-from histostore.analysis.results import JobSummary
-from webui.columns import leaders
 from webui.view import Period, Site
 
 # How far the reporters' last sample may lag behind the last run before they count as stopped.
@@ -26,15 +23,13 @@ class CrashHighlight:
     is_measured: bool
     restarts: RestartsReport
     killers: list[Killer]
-    leakers: list[JobSummary]
 
 
-def highlight(site: Site, period: Period, jobs: Sequence[JobSummary]) -> CrashHighlight | None:
+def highlight(site: Site, period: Period) -> CrashHighlight | None:
     if not site.settings.insights:
         return None
     restarts = site.metrics.restarts(end=period.end)
-    leakers = leaders(jobs, "heap_growth_bytes", 1)
-    return CrashHighlight(is_measured(period), restarts, killers(restarts), leakers)
+    return CrashHighlight(is_measured(period), restarts, killers(restarts))
 
 
 def is_measured(period: Period) -> bool:

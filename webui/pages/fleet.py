@@ -18,8 +18,8 @@ from webui.charts.figures import (
     series_colour,
     series_of,
 )
-from webui.columns import leaders
 from webui.highlights.crashes import is_measured, killers
+from webui.highlights.memory import leakers
 from webui.view import Period, Site, render
 
 # Bottom to top, so that a rare crash stays visible under many routine restarts.
@@ -61,7 +61,7 @@ def fleet_page(site: Site) -> str:
         is_measured=is_measured(period),
         heap_is_measured=any(job.heap_growth_bytes is not None for job in jobs),
         killers=killers(restarts)[:_CLASSES_LISTED],
-        leakers=leaders(jobs, "heap_growth_bytes", _CLASSES_LISTED),
+        leakers=leakers(jobs)[:_CLASSES_LISTED],
     )
 
 

@@ -47,7 +47,7 @@ def jobs_page(site: Site) -> str:
         queue=queue,
         queues=sorted({*period.contents.queues, *filter(None, [queue])}),
         deploys=deploys.highlight(site, period),
-        crash_highlight=crashes.highlight(site, period, report.jobs),
+        crash_highlight=crashes.highlight(site, period),
         failures=failures.highlight(report.jobs),
         **_ranking(site, period, matching, "job_class", sort, picked, queue),
     )
