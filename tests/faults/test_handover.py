@@ -113,6 +113,25 @@ def test_the_children_of_a_collecting_parent_leave_few_files_and_count_the_exces
     assert runs + drops == 100 and 0 < drops < 100
 
 
+def test_a_parent_frees_the_guards_of_the_child_that_it_sends_for(server, env, stored):
+    source = """
+        import os, histostore
+        from histostore.worker.runtime import runtime
+        runtime().handover.collect_from_children()
+        if not os.fork():
+            histostore.record("job", 1)
+            histostore.flush(30)
+            histostore.record("job", 1)
+            histostore.report_exit("max_jobs")
+            os._exit(0)
+        os.wait()
+        assert runtime().handover.waiting() and histostore.flush(30)
+    """
+    run_program(source, env)
+    assert stored() == (2, 0)
+    assert server.client.keys("*:writer:*") == []
+
+
 def test_a_damaged_file_is_reported_and_costs_no_other_run(server, env, stored):
     with stopped(server, None):
         run_program(RECORD, env)

@@ -87,7 +87,8 @@ def nap(self, seconds):
 
 @task()
 def gated(self):
-    events.blpop("gate", 0)
+    while not events.blpop("gate", 1):  # shorter than redis-py's own timeout
+        pass
 
 
 @task(acks_late=True)

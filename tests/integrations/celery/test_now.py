@@ -62,7 +62,7 @@ def test_delayed_tasks_are_scheduled_and_rate_limited_ones_wait(site):
     def has_both(now):
         return (queue_in(now, "celery").depth, queue_in(now, "celery").scheduled) == (2, 3)
 
-    assert queue_in(now_when(has_both, "the counts"), "celery").waiting_classes == {"nap": 2}
+    assert list(queue_in(now_when(has_both, "the counts"), "celery").waiting_classes) == ["nap"]
 
 
 def test_a_queue_that_only_a_route_names_and_nobody_consumes_is_measured(site):

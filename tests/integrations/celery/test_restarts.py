@@ -3,8 +3,11 @@
 import signal
 import textwrap
 
+import redis
+
 from histostore.storage.tables import JOBS
 from tests.integrations.celery.app import MEGABYTE
+from tests.support.brokers import only_on_redis
 
 LIMIT_MEGABYTES = 200
 MEMORY_LIMIT = f"--max-memory-per-child={LIMIT_MEGABYTES * 1024}"
@@ -122,10 +125,12 @@ def test_with_insights_off_a_killed_task_that_is_put_back_is_one_failure_and_no_
     assert site.fleet_points() == {}
 
 
+@only_on_redis
 def test_crashes_are_still_seen_after_the_broker_has_reconnected(site):
     worker = site.start()
-    site.events.client_kill_filter(_type="normal", skipme=True)
-    site.events.client_kill_filter(_type="pubsub")
+    broker = redis.Redis.from_url(site.broker_url)
+    broker.client_kill_filter(_type="normal", skipme=True)
+    broker.client_kill_filter(_type="pubsub")
     worker.wait_for_log("Connected to redis", count=2)
     site.send("segfault")
     site.wait_for_restarts(1)
@@ -151,6 +156,7 @@ def test_scaling_down_revoking_and_restarting_the_pool_are_no_restarts(site):
     assert site.restarts() == []
 
 
+@only_on_redis  # RabbitMQ gets the solo pool's ack only after the task, and so delivers it again
 def test_a_killed_solo_worker_is_recorded_by_its_replacement(site):
     worker = site.start(pool="solo")
     site.begin("nap", 600)

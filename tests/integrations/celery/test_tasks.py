@@ -5,11 +5,13 @@ import time
 from datetime import datetime, timedelta, timezone
 
 import pytest
+import redis
 from celery import signals
 from kombu import Exchange
 
 from histostore.integrations.celery.messages import stamp
 from tests.integrations.celery.app import MEGABYTE
+from tests.support.brokers import IS_RABBITMQ
 
 POOLS = ["prefork", "threads", "solo", "gevent"]
 
@@ -52,7 +54,9 @@ def test_every_attempt_is_counted_once_and_sent_at_exit_though_instrumented_twic
 
 def test_tasks_routed_through_exchanges_are_filed_under_their_queues(site):
     worker = site.start(pool="solo")
-    site.wait_for("the broadcast queue", lambda: site.events.pubsub_numpat() == 2)
+    if not IS_RABBITMQ:
+        broker = redis.Redis.from_url(site.broker_url)
+        site.wait_for("the broadcast queue", lambda: broker.pubsub_numpat() == 2)
     site.send("ok", exchange="news", routing_key="feed.rss.daily", queue="feeds")
     site.send("ok", queue="video", times=2)
     site.send("ok", queue="everyone", declare=[Exchange("everyone", "fanout")], times=3)
@@ -64,7 +68,7 @@ def test_tasks_routed_through_exchanges_are_filed_under_their_queues(site):
 
 
 def test_a_result_that_cannot_be_stored_is_a_failure(site):
-    worker = site.start(pool="solo", settings={"result_backend": site.broker_url})
+    worker = site.start(pool="solo", settings={"result_backend": site.env["EVENTS_URL"]})
     site.send("unstorable")
     site.wait_for_ends(1)
     worker.stop()

@@ -178,17 +178,6 @@ def test_children_that_are_recycled_while_the_store_refuses_lose_nothing(
     assert list(Path(site.env["TMPDIR"]).glob("histostore*")) == []
 
 
-def test_recycled_children_leave_no_guard_keys_behind(site, server, namespace):
-    metrics = histostore.Metrics(server.url, namespace=namespace)
-    worker = site.start("--max-tasks-per-child=2", HISTOSTORE_URL=server.url)
-    for count in range(1, 5):
-        site.send("ok")
-        site.wait_for("the run", lambda count=count: metrics.job("ok").successes == count)
-    assert worker.stop() == 0
-
-    assert server.client.keys("*:writer:*") == []
-
-
 @pytest.mark.parametrize(
     "switch",
     [

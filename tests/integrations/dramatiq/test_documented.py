@@ -4,9 +4,11 @@ import shlex
 
 from tests.integrations.figures import documented
 from tests.integrations.harness import WorkerCommand
+from tests.support.brokers import only_on_redis
 from tests.support.servers import RedisServer
 
 
+@only_on_redis
 def test_the_example_records_a_job_and_its_producer_opens_no_connection(
     broker_url, worker_env, figures, tmp_path
 ):

@@ -8,10 +8,18 @@ import pytest
 
 from tests.integrations.figures import MB
 from tests.integrations.workloads import holder_pid, let_go
+from tests.support.brokers import only_on_redis
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.parametrize(("processes", "arguments"), [(1, []), (3, []), (2, ["--use-spawn"])])
+def with_siblings(*values):
+    """RabbitMQ hands a dead process's message to a sibling at once, which makes a second run."""
+    return pytest.param(*values, marks=only_on_redis)
+
+
+@pytest.mark.parametrize(
+    ("processes", "arguments"), [(1, []), with_siblings(3, []), with_siblings(2, ["--use-spawn"])]
+)
 def test_a_killed_worker_is_one_crash_and_its_siblings_none(
     processes, arguments, send, start, figures, tmp_path, worker_env
 ):
@@ -31,7 +39,9 @@ def test_a_killed_worker_is_one_crash_and_its_siblings_none(
     assert [name for name in os.listdir(worker_env["TMPDIR"]) if "histostore" in name] == []
 
 
-@pytest.mark.parametrize(("processes", "arguments"), [(1, []), (2, []), (1, ["--use-spawn"])])
+@pytest.mark.parametrize(
+    ("processes", "arguments"), [(1, []), with_siblings(2, []), (1, ["--use-spawn"])]
+)
 def test_a_crash_on_the_very_first_message_counts(processes, arguments, send, start, figures):
     send("die")
 
