@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from histostore import urls
+from histostore.alerts import Alerts, parse_alerts
 from histostore.names import check_name, is_number
 
 URL_SCHEMES = ("redis", "rediss", "unix", "redis+cluster", "rediss+cluster", "redis+sentinel")
@@ -50,6 +51,8 @@ class Settings:
     max_series: int = 5000
     error_messages: bool = False
     job_url: str | None = None
+    alerts: Alerts = field(default_factory=Alerts)
+    public_url: str | None = None
     release: str | None = None
     auth: str | None = field(default=None, repr=False)
     # The settings that the user set. A reader takes the others from the store, where it has them.
@@ -168,6 +171,14 @@ def _parse_job_url(value: object, name: str) -> str:
     return text
 
 
+def _parse_public_url(value: object, name: str) -> str:
+    text = str(value).strip().rstrip("/")
+    if not re.fullmatch(r"https?://[^\s@?#<>]+", text, re.IGNORECASE):
+        # The value is not shown: it may hold a password.
+        raise ValueError(f"{name} must be an http(s) URL with no user, query or fragment")
+    return text
+
+
 def _parse_auth(value: object, name: str) -> str:
     user, _, password = str(value).partition(":")
     if not user or not password:
@@ -191,6 +202,8 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "max_series": _parse_max_series,
     "error_messages": _parse_boolean,
     "job_url": _parse_job_url,
+    "alerts": lambda value, name: parse_alerts(value, name, parse_duration),
+    "public_url": _parse_public_url,
     "release": lambda value, name: check_name(value, name).strip(),
     "auth": _parse_auth,
 }

@@ -11,7 +11,8 @@ from unittest import mock
 import numpy as np
 
 import histostore
-from benchmarks.simulation.week import EPOCH, LONGEST_US
+from benchmarks.simulation.week import EPOCH, FAILURES, LONGEST_US
+from histostore.buckets import BUCKET_COUNT
 from histostore.storage.keys import Keys, series_id
 from histostore.storage.tables import FORMAT_VERSION, JOBS, STEPS_PER_BLOCK
 
@@ -27,6 +28,7 @@ class Player:
         self._counted = counted
         self._start = self._played = start
         self._epoch = epoch
+        self._open = {}
         self._clock = mock.patch.object(time, "time", lambda: self.now)
         self.now = self.instant(start)
 
@@ -50,33 +52,47 @@ class Player:
         """Store the minutes before this one, and stand at the last instant of the latest."""
         pipeline = self.store.client.pipeline(transaction=False)
         for series, counted in zip(self._series, self._counted, strict=True):
-            new = np.flatnonzero(
-                counted[self._played - self._start : minute - self._start].any(axis=1)
-            )
+            minutes = counted[self._played - self._start : minute - self._start]
+            new = np.flatnonzero(minutes.any(axis=1))
             if len(new):
                 for tier in JOBS.tiers:
                     self._write_blocks(pipeline, series, tier, counted[: minute - self._start])
                 newest = self.instant(self._played + int(new[-1]))
                 pipeline.zadd(self.keys.index(JOBS, series.shard), {series.index_entry: newest})
+                for name, outcome in (
+                    ("success", minutes[:, :BUCKET_COUNT]),
+                    ("failure", minutes[:, [FAILURES]]),
+                ):
+                    for last in np.flatnonzero(outcome.any(axis=1))[-1:].tolist():
+                        # A failure comes last in its minute, which is the harder case.
+                        at = self.instant(self._played + last) + 30 + (name == "failure")
+                        pipeline.zadd(
+                            self.keys.last_runs(f"last_{name}", series.shard),
+                            {series.index_entry: at},
+                        )
         pipeline.execute()
         self._played, self.now = minute, self.instant(minute) - 0.5
 
     def _write_blocks(self, pipeline, series, tier, counted):
-        origin, width = self.instant(self._start), tier.step_seconds // 60
-        last_at = origin + len(counted) * 60 - 1
-        for number in range(
-            self.instant(self._played) // tier.block_seconds, last_at // tier.block_seconds + 1
-        ):
-            offset = (number * tier.block_seconds - origin) // 60
-            minutes = counted[max(offset, 0) : offset + STEPS_PER_BLOCK * width]
-            starts = np.arange(0, len(minutes), width)
-            rows = np.add.reduceat(minutes, starts)
-            rows[:, LONGEST_US] = np.maximum.reduceat(minutes[:, LONGEST_US], starts)
-            ran = np.flatnonzero(rows.any(axis=1))
-            if len(ran):
-                steps = (ran + max(-offset, 0) // width).astype(np.uint8).tobytes()
-                block = bytes([FORMAT_VERSION, len(ran), 0, 0, 0]) + steps + _encode(rows[ran])
-                pipeline.set(self.keys.block(JOBS, tier, series, number), block)
+        origin, width = self.instant(self._start) // tier.step_seconds, tier.step_seconds // 60
+        first = (self._played - self._start) // width
+        minutes = counted[first * width :]
+        starts = np.arange(0, len(minutes), width)
+        rows = np.add.reduceat(minutes, starts)
+        rows[:, LONGEST_US] = np.maximum.reduceat(minutes[:, LONGEST_US], starts)
+        ran = np.flatnonzero(rows.any(axis=1))
+        changed = {}
+        for step, row in zip((origin + first + ran).tolist(), _encode(rows[ran]), strict=True):
+            number, place = divmod(step, STEPS_PER_BLOCK)
+            if self._open.get((series, tier.code), (None,))[0] != number:
+                self._open[series, tier.code] = number, {}
+            changed[number] = self._open[series, tier.code][1]
+            changed[number][place] = row.tobytes()
+        for number, steps in changed.items():
+            header = bytes([FORMAT_VERSION, len(steps), 0, 0, 0, *steps])
+            pipeline.set(
+                self.keys.block(JOBS, tier, series, number), header + b"".join(steps.values())
+            )
 
 
 # Where each byte of a row's first fields lies, among those fields as big-endian 64-bit words.
@@ -90,4 +106,4 @@ _BYTES = [
 def _encode(rows):
     encoded = np.zeros((len(rows), JOBS.row_bytes), np.uint8)
     encoded[:, : len(_BYTES)] = rows.astype(">u8").view(np.uint8)[:, _BYTES]
-    return encoded.tobytes()
+    return encoded

@@ -242,7 +242,12 @@ def _change(figure: Figure, layout: Layout, baseline: slice, evens_out: bool = F
     What a class does apart from the fleet is mostly brief, and `evens_out` over a longer span.
     """
     change = _level(figure, layout.after) - _level(figure, baseline)
-    movement = _movement(_level(figure, _blocks(np.isfinite(figure.variances), layout)))
+    ran = np.isfinite(figure.variances)
+    blocks = _blocks(ran, layout)
+    levels = _level(figure, blocks)
+    # A stretch whose runs share one step has no median to hold back a stray run.
+    is_known = ran[:, blocks].sum(axis=-1) >= min(blocks.shape[-1], 2)
+    movement = _movement(_Estimate(levels.value, np.where(is_known, levels.variance, np.inf)))
     if evens_out:
         movement /= max(_length(layout.after) * layout.step_seconds / _BLOCK_SECONDS, 1)
     movement = np.maximum(movement, _LEAST_MOVEMENT**2)

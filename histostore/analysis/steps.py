@@ -171,7 +171,7 @@ def runs_of(groups: Groups) -> Integers:
     return np.asarray(groups.histograms.sum(axis=1) + failed)
 
 
-def steps_holding(runs: Integers, wanted_runs: int, fewest_steps: int) -> int:
+def steps_holding(runs: Integers | Floats, wanted_runs: int, fewest_steps: int) -> int:
     """How many of the first steps it takes to have this many runs."""
     return max(int(np.searchsorted(runs.cumsum(), wanted_runs)) + 1, fewest_steps)
 

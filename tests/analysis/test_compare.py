@@ -308,3 +308,11 @@ def test_a_deploy_after_which_nothing_runs_gets_no_clean_verdict(metrics):
         "not_enough_data",
         True,
     )
+
+
+def test_one_stray_run_in_a_short_history_hides_nothing(metrics):
+    at = mark("v2", step_start(15))
+    run("job", at, [-25], 50, each=1)
+    run("job", at, range(-10, 1), 0.4, each=20)
+    run("job", at, range(1, 11), 1.2, each=20)
+    assert metrics.compare().verdict == "regressed"

@@ -1,0 +1,92 @@
+"""The `alerts` setting, which changes the limits of problems and mutes them."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple, get_args
+
+# Worst first.
+Kind = Literal["no_workers", "crashing", "backlog", "stuck", "failing", "stopped", "slow"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+ParseDuration = Callable[[object, str], float]
+
+
+class Rule(NamedTuple):
+    """`limit` is seconds, a share for ``failing``, a count for ``crashing``, or infinite: off."""
+
+    kind: str
+    subject: str | None
+    limit: float
+
+
+class Limit(NamedTuple):
+    """One that was given for the subject `stands_alone`, without its kind's other conditions."""
+
+    value: float
+    stands_alone: bool = False
+
+
+@dataclass(frozen=True)
+class Alerts:
+    rules: tuple[Rule, ...] = ()
+
+    def limit(self, kind: Kind, subject: str, default: float = 0) -> Limit:
+        """An exact name beats a pattern, a longer pattern a shorter, and any the whole kind."""
+        found, rank = Limit(default), -1.0
+        for rule in self.rules:
+            if rule.kind != kind:
+                continue
+            if rule.subject is None:
+                own_rank = 0.0
+            elif rule.subject == subject:
+                own_rank = math.inf
+            elif fnmatchcase(subject, rule.subject.replace("[", "[[]")):
+                own_rank = len(rule.subject)
+            else:
+                continue
+            if own_rank >= rank:
+                found, rank = Limit(rule.limit, rule.subject is not None), own_rank
+        return found
+
+
+def parse_alerts(value: object, name: str, parse_duration: ParseDuration) -> Alerts:
+    """Read ``stuck=10m, slow:reports.*=off``, or a mapping with the same keys."""
+    if isinstance(value, Mapping):
+        entries = [(str(key), limit) for key, limit in value.items()]
+    elif isinstance(value, str):
+        texts = filter(str.strip, re.split(r"[,;\n]", value))
+        entries = [text.rpartition("=")[::2] if "=" in text else (text, "") for text in texts]
+    else:
+        raise TypeError(f"{name} must be text or a mapping, not {type(value).__name__}")
+    return Alerts(tuple(_parse_rule(key, limit, name, parse_duration) for key, limit in entries))
+
+
+def _parse_rule(key: str, limit: object, name: str, parse_duration: ParseDuration) -> Rule:
+    where = f"{name} entry {f'{key.strip()}={limit}'.removesuffix('=')[:120]!r}"
+    kind, colon, subject = (part.strip() for part in key.partition(":"))
+    kind = kind.lower().replace("-", "_")
+    if kind not in KINDS:
+        near = difflib.get_close_matches(kind, KINDS, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the kinds are {', '.join(KINDS)}"
+        raise ValueError(f"{where} names no kind of problem; {hint}")
+    text = str(limit).strip().lower()
+    if not text or (colon and not subject) or re.search(r"=\S+\s", key):
+        raise ValueError(f"{where} must be KIND=LIMIT or KIND:SUBJECT=LIMIT, with commas between")
+    if text in ("off", "false", "no", "none"):
+        number = math.inf
+    elif kind == "crashing":
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+            raise ValueError(f"{where} must be a number of workers, such as 5, or off")
+        number = int(text)
+    elif kind == "failing":
+        share = re.fullmatch(r"([0-9]*\.?[0-9]+) *(%?)", text)
+        number = float(share[1]) / (100 if share[2] else 1) if share else math.nan
+        if not 0 < number <= 1:
+            raise ValueError(f"{where} must be a share of runs, such as 20%, or off")
+    else:
+        number = parse_duration(limit, where)
+    return Rule(kind, subject or None, number)

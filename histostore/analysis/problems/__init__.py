@@ -1,0 +1,1 @@
+"""What is wrong right now, worked out from what is stored."""

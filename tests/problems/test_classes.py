@@ -1,0 +1,101 @@
+"""Failing, slow and stopped classes, on a simulated clock."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.simulation import week
+from benchmarks.simulation.player import Player
+from benchmarks.simulation.week import DAY, TIDY, Fault, JobClass
+
+BUSY = JobClass("busy", "default", runs=40, median_seconds=0.3, sigma=0.5, failure_rate=0.01)
+NIGHTLY = JobClass("nightly", "default", 1, 60, 0.2, period=DAY, offset=120)
+HOURLY = replace(NIGHTLY, name="hourly", period=60, offset=5)
+
+
+@pytest.fixture
+def play(redis_url, configure):
+    @contextmanager
+    def playing(classes, end, *faults, **settings):
+        configure(**settings)
+        counted = week.simulate(np.random.default_rng(1), classes, 0, end, TIDY, faults=faults)
+        with Player(redis_url, classes, counted, 0) as player:
+
+            def problems_at(minute):
+                player.play_to(minute)
+                problems_at.report = player.metrics.problems()
+                return [(each.kind, each.subject) for each in problems_at.report.problems]
+
+            yield problems_at
+
+    return playing
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"), [("failing", {"failure_rate": 0.3}), ("slow", {"factor": 3})]
+)
+def test_a_problem_is_found_in_five_minutes_outlasts_its_past_and_ends(play, kind, change):
+    with play([BUSY], 2020, Fault("busy", 183, 2000, **change)) as problems_at:
+        assert problems_at(183) == []
+        for minute in (188, 200, 2000):
+            assert problems_at(minute) == [(kind, "busy")]
+            began = problems_at.report.problems[0].since.timestamp()
+            assert abs(began - (week.EPOCH + 183 * 60)) <= 600
+        assert problems_at(2011) == []
+
+
+def test_brief_trouble_and_a_class_that_polls_are_no_problem(play):
+    polling = replace(BUSY, name="polling", retry_rate=0.8)
+    faults = (Fault("busy", 200, 203, factor=5), Fault("busy", 210, 211, failure_rate=1))
+    with play([BUSY, polling], 220, *faults) as problems_at:
+        assert [minute for minute in (3, 15, *range(200, 220)) if problems_at(minute)] == []
+
+
+def test_a_class_that_has_only_ever_failed_is_failing(play):
+    with play([replace(BUSY, failure_rate=1)], 30) as problems_at:
+        assert problems_at(30) == [("failing", "busy")]
+
+
+def test_a_nightly_job_that_failed_once_is_failing_until_it_succeeds(play):
+    with play(
+        [NIGHTLY], 4 * DAY, Fault("nightly", 2 * DAY, 3 * DAY, failure_rate=1)
+    ) as problems_at:
+        assert (problems_at(2 * DAY), problems_at.report.has_recent_data) == ([], True)
+        assert problems_at(2 * DAY + 125) == problems_at(3 * DAY) == [("failing", "nightly")]
+        assert problems_at(3 * DAY + 125) == []
+
+
+@pytest.mark.parametrize(
+    ("job", "last_minute", "on_time", "late"),
+    [(BUSY, 300, 8, 12), (HOURLY, 308, 80, 95), (NIGHTLY, 2 * DAY + 123, DAY + 100, DAY + 125)],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_class_stays_stopped_after_its_runs_have_expired(play, job, last_minute, on_time, late):
+    end = last_minute + 8 * DAY
+    with play([job], end, Fault(job.name, last_minute, end, stopped=True)) as problems_at:
+        assert problems_at(last_minute + on_time) == []
+        for minutes in (late, 5 * DAY):
+            assert problems_at(last_minute + minutes) == [("stopped", job.name)]
+        assert (problems_at(end), problems_at.report.has_recent_data) == ([], False)
+
+
+def test_most_classes_stopping_at_once_is_one_problem(play):
+    classes = [replace(BUSY, name=f"job {number}") for number in range(12)]
+    with play(
+        classes, 150, *(Fault(each.name, 120, 150, stopped=True) for each in classes)
+    ) as problems_at:
+        assert problems_at(135) == [("stopped", "(many)")]
+
+
+def test_a_subjects_limit_stands_alone_and_off_mutes(play):
+    muted = replace(BUSY, name="muted", failure_rate=1)
+    limits = {
+        "slow:busy": "100ms",
+        "failing:b*": "0.1%",
+        "stopped:night*": "1h",
+        "failing:muted": "off",
+    }
+    with play([BUSY, muted, NIGHTLY], 200, alerts=limits) as problems_at:
+        assert problems_at(200) == [("failing", "busy"), ("stopped", "nightly"), ("slow", "busy")]
