@@ -20,6 +20,7 @@ _PARAMETERS = {
     "deploys": ("period", "end"),
     "compare": ("deploy", "at"),
     "verdicts": ("q", "job_class", "end"),
+    "problems": (),
     "fleet": ("period", "end"),
     "restarts": ("period", "end"),
 }

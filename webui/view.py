@@ -19,6 +19,7 @@ from histostore.analysis.window import HOUR_SECONDS, Window, resolve
 from histostore.names import check_name, printable
 from histostore.settings import Settings, parse_duration
 from webui import assets
+from webui.highlights import problems
 
 T = TypeVar("T")
 
@@ -207,6 +208,8 @@ def render(site: Site, template: str, **context: Any) -> str:
         insights=site.settings.insights,
         style_sheets=assets.style_sheets(),
         version=assets.current_version(),
+        # An error page must not wait for Redis again.
+        problems=None if template == "error" else problems.current(site),
         now=instant(int(time.time())),
         **_HELPERS,
         **context,

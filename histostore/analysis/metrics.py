@@ -16,6 +16,8 @@ from histostore.analysis.errors import ErrorsReport, read_errors
 from histostore.analysis.fleet import FleetReport, read_fleet
 from histostore.analysis.jobs import read_job, read_jobs, read_queues, read_series
 from histostore.analysis.now import NowReport, read_now
+from histostore.analysis.problems.report import read_problems
+from histostore.analysis.problems.results import ProblemsReport
 from histostore.analysis.prometheus import exposition
 from histostore.analysis.restarts import RestartsReport, read_restarts
 from histostore.analysis.results import (
@@ -91,6 +93,11 @@ class Metrics:
         """Return each queue's depth, oldest age and busy share in each step."""
         queue = _filter(queue, "queue")
         return read_backlog(self._store, self._window(period, end), queue)
+
+    def problems(self) -> ProblemsReport:
+        """Say what is wrong right now, worst first."""
+        self._store.refresh()
+        return read_problems(self._store)
 
     def jobs(
         self,

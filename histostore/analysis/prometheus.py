@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from histostore.analysis.fleet import latest_usage
 from histostore.analysis.now import read_now
+from histostore.analysis.problems.report import read_problems
 from histostore.analysis.summaries import group
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 from histostore.storage.fleet_tables import RESTARTS
@@ -36,7 +37,7 @@ Totals = Sequence[tuple[Names, Mapping[str, int]]]
 
 
 def exposition(store: Store) -> tuple[bytes, str]:
-    """Return the body of a scrape and its content type. It only reads."""
+    """Return the body of a scrape and its content type."""
     store.refresh()
     return generate_latest(_Scrape(store)), CONTENT_TYPE
 
@@ -50,6 +51,7 @@ class _Scrape(Collector):
         families = [
             *_runs(jobs),
             _errors(self.store),
+            _problems(self.store),
             _waits(self.store),
             *_now(self.store),
             *_housekeeping(self.store),
@@ -90,6 +92,15 @@ def _errors(store: Store) -> Metric:
         counts[job_class, queue, error_type or "(unknown)"] += total["count"]
     for names, count in counts.items():
         family.add_metric(names, count)
+    return family
+
+
+def _problems(store: Store) -> Metric:
+    family = GaugeMetricFamily(
+        "histostore_problem", "1 for as long as the problem lasts.", labels=("kind", "subject")
+    )
+    for problem in read_problems(store).problems:
+        family.add_metric((problem.kind, problem.subject), 1)
     return family
 
 

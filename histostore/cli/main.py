@@ -20,6 +20,7 @@ _COMMAND_MODULES = {
     "demo": "demo.command",
     "web": "web",
     "now": "now",
+    "check": "check",
     "top": "top",
     "job": "job",
     "errors": "errors",

@@ -41,7 +41,7 @@ def test_every_key_of_every_document_is_described():
     pages = DOCS.glob("*.rst")
     described = re.findall(r"``(\w+)``", "".join(page.read_text("utf-8") for page in pages))
 
-    assert keys - set(described) == {"_insights"}
+    assert keys - set(described) == {"_insights", "_explained"}
 
 
 def test_every_public_name_is_described():

@@ -7,6 +7,7 @@ COMMANDS = [
     "demo",
     "web",
     "now",
+    "check",
     "top",
     "job",
     "errors",

@@ -77,6 +77,8 @@ def _environment(directory: str, started_at: float) -> dict[str, str]:
     return inherited | {
         "TMPDIR": directory,
         "HISTOSTORE_INSIGHTS": "true",
+        # Short limits, so that the hung job is a problem before the visitor has left.
+        "HISTOSTORE_ALERTS": "stuck:partners.sync_catalog=30s, backlog:partners=30s",
         "HISTOSTORE_FLUSH_INTERVAL": "1s",
         "HISTOSTORE_SAMPLE_INTERVAL": "1s",
         "HISTOSTORE_WEB_NOTICE": f"Demo. {_sample_notice(started_at)}",
