@@ -5,9 +5,11 @@ python -m benchmarks.problem_rates [--every 1] [--days 7] [--trials 100] [--seed
 
 import argparse
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
+from benchmarks.measuring import Figure, best_seconds
 from benchmarks.simulation import week
 from benchmarks.simulation.fleet import Fleet, put_queue, put_worker, simulated_clock
 from benchmarks.simulation.player import Player
@@ -70,6 +72,25 @@ def found_kinds(url, random):
             problems = player.metrics.problems().problems
             found.update(each.kind for each in problems if each.subject == each.kind)
     return found
+
+
+def cost(server):
+    """Three days of 2,000 classes: the 200 of the week, ten times over."""
+    random, end = np.random.default_rng(1), 3 * DAY + 700
+    classes = week.application(random)
+    counted = week.simulate(random, classes, 0, end)
+    copies = [replace(each, name=f"{each.name}.{copy}") for copy in range(10) for each in classes]
+    with Player(server.url, copies, counted * 10, 0) as player, simulated_clock(player):
+        for minute in (*range(480, end, 480), end):
+            player.play_to(minute)
+        metrics = player.metrics
+        check, overview = best_seconds(
+            lambda: metrics.problems().to_dict(),
+            lambda: metrics.jobs(period="8h").to_dict(),
+            repeats=3,
+        )
+    work = "a check of 2,000 classes, against their 8-hour overview, process CPU"
+    yield Figure(work, check * 1e3, "ms", overview * 1e3, at_most=1)
 
 
 def main():

@@ -99,3 +99,9 @@ def test_a_subjects_limit_stands_alone_and_off_mutes(play):
     }
     with play([BUSY, muted, NIGHTLY], 200, alerts=limits) as problems_at:
         assert problems_at(200) == [("failing", "busy"), ("stopped", "nightly"), ("slow", "busy")]
+
+
+def test_a_quiet_class_is_failing_once_its_runs_fail_in_a_row(play):
+    quiet = replace(NIGHTLY, name="quiet", period=10, offset=1)
+    with play([quiet], 360, Fault("quiet", 300, 360, failure_rate=1)) as problems_at:
+        assert (problems_at(320), problems_at(360)) == ([], [("failing", "quiet")])

@@ -76,9 +76,10 @@ class Classes:
                 found = worsening.failing(name, recent, past, limit) if recent and past else None
             has_failed = (last.failure_at or 0) > (last.success_at or math.inf)
             if has_failed and not found and not limit.stands_alone and limit.value < math.inf:
-                found = worsening.failed_rarely(
-                    name, last, self.past.of(name), self._now, kept_seconds
-                )
+                past = self.past.of(name)
+                found = worsening.failed_rarely(name, last, past, self._now, kept_seconds)
+                if past and last.success_at and not found:
+                    found = worsening.failed_in_a_row(name, last.success_at, past, self._now)
             if found:
                 yield found
 

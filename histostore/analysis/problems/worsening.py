@@ -20,6 +20,7 @@ FEWEST_RUNS = 20
 FEWEST_FAILED = 5
 # In standard deviations: a week of checks on 200 classes is a million chances of a false alarm.
 _SCORE = 5.2
+_CHANCE = 1e-7
 _RATE_GAP, _RATE_GAP_AT_ONCE = 0.12, 0.25
 _SLOW_FACTOR, _SLOW_FACTOR_FOR_ALL = 2.0, 2.3
 _SMALLEST_RISE_SECONDS = 0.002
@@ -100,6 +101,20 @@ def failed_rarely(
     ago = (span(now - at) for at in (failure_at, success_at))
     text = "its latest run failed {} ago; it last succeeded {} ago".format(*ago)
     return problem("failing", name, since, text)
+
+
+def failed_in_a_row(name: str, success_at: float, past: Series, now: float) -> Problem | None:
+    """Report a class too quiet to judge in ten minutes, whose every run has failed for a while."""
+    first = int(np.searchsorted(past.at, success_at, "right"))
+    before, since = past.part(slice(first)), past.part(slice(first, None))
+    failures, failing_at = int(since.failures.sum()), since.at[since.failures > 0]
+    if len(failing_at) < 2 or failures < FEWEST_FAILED or since.successes.any():
+        return None
+    usual = max(float(before.failures.sum() / max(before.runs.sum(), 1)), 0.02)
+    if usual**failures > _CHANCE:
+        return None
+    text = f"its last {failures:,} runs failed; it last succeeded {span(now - success_at)} ago"
+    return problem("failing", name, float(failing_at[0]), text)
 
 
 def fleet_rise(recent: Series, past: Series) -> float | None:
