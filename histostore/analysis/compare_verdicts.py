@@ -117,8 +117,11 @@ class Judgement:
             self._add_time_change(number, moved, metrics)
 
         if not self._is_early:
-            first_steps = slice(self._whole_after.start, layout.after.start)
-            at_first = evidence.passing_rise(typical, layout, first_steps)
+            first = self._whole_after.start
+            at_first = np.maximum(
+                evidence.passing_rise(typical, layout, slice(first, first + 1)),
+                evidence.passing_rise(typical, layout, slice(first, layout.after.start)),
+            )
             for number in np.flatnonzero(timed & (at_first >= _SMALLEST_WARM_UP_FACTOR)).tolist():
                 if moves.get(number, 0) <= 0:
                     text = f"{at_first[number]:.1f}× slower at first, which did not last"

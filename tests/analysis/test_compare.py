@@ -199,11 +199,12 @@ def test_a_missing_deploy_is_a_lookup_error_with_the_remedy(metrics):
         metrics.compare("v" * 513)
 
 
-def test_two_cold_minutes_are_reported_as_warm_up(metrics):
+@pytest.mark.parametrize("cold", [1, 2, 5])
+def test_cold_minutes_are_reported_as_warm_up(metrics, cold):
     at = mark("v2", step_start(60))
     mark("v3", at + 11 * 60)
-    run("job", at, [*range(-10, 0), *range(3, 11)], 0.2, each=120)
-    run("job", at, [1, 2], 0.6, each=120)
+    run("job", at, [*range(-10, 0), *range(cold + 1, 11)], 0.2, each=120)
+    run("job", at, range(1, cold + 1), 0.6, each=120)
     report = metrics.compare("v2")
     assert (report.verdict, [each.kind for each in report.notices]) == ("unchanged", ["warm_up"])
 
