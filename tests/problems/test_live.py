@@ -63,7 +63,7 @@ def test_a_backlog_names_what_holds_the_slots_unless_it_is_draining(player):
     put_worker(player, "pod", "mail", player.now, [("reports.Export", 200)] * 8)
     put_queue(player, "mail", list(range(5000, 4120, -30)), 840)
     assert texts(player) == {}
-    put_queue(player, "mail", [4000, 4060, 4120], 840)
+    put_queue(player, "mail", [4000, 4100, 4200, 4160, 4120], 840)
     assert texts(player) == {
         "backlog": "mail: 4,120 jobs wait, the oldest for 14 min; "
         "8 of 8 slots are held by reports.Export"

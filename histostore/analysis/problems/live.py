@@ -116,9 +116,7 @@ class Live:
             limit = self._alerts.limit("backlog", name, _BACKLOG_SECONDS)
             if not queue.depth or not self.is_fresh(queue) or limit.value == math.inf:
                 continue
-            # A second batch lifts a draining queue for a moment.
-            earlier = [each for each in trends.get(name, ()) if each[0] <= self._now - 60]
-            if not limit.stands_alone and (queue.drain_seconds or drain_seconds(earlier)):
+            if not limit.stands_alone and _is_shrinking(trends.get(name, []), limit.value / 3):
                 continue
             if age is not None:
                 since, detail = self._now - age + limit.value, f"the oldest for {span(age)}"
@@ -191,6 +189,16 @@ class Live:
                 text += f", now in {run.location.function}" if run.location else ""
                 text += f"; {counted(more, 'other is', 'others are')} stuck too" if more else ""
                 yield problem("stuck", name, run.started_at.timestamp() + seconds, text)
+
+
+def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:
+    """A short dip does not count, nor does a second batch that lifts the queue for a moment."""
+    for part in (trend, [each for each in trend if each[0] <= trend[-1][0] - 60]):
+        if drain_seconds(part):
+            peak_at = max(part, key=lambda each: (each[1], each[0]))[0]
+            if part[-1][0] - peak_at >= min(least_seconds, 90):
+                return True
+    return False
 
 
 def _waiting(depth: int) -> str:
