@@ -34,7 +34,7 @@ log = logging.getLogger("histostore")
 
 MAX_SERIES = 2000
 # Each run takes two places in a list: when it ended, and its value.
-FOLD_LENGTH = 512
+FOLD_LENGTH = 1024
 _NUMBER_BYTES = 32
 _OTHER_KIND = (OTHER, "", "")
 
@@ -180,6 +180,8 @@ class Series:
         with self._lock:
             rows, self._rows = self._rows, {}
             self._version += 1
+        # Copies, since a fold on another thread may be reading these rows.
+        rows = {key: row.copy() for key, row in rows.items()}
         for (_, table, _), row in rows.items():
             if table is JOBS and SLOWEST in row:
                 seconds, at, outcome, job_id = row[SLOWEST]

@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from histostore.host import status_layout, status_reader
 from histostore.host.processes import process_id
@@ -25,7 +25,10 @@ from histostore.settings import Settings
 from histostore.storage.connection import Command
 from histostore.storage.live import LiveCommands, RunningJob, Waiting, WorkerStatus, add_up
 from histostore.worker.errors import describe_frames
-from histostore.worker.stacks import Place, frames_at
+from histostore.worker.stacks import frames_of
+
+if TYPE_CHECKING:
+    from histostore.worker.run import Run
 
 MAX_LISTED_RUNS = 100
 MAX_STACKS = 20
@@ -59,16 +62,6 @@ class WorkerInfo:
     own_pid: int = field(default_factory=lambda: os.getpid())
 
 
-class _Run(Protocol):
-    job_class: str
-    queue: str
-    job_id: str | None
-    started: float
-
-    @property
-    def is_ignored(self) -> bool: ...
-
-
 class LiveStatus:
     """One process's part in its worker's status. The sender's thread calls it."""
 
@@ -76,7 +69,7 @@ class LiveStatus:
         self,
         settings: Settings,
         info: WorkerInfo | None,
-        running: dict[Any, Place],
+        running: dict[object, Run],
         series: dict[str, Any],
         folder: str,
         *,
@@ -119,13 +112,13 @@ class LiveStatus:
         # A worker may announce its exit and then go on with a job.
         if not self.is_on or (self._has_left and not self._running):
             return self.leave()
-        runs = sorted(self._running.copy().items(), key=lambda each: each[0].started)
+        runs = sorted(self._running.copy().values(), key=lambda run: run.started)
         snapshot = self._snapshot(runs)
         if self.is_shared and self.status_file is not None:
             self.status_file.write_snapshot(_fitting(snapshot))
         if self._is_pool_child:
             return []
-        jobs = [Job(r.job_class, r.queue, r.is_ignored, r.started, r.job_id) for r, _ in runs]
+        jobs = [Job(r.job_class, r.queue, r.is_ignored, r.started, r.job_id) for r in runs]
         processes = [(os.getpid(), jobs, snapshot)]
         processes += [(s.pid, list(s.jobs), _parse(s.snapshot)) for s in self._other_processes()]
         self._is_listed = True
@@ -147,11 +140,11 @@ class LiveStatus:
         statuses = status_reader.read_children(self._folder, self.main_pid) if self.info else []
         return [each for each in statuses if each.is_alive and each.worker_id == self.worker_id]
 
-    def _snapshot(self, runs: list[tuple[_Run, Place]]) -> dict[str, Any]:
+    def _snapshot(self, runs: list[Run]) -> dict[str, Any]:
         stacks = []
-        for run, place in runs[:MAX_STACKS]:
-            frames = [(frame, frame.f_lineno) for frame in frames_at(place)]
-            if frames and run in self._running:
+        for run in runs[:MAX_STACKS]:
+            frames = [(frame, frame.f_lineno) for frame in frames_of(run.thread_id, run.task)]
+            if frames and run in self._running.copy().values():
                 stack = describe_frames(frames, run.job_class)
                 stacks.append([run.job_class, run.job_id, run.started, stack])
         return {

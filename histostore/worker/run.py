@@ -14,14 +14,14 @@ from histostore.cost import Measurement
 from histostore.names import check_name
 from histostore.worker.checks import check_error, check_job_id, check_outcome, check_wait
 from histostore.worker.runtime import PROCESS, Runtime, open_series
-from histostore.worker.stacks import Place
+from histostore.worker.runtime import runtime as make_runtime
 
 _DISCARDED = "discarded"
 # The CPU readings enclose the clock's, so they can exceed the run time by a little. A larger excess
 # is the tick of a coarse clock, which makes up for the runs that read as zero.
 _CPU_READING_SECONDS = 0.0005
 
-# The innermost run of this thread, task or greenlet. It may have ended.
+# The innermost run of this task or greenlet, or of a thread that has several. It may have ended.
 _current: ContextVar[Run | None] = ContextVar("histostore_run", default=None)
 
 
@@ -30,15 +30,17 @@ class Run:
 
     __slots__ = (
         *("_cost", "_entry", "_error", "_outcome", "_outer", "_runtime", "_seconds", "_wait"),
-        *("job_class", "job_id", "queue", "started"),
+        *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id"),
     )
-    # Whether a run that starts inside another is a step of it, and so no job of its own to list.
-    _is_step_when_nested = False
+    _is_block = False
 
     job_class: str
     queue: str
     job_id: str | None
     started: float  # by the monotonic clock
+    thread_id: int
+    task: Any  # the asyncio task or the greenlet that it runs in, if any
+    _key: object  # among the runtime's running
     _wait: float | None
     _outcome: str | None
     _error: BaseException | None
@@ -74,14 +76,16 @@ class Run:
         The outcome defaults to ``success``, or to ``failure`` if there is an error. An outcome or
         an error that was set on the run earlier wins over these arguments.
         """
+        check_error(error)
         if outcome is not None:
             check_outcome(outcome)
-        self._end(outcome, check_error(error))
+            self._outcome = self._outcome or outcome
+        self._end(None, error, None)
 
     def discard(self) -> None:
         """End the run, and record nothing."""
         self._outcome = _DISCARDED
-        self._end(None, None)
+        self._end(None, None, None)
 
     # The next four are for integrations.
 
@@ -115,21 +119,28 @@ class Run:
     def _start(self) -> Run:
         if not self.job_class:
             raise TypeError('a with-block needs a name, as in track("reports.Export")')
-        self._runtime = runtime = PROCESS["runtime"]
+        self._runtime = runtime = PROCESS.get("runtime") or make_runtime()
         if not runtime.is_prepared:
             runtime.prepare_for_runs()
         self._outcome = self._error = self._seconds = self._cost = self._entry = None
         self._outer = outer = current() if runtime.running else None
+        self.thread_id = get_ident()
+        self.task = None
+        if (loop := _get_running_loop()) is not None:
+            self.task = current_task(loop)
+        elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
+            self.task = modules["greenlet"].getcurrent()
+        if self._is_block and outer is None and self.task is None:
+            # It has its thread to itself, and a context variable would add a tenth to its cost.
+            self._key = self.thread_id
+        else:
+            self._key = self
+            _current.set(self)
         self.started = perf_counter()
-        _current.set(self)
         try:
-            if outer is None or not self._is_step_when_nested:
-                place: Place = get_ident()
-                if (loop := _get_running_loop()) is not None:
-                    place = get_ident(), current_task(loop)
-                elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
-                    place = get_ident(), modules["greenlet"].getcurrent()
-                runtime.running[self] = place
+            # A block inside another run is a step of it, and no job of its own to list.
+            if outer is None or not self._is_block:
+                runtime.running[self._key] = self
                 if runtime.status_file is not None:
                     self._entry = runtime.status_file.begin(self.job_class, self.queue, self.job_id)
             if runtime.meter is not None:
@@ -141,12 +152,14 @@ class Run:
             raise
         return self
 
-    def _end(self, outcome: str | None, error: BaseException | None) -> None:
+    def _end(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        """It takes the arguments of ``__exit__``, which spares a with-block a second call."""
         runtime = self._runtime
         if runtime is None:
             return
         self._runtime = None
-        runtime.running.pop(self, None)
+        runtime.running.pop(self._key, None)
+        self._key = self.task = None
         if self._entry is not None and runtime.status_file is not None:
             runtime.status_file.end(self._entry)
         seconds = self._seconds
@@ -161,9 +174,10 @@ class Run:
             self._outer = None
         if self._error is not None:
             error, self._error = self._error, None
-        outcome = self._outcome or outcome or ("success" if error is None else "failure")
-        self._outcome = outcome
-        if outcome == _DISCARDED:
+        outcome = self._outcome
+        if outcome is None:
+            outcome = self._outcome = "success" if error is None else "failure"
+        elif outcome == _DISCARDED:
             return
         try:
             # Looked up again, since the job may have forked or called configure().
@@ -209,4 +223,7 @@ def begin(
 def current() -> Run | None:
     """Return the innermost run of the calling thread, task or greenlet, or None outside any."""
     run = _current.get()
-    return None if run is None or run._runtime is None else run
+    if run is not None and run._runtime is not None:
+        return run
+    runtime = PROCESS.get("runtime")
+    return runtime.running.get(get_ident()) if runtime else None

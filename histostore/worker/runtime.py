@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from histostore import settings as _settings
 from histostore.cost import Meter
@@ -26,7 +27,9 @@ from histostore.worker.buffer import Buffer, Series
 from histostore.worker.live import LiveStatus, WorkerInfo, default_name
 from histostore.worker.queue_sampler import QueueSampler
 from histostore.worker.sender import Sender
-from histostore.worker.stacks import Place
+
+if TYPE_CHECKING:
+    from histostore.worker.run import Run
 
 log = logging.getLogger("histostore")
 
@@ -55,8 +58,8 @@ class Runtime:
         self.role = role
         self.buffer = Buffer()
         self.series = self.buffer.series
-        # The runs in progress, without those that are steps of another.
-        self.running: dict[object, Place] = {}
+        # The runs in progress, without those that are steps of another. See Run._key.
+        self.running: dict[object, Run] = {}
         self.is_prepared = False
         self.meter: Meter | None = None
         self.status_file = status_file
@@ -211,28 +214,29 @@ class Runtime:
         self.add_item(Event(HEAP_OBSTACLE_EVENTS, time.time(), reason))
 
 
-class _Process(dict[str, Runtime]):
-    """Holds the runtime under the key "runtime". A dict, because ``setdefault`` settles a race
-    with no lock for a fork or a signal handler to find taken."""
+@dataclass
+class _Lasting:
+    """What outlasts ``configure()``. A reporter knows a process by its one status file."""
 
-    role = Role()
-    # It outlasts ``configure()``: a reporter knows a process by its one file.
+    role: Role = field(default_factory=Role)
     status_file: StatusFile | None = None
 
-    def __missing__(self, key: str) -> Runtime:
-        try:
-            settings = _settings.current()
-        except ValueError as error:
-            log.error("histostore records nothing: %s", error)
-            settings = Settings(enabled=False)
-        return self.setdefault(key, Runtime(settings, self.role, self.status_file))
 
-
-PROCESS = _Process()
+# The runtime, under the key "runtime". A plain dict is quick to read for each run, and
+# ``setdefault`` settles a race with no lock for a fork or a signal handler to find taken.
+PROCESS: dict[str, Runtime] = {}
+_lasting = _Lasting()
 
 
 def runtime() -> Runtime:
-    return PROCESS["runtime"]
+    if existing := PROCESS.get("runtime"):
+        return existing
+    try:
+        settings = _settings.current()
+    except ValueError as error:
+        log.error("histostore records nothing: %s", error)
+        settings = Settings(enabled=False)
+    return PROCESS.setdefault("runtime", Runtime(settings, _lasting.role, _lasting.status_file))
 
 
 def open_series(job_class: object, queue: object) -> Series | None:
@@ -247,15 +251,15 @@ def open_series(job_class: object, queue: object) -> Series | None:
 
 def restart(role: Role | None = None) -> None:
     """Send what the runtime holds, and let the next use make a new one, in this role if given."""
-    PROCESS.role = role or PROCESS.role
+    _lasting.role = role or _lasting.role
     if old := PROCESS.pop("runtime", None):
-        PROCESS.status_file = old.status_file
+        _lasting.status_file = old.status_file
         old.close()
 
 
 def become_worker(info: WorkerInfo) -> None:
     """Say that a framework's worker starts in this process, and start the runtime."""
-    restart(replace(PROCESS.role, worker=info, worker_name=info.name, is_pool_child=False))
+    restart(replace(_lasting.role, worker=info, worker_name=info.name, is_pool_child=False))
     runtime().start()
 
 
@@ -269,7 +273,7 @@ def become_pool_child(
     """Say that this process runs jobs for its parent, which is the worker that people know."""
     restart(
         replace(
-            PROCESS.role,
+            _lasting.role,
             worker_name=worker_name,
             is_pool_child=True,
             runs_one_job=runs_one_job,
@@ -282,15 +286,15 @@ def become_pool_child(
 def finish() -> None:
     if current := PROCESS.get("runtime"):
         current.finish()
-    elif PROCESS.status_file is not None:
-        PROCESS.status_file.close()
+    elif _lasting.status_file is not None:
+        _lasting.status_file.close()
 
 
 def _after_fork_in_child() -> None:
     # The parent still sends its own buffer. The child shares no lock, socket or writer id with it.
     inherited = PROCESS.pop("runtime", None)
-    status_file = inherited.status_file if inherited else PROCESS.status_file
-    PROCESS.status_file = None
+    status_file = inherited.status_file if inherited else _lasting.status_file
+    _lasting.status_file = None
     if status_file is not None:
         status_file.detach()
     if inherited is not None and inherited.meter is not None:

@@ -10,13 +10,9 @@ from typing import Any
 
 from histostore.cost import Measurement
 
-# Where a job runs: a thread's id, alone or with an asyncio task or a greenlet.
-Place = int | tuple[int, Any]
 
-
-def frames_at(place: Place) -> list[FrameType]:
-    """Return the frames, outermost first; none if the thread, task or greenlet has ended."""
-    thread_id, owner = place if isinstance(place, tuple) else (place, None)
+def frames_of(thread_id: int, owner: object) -> list[FrameType]:
+    """Return the frames of a task or greenlet, or else of the thread, outermost first."""
     if isinstance(owner, Task) and not getattr(owner.get_coro(), "cr_running", False):
         return list(_awaiting_frames(owner.get_coro()))
     # A greenlet has a frame of its own only while it is suspended.

@@ -19,12 +19,10 @@ class TrackedRun(Run):
     """A run that starts when its with-block does, and ends with it."""
 
     __slots__ = ()
-    _is_step_when_nested = True
+    _is_block = True
 
     __enter__ = Run._start
-
-    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        self._end(None, error)
+    __exit__ = Run._end
 
     async def __aenter__(self) -> Run:
         return self._start()
@@ -32,7 +30,7 @@ class TrackedRun(Run):
     async def __aexit__(
         self, error_type: object, error: BaseException | None, traceback: object
     ) -> None:
-        self._end(None, error)
+        self._end(error_type, error, traceback)
 
     def discard(self) -> None:
         """Record nothing for this run, however its block ends."""

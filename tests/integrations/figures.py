@@ -31,7 +31,10 @@ class Figures:
         def have_arrived():
             return sum(job.executions for job in self.jobs().values()) >= count
 
-        wait_until(have_arrived, f"{count} executions", timeout=90)
+        try:
+            wait_until(have_arrived, f"{count} executions", timeout=90)
+        except AssertionError as error:
+            raise AssertionError(f"{error}; there are {self.counts()}") from None
 
     def restarts(self):
         """Reason, job name and signal of each restart, oldest first."""

@@ -102,7 +102,7 @@ def test_a_thousand_deep_greenlets_with_huge_ids_are_cut_and_said_to_be(worker_e
         gevent.joinall([gevent.spawn(job, number) for number in range(1000)])
     """
     with program(source, worker_env):
-        report = now_when(lambda now: now.workers[0].busy == 1000 and now.running[0].stack, "all")
+        report = now_when(lambda now: now.workers[0].busy == 1000 and now.running[19].stack, "all")
 
     assert (len(report.running), report.running_left_out) == (100, 900)
     assert "100 of 1,000" in report.warnings[0]
