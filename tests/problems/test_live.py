@@ -77,10 +77,20 @@ def test_a_run_is_stuck_by_its_classs_past_or_after_an_hour(player):
     assert {each.subject for each in player.metrics.problems().problems} == {"new", "job0"}
 
 
+def test_a_class_with_a_long_tail_is_stuck_only_well_past_its_longest_success(redis_url):
+    tailed = [replace(CLASSES[0], slow_share=0.002, hump_gap=1000, sigma=0)]
+    counted = week.simulate(np.random.default_rng(1), tailed, 0, 120, TIDY)
+    with Player(redis_url, tailed, counted, 0) as player, simulated_clock(player):
+        player.play_to(120)
+        for age_seconds, kinds in ((800, []), (1000, ["stuck"])):
+            put_worker(player, "pod", "mail", player.now, [("job0", age_seconds)])
+            assert list(texts(player)) == kinds
+
+
 def test_every_kind_is_found_among_200_classes_and_a_healthy_night_has_none(server):
     random = np.random.default_rng(3)
     assert problem_rates.found_kinds(server.url, random) == set(KINDS)
-    # A run from a very long tail is stuck by definition.
+    # In its first hours, a class has not yet shown how long its tail is.
     healthy = problem_rates.false_problems(server.url, random, 0.25, 30)
     assert {each.kind for each in healthy} <= {"stuck"}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from histostore.analysis.now import QueueNow, Running, drain_seconds, read_now, read_vanished
 from histostore.analysis.problems.results import Problem, counted, problem, span
+from histostore.analysis.results import Summary
 from histostore.analysis.steps import Side, Steps
 from histostore.analysis.summaries import JOB_CLASS
 from histostore.analysis.window import DAY_SECONDS, HOUR_SECONDS
@@ -179,8 +180,8 @@ class Live:
         ).by_class()
         for name, runs in old.items():
             limit = self._alerts.limit("stuck", name, _STUCK_SECONDS)
-            p99 = Side.whole(past[name], False).summary.p99_seconds if name in past else None
-            usual = _STUCK_TIMES_P99 * p99 if p99 else HOUR_SECONDS
+            summary = Side.whole(past[name], False).summary if name in past else Summary()
+            p99, usual = summary.p99_seconds, _longest_usual_seconds(summary)
             seconds = limit.value if limit.stands_alone else max(limit.value, usual)
             if stuck := [run for run in runs if run.age_seconds > seconds]:
                 run, more = stuck[0], len(stuck) - 1
@@ -189,6 +190,17 @@ class Live:
                 text += f", now in {run.location.function}" if run.location else ""
                 text += f"; {counted(more, 'other is', 'others are')} stuck too" if more else ""
                 yield problem("stuck", name, run.started_at.timestamp() + seconds, text)
+
+
+def _longest_usual_seconds(past: Summary) -> float:
+    p99, longest = past.p99_seconds, past.max_seconds
+    if not p99 or not longest:
+        return HOUR_SECONDS
+    if longest < 2 * p99:
+        return _STUCK_TIMES_P99 * p99
+    # A busy class with a long tail passes three times its p99 many times a day. The cap keeps
+    # one run that hung, and then succeeded, from hiding the next for long.
+    return min(_STUCK_TIMES_P99 * longest, max(HOUR_SECONDS, 10 * p99))
 
 
 def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:
