@@ -88,7 +88,9 @@ class Growth:
         self._on_growth = on_growth
         self._on_largest = on_largest
         self._skip_first_runs = skip_first_runs
-        self._lowest_bytes = math.inf
+        # Set as the process ends. What it frees then, such as its own state, undoes no leak.
+        self.is_ending = False
+        self._lowest_bytes, self._heap_bytes = math.inf, 0
         self._confirmed_bytes = 0  # what the last full collection showed to be in use
         self._most_garbage_bytes = 0
 
@@ -101,6 +103,9 @@ class Growth:
         self, run: Run, before_bytes: int, after_bytes: int, may_be_garbage: bool
     ) -> None:
         job, is_first_run = run
+        if self.is_ending:
+            before_bytes = max(before_bytes, self._heap_bytes)
+            after_bytes = max(after_bytes, before_bytes)
         sample_bytes = after_bytes - before_bytes
         self._lowest_bytes = min(self._lowest_bytes, before_bytes, after_bytes)
         sampled = None
@@ -129,6 +134,7 @@ class Growth:
 
         Small estimates go first. A false one is mostly far larger than what the heap has kept.
         """
+        self._heap_bytes = heap_bytes = max(heap_bytes, self._heap_bytes if self.is_ending else 0)
         left_bytes = max(heap_bytes - self._lowest_bytes, 0)
         jobs = list(self.classes.values())
         for job in jobs:

@@ -59,7 +59,7 @@ class HeapSampler:
         # The open sample: how many readings it has, and the runs that followed them.
         self._readings = self._before_bytes = self._after_bytes = 0
         self._runs: list[Run] = []
-        self._may_be_garbage = self._is_finishing = False
+        self._may_be_garbage = False
 
     def start_run(self, job_class: str, queue: str) -> None:
         job = self.growth.classes.get((job_class, queue))
@@ -80,15 +80,15 @@ class HeapSampler:
             self._step(self._opens_at())
 
     def finish(self) -> None:
+        self.growth.is_ending = True
         has_runs_left = any(job.runs for job in self.growth.classes.values())
         if has_runs_left and not self._readings:
             self._step(0.0)  # for the runs since the last sample, which need the heap's growth
             if self._readings:
                 self.growth.report(self._before_bytes)
-        self._is_finishing = True
         while self._runs:
             self._step(math.inf)
-        self._is_finishing = False
+        self.growth.is_ending = False
         self.abandon()
 
     def abandon(self) -> None:
@@ -182,7 +182,7 @@ class HeapSampler:
             self._tell(_RUNS_TOO_LARGE)
         if self._may_be_garbage or not was_collected:
             self.growth.add_sample(run, self._before_bytes, after_bytes, self._may_be_garbage)
-        if self._is_finishing and next_run is not run:
+        if self.growth.is_ending and next_run is not run:
             self.growth.add_sample(next_run, after_bytes, last_bytes, was_collected)
         self.abandon()
         # Otherwise one run is let pass, or classes that alternate would never both be sampled.

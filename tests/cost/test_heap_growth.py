@@ -155,6 +155,21 @@ def test_a_leak_in_failing_runs_counts(run_jobs):
     assert growth(jobs["fails"]) == pytest.approx(60 * MB, rel=0.1)
 
 
+def test_what_a_worker_frees_as_it_ends_undoes_no_leak(run_jobs):
+    jobs = run_jobs(
+        """
+        state, kept = touch(50 * MB), []
+        for _ in range(20):
+            with track("leaks"):
+                kept.append(touch(100_000))
+        del state
+        """,
+        **EAGER,
+    )
+
+    assert growth(jobs["leaks"]) == pytest.approx(20 * 100_000, rel=0.2)
+
+
 def test_a_leak_in_one_run_of_five_is_found(run_jobs):
     jobs = run_jobs(
         """
