@@ -38,14 +38,16 @@ class ClassGrowth:
     def add(self, sample_bytes: int) -> None:
         noise_bytes = _WARM_UP_BYTES if self._covered_runs < _WARM_UP_RUNS else _RESOLUTION_BYTES
         sample_bytes = sample_bytes if abs(sample_bytes) > noise_bytes else 0
-        self._recent[self.sample_count % _RECENT_SAMPLES] = sample_bytes
+        self._recent[:-1], self._recent[-1] = self._recent[1:], sample_bytes
         self.sample_count += 1
         self.is_new = self.sample_count < _MIN_SAMPLES
-        ordered = sorted(self._recent[: self.sample_count])
+        # The earlier half is left out, since caches fill fastest at first.
+        used = max(self.sample_count // 2, min(self.sample_count, _MIN_SAMPLES))
+        ordered = sorted(self._recent[-used:])
         median_bytes = ordered[(len(ordered) - 1) // 2]
         if median_bytes < (_LARGE_BYTES if self.is_new else 0):
             median_bytes = 0
-        if self.sample_count <= _RECENT_SAMPLES:
+        if self.sample_count <= 2 * _RECENT_SAMPLES:
             # The first medians rest on few samples, so each is revised by the next.
             revision_bytes = (median_bytes - self._median_bytes) * self._covered_runs
             self.steady_bytes = max(self.steady_bytes + revision_bytes, 0)
