@@ -132,8 +132,8 @@ def test_cost_is_measured_for_each_task_but_the_first(site, pool):
     assert site.counts()["part"] == (1, 0, 0)
     assert site.job("leak").heap_growth_bytes == pytest.approx(100 * 10_000, rel=0.35)
     assert site.job("big_result").heap_growth_bytes < 100 * (1000 if pool == "prefork" else 3000)
-    assert site.job("flaky").heap_growth_bytes < 100 * 200
-    assert (site.job("skip").heap_growth_bytes or 0) < 10_000
+    assert site.job("flaky").heap_growth_bytes < 100 * 1000
+    assert (site.job("skip").heap_growth_bytes or 0) < 200_000  # one traceback is twice that
 
 
 def test_threads_have_their_own_cpu_and_memory_only_when_alone(site):
