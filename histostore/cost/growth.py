@@ -24,7 +24,7 @@ class ClassGrowth:
     """The estimate for one class and queue."""
 
     def __init__(self) -> None:
-        self.is_new = True
+        self.needs_samples = True
         self.runs = 0  # those that the estimate does not cover yet
         self.sample_count = self.reported_bytes = 0
         self.steady_bytes = 0.0  # the median sample, for every run
@@ -40,28 +40,30 @@ class ClassGrowth:
         sample_bytes = sample_bytes if abs(sample_bytes) > noise_bytes else 0
         self._recent[:-1], self._recent[-1] = self._recent[1:], sample_bytes
         self.sample_count += 1
-        self.is_new = self.sample_count < _MIN_SAMPLES
+        is_new = self.sample_count < _MIN_SAMPLES
         # The earlier half is left out, since caches fill fastest at first.
         used = max(self.sample_count // 2, min(self.sample_count, _MIN_SAMPLES))
         ordered = sorted(self._recent[-used:])
         median_bytes = ordered[(len(ordered) - 1) // 2]
-        if median_bytes < (_LARGE_BYTES if self.is_new else 0):
+        if median_bytes < (_LARGE_BYTES if is_new else 0):
             median_bytes = 0
         if self.sample_count <= 2 * _RECENT_SAMPLES:
             # The first medians rest on few samples, so each is revised by the next.
             revision_bytes = (median_bytes - self._median_bytes) * self._covered_runs
             self.steady_bytes = max(self.steady_bytes + revision_bytes, 0)
         self._median_bytes = median_bytes
+        # A class that seems to leak goes first too, until enough samples bear that out.
+        self.needs_samples = is_new or (median_bytes > 0 and self.sample_count < _RECENT_SAMPLES)
         # A sample stands for other runs only as far as an earlier one was as large.
         repeated_bytes = max(min(sample_bytes, self._largest_bytes), -self._largest_bytes)
         if sample_bytes - repeated_bytes >= _LARGE_BYTES:
             self.summed_bytes += sample_bytes - repeated_bytes
-        if not self.is_new:  # the first samples are often warm-up
+        if not is_new:  # the first samples are often warm-up
             self._largest_bytes = max(self._largest_bytes, sample_bytes)
         self._cover_runs(repeated_bytes)
 
     def add_unconfirmed(self, sample_bytes: int) -> None:
-        self.is_new = False
+        self.needs_samples = False
         self.unconfirmed_bytes += max(sample_bytes, 0) * self.runs
         self.runs = 0
 

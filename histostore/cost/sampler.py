@@ -45,7 +45,7 @@ class HeapSampler:
         on_obstacle: Callable[[str], None],
     ) -> None:
         self.growth = growth
-        self._has_overlapped = self._has_new_class = False
+        self._has_overlapped = self._is_urgent = False
         self._heap = Heap()
         self._share = share
         self._buffered_bytes = buffered_bytes
@@ -63,8 +63,8 @@ class HeapSampler:
 
     def start_run(self, job_class: str, queue: str) -> None:
         job = self.growth.classes.get((job_class, queue))
-        self._has_new_class = is_new = job is None or job.is_new
-        if self._reads_at_start and (is_new or self._readings or perf_counter() >= self._due_at):
+        self._is_urgent = is_urgent = job is None or job.needs_samples
+        if self._reads_at_start and (is_urgent or self._readings or perf_counter() >= self._due_at):
             self._step(self._opens_at())
         is_first_run = job is None
         job = job or self.growth.add_class(job_class, queue)
@@ -105,7 +105,7 @@ class HeapSampler:
             self._restore_thresholds()
 
     def _opens_at(self) -> float:
-        reserve_seconds = _MAX_CREDIT_SECONDS / 2 if self._has_new_class else 0
+        reserve_seconds = _MAX_CREDIT_SECONDS / 2 if self._is_urgent else 0
         return self._due_at - reserve_seconds / self._share
 
     def _restore_thresholds(self) -> None:
