@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import operator
 import sys
 from asyncio import Task
 from collections.abc import Iterator
@@ -16,12 +18,21 @@ def frames_of(thread_id: int, owner: object) -> list[FrameType]:
     if isinstance(owner, Task) and not getattr(owner.get_coro(), "cr_running", False):
         return list(_awaiting_frames(owner.get_coro()))
     # A greenlet has a frame of its own only while it is suspended.
-    frame = getattr(owner, "gr_frame", None) or sys._current_frames().get(thread_id)
+    frame = getattr(owner, "gr_frame", None) or _thread_frames().get(thread_id)
     frames = []
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
+
+
+def _thread_frames() -> Any:
+    if sys.version_info >= (3, 11) and sys.version_info < (3, 12) and gc.isenabled():
+        # Python 3.11 can deadlock if it collects during this call. map() makes the three calls
+        # one step for other threads, so none sees the collector off, or forks while it is.
+        calls: Any = gc.disable, sys._current_frames, gc.enable
+        return list(map(operator.call, calls))[1]
+    return sys._current_frames()
 
 
 def _awaiting_frames(awaitable: Any) -> Iterator[FrameType]:

@@ -238,3 +238,21 @@ def test_a_broker_that_hangs_delays_no_flush_and_no_exit(worker_env, metrics):
 )
 def test_a_queue_drains_at_its_recent_rate_or_not_at_all(depths, expected):
     assert drain_seconds([(10.0 * n, depth) for n, depth in enumerate(depths)]) == expected
+
+
+def test_taking_a_stack_survives_a_collection_at_any_point(worker_env):
+    source = """
+        import gc, threading
+        from histostore.worker.stacks import frames_of
+        def take():  # a new frame for each call, of which Python must then make an object
+            return frames_of(threading.get_ident(), None)
+        for threshold in [*range(1, 12)] * 20:
+            gc.collect()
+            gc.set_threshold(threshold)
+            garbage = [threading.local()]
+            garbage.append(garbage)
+            del garbage
+            assert take() and gc.isenabled()
+    """
+    with program(source, worker_env) as worker:
+        assert worker.wait(60) == 0
