@@ -15,6 +15,7 @@ _MAX_NAME_LENGTH = 200
 _FILES_REMEMBERED = 2000
 _NESTED_GROUPS = 10
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OWN_FOLDERS = ("histostore/worker/", "histostore/cost/", "histostore/integrations/")
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
 
 # The type, file and function by which errors are grouped, with "" for what is unknown.
@@ -65,7 +66,7 @@ def describe_frames(
     for frame, line in frames:
         code = frame.f_code
         name, package, is_library = _files.get(code.co_filename) or _name_file(frame)
-        if package != "histostore":
+        if not name.startswith(_OWN_FOLDERS):
             stack.append((name, line or 0, code.co_name))
             if not is_library or package == own_package:
                 location = stack[-1]
