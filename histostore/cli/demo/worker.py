@@ -51,8 +51,8 @@ def _perform(job_class: JobClass, dice: random.Random, stop: StopRequest) -> Non
 def _wait_for_partner(stop: StopRequest) -> None:
     """Stands for a request with no timeout."""
     supervisor_pid = os.getppid()
-    while not stop.wait() and os.getppid() == supervisor_pid:
-        pass
+    while not stop.made and os.getppid() == supervisor_pid:
+        time.sleep(0.1)
 
 
 def work(queue: socket.socket) -> str:
