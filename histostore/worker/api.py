@@ -9,7 +9,6 @@ from histostore import settings as _settings
 from histostore.names import check_name
 from histostore.reasons import EXIT_REASONS
 from histostore.storage.live import BACKLOG, QueueLoad, Waiting, backlog_row
-from histostore.worker.buffer import FOLD_LENGTH
 from histostore.worker.checks import (
     LONGEST_SECONDS,
     check_amount,
@@ -60,18 +59,6 @@ def record(
         check_outcome(outcome)
         check_error(error)
     ended_at = time() if at is None else check_instant(at)
-    try:
-        series = PROCESS["runtime"].series[queue][job_class]
-    except (KeyError, TypeError):
-        series = None
-    has_no_details = job_id is wait_seconds is cpu_seconds is peak_memory_bytes is None
-    if has_no_details and heap_growth_bytes is None and outcome == "success" and series:
-        # All that Series.add would do. The call alone is a fifth of this function's cost.
-        times = series.times
-        times.extend((ended_at, seconds))
-        if len(times) > FOLD_LENGTH:
-            series.fold()
-        return
     if wait_seconds is not None:
         wait_seconds = check_wait(wait_seconds)
     if job_id is not None:
@@ -84,6 +71,10 @@ def record(
     if heap_growth_bytes is not None:
         limit = _LARGEST_BYTES
         growth = check_amount(heap_growth_bytes, "heap_growth_bytes", -limit, limit)
+    try:
+        series = PROCESS["runtime"].series[queue][job_class]
+    except (KeyError, TypeError):
+        series = None
     if series is None and (series := open_series(job_class, queue)) is None:
         return
     if growth is not None and outcome == "success":
