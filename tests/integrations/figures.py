@@ -64,3 +64,15 @@ def documented(page, name):
     block = re.search(rf"^ +:name: {name}\n((?:\n| +.*\n)+)", (DOCS / page).read_text(), re.M)
     assert block, f"{page} has no code block named {name}"
     return textwrap.dedent(block[1]).strip() + "\n"
+
+
+def errors_of(metrics):
+    """Each error's count, function and example's id, by the job's last name and the type."""
+    return {
+        (error.job_class.rpartition(".")[2], error.error_type): (
+            error.count,
+            error.location and error.location.function,
+            error.example.job_id,
+        )
+        for error in metrics.errors().errors
+    }

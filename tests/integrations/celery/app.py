@@ -115,6 +115,11 @@ def retry_quietly(self):
         self.retry(exc=error, countdown=0, throw=False)
 
 
+@task(autoretry_for=[KeyError], max_retries=1, default_retry_delay=0)
+def retry_loudly(self):
+    raise KeyError
+
+
 @task()
 def skip(self):
     raise Ignore

@@ -11,6 +11,7 @@ from kombu import Exchange
 
 from histostore.integrations.celery.messages import stamp
 from tests.integrations.celery.app import MEGABYTE
+from tests.integrations.figures import errors_of
 from tests.support.brokers import IS_RABBITMQ
 
 POOLS = ["prefork", "threads", "solo", "gevent"]
@@ -178,3 +179,21 @@ def test_a_nested_header_as_sentry_adds_does_not_hide_the_wait(site):
     site.wait_for_executions(1)
 
     assert site.job("ok").mean_wait_seconds is not None
+
+
+def test_errors_are_the_tasks_own_with_their_ids(site):
+    worker = site.start()
+    # These two come first, since a child that dies loses the runs that it has not sent.
+    ids = {"segfault": site.send("segfault"), "stuck": site.send("stuck", time_limit=1)}
+    ids |= {name: site.send(name) for name in ("fail", "retry_quietly", "retry_loudly")}
+    site.wait_for_executions(7)
+    worker.stop()
+
+    assert errors_of(site.metrics) == {
+        ("fail", "ValueError"): (1, "fail", ids["fail"]),
+        ("retry_quietly", "ConnectionRefusedError"): (2, "retry_quietly", ids["retry_quietly"]),
+        ("retry_loudly", "KeyError"): (2, "retry_loudly", ids["retry_loudly"]),
+        ("segfault", "histostore.errors.WorkerLost"): (1, None, ids["segfault"]),
+        ("stuck", "histostore.errors.TimeLimitExceeded"): (1, None, ids["stuck"]),
+    }
+    assert site.job("fail").slowest[0].worker.startswith(worker.log.split(" ready.")[0].split()[-1])

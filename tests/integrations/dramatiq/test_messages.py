@@ -7,7 +7,7 @@ import pytest
 
 from histostore.integrations.dramatiq import instrument
 from tests.integrations.dramatiq.conftest import message
-from tests.integrations.figures import MB
+from tests.integrations.figures import MB, errors_of
 from tests.integrations.workloads import holder_pid, let_go
 from tests.support.waiting import wait_until
 
@@ -161,3 +161,16 @@ def test_bad_arguments_are_refused_and_leave_the_broker_alone(bare_producer):
     with pytest.raises(TypeError, match="name patterns"):
         instrument(bare_producer, ignore=[3])
     assert bare_producer.middleware == []
+
+
+def test_errors_are_the_actors_own_with_their_ids(send, start, figures):
+    failing, overrunning = send("fail_every_time").message_id, send("overrun").message_id
+
+    start()
+    figures.wait_for_executions(4)
+
+    time_limit = "dramatiq.middleware.time_limit.TimeLimitExceeded"
+    assert errors_of(figures.metrics) == {
+        ("fail_every_time", "RuntimeError"): (3, "fail_every_time", failing),
+        ("overrun", time_limit): (1, "overrun", overrunning),
+    }

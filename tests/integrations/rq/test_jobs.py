@@ -7,7 +7,7 @@ import pytest
 import rq
 
 from histostore.integrations import rq as integration
-from tests.integrations.figures import MB
+from tests.integrations.figures import MB, errors_of
 from tests.integrations.harness import WorkerCommand
 from tests.integrations.rq import jobs
 from tests.integrations.rq.conftest import JOBS
@@ -285,3 +285,20 @@ def test_jobs_run_while_the_store_is_down(queue, work_off):
         work_off(URL=store.url, FLUSH_INTERVAL="0.2")
 
     assert all(job.is_finished for job in sent)
+
+
+@pytest.mark.parametrize("kind", ["Worker", "SimpleWorker"])
+def test_errors_are_the_jobs_own_with_their_ids(kind, queue, work_off, figures):
+    failing = queue.enqueue(jobs.fail, retry=rq.Retry(max=1))
+    overrunning = queue.enqueue(jobs.overrun, job_timeout=1)
+    expected = {
+        ("fail", "RuntimeError"): (2, "fail", failing.id),
+        ("overrun", "rq.timeouts.JobTimeoutException"): (1, "overrun", overrunning.id),
+    }
+    if kind == "Worker":
+        expected["die", "histostore.errors.WorkerLost"] = 1, None, queue.enqueue(jobs.die, 9).id
+
+    work_off(kind, "--name", "ann")
+
+    assert errors_of(figures.metrics) == expected
+    assert {error.example.worker for error in figures.metrics.errors().errors} == {"ann"}
