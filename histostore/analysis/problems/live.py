@@ -205,7 +205,8 @@ def _longest_usual_seconds(past: Summary) -> float:
 
 def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:
     """A short dip does not count, nor does a second batch that lifts the queue for a moment."""
-    for part in (trend, [each for each in trend if each[0] <= trend[-1][0] - 60]):
+    for seconds_ago in (0, 60, 150):
+        part = [each for each in trend if each[0] <= trend[-1][0] - seconds_ago]
         if drain_seconds(part):
             peak_at = max(part, key=lambda each: (each[1], each[0]))[0]
             if part[-1][0] - peak_at >= min(least_seconds, 90):

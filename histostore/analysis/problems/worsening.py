@@ -83,7 +83,7 @@ def failed_rarely(
 ) -> Problem | None:
     """Report a class that runs rarely, used to succeed, and whose latest run failed for good."""
     success_at, failure_at = last
-    if not success_at or not failure_at or failure_at <= success_at:
+    if not success_at or not failure_at or failure_at - success_at < _RARE_GAP_SECONDS / 2:
         return None
     if now - failure_at > max(kept_seconds, failure_at - success_at):
         return None
