@@ -11,7 +11,7 @@ from benchmarks import workload
 from benchmarks.measuring import Figure
 
 JOBS_PER_SECOND = 20
-# The warm-up covers the first flush, which connects. The rest is a whole number of heartbeats.
+# The warm-up covers the first flush, which connects. The rest is a whole number of flushes.
 WARM_UP_SECONDS, MEASURED_SECONDS = 7, 20
 
 
@@ -22,7 +22,7 @@ def ordinary_worker(server):
         bare, plain, insights = processes.map(_percent_of_core, [server.url] * 3, variants)
     workload.configure(server)
     workload.check_stored(2 * (WARM_UP_SECONDS + MEASURED_SECONDS) * JOBS_PER_SECOND)
-    yield Figure("20 jobs a second, heartbeat included", plain - bare, "% of a core", at_most=0.2)
+    yield Figure("20 jobs a second, sender included", plain - bare, "% of a core", at_most=0.2)
     yield Figure("the same with insights and heap sampling", insights - bare, "% of a core")
     yield Figure("the loop alone, taken off both", bare, "% of a core")
 
