@@ -25,6 +25,7 @@ BENCHMARKS = {
     "series-limit": "benchmarks.query:at_the_series_limit",
     "now": "benchmarks.query:now_of_1000_workers",
     "percentiles": "benchmarks.percentiles:error",
+    "check": "benchmarks.problem_rates:cost",
     "flush": "benchmarks.flush:steady_flushes",
     "backlog": "benchmarks.flush:backlog",
     "celery": "benchmarks.celery_throughput:no_op_tasks",

@@ -5,7 +5,7 @@ import stat
 import psutil
 import pytest
 
-from histostore.host import status_reader
+from histostore.host import status_layout, status_reader
 from histostore.host.status_reader import Job
 from tests.fleet.conftest import in_job
 from tests.support.waiting import wait_until
@@ -91,7 +91,7 @@ def test_endless_names_fall_under_other_and_the_file_stops_growing(supervisor):
     )
     status = status_after_kill(supervisor, OPEN + code)
     assert status.jobs == (Job("job-7", "q"), Job("(other)", "(other)"))
-    assert os.path.getsize(status.path) < 100_000
+    assert os.path.getsize(status.path) < status_layout.MAPPED_BYTES + 60_000
 
 
 def test_more_jobs_at_once_than_entries_do_no_harm(supervisor):

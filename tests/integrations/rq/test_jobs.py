@@ -170,19 +170,20 @@ def test_a_disabled_worker_runs_its_jobs_and_records_nothing(queue, work_off, fi
 
 
 def test_a_horse_costs_no_connection_and_no_round_trip(queue, work_off):
-    def traffic_for(job_count, worker_class="Worker"):
+    def traffic_for(job_count, worker_class="Worker", **settings):
         queue.connection.flushall()
         queue.connection.config_resetstat()
         for _ in range(job_count):
             queue.enqueue(jobs.nap)
         with RedisServer() as store:
-            work_off(worker_class, URL=store.url, SAMPLE_INTERVAL="1h")
+            work_off(worker_class, URL=store.url, SAMPLE_INTERVAL="1h", **settings)
             ours, theirs = store.client.info("stats"), queue.connection.info("stats")
         assert queue.finished_job_registry.count == job_count
         return ours, theirs
 
     few, _ = traffic_for(1)
-    many, broker_with_us = traffic_for(30)
+    many, _ = traffic_for(30)
+    _, broker_with_us = traffic_for(30, LIVE="false")  # which leaves out measuring the queues
     _, broker_without_us = traffic_for(30, "rq.Worker")
 
     # The thread that measures the queues connects only if the worker lives for a second.
