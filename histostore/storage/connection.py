@@ -1,6 +1,7 @@
 """Clients for every URL scheme, and Redis errors in plain words."""
 
 import contextlib
+import importlib.metadata
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -53,6 +54,13 @@ _REMEDIES: tuple[tuple[type[Exception], str], ...] = (
 _COMMANDS_PER_ROUND_TRIP = 2000
 
 Command = Sequence[Any]
+
+
+def import_for_connecting() -> None:
+    """Load now what the first connection would. That is up to 1 MB, and no job's heap growth."""
+    "localhost".encode("idna")
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        importlib.metadata.version("redis")  # redis-py tells the server its version
 
 
 class Connection:

@@ -115,6 +115,7 @@ def test_the_leaker_is_told_from_results_arguments_errors_and_cycles(run_jobs, l
 def test_a_cycle_that_the_next_run_replaces_is_no_leak_and_does_not_pile_up(run_jobs):
     jobs = run_jobs(
         f"""{INNOCENTS}
+        gc.set_threshold(700)  # with the 2,000 of Python 3.13, 40 MB pile up without us
         before = resident()
         run_mix([replaces_a_cycle], 3000)
         print(resident() - before)

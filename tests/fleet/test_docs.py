@@ -6,7 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from histostore.storage.fleet_tables import FLEET, KILLERS, RESTARTS
+from histostore.storage.fleet_tables import FLEET, KILLERS, RESTARTS, SUSPECTS
+from tests.conftest import PROJECT_ROOT
 from tests.fleet.conftest import IDLE
 from tests.support.waiting import wait_until
 
@@ -55,9 +56,10 @@ def test_the_reporter_inside_a_supervisor_samples_its_children(supervisor, store
 
 
 def test_the_stored_fields_are_as_documented():
-    documented = re.findall(r"^(\w) +``(\w+)`` +(\d+) +(\d+) +(sum|max)", PAGE, re.MULTILINE)
+    page = (PROJECT_ROOT / "docs" / "storage.rst").read_text()
+    documented = re.findall(r"^(\w) +``(\w+)`` +(\d+) +(\d+) +(sum|max)", page, re.MULTILINE)
     assert documented == [
         (table.code, field.name, str(offset), str(field.bits // 8), field.merge)
-        for table in (FLEET, RESTARTS, KILLERS)
+        for table in (FLEET, RESTARTS, KILLERS, SUSPECTS)
         for field, offset in zip(table.fields, table.byte_offsets, strict=False)
     ]

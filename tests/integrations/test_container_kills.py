@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import dramatiq.brokers.redis
 import psutil
@@ -73,8 +74,7 @@ def test_the_next_container_records_one_crash_and_a_failure_for_each_job(
     configure(insights=True)
     metrics, jobs = histostore.Metrics(), JOBS_AT_ONCE[framework]
     (tmp_path / "jobs.py").write_text(APP)
-    shared = tmp_path / "shared"
-    shared.mkdir()
+    shared = Path(worker_env["TMPDIR"])
 
     def wait_for_a_new_reporter(known=frozenset()):
         def owners():
@@ -84,8 +84,10 @@ def test_the_next_container_records_one_crash_and_a_failure_for_each_job(
 
     with RedisServer() as broker:
         command = COMMANDS[framework].format(url=broker.url).split()
-        env = worker_env | {"BROKER_URL": broker.url, "TMPDIR": str(shared)}
+        env = worker_env | {"BROKER_URL": broker.url}
         env |= {"HISTOSTORE_INSIGHTS": "true", "C_FORCE_ROOT": "1"}
+        # Dramatiq 1 has a Prometheus exporter on by default, at a fixed port on every interface.
+        env |= {"dramatiq_prom_host": "127.0.0.1", "dramatiq_prom_port": "0"}
         with container(command, env, tmp_path):
             killed = wait_for_a_new_reporter()
             for _ in range(jobs):
