@@ -63,12 +63,17 @@ def describe_frames(
     own_package = job_class.partition(".")[0]
     stack: list[Frame] = []
     location = None
+    path = None
     for frame, line in frames:
         code = frame.f_code
-        name, package, is_library = _files.get(code.co_filename) or _name_file(frame)
-        if not name.startswith(_OWN_FOLDERS):
+        if code.co_filename is not path:  # neighbouring frames mostly share their file
+            path = code.co_filename
+            name, package, is_library = _files.get(path) or _name_file(frame)
+            is_shown = not name.startswith(_OWN_FOLDERS)
+            is_application = not is_library or package == own_package
+        if is_shown:
             stack.append((name, line or 0, code.co_name))
-            if not is_library or package == own_package:
+            if is_application:
                 location = stack[-1]
     kept = stack[-MAX_FRAMES:]
     if location is not None and location not in kept:

@@ -140,7 +140,7 @@ def test_a_store_that_refuses_writes_makes_nobody_vanish(server, worker_env, con
     env = {**worker_env, "HISTOSTORE_URL": server.url}
     with program("run = histostore.begin('job'); sys.stdin.read()", env):
         now_when(lambda now: now.running, "the run")
-        server.client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
+        server.client.config_set("maxmemory", 1)
         report = now_when(lambda now: now.workers[0].state == "silent", "silence")
         assert report.store_outage and metrics.restarts().vanished == ()
         server.client.config_set("maxmemory", 0)
