@@ -19,9 +19,14 @@ def test_a_hung_task_shows_its_line_and_those_that_wait_behind_it(site, pool):
     worker = site.start(pool=pool, HISTOSTORE_INSIGHTS="false", HISTOSTORE_RELEASE="v7")
     task_id, pid = site.begin("gated")
     site.send("ok", times=46)
+    # Up to four prefetched messages lie unread in the socket of a consumer that is blocked.
+    least = 42 if IS_RABBITMQ and pool in ("solo", "gevent") else 46
 
     report = now_when(
-        lambda now: now.running[0].stack and queue_in(now, "celery").depth == 46, "the backlog"
+        lambda now: (
+            now.running[0].stack and (queue_in(now, "celery").depth or 0) in range(least, 47)
+        ),
+        "the backlog",
     )
     [run], [listed], queue = report.running, report.workers, queue_in(report, "celery")
     assert (run.job_class, run.queue, run.job_id, run.pid) == ("gated", "celery", task_id, pid)
@@ -40,7 +45,7 @@ def test_a_hung_task_shows_its_line_and_those_that_wait_behind_it(site, pool):
     assert site.metrics.now().workers == ()
     assert site.counts() == {"gated": (1, 0, 0), "ok": (46, 0, 0)}
     [backlog] = site.metrics.backlog(queue="celery").queues
-    assert max(point.depth for point in backlog.points) >= 46
+    assert max(point.depth for point in backlog.points) >= least
     assert max(point.busy_share or 0 for point in backlog.points) > 0
 
 

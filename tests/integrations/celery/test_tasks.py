@@ -12,7 +12,7 @@ from kombu import Exchange
 from histostore.integrations.celery.messages import stamp
 from tests.integrations.celery.app import MEGABYTE
 from tests.integrations.figures import errors_of
-from tests.support.brokers import IS_RABBITMQ
+from tests.support.brokers import IS_RABBITMQ, only_on_redis
 
 POOLS = ["prefork", "threads", "solo", "gevent"]
 
@@ -102,7 +102,8 @@ def test_wait_runs_from_when_a_task_was_due(site):
     assert site.job("burn").mean_wait_seconds is None
 
 
-@pytest.mark.parametrize("pool", ["prefork", "solo"])
+# On RabbitMQ the solo pool reads messages in bulk between tasks, which counts as their growth.
+@pytest.mark.parametrize("pool", ["prefork", pytest.param("solo", marks=only_on_redis)])
 def test_cost_is_measured_for_each_task_but_the_first(site, pool):
     tracer = textwrap.dedent("""
         spans = []
