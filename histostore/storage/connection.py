@@ -33,7 +33,9 @@ _REMEDIES_BY_TEXT = {
     "no such file": "Check the paths in the URL.",
     "reset by peer|closed by server": "If the port needs TLS, use rediss://.",
     "name or service not known|name resolution|nodename nor|no address": "Check the host name.",
-    "no master found": "Check the sentinels' addresses, the service name and sentinel_password.",
+    "no master found|unknown command .sentinel": (
+        "Check the sentinels' addresses, the service name and sentinel_password."
+    ),
     "cluster mode is not enabled|cluster support disabled": "Take +cluster out of the URL.",
     "select is not allowed": "Start the URL with redis+cluster://, and name no database.",
     "db index is out of range": "Use a lower database number.",
