@@ -12,14 +12,14 @@ from cachetools import TLRUCache
 from flask import render_template, request, url_for
 from markupsafe import Markup
 
-from histostore import Metrics
+from histostore import Metrics, StoreError
 from histostore.analysis import formats
+from histostore.analysis.problems.results import ProblemsReport
 from histostore.analysis.results import ContentsReport, Deploy, instant, iso
 from histostore.analysis.window import HOUR_SECONDS, Window, resolve
 from histostore.names import check_name, printable
 from histostore.settings import Settings, parse_duration
 from webui import assets
-from webui.highlights import problems
 
 T = TypeVar("T")
 
@@ -52,6 +52,13 @@ class Site:
     @property
     def settings(self) -> Settings:
         return self.metrics.settings
+
+    def problems(self) -> ProblemsReport | None:
+        """What is wrong right now: listed on the home page, and counted on every page."""
+        try:
+            return self.cached("problems", self.metrics.problems)
+        except StoreError:
+            return None
 
     def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Reuse a result for a time in proportion to its cost, so that a cheap one stays fresh."""
@@ -209,7 +216,7 @@ def render(site: Site, template: str, **context: Any) -> str:
         style_sheets=assets.style_sheets(),
         version=assets.current_version(),
         # An error page must not wait for Redis again.
-        problems=None if template == "error" else problems.current(site),
+        problems=None if template == "error" else site.problems(),
         now=instant(int(time.time())),
         **_HELPERS,
         **context,
