@@ -108,8 +108,8 @@ def time_evidence(
         certain = stands_out(own.value, own.variance, _MARGIN_AGAINST_FLEET)
     matters = abs(change) >= np.maximum(smallest, 1.5 * caution * np.sqrt(own.variance))
     lasts = _late_level(figure, layout.after, before, sign) >= abs(change) / 3
-    # A large change that lasts is never "unchanged", even if the past is too wild to be sure.
-    likely = (sign * own.value >= 3 * np.sqrt(own.variance)) | (abs(change) >= math.log(1.5))
+    # A large rise that lasts is never "unchanged", even if the past is too wild to be sure.
+    likely = (sign * own.value >= 3 * np.sqrt(own.variance)) | (change >= math.log(1.5))
     return Evidence(change, matters & certain & lasts, matters & likely & lasts)
 
 
