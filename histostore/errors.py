@@ -11,3 +11,7 @@ class WorkerLost(Exception):
 
 class TimeLimitExceeded(Exception):
     """Never raised: the error recorded for a job whose process was killed for running too long."""
+
+
+class NotRegistered(Exception):
+    """Never raised: the error recorded for a job that its worker does not know."""

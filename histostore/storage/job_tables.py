@@ -1,4 +1,4 @@
-"""What is stored beside the job rows: finer buckets, errors, waits and single runs."""
+"""What is stored beside the job rows: finer buckets, errors, skips, waits and single runs."""
 
 import hashlib
 import json
@@ -42,6 +42,9 @@ ERRORS = Table(
     is_bounded=True,
 )
 DETAILS = (FAST, SLOW, ERRORS)
+
+# Series: (job_class, queue). It has no parent, since a class may have skips and no job row.
+SKIPS = Table("jk", (Field("skipped", 16),), JOBS.tiers, totals=True, is_bounded=True)
 
 # Series: (queue,).
 WAITS = Table(

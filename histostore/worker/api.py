@@ -50,8 +50,8 @@ def record(
 ) -> None:
     """Record one run that ended now, or at ``at``. It touches only memory.
 
-    ``outcome`` is ``success``, ``failure`` or ``retry``, and ``error`` the exception behind one of
-    the last two. A wrong argument raises ValueError or TypeError, and nothing is stored.
+    ``outcome`` is ``success``, ``failure``, ``retry`` or ``skipped``, and ``error`` the exception
+    behind a failure or a retry. A wrong argument raises ValueError or TypeError, and stores nothing.
     """
     if type(seconds) is not float or not 0.0 <= seconds <= LONGEST_SECONDS:
         seconds = check_amount(seconds, "seconds", 0, LONGEST_SECONDS)

@@ -1,17 +1,28 @@
-"""What every integration's jobs have in common: which are ignored, and how their ends count."""
+"""What every integration's jobs have in common: their names, and how their ends count."""
 
 from __future__ import annotations
 
 import fnmatch
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import time
+from typing import Any
 
-from histostore.errors import TimeLimitExceeded, WorkerLost
+from histostore.errors import NotRegistered, TimeLimitExceeded, WorkerLost
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.worker.api import record
 from histostore.worker.checks import LONGEST_SECONDS
 from histostore.worker.run import Run, begin
+
+log = logging.getLogger("histostore")
+
+# Stands for a job class or a queue that the framework does not tell.
+UNKNOWN = "(unknown)"
+
+# The option ``name``: given a job's usual name, args and kwargs, another name or None.
+Namer = Callable[[str, tuple[Any, ...], dict[str, Any]], str | None]
+ReadArguments = Callable[[], tuple[Sequence[Any] | None, Mapping[str, Any] | None]]
 
 
 class Attempts:
@@ -24,11 +35,19 @@ class Attempts:
     def __init__(self) -> None:
         self.supervisor: str | None = None
         self._ignored: re.Pattern[str] | None = None
+        self._namer: Namer | None = None
+        self._has_warned = False
 
-    def set_options(self, supervisor: str | None, ignore: str | Iterable[str] | None) -> None:
+    def set_options(
+        self, supervisor: str | None, ignore: str | Iterable[str] | None, name: Namer | None = None
+    ) -> None:
         """Change the options that are given. ``ignore`` is shell-style patterns, or just one."""
         if supervisor is not None:
             self.supervisor = check_name(supervisor, "supervisor")
+        if name is not None:
+            if not callable(name):
+                raise TypeError(f"name takes a function of (job_class, args, kwargs), not {name!r}")
+            self._namer = name
         if ignore is not None:
             patterns = [ignore] if isinstance(ignore, str) else list(ignore)
             for pattern in patterns:
@@ -43,10 +62,28 @@ class Attempts:
     def is_ignored(self, job_class: str) -> bool:
         return self._ignored is not None and self._ignored.fullmatch(job_class) is not None
 
-    def begin(self, job_class: str, queue: str, job_id: object, due_at: float | None) -> Run:
+    def name_of(self, job_class: str, read_arguments: ReadArguments) -> str:
+        """Apply the option ``name``. Without it, the arguments are not read."""
+        if self._namer is None or self.is_ignored(job_class):
+            return job_class
+        try:
+            args, kwargs = read_arguments()
+            # Copies, so that a pop() in there does not take an argument from the job.
+            name = self._namer(job_class, tuple(args or ()), dict(kwargs or {}))
+            if name is None:
+                return job_class
+            return check_name(name[:MAX_NAME_LENGTH] if isinstance(name, str) else name, "a name")
+        except Exception:
+            if not self._has_warned:
+                self._has_warned = True
+                message = "histostore's name option failed for %r; such jobs keep their usual name"
+                log.warning(message, job_class, exc_info=True)
+            return job_class
+
+    def begin(self, job_class: str, queue: str | None, job_id: object, due_at: float | None) -> Run:
         run = begin(
             job_class[:MAX_NAME_LENGTH],
-            queue=queue[:MAX_NAME_LENGTH],
+            queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
             wait_seconds=_wait_seconds(due_at, time()),
             job_id=job_id,
         )
@@ -57,7 +94,7 @@ class Attempts:
     def record_ended(
         self,
         job_class: str,
-        queue: str,
+        queue: str | None,
         job_id: object,
         *,
         outcome: str = "failure",
@@ -70,12 +107,23 @@ class Attempts:
             record(
                 job_class[:MAX_NAME_LENGTH],
                 max(seconds, 0.0),
-                queue=queue[:MAX_NAME_LENGTH],
+                queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
                 outcome=outcome,
                 wait_seconds=_wait_seconds(due_at, time() - seconds),
                 job_id=job_id,
                 error=error,
             )
+
+    def record_skipped(self, job_class: str, queue: str | None) -> None:
+        """Count a job that was dropped before it ran: expired, revoked, or locked out."""
+        self.record_ended(job_class, queue, None, outcome="skipped")
+
+    def record_unregistered(
+        self, job_class: object, queue: str | None, job_id: object, due_at: float | None = None
+    ) -> None:
+        """Count a failure for a message that names no job of this worker's, or none at all."""
+        name = job_class if isinstance(job_class, str) and job_class.strip() else UNKNOWN
+        self.record_ended(name, queue, job_id, error=NotRegistered(), due_at=due_at)
 
 
 def outcome_of(*, failed: bool, runs_again: bool) -> str:

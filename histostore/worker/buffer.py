@@ -80,6 +80,7 @@ class Series:
         self.longest: list[Any] = []
         self.times: list[float] = []
         self.failures: list[Any] = []
+        self.skips: list[Any] = []
         self.waits: list[float] = []
         self.cpu: list[float] = []
         self.cpu_runs: list[float] = []
@@ -101,13 +102,7 @@ class Series:
         error: BaseException | None,
     ) -> None:
         """Add a run that ended at ``at``. Only a success feeds time, histogram and cost."""
-        if wait_seconds is not None:
-            self.waits.extend((at, wait_seconds))
-        if job_id is not None or outcome != "success":
-            minute, longest_seconds = self._slowest
-            if seconds > longest_seconds or at // 60 != minute:
-                self._slowest = at // 60, seconds
-                self.longest.extend((at, (seconds, at, outcome, job_id or "")))
+        value: Any = seconds
         if outcome == "success":
             runs: list[Any] = self.times
             if cpu_seconds is not None:
@@ -115,10 +110,21 @@ class Series:
                 self.cpu_runs.extend((at, seconds))
             if peak_bytes is not None:
                 self.peaks.extend((at, peak_bytes))
-            runs.extend((at, seconds))
+        elif outcome == "skipped":
+            self.skips.extend((at, None))
+            if len(self.skips) > FOLD_LENGTH:
+                self.fold()
+            return
         else:
-            runs = self.failures
-            runs.extend((at, (at, seconds, outcome, self._note_error(at, job_id, error))))
+            runs, value = self.failures, (at, seconds, outcome, self._note_error(at, job_id, error))
+        if wait_seconds is not None:
+            self.waits.extend((at, wait_seconds))
+        if job_id is not None or outcome != "success":
+            minute, longest_seconds = self._slowest
+            if seconds > longest_seconds or at // 60 != minute:
+                self._slowest = at // 60, seconds
+                self.longest.extend((at, (seconds, at, outcome, job_id or "")))
+        runs.extend((at, value))
         if len(runs) > FOLD_LENGTH:
             self.fold()
 
@@ -139,7 +145,7 @@ class Series:
         columns = [getattr(self, name) for name in SUMMARISERS]
         numbers = sum(map(len, (self.times, self.growth)))
         numbers += 3 * (len(self.failures) + len(self.longest))  # tuples, and what they hold
-        numbers += sum(map(len, (self.waits, self.cpu, self.peaks))) // 2
+        numbers += sum(map(len, (self.skips, self.waits, self.cpu, self.peaks))) // 2
         numbers += 3 * sum(len(each[2].stack) for each in list(self._examples.values()))
         return sum(map(list.__sizeof__, columns)) + numbers * _NUMBER_BYTES
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from histostore.names import epoch_seconds, is_number
 
-OUTCOMES = ("success", "failure", "retry")
+OUTCOMES = ("success", "failure", "retry", "skipped")
 LONGEST_SECONDS = 366 * 86_400.0
 MAX_JOB_ID_LENGTH = 127
 

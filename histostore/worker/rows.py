@@ -10,7 +10,7 @@ from histostore.buckets import (
     ROUNDING_EDGES_SECONDS,
     SLOW_BUCKETS,
 )
-from histostore.storage.job_tables import ERRORS, FAST, SLOW, WAITS, pack_instant
+from histostore.storage.job_tables import ERRORS, FAST, SKIPS, SLOW, WAITS, pack_instant
 from histostore.storage.tables import JOBS, SparseRow, Table
 from histostore.worker.errors import Kind
 
@@ -91,6 +91,7 @@ def _waits(seconds: list[float], last_at: float) -> Rows:
 SUMMARISERS: dict[str, Callable[[list[Any], float], Rows]] = {
     "times": _successes,
     "failures": _failures,
+    "skips": lambda skips, _: {(SKIPS, ()): _row(SKIPS, skipped=len(skips))},
     "waits": _waits,
     "longest": lambda runs, _: _job_row(slowest=max(runs)),
     "cpu": lambda seconds, _: _job_row(cpu_count=len(seconds), cpu_us=_microseconds(seconds)),

@@ -52,7 +52,7 @@ class Run:
 
     @property
     def outcome(self) -> str:
-        """``success``, ``failure`` or ``retry``. Once set, it holds however the run ends."""
+        """``success``, ``failure``, ``retry`` or ``skipped``. Once set, it holds to the end."""
         return self._outcome or "success"
 
     @outcome.setter
