@@ -40,7 +40,7 @@ def make_reporter(
     # Imported here to keep psutil out of producers and work horses.
     from histostore.fleet import Reporter
 
-    shared = shared_queues(queues)
+    shared = _shared_queues(queues)
     default_name = f"{framework}:{','.join(shared)}"[:MAX_NAME_LENGTH] if shared else framework
     return Reporter(attempts.supervisor or default_name, queues=shared, **options)
 
@@ -50,10 +50,13 @@ def has_insights() -> bool:
     return settings.enabled and settings.insights
 
 
-def shared_queues(queues: Iterable[str]) -> list[str]:
+def _shared_queues(queues: Iterable[str]) -> list[str]:
     """Sort the queues, without those named after this host: they change with every machine."""
-    host = re.escape(socket.gethostname().partition(".")[0])
-    names_this_host = re.compile(rf"(?<![a-z0-9]){host}(?![a-z0-9])", re.IGNORECASE)
+    host = socket.gethostname().partition(".")[0]
+    # One of many hosts has a number or an id. A plain word, such as "mail", names queues too.
+    if not re.search(r"\d", host):
+        return sorted(set(queues))
+    names_this_host = re.compile(rf"(?<![a-z0-9]){re.escape(host)}(?![a-z0-9])", re.IGNORECASE)
     return sorted({queue for queue in queues if not names_this_host.search(queue)})
 
 

@@ -51,7 +51,8 @@ def record(
     """Record one run that ended now, or at ``at``. It touches only memory.
 
     ``outcome`` is ``success``, ``failure``, ``retry`` or ``skipped``, and ``error`` the exception
-    behind a failure or a retry. A wrong argument raises ValueError or TypeError, and stores nothing.
+    behind a failure or a retry. A wrong argument stores nothing, and raises ValueError or
+    TypeError.
     """
     if type(seconds) is not float or not 0.0 <= seconds <= LONGEST_SECONDS:
         seconds = check_amount(seconds, "seconds", 0, LONGEST_SECONDS)

@@ -14,7 +14,7 @@ from celery.app.task import Context
 from celery.utils.nodenames import WORKER_DIRECT_EXCHANGE
 
 from histostore.integrations.celery.messages import due_at, queue_of
-from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, HEAD_LENGTH, shared_queues
+from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, HEAD_LENGTH
 from histostore.storage.live import Waiting
 from histostore.worker.live import waiting_of
 
@@ -42,7 +42,7 @@ class CeleryBroker:
             if queue.alias or queue.exchange == WORKER_DIRECT_EXCHANGE
             for name in (key, queue.alias)
         }
-        return shared_queues(n for n in {*declared, *names} - private if isinstance(n, str) and n)
+        return [name for name in {*declared, *names} - private if isinstance(name, str) and name]
 
     def measure(self, queues: list[str]) -> dict[str, Waiting]:
         timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")

@@ -14,7 +14,7 @@ from histostore.integrations.celery.broker import CeleryBroker, held_tasks
 from histostore.integrations.celery.messages import served_queues
 from histostore.integrations.celery.pool import Children, KilledTasks
 from histostore.integrations.celery.tasks import TaskHooks
-from histostore.integrations.common import guarded, has_insights, make_reporter, shared_queues
+from histostore.integrations.common import guarded, has_insights, make_reporter
 from histostore.worker.live import WorkerInfo
 from histostore.worker.runtime import become_worker, runtime
 
@@ -38,7 +38,7 @@ class MainProcess:
         worker, app = self._worker, self._worker.app
         info = WorkerInfo(
             worker.hostname,
-            queues=lambda: shared_queues(served_queues(app)),
+            queues=lambda: served_queues(app),
             slots=self._count_slots,
             held=guarded(lambda: held_tasks(worker)),
             broker=CeleryBroker(app),

@@ -10,7 +10,7 @@ from typing import Any
 from dramatiq import Message
 from dramatiq.common import dq_name, q_name
 
-from histostore.integrations.common import HEAD_LENGTH, shared_queues
+from histostore.integrations.common import HEAD_LENGTH
 from histostore.storage.live import Waiting
 from histostore.worker.live import waiting_of
 
@@ -31,7 +31,7 @@ class DramatiqBroker:
         self._broker = broker
 
     def queue_names(self) -> list[str]:
-        return shared_queues(self._broker.get_declared_queues())
+        return list(self._broker.get_declared_queues())
 
     def measure(self, queues: list[str]) -> dict[str, Waiting]:
         kinds = {kind.__name__ for kind in type(self._broker).__mro__}

@@ -15,7 +15,7 @@ from typing import Any
 from dramatiq import Broker, Middleware, Retry
 
 from histostore.host.processes import resident_kib, starter_pid
-from histostore.integrations.common import guarded, has_insights, shared_queues
+from histostore.integrations.common import guarded, has_insights
 from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_at, held_messages
 from histostore.worker.attempts import Attempts, outcome_of
 from histostore.worker.live import WorkerInfo
@@ -52,7 +52,7 @@ class Histostore(Middleware):
         main_pid = starter_pid() if multiprocessing.parent_process() else os.getpid()
         info = WorkerInfo(
             f"dramatiq@{socket.gethostname()}:{main_pid}",
-            queues=lambda: shared_queues(worker.consumer_whitelist or set(broker.queues)),
+            queues=lambda: set(worker.consumer_whitelist or broker.queues),
             slots=lambda: worker.worker_threads,
             held=guarded(lambda: held_messages(worker)),
             broker=DramatiqBroker(broker),

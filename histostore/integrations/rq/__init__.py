@@ -12,7 +12,7 @@ import redis
 import rq.worker
 from rq.job import Job
 
-from histostore.integrations.common import guarded, make_reporter, shared_queues
+from histostore.integrations.common import guarded, make_reporter
 from histostore.integrations.rq.broker import RqBroker
 from histostore.integrations.rq.horses import Horses, become_horse
 from histostore.integrations.rq.jobs import Attempt
@@ -168,9 +168,8 @@ class WorkerMixin(_Base):
             return
         self.__is_recording = True
         self.__is_stopping = self.__has_lost_connection = False
-        queues = functools.partial(shared_queues, self.queue_names())
-        broker = RqBroker(self.connection, queues)
-        become_worker(WorkerInfo(self.name, queues, slots=lambda: 1, broker=broker))
+        broker = RqBroker(self.connection, self.queue_names)
+        become_worker(WorkerInfo(self.name, self.queue_names, slots=lambda: 1, broker=broker))
         given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
         self.__jobs_left = given.arguments.get("max_jobs")
         self.__reporter = make_reporter("rq", self.__attempts, self.queue_names(), workers="self")

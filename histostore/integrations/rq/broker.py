@@ -12,7 +12,7 @@ from rq import Queue
 from rq.job import Job
 from rq.utils import as_text, utcparse
 
-from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, HEAD_LENGTH, shared_queues
+from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, HEAD_LENGTH
 from histostore.integrations.rq.jobs import epoch_seconds_of
 from histostore.storage.live import Waiting, add_up
 from histostore.worker.live import waiting_of
@@ -34,11 +34,11 @@ class RqBroker:
 
     def queue_names(self) -> list[str]:
         """The list of all queues is read with each measurement, not by every worker every time."""
-        return shared_queues({*self._served(), *self._known} or self._read_queue_names())
+        return list({*self._served(), *self._known} or self._read_queue_names())
 
     def measure(self, queues: list[str]) -> dict[str, Waiting]:
         known, self._known = self.queue_names(), self._read_queue_names()
-        new = [name for name in shared_queues(self._known) if name not in known]
+        new = [name for name in self._known if name not in known]
         return {name: self._measure(name) for name in (*queues, *new)}
 
     def _read_queue_names(self) -> list[str]:
