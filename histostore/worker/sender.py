@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import queue
 import threading
 import time
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from histostore.storage.marks import ReleaseReporter
 from histostore.worker.buffer import Buffer
 from histostore.worker.delivery import Delivery
 from histostore.worker.live import LiveStatus
+from histostore.worker.signal_safe_queue import SignalSafeQueue
 
 log = logging.getLogger("histostore")
 
@@ -25,18 +25,15 @@ _RETRY_SECONDS = 0.2
 
 @dataclass
 class _Flush:
-    """A request that a caller waits for. SimpleQueue, unlike Event, is safe in a signal handler."""
+    """A request that a caller waits for."""
 
     is_last: bool = False
     retries: bool = True
     gave_up: bool = False
-    result: "queue.SimpleQueue[bool]" = field(default_factory=lambda: queue.SimpleQueue())
+    result: SignalSafeQueue[bool] = field(default_factory=SignalSafeQueue)
 
     def wait(self, seconds: float) -> bool | None:
-        try:
-            return self.result.get(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
-        except queue.Empty:
-            return None
+        return next(iter(self.result.take(seconds)), None)
 
 
 class Sender:
@@ -63,7 +60,7 @@ class Sender:
             is_new = self._release_key not in reported_releases
             connection = self._delivery.writer.connection
             self._release = ReleaseReporter(settings, connection, is_new=is_new)
-        self._requests: queue.SimpleQueue[_Flush | None] = queue.SimpleQueue()
+        self._requests = SignalSafeQueue[_Flush | None]()
         self._has_thread = False
         self._has_finished = self._is_closed = self._has_beat_failed = False
         self._sent_at = time.monotonic()
@@ -154,12 +151,8 @@ class Sender:
         is_urgent = self._release or self._live.info
         due = time.monotonic() + (0 if is_urgent else self._settings.flush_interval)
         while True:
-            pause = _RETRY_SECONDS if waiting else max(due - time.monotonic(), 0)
-            with contextlib.suppress(queue.Empty):
-                request = self._requests.get(timeout=pause)
-                while True:
-                    waiting += [request] if request else []
-                    request = self._requests.get_nowait()
+            pause = _RETRY_SECONDS if waiting else due - time.monotonic()
+            waiting += filter(None, self._requests.take(pause))
             if self._is_closed:
                 return self._delivery.writer.close()
             due = time.monotonic() + self._settings.flush_interval
