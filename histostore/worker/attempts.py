@@ -14,6 +14,7 @@ from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.worker.api import record
 from histostore.worker.checks import LONGEST_SECONDS
 from histostore.worker.run import Run, begin
+from histostore.worker.track import TRACKED_AS
 
 log = logging.getLogger("histostore")
 
@@ -80,7 +81,15 @@ class Attempts:
                 log.warning(message, job_class, exc_info=True)
             return job_class
 
-    def begin(self, job_class: str, queue: str | None, job_id: object, due_at: float | None) -> Run:
+    def begin(
+        self,
+        job_class: str,
+        queue: str | None,
+        job_id: object,
+        due_at: float | None,
+        function: object = None,
+    ) -> Run:
+        """A ``track`` that has the job's name, or is on its `function`, is this run too."""
         run = begin(
             job_class[:MAX_NAME_LENGTH],
             queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
@@ -89,6 +98,9 @@ class Attempts:
         )
         if self.is_ignored(job_class):
             run.ignore()
+        else:
+            names = getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
+            run.tracked_as = job_class, *names
         return run
 
     def record_ended(

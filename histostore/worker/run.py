@@ -30,7 +30,7 @@ class Run:
 
     __slots__ = (
         *("_cost", "_entry", "_error", "_outcome", "_outer", "_runtime", "_seconds", "_wait"),
-        *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id"),
+        *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id", "tracked_as"),
     )
     _is_block = False
 
@@ -40,6 +40,7 @@ class Run:
     started: float  # by the monotonic clock
     thread_id: int
     task: Any  # the asyncio task or the greenlet that it runs in, if any
+    tracked_as: tuple[object, ...]  # a block inside it by one of these names is this very run
     _key: object  # among the runtime's running
     _wait: float | None
     _outcome: str | None
@@ -124,6 +125,10 @@ class Run:
             runtime.prepare_for_runs()
         self._outcome = self._error = self._seconds = self._cost = self._entry = None
         self._outer = outer = current() if runtime.running else None
+        if outer is not None and self._is_block and self.job_class in outer.tracked_as:
+            self._runtime = self._outer = None
+            return outer
+        self.tracked_as = ()
         self.thread_id = get_ident()
         self.task = None
         if (loop := _get_running_loop()) is not None:

@@ -14,6 +14,9 @@ from histostore.worker.runtime import PROCESS
 
 Job = TypeVar("Job", bound=Callable[..., Any])
 
+# The attribute in which a decorated function has its name. functools.wraps passes it on.
+TRACKED_AS = "_histostore_job_class"
+
 
 class TrackedRun(Run):
     """A run that starts when its with-block does, and ends with it."""
@@ -61,11 +64,14 @@ class TrackedRun(Run):
                 return function(*args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            with track(job_class, queue=queue, wait_seconds=wait_seconds, job_id=job_id) as run:
-                return await run.drive(function(*args, **kwargs))
+            block = track(job_class, queue=queue, wait_seconds=wait_seconds, job_id=job_id)
+            with block:
+                return await block.drive(function(*args, **kwargs))
 
         is_async = any(map(inspect.iscoroutinefunction, bodies))
-        return cast(Job, functools.wraps(function)(call_async if is_async else call))
+        tracked = functools.wraps(function)(call_async if is_async else call)
+        setattr(tracked, TRACKED_AS, job_class)
+        return cast(Job, tracked)
 
 
 @overload
