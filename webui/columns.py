@@ -32,6 +32,7 @@ COLUMNS = {
         Column("successes", "Successes", "Runs that succeeded", count),
         Column("failures", "Failures", "Runs that failed for good", count),
         Column("retries", "Retries", "Attempts that ended and will run again", count),
+        Column("skipped", "Skipped", "Jobs that never ran: expired, revoked or the like", count),
         Column("failure_rate", "Failure rate", "Failures and retries over all runs", share),
         Column("total_seconds", "Total", "Time spent in successful runs", duration),
         Column("failed_seconds", "Failed time", "Time spent in failures and retries", duration),
@@ -65,11 +66,14 @@ def visible_columns(insights: bool) -> list[Column]:
     return [each for each in COLUMNS.values() if each.figure not in hidden]
 
 
-def table_columns(insights: bool, field: str) -> list[Column]:
+def table_columns(insights: bool, field: str, summaries: Sequence[Summary]) -> list[Column]:
     """Return as many as a table has room for. A queue's waits take the place of its cost."""
     shown = visible_columns(insights and field != "queue")
     shown += [COLUMNS[figure] for figure in _QUEUE_FIGURES if field == "queue"]
-    return [each for each in shown if each.figure not in ("failed_seconds", "max_seconds")]
+    hidden = ["failed_seconds", "max_seconds"]
+    if not any(each.skipped for each in summaries):
+        hidden.append("skipped")
+    return [each for each in shown if each.figure not in hidden]
 
 
 def cells(summary: Summary, columns: Sequence[Column]) -> Iterator[tuple[Column, Any, int]]:

@@ -10,6 +10,7 @@ from histostore.analysis import compare_kept
 from histostore.analysis.compare_errors import name_errors
 from histostore.analysis.compare_rare import add_rare, read_runs
 from histostore.analysis.compare_results import CompareReport, Notice, NoticeKind
+from histostore.analysis.compare_skips import add_skips
 from histostore.analysis.compare_spans import (
     HISTORY_SECONDS,
     SHORTEST_SPAN_SECONDS,
@@ -89,6 +90,7 @@ def judge(
         appeared=tuple(job.job_class for job in judgement.jobs if not job.before.executions),
         vanished=tuple(job.job_class for job in judgement.jobs if not job.after.executions),
     )
+    report = add_skips(store, spans.tier, report)
     runs = read_runs(store, spans, steps, judgement.judged, now)
     return _conclude(
         store, spans, add_rare(report, spans, runs, marks, store.settings.insights), now

@@ -29,11 +29,12 @@ from histostore.analysis.summaries import (
     combine,
     group,
     number_names,
+    with_skips,
 )
 from histostore.analysis.waits import wait_figures
 from histostore.analysis.window import Window
 from histostore.buckets import FINE_BUCKET_COUNT, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
-from histostore.storage.job_tables import DETAILS, WAITS
+from histostore.storage.job_tables import DETAILS, SKIPS, WAITS
 from histostore.storage.rows import Rows
 from histostore.storage.single_runs import LastRuns
 from histostore.storage.store import Store
@@ -93,7 +94,7 @@ def read_job(store: Store, window: Window, job_class: str, queue: str | None) ->
         slowest=read_slowest(store, window, select, series),
         last_success_at=optional_instant(last.success_at),
         last_failure_at=optional_instant(last.failure_at),
-        **(whole.figures(insights)[0] if series else {"_insights": insights}),
+        **(whole.figures(insights)[0] if series else {"skipped": 0, "_insights": insights}),
         **header,
     )
 
@@ -135,7 +136,10 @@ def _read_groups(
     # Each part shrinks to its groups before the next is fetched, so memory stays flat.
     for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select, DETAILS):
         parts.append(group(rows, keys_of(rows)))
-    return combine(parts), report_header(store, window, rows.problems)
+    skips = store.read(SKIPS, window.tier, window.start, window.end, select)
+    groups = with_skips(combine(parts), keys_of(skips), skips.column("skipped"))
+    problems = list(dict.fromkeys([*rows.problems, *skips.problems]))
+    return groups, report_header(store, window, problems)
 
 
 def report_header(store: Store, window: Window, problems: list[str]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from histostore.analysis.problems.report import read_problems
 from histostore.analysis.summaries import group
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 from histostore.storage.fleet_tables import RESTARTS
-from histostore.storage.job_tables import ERRORS, WAITS
+from histostore.storage.job_tables import ERRORS, SKIPS, WAITS
 from histostore.storage.store import Names, Store
 from histostore.storage.tables import DROPS, JOBS, MINUTES
 
@@ -50,6 +50,7 @@ class _Scrape(Collector):
         jobs = self.store.totals(JOBS)
         families = [
             *_runs(jobs),
+            _skips(self.store, jobs),
             _errors(self.store),
             _problems(self.store),
             _waits(self.store),
@@ -79,6 +80,18 @@ def _runs(jobs: Totals) -> Iterator[Metric]:
     yield attempts
     yield durations
     yield _summary(jobs, "wait", "Time from when a job was due until it started.")
+
+
+def _skips(store: Store, jobs: Totals) -> Metric:
+    """Not an outcome of ``histostore_jobs``, whose sum people divide by."""
+    family = CounterMetricFamily(
+        "histostore_skipped_jobs", "Jobs that were dropped before they ran.", labels=_JOB_LABELS
+    )
+    skipped = {names: 0 for names, _ in jobs}
+    skipped |= {names: total["skipped"] for names, total in store.totals(SKIPS)}
+    for names, count in skipped.items():
+        family.add_metric(names, count)
+    return family
 
 
 def _errors(store: Store) -> Metric:

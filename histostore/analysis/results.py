@@ -66,6 +66,7 @@ class Summary(Document):
     successes: int = 0
     failures: int = 0
     retries: int = 0
+    skipped: int | None = None
     total_seconds: float = 0.0
     failed_seconds: float | None = 0.0
     mean_seconds: float | None = None

@@ -103,6 +103,8 @@ class Groups:
             "mean_wait_seconds": _ratio(column["wait_us"], column["wait_count"] * _MICROSECONDS),
             "_insights": np.full(len(self.keys), insights),
         }
+        if "skipped" in column:
+            figures["skipped"] = column["skipped"]
         for percent in (50, 95, 99):
             figures[f"p{percent}_seconds"] = self.percentile_seconds(percent)
         if insights:
@@ -145,6 +147,22 @@ def combine(parts: Sequence[Groups]) -> Groups:
     columns["histograms"] = np.concatenate([part.histograms for part in parts])
     distinct, merged = merge_by_key(np.concatenate([part.keys for part in parts]), columns)
     return Groups(distinct, merged.pop("histograms"), merged)
+
+
+def with_skips(groups: Groups, keys: Integers, skipped: Integers) -> Groups:
+    """Add the column ``skipped``. A key that has only skips gets a group with no runs."""
+    every_key = np.union1d(groups.keys, keys)
+    places = np.searchsorted(every_key, groups.keys)
+
+    def spread(values: Integers) -> Integers:
+        wider = np.zeros((len(every_key), *values.shape[1:]), np.int64)
+        wider[places] = values
+        return wider
+
+    columns = {name: spread(values) for name, values in groups.columns.items()}
+    columns["skipped"] = np.zeros(len(every_key), np.int64)
+    np.add.at(columns["skipped"], np.searchsorted(every_key, keys), skipped)
+    return Groups(every_key, spread(groups.histograms), columns)
 
 
 def merge_by_key(

@@ -25,6 +25,7 @@ COLUMNS = (
     Column("successes", "successes", formats.count),
     Column("failures", "failures", formats.count),
     Column("retries", "retries", formats.count),
+    Column("skipped", "skipped", formats.count),
     Column("total", "total_seconds", formats.duration),
     Column("failed", "failed_seconds", formats.duration),
     Column("mean", "mean_seconds", formats.duration),

@@ -17,12 +17,14 @@ from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.settings import Settings
 from histostore.storage import health
+from histostore.storage.job_tables import UNSTAMPED
 from histostore.storage.store import Store
 
 EXIT_PROBLEM = 1
 OLDEST_VERSION = (6, 2)
 TOLERATED_SKEW_SECONDS = 5
 NEARLY_FULL = 0.9
+CLASSES_NAMED = 5
 
 Status = Literal["ok", "note", "unknown", "warning", "problem"]
 _STYLES: dict[Status, str] = {
@@ -75,6 +77,7 @@ def _findings(store: Store) -> Iterator[Finding]:
         yield _clock(skew)
         yield _memory(health.footprint(store))
         yield _last_write(store.last_write_at(), time.time() + (skew or 0))
+        yield from _unstamped(store)
     yield from _cost_figures(store.settings)
 
 
@@ -161,6 +164,21 @@ def _last_write(at: float | None, server_now: float) -> Finding:
         return Finding("warning", "Last write", f"none yet. {remedy}")
     age = formats.duration(max(int(server_now - at), 0))
     return Finding("ok", "Last write", f"{age} ago, at {iso(instant(at))}")
+
+
+def _unstamped(store: Store) -> Iterator[Finding]:
+    now = time.time()
+    if events := sorted(store.events(UNSTAMPED, now - 3600, now + 3600), reverse=True):
+        classes = list(dict.fromkeys(job_class for _, job_class in events))
+        named = ", ".join(classes[:CLASSES_NAMED])
+        if len(classes) > CLASSES_NAMED:
+            named += f" and {len(classes) - CLASSES_NAMED} more"
+        yield Finding(
+            "warning",
+            "Queue wait",
+            f"missing from runs of {named}, last at {instant(events[0][0]):%H:%M} UTC. Their "
+            "producer lacks histostore's line: call instrument() in every process that sends jobs.",
+        )
 
 
 def _cost_figures(settings: Settings) -> Iterator[Finding]:

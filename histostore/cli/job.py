@@ -50,7 +50,7 @@ def job(
         print_json(document)
         return
     print_warnings(document)
-    if not document["executions"]:
+    if not (document["executions"] or document["skipped"]):
         known = [entry.job_class for entry in metrics.jobs(period=period, end=end).jobs]
         raise LookupError(
             f"No runs of {name!r} from {format_window(document)}. {_remedy(name, queue, known)}"

@@ -29,7 +29,8 @@ from histostore.settings import Settings, parse_duration
 
 # In a narrow terminal whole columns go, in this order, so that no figure is ever cut short.
 _FIRST_TO_HIDE = ("failed", "successes", "max", "cpu%", "p99", "wait", "retries", "p50", "cpu",
-                  "growth", "peak", "mean", "failures", "runs", "p95", "total")  # fmt: skip
+                  "growth", "peak", "mean", "skipped", "failures", "runs", "p95",
+                  "total")  # fmt: skip
 _NAME_WIDTH_WORTH_KEEPING = 36
 _COLUMN_GAP = 2
 
@@ -67,7 +68,11 @@ class _Listing:
             return Text(f"No runs from {format_window(document)}. Try a longer --period.")
         names = [printable(row[self.name_key]) for row in rows]
         name_width = min(max(map(cell_len, [self.name_key, *names])), _NAME_WIDTH_WORTH_KEEPING)
-        columns = self._columns_that_fit(rows, width - name_width)
+        has_skips = any(row["skipped"] for row in rows)
+        wanted = [
+            c for c in self.columns if c.key != "skipped" or has_skips or c is self.sort_column
+        ]
+        columns = self._columns_that_fit(wanted, rows, width - name_width)
 
         # Laid out here, because rich's Table takes two milliseconds for each row.
         cells = [
@@ -89,16 +94,18 @@ class _Listing:
         table = Group(heading, Text("\n".join(lines[1:]), no_wrap=True))
 
         footer = f"{len(rows)} of {len(document[self.list_key])}, {format_window(document)}"
-        if hidden := [column.heading for column in self.columns if column not in columns]:
+        if hidden := [column.heading for column in wanted if column not in columns]:
             footer += f"\nToo narrow for: {', '.join(hidden)}"
         return Group(table, Text(footer, style="dim"))
 
-    def _columns_that_fit(self, rows: list[Document], width: int) -> dict[Column, int]:
+    def _columns_that_fit(
+        self, columns: list[Column], rows: list[Document], width: int
+    ) -> dict[Column, int]:
         widths = {
             column: _COLUMN_GAP + max(len(column.heading), *(len(column.cell(r)) for r in rows))
-            for column in self.columns
+            for column in columns
         }
-        for column in sorted(self.columns, key=lambda each: _FIRST_TO_HIDE.index(each.heading)):
+        for column in sorted(columns, key=lambda each: _FIRST_TO_HIDE.index(each.heading)):
             if sum(widths.values()) > width and column is not self.sort_column:
                 del widths[column]
         return widths

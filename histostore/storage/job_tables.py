@@ -63,6 +63,8 @@ WAITS = Table(
 SLOWEST_TIERS = (MINUTES, Tier("h", 3600, is_trend=True, steps_per_block=24))
 # The names of the workers, for which a slow run holds only a digest.
 WORKER_NAMES = Stream("n", cap_per_hour=5000)
+# The job classes that arrived without the time at which they were sent.
+UNSTAMPED = Stream("ju", cap_per_hour=200, keep_seconds=2 * 3600)
 
 _OUTCOMES = ("success", "failure", "retry")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

@@ -11,9 +11,13 @@ from typing import Any
 
 from histostore.errors import NotRegistered, TimeLimitExceeded, WorkerLost
 from histostore.names import MAX_NAME_LENGTH, check_name
+from histostore.storage.job_tables import UNSTAMPED
+from histostore.storage.tables import Event
 from histostore.worker.api import record
 from histostore.worker.checks import LONGEST_SECONDS
+from histostore.worker.errors import clean
 from histostore.worker.run import Run, begin
+from histostore.worker.runtime import runtime
 from histostore.worker.track import TRACKED_AS
 
 log = logging.getLogger("histostore")
@@ -38,6 +42,10 @@ class Attempts:
         self._ignored: re.Pattern[str] | None = None
         self._namer: Namer | None = None
         self._has_warned = False
+        self._unstamped: tuple[float, set[str]] = (
+            0,
+            set(),
+        )  # a minute, and the classes noted in it
 
     def set_options(
         self, supervisor: str | None, ignore: str | Iterable[str] | None, name: Namer | None = None
@@ -89,7 +97,14 @@ class Attempts:
         due_at: float | None,
         function: object = None,
     ) -> Run:
-        """A ``track`` that has the job's name, or is on its `function`, is this run too."""
+        """Start a job's run.
+
+        A `due_at` of None tells ``doctor`` that the producer did not stamp the job; NaN is a wait
+        that is unknown for another reason. A ``track`` that has the job's name, or is on its
+        `function`, is this run too.
+        """
+        if due_at is None:
+            self._note_unstamped(job_class)
         run = begin(
             job_class[:MAX_NAME_LENGTH],
             queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
@@ -102,6 +117,16 @@ class Attempts:
             names = getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
             run.tracked_as = job_class, *names
         return run
+
+    def _note_unstamped(self, job_class: str) -> None:
+        now = time()
+        minute, noted = self._unstamped
+        if now // 60 != minute:
+            self._unstamped = minute, noted = now // 60, set[str]()
+        if job_class not in noted and len(noted) < UNSTAMPED.cap_per_hour:
+            noted.add(job_class)
+            if not self.is_ignored(job_class):
+                runtime().add_item(Event(UNSTAMPED, now, clean(job_class, MAX_NAME_LENGTH)))
 
     def record_ended(
         self,

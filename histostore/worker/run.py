@@ -88,7 +88,7 @@ class Run:
         self._outcome = _DISCARDED
         self._end(None, None, None)
 
-    # The next four are for integrations.
+    # The next six are for integrations.
 
     @property
     def is_ignored(self) -> bool:
@@ -113,6 +113,12 @@ class Run:
         if self._cost is not None:
             self._cost.leave_out_cpu()
 
+    def leave_out_cost(self) -> None:
+        """For a framework that does this run's work in another process."""
+        cost, self._cost = self._cost, None
+        if cost is not None:
+            cost.stop()
+
     async def drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Await the job's coroutine, leaving out the CPU time of the tasks that run in between."""
         return await (coroutine if self._cost is None else self._cost.drive(coroutine))
@@ -125,7 +131,7 @@ class Run:
             runtime.prepare_for_runs()
         self._outcome = self._error = self._seconds = self._cost = self._entry = None
         self._outer = outer = current() if runtime.running else None
-        if outer is not None and self._is_block and self.job_class in outer.tracked_as:
+        if outer is not None and self._is_block and outer._is_tracked_as(self.job_class, runtime):
             self._runtime = self._outer = None
             return outer
         self.tracked_as = ()
@@ -156,6 +162,10 @@ class Run:
             Run.discard(self)
             raise
         return self
+
+    def _is_tracked_as(self, job_class: str, runtime: Runtime) -> bool:
+        # A fork inherits its parent's run, which it will never end.
+        return job_class in self.tracked_as and self._runtime is runtime
 
     def _end(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         """It takes the arguments of ``__exit__``, which spares a with-block a second call."""

@@ -24,6 +24,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 ODD_NAME = 'a"b\\c\nd\r{x} Привет 🚀'
 ALWAYS = {
     "histostore_jobs",
+    "histostore_skipped_jobs",
     "histostore_job_duration_seconds",
     "histostore_job_wait_seconds",
     "histostore_job_errors",
@@ -107,7 +108,7 @@ def test_insights_add_cost_fleet_and_restarts_with_no_host_or_pid(configure):
     assert found["worker_cpu_cores", "celery"] == 1.5
     assert found["worker_restarts_total", "q", "crashed", "celery"] == 2
     unmeasured = {key[0] for key in found if ODD_NAME in key}
-    assert all(name.startswith(("jobs_total", "job_duration")) for name in unmeasured)
+    assert all(name.startswith(("jobs_total", "job_duration", "skipped")) for name in unmeasured)
 
     families = list(text_string_to_metric_families(text))
     labels = {label for family in families for each in family.samples for label in each.labels}

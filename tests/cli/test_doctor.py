@@ -1,3 +1,4 @@
+import math
 import re
 import time
 
@@ -6,6 +7,7 @@ from click.testing import CliRunner
 
 import histostore
 from histostore.cli.doctor import doctor
+from histostore.worker.attempts import Attempts
 from tests.cli.support import error_line
 from tests.support.servers import RedisServer, free_port
 from tests.support.topologies import TOPOLOGIES
@@ -168,3 +170,23 @@ def test_every_primary_of_a_cluster_is_examined(cli, configure):
         mistaken = cli("doctor", "--url", nodes[0].url)
         assert mistaken.returncode == 1
         assert "redis+cluster://" in findings(mistaken.stdout)["Server"]
+
+
+def test_it_names_the_classes_whose_producer_sends_no_stamp(cli, configure):
+    configure()
+    attempts = Attempts()
+    attempts.set_options(None, "ignored")
+    for job_class, due_at in [("stamped", time.time()), ("ignored", None), ("other", math.nan)]:
+        attempts.begin(job_class, "mail", 1, due_at).finish()
+    assert histostore.flush(timeout=60)
+    assert "Queue wait" not in findings(cli("doctor").stdout)
+
+    for number in [*range(7), 0]:
+        attempts.begin(f"bare{number}", "mail", 1, None).finish()
+    assert histostore.flush(timeout=60)
+    result = cli("doctor")
+    assert result.returncode == 0
+    assert re.match(
+        r"warning: missing from runs of (bare\d,? ){5}and 2 more, .* call instrument\(\)",
+        findings(result.stdout)["Queue wait"],
+    )

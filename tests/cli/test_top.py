@@ -126,3 +126,13 @@ def test_watch_with_json_prints_one_document_a_line(shop, worker_env):
     assert [[entry["job_class"] for entry in d["jobs"]] for d in documents] == [
         ["Report::Build"]
     ] * 2
+
+
+def test_skipped_jobs_get_a_column_and_a_page_of_their_own(cli, shop):
+    assert "skipped" not in table(cli("top"))["shop.ping"]
+    histostore.record("stale", 0, outcome="skipped")
+    assert histostore.flush(timeout=60)
+
+    name, row = next(iter(table(cli("top", "--sort", "skipped")).items()))
+    assert (name, row["runs"], row["skipped"]) == ("stale", "0", "1")
+    assert re.search(r"skipped +1\b", cli("job", "stale").stdout)

@@ -34,6 +34,8 @@ def runs_chart(axis: TimeAxis, steps: Sequence[Step], step: str) -> Chart:
         series_of("Retries", series_colour(1), steps, "retries"),
         series_of("Successes", series_colour(0), steps, "successes"),
     ]
+    if any(each.skipped for each in steps):
+        series.append(series_of("Skipped", "var(--neutral)", steps, "skipped"))
     return Chart("runs", "Runs and failures", f"per {step}", axis.bars(series, COUNT), "No runs")
 
 

@@ -117,7 +117,7 @@ def _ranking(
         "period": period,
         "chart": Chart("total", "Total execution time", f"per {period.step}", figure, when_empty),
         "field": field,
-        "columns": table_columns(site.settings.insights, field),
+        "columns": table_columns(site.settings.insights, field, summaries),
         "rows": listed,
         "labels": short_names((getattr(each, field) for each in listed), _NAME_LENGTH),
         "cells": cells,
