@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
@@ -57,6 +57,8 @@ class Settings:
     auth: str | None = field(default=None, repr=False)
     # The settings that the user set. A reader takes the others from the store, where it has them.
     explicit: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    # The arguments that these were loaded with.
+    overrides: Mapping[str, object] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def address(self) -> str:
@@ -208,21 +210,24 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "auth": _parse_auth,
 }
 
+VARIABLES = {name: f"HISTOSTORE_{name.upper()}" for name in _PARSERS if name != "client"}
+
 _configured: Settings | None = None
+# What a Django project's settings say. It stands between the arguments and the environment.
+_project: dict[str, Any] = {}
 
 
 def load(**overrides: object) -> Settings:
-    """Read the environment. An override that is not None beats it."""
+    """Read the project's settings, then the environment. An override that is not None wins."""
     for name in overrides.keys() - _PARSERS.keys():
         raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(_PARSERS)}")
-    values = _parse_given(overrides)
-    for name, parse in _PARSERS.items():
-        if name in values or name == "client" or (name == "url" and "client" in values):
+    values = _project | _parse_given(overrides)
+    for name, own_variable in VARIABLES.items():
+        if name in values or (name == "url" and "client" in values):
             continue
-        variables = [f"HISTOSTORE_{name.upper()}", *(["REDIS_URL"] if name == "url" else [])]
-        for variable in variables:
+        for variable in (own_variable, *(["REDIS_URL"] if name == "url" else [])):
             if text := os.environ.get(variable, "").strip():
-                values[name] = parse(text, variable)
+                values[name] = _PARSERS[name](text, variable)
                 break
     values["explicit"] = frozenset(values)
     # A long retention carries the trend tier with it, unless that is set too.
@@ -230,7 +235,24 @@ def load(**overrides: object) -> Settings:
     values.setdefault("retention", min(Settings.retention, values["trend_retention"]))
     if values["trend_retention"] < values["retention"]:
         raise ValueError("trend_retention must not be shorter than retention")
-    return Settings(**values)
+    return Settings(**values, overrides=overrides)
+
+
+def set_project(variables: Mapping[str, object]) -> bool:
+    """Take a project's settings, by variable name. Return whether they differ from the last."""
+    global _project
+    given = {name: variables.get(variable) for name, variable in VARIABLES.items()}
+    earlier, _project = (
+        _project,
+        {
+            name: _PARSERS[name](value, VARIABLES[name])
+            for name, value in given.items()
+            if value is not None and str(value).strip()
+        },
+    )
+    if _configured is not None and _project != earlier:
+        set_current(load(**_configured.overrides))
+    return _project != earlier
 
 
 def _parse_given(given: dict[str, object]) -> dict[str, Any]:

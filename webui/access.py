@@ -7,19 +7,23 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from flask import current_app, request
-from werkzeug.datastructures import WWWAuthenticate
+from werkzeug.datastructures import Authorization, WWWAuthenticate
 from werkzeug.exceptions import Forbidden, Unauthorized
 from werkzeug.wrappers import Response
 
 Authorize = Callable[..., object]
+
+CHALLENGE = WWWAuthenticate("basic", {"realm": "histostore", "charset": "UTF-8"})
+SIGN_IN = "Sign in with the user and password in HISTOSTORE_AUTH."
+REFUSED = "You are not allowed to see these metrics."
 
 
 def check(auth: str | None, authorize: Authorize | None, open_to_all: bool) -> Response | None:
     """Raise an HTTP error, or return the host's own response, unless the request may go on."""
     if request.endpoint == f"{request.blueprint}.healthz":
         return None
-    if auth:
-        _check_password(auth)
+    if auth and not has_password(request.headers.get("Authorization"), auth):
+        raise Unauthorized(SIGN_IN, www_authenticate=CHALLENGE)
     if authorize is not None:
         return _ask(authorize)
     if not (auth or open_to_all):
@@ -27,14 +31,18 @@ def check(auth: str | None, authorize: Authorize | None, open_to_all: bool) -> R
     return None
 
 
-def _check_password(expected: str) -> None:
-    given = request.authorization
+def has_password(authorization_header: str | None, expected: str) -> bool:
+    given = Authorization.from_header(authorization_header)
     typed = f"{given.username}:{given.password}" if given and given.type == "basic" else ""
-    if not hmac.compare_digest(typed.encode(), expected.encode(errors="surrogateescape")):
-        raise Unauthorized(
-            "Sign in with the user and password in HISTOSTORE_AUTH.",
-            www_authenticate=WWWAuthenticate("basic", {"realm": "histostore", "charset": "UTF-8"}),
-        )
+    return hmac.compare_digest(typed.encode(), expected.encode(errors="surrogateescape"))
+
+
+def is_allowed(verdict: object) -> bool:
+    """Read what `authorize` returned, if that is not a response."""
+    if verdict and verdict is not True:
+        # Flask's way to refuse, ("No", 403), is truthy and must not let anyone in.
+        raise TypeError(f"authorize must return True, False or a response, not {type(verdict)}")
+    return verdict is True
 
 
 def _ask(authorize: Authorize) -> Response | None:
@@ -46,11 +54,8 @@ def _ask(authorize: Authorize) -> Response | None:
         raise RuntimeError("authorize failed") from error
     if isinstance(verdict, Response):
         return verdict
-    if not verdict:
-        raise Forbidden("You are not allowed to see these metrics.")
-    if verdict is not True:
-        # Flask's way to refuse, ("No", 403), is truthy and must not let anyone in.
-        raise TypeError(f"authorize must return True, False or a response, not {type(verdict)}")
+    if not is_allowed(verdict):
+        raise Forbidden(REFUSED)
     return None
 
 

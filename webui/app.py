@@ -32,11 +32,16 @@ def create_blueprint(
     the request as its one argument. With neither `authorize` nor ``HISTOSTORE_AUTH``, the UI
     answers only on loopback. `metrics` is what to show; by default, ``histostore.Metrics()``.
     """
-    site = Site(metrics or Metrics(), notice=os.environ.get("HISTOSTORE_WEB_NOTICE"))
+    metrics = metrics or Metrics()
     open_to_all = os.environ.get("HISTOSTORE_WEB_ANY_HOST") == "1"
+    blueprint = unguarded_blueprint(metrics)
+    blueprint.before_request(partial(access.check, metrics.settings.auth, authorize, open_to_all))
+    return blueprint
 
+
+def unguarded_blueprint(metrics: Metrics) -> Blueprint:
+    site = Site(metrics, notice=os.environ.get("HISTOSTORE_WEB_NOTICE"))
     blueprint = Blueprint("histostore", __name__, template_folder="templates")
-    blueprint.before_request(partial(access.check, site.settings.auth, authorize, open_to_all))
     blueprint.after_request(responses.finish)
     for error in (ValueError, LookupError, StoreError, HTTPException):
         blueprint.register_error_handler(error, partial(responses.explain, site))
@@ -54,8 +59,11 @@ def create_app(
     *, authorize: access.Authorize | None = None, metrics: Metrics | None = None
 ) -> Flask:
     """Return the UI as a WSGI application. The arguments are those of `create_blueprint`."""
+    return app_of(create_blueprint(authorize=authorize, metrics=metrics))
+
+
+def app_of(blueprint: Blueprint) -> Flask:
     app = Flask(__name__, static_folder=None)
-    blueprint = create_blueprint(authorize=authorize, metrics=metrics)
     # A blueprint must leave unknown paths to its host. Here they are ours, to guard and explain.
     blueprint.add_url_rule("/<path:path>", "unknown", responses.unknown_path)
     app.register_blueprint(blueprint)

@@ -61,14 +61,14 @@ def commands(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-def main() -> NoReturn:
-    """Run the command in ``sys.argv`` and exit with its status."""
+def main(arguments: list[str] | None = None) -> NoReturn:
+    """Run the command, by default the one in ``sys.argv``, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Any name may be stored, whatever this terminal can encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
-        sys.exit(commands.main(prog_name="histostore", standalone_mode=False))
+        sys.exit(commands.main(arguments, prog_name="histostore", standalone_mode=False))
     except click.Abort:
         sys.exit(EXIT_INTERRUPTED)
     except click.UsageError as error:

@@ -68,6 +68,10 @@ def _broker_of(thing: object, target: str) -> Broker:
         from histostore.integrations.dramatiq.broker import DramatiqBroker
 
         return DramatiqBroker(thing)
+    if hasattr(thing, "id_function"):  # django-tasks-db's backend, or Django's proxy for it
+        from histostore.integrations.django.database import DatabaseQueues
+
+        return DatabaseQueues(thing.alias)  # type: ignore[attr-defined]
     if "redis" in packages and hasattr(thing, "pipeline"):
         from histostore.integrations.rq.broker import RqBroker
 

@@ -12,6 +12,7 @@ import click
 from gunicorn.app.base import BaseApplication
 
 import webui
+from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.listener import browser_url, listen
 from histostore.cli.reachable import warn_if_unreachable
@@ -103,11 +104,11 @@ def web(settings: Settings, bind: str, no_auth: bool, workers: int | None, prefi
     os.environ.pop("SCRIPT_NAME", None)  # gunicorn would answer 500 to any path outside it
     refusal = "Set HISTOSTORE_AUTH=user:password, or pass --no-auth if something else guards it."
     listener = listen(bind, remedy_if_public=None if settings.auth or no_auth else refusal)
-    os.environ.update(HISTOSTORE_URL=settings.url, HISTOSTORE_NAMESPACE=settings.namespace)
     if no_auth:
         os.environ["HISTOSTORE_WEB_ANY_HOST"] = "1"
     warn_if_unreachable(settings)
-    app = _under(prefix, webui.create_app())
+    metrics = Metrics(settings.url, namespace=settings.namespace)
+    app = _under(prefix, webui.create_app(metrics=metrics))
     url = f"{browser_url(listener).rstrip('/')}{prefix}/"
     click.echo(f"Serving {url} from {format_destination(settings)}.")
     _Server(app, listener, workers).run()

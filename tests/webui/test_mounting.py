@@ -23,11 +23,6 @@ CLIENTS = {
                 visitor["role"] = "admin" if signed_in else "guest"
             return client.get(path)
     """,
-    "Django": """
-        from werkzeug.test import Client
-        def get(path, signed_in):
-            return Client(application).get(path, auth=("ops", "secret") if signed_in else None)
-    """,
     "FastAPI": """
         from fastapi.testclient import TestClient
         def get(path, signed_in):
@@ -59,8 +54,7 @@ def test_the_documented_example_serves_the_ui_behind_a_login(
     scenes.flush()
     parts = (example(framework), CLIENTS[framework], VISIT)
     (tmp_path / "site_under_test.py").write_text("\n".join(map(textwrap.dedent, parts)))
-    (tmp_path / "site_settings.py").write_text("SECRET_KEY = 'test'\n")
-    environment = {**worker_env, "DJANGO_SETTINGS_MODULE": "site_settings"}
+    environment = dict(worker_env)
     if framework != "Flask":
         environment["HISTOSTORE_AUTH"] = "ops:secret"
     command = [sys.executable, str(tmp_path / "site_under_test.py")]

@@ -1,0 +1,1 @@
+"""Django: add ``"histostore.integrations.django"`` to ``INSTALLED_APPS``."""

@@ -1,0 +1,32 @@
+"""The app, which reads the project's settings and follows its tasks."""
+
+import functools
+
+from django.apps import AppConfig, apps
+from django.core import checks
+from django.core.signals import setting_changed
+
+from histostore.integrations.django import project
+from histostore.integrations.django.tasks import TaskHooks
+
+
+class HistostoreConfig(AppConfig):  # type: ignore[misc]
+    name = "histostore.integrations.django"
+    label = verbose_name = "histostore"
+
+    def ready(self) -> None:
+        project.apply_settings()
+        setting_changed.connect(project.follow_change)
+        checks.register(project.check_names)
+        _follow_tasks()
+
+
+@functools.cache  # a test that changes INSTALLED_APPS makes every app ready again
+def _follow_tasks() -> None:
+    hooks = TaskHooks(project.task_options())
+    hooks.connect()
+    if apps.is_installed("django_tasks_db"):
+        # Imported here, since it needs that package and its models.
+        from histostore.integrations.django.db_worker import follow_workers
+
+        follow_workers(hooks)
