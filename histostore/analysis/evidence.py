@@ -24,7 +24,7 @@ _FALSE_ALARM_BUDGET = 0.005
 _FEWEST_CLASSES_IN_A_FLEET = 5
 # By how many standard deviations a change must exceed the smallest that matters. These were set
 # on simulated traffic, where the tails are longer than a normal curve's, most of all in few runs.
-_MARGIN_AGAINST_FLEET, _MARGIN_ALONE, _MARGIN_OF_FLEET = 1.9, 3.0, 1.75
+_MARGIN_AGAINST_FLEET, _MARGIN_ALONE, _MARGIN_OF_FLEET = 1.85, 3.0, 1.68
 _FEW_RUNS = 55
 _ROLL_OUT_SECONDS = 120
 
@@ -98,10 +98,13 @@ def time_evidence(
         later = layout._replace(after=slice(layout.after.start + skipped, layout.after.stop))
         shared = _change(fleet, later, layout.before)
         own = _change(_without(fleet, figure, layout), layout, layout.baseline, evens_out=True)
+        # The span before may have been the bottom of a swing.
+        longer = _level(fleet, later.after) - _level(fleet, layout.baseline)
+        fleet_moved = np.minimum(sign * shared.value, sign * longer.value)
         certain = (
             stands_out(own.value, own.variance, _MARGIN_AGAINST_FLEET)
-            | stands_out(change, own.variance + shared.variance, _MARGIN_ALONE)
-            | (sign * shared.value >= smallest + caution * _MARGIN_OF_FLEET * shared.variance**0.5)
+            | stands_out(own.value + shared.value, own.variance + shared.variance, _MARGIN_ALONE)
+            | (fleet_moved >= smallest + caution * _MARGIN_OF_FLEET * shared.variance**0.5)
         )
     else:
         own = _change(figure, layout, layout.before)
@@ -145,16 +148,22 @@ def failure_evidence(failed: Floats, runs: Floats, layout: Layout, needed: float
     change = (
         _log_odds(after * runs_after, runs_after) - _log_odds(usual * usual_runs, usual_runs)
     ).value
-    by_chance = rate_score(usual, usual_runs, after, runs_after)
-    score = 1 / np.sqrt(1 / (by_chance**2 + 1e-9) + movement / (change**2 + 1e-9))
 
+    def score(from_rate: Floats) -> Floats:
+        by_chance = rate_score(from_rate, usual_runs, after, runs_after)
+        return np.asarray(1 / np.sqrt(1 / (by_chance**2 + 1e-9) + movement / (change**2 + 1e-9)))
+
+    # Failure rates swing with the load, so it must be beyond the smallest change that matters.
+    is_certain = (
+        score(usual / (usual + (1 - usual) * SMALLEST_FAILURE_ODDS_FACTOR**-sign)) >= needed
+    )
     gap = sign * (after - usual)
     matters = (gap >= SMALLEST_FAILURE_RATE_GAP) & (
         sign * change >= math.log(SMALLEST_FAILURE_ODDS_FACTOR)
     )
     excess = sign[:, None] * (failed - usual[:, None] * runs)[:, layout.after]
     lasts = _is_spread(excess, runs[:, layout.after], gap / 4)
-    return Evidence(change, matters & lasts & (score >= needed), matters & (score >= 3))
+    return Evidence(change, matters & lasts & is_certain, matters & (score(usual) >= 3))
 
 
 def rate_score(one: Floats, one_runs: Floats, other: Floats, other_runs: Floats) -> Floats:
@@ -186,6 +195,19 @@ def _level(figure: Figure, steps: slice | np.ndarray, deviations: float = 1.5) -
         (shares * np.clip(values, median - reach, median + reach)).sum(axis=-1),
         np.where(total[..., 0] > 0, variance, np.inf),
     )
+
+
+def _scattered_level(figure: Figure, steps: slice) -> _Estimate:
+    """A level is less certain where a third of its steps lie far from it, as when some are slow."""
+    level, variances = _level(figure, steps), figure.variances[:, steps]
+    ran = np.isfinite(variances)
+    squares = (figure.values[:, steps] - level.value[:, None]) ** 2 / (
+        variances + _STEP_MOVEMENT**2
+    )
+    ranked = np.sort(np.where(ran, squares, np.inf), axis=1)
+    top_third = np.take_along_axis(ranked, ran.sum(axis=1, keepdims=True) * 2 // 3, 1)[:, 0]
+    # By chance alone that is near 1.
+    return _Estimate(level.value, level.variance * np.maximum(top_third, 1))
 
 
 def _late_level(figure: Figure, after: slice, before: Floats, sign: Floats) -> Floats:
@@ -242,7 +264,7 @@ def _change(figure: Figure, layout: Layout, baseline: slice, evens_out: bool = F
 
     What a class does apart from the fleet is mostly brief, and `evens_out` over a longer span.
     """
-    change = _level(figure, layout.after) - _level(figure, baseline)
+    change = _scattered_level(figure, layout.after) - _level(figure, baseline)
     ran = np.isfinite(figure.variances)
     blocks = _blocks(ran, layout)
     levels = _level(figure, blocks)

@@ -109,6 +109,16 @@ def test_a_roll_out_that_takes_half_the_span_is_caught(redis_url):
     assert verdicts(redis_url, STEADY, slower, changed_at=MARK + 15) == {"regressed"}
 
 
+def test_a_span_in_which_every_other_minute_is_slow_proves_nothing(redis_url):
+    faults = [week.Fault("job", MARK + at, MARK + at + 1, factor=3) for at in (4, 6, 8, 10)]
+    classes = [replace(STEADY, sigma=0.8)]
+    counted = week.simulate(np.random.default_rng(1), classes, 360, 560, TIDY, faults=faults)
+    with Player(redis_url, classes, counted, 360) as player:
+        player.mark("v2", MARK + 0.5)
+        player.play_to(MARK + 11)
+        assert player.metrics.compare().verdict != "regressed"
+
+
 def test_a_short_outage_is_no_regression(redis_url):
     down = replace(STEADY, failure_rate=1)
     assert "regressed" not in verdicts(redis_url, STEADY, down, changed_at=MARK + 28)
