@@ -24,6 +24,7 @@ from histostore.host.status_reader import Job
 from histostore.settings import Settings
 from histostore.storage.connection import Command
 from histostore.storage.live import LiveCommands, RunningJob, Waiting, WorkerStatus, add_up
+from histostore.worker.checks import LONGEST_SECONDS
 from histostore.worker.errors import describe_frames
 from histostore.worker.stacks import frames_of
 
@@ -208,6 +209,7 @@ def waiting_of(jobs: Iterable[tuple[str | None, float | None]], unread: int = 0)
     now, listed = time.time(), list(jobs)
     due = [(job_class, due_at) for job_class, due_at in listed if (due_at or 0) <= now + 1]
     ages = [round(max(now - due_at, 0), 3) for _, due_at in due if due_at is not None]
+    ages = [age for age in ages if age <= LONGEST_SECONDS]  # older ones come from a broken stamp
     classes = Counter(job_class[:512] for job_class, _ in due if job_class)
     return Waiting(
         len(due) + unread,

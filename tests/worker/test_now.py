@@ -7,12 +7,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import pytest
 
 import histostore
 from histostore.analysis.now import drain_seconds
 from histostore.storage.live import Waiting
+from histostore.worker.live import waiting_of
 from histostore.worker.queue_sampler import QueueSampler
 from histostore.worker.runtime import runtime
 from tests.support.now import functions_of, now_when, queue_in
@@ -174,6 +176,11 @@ def test_a_loop_reports_its_own_queue(metrics):
     [backlog] = metrics.backlog(queue="inbox").queues
     deepest = max(backlog.points, key=lambda point: point.depth)
     assert (deepest.depth, deepest.oldest_age_seconds, deepest.busy_share) == (50, 100, None)
+
+
+def test_an_absurd_stamp_is_no_age():
+    waiting = waiting_of([("job", 1.0), ("job", time.time() - 60)])
+    assert (waiting.depth, waiting.oldest_age_seconds) == (2, pytest.approx(60, abs=30))
 
 
 @pytest.mark.parametrize("arguments", [("", 1), ("q", -1), ("q", 1.5), ("q", "3")])
