@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, get_args
@@ -21,6 +21,9 @@ class Rule(NamedTuple):
     kind: str
     subject: str | None
     limit: float
+
+    def matches(self, subject: str) -> bool:
+        return self.subject is None or fnmatchcase(subject, self.subject.replace("[", "[[]"))
 
 
 class Limit(NamedTuple):
@@ -44,13 +47,22 @@ class Alerts:
                 own_rank = 0.0
             elif rule.subject == subject:
                 own_rank = math.inf
-            elif fnmatchcase(subject, rule.subject.replace("[", "[[]")):
+            elif rule.matches(subject):
                 own_rank = len(rule.subject)
             else:
                 continue
             if own_rank >= rank:
                 found, rank = Limit(rule.limit, rule.subject is not None), own_rank
         return found
+
+    def unmatched(self, kinds: Collection[Kind], subjects: Collection[str]) -> Iterator[str]:
+        """Describe each limit that watches nothing, as after a slip in a name."""
+        for rule in self.rules:
+            is_limit = rule.kind in kinds and rule.limit < math.inf
+            if is_limit and rule.subject and not any(map(rule.matches, subjects)):
+                near = difflib.get_close_matches(rule.subject, subjects, 1)
+                hint = f"; did you mean {near[0]}?" if near else "."
+                yield f"The alert {rule.kind}:{rule.subject} matches nothing that is recorded{hint}"
 
 
 def parse_alerts(value: object, name: str, parse_duration: ParseDuration) -> Alerts:

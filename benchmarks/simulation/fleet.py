@@ -73,7 +73,7 @@ class Fleet:
             running = [
                 (name, (minute - end + minutes) * 60)
                 for own_queue, name, end, minutes in self._long_runs
-                if own_queue == queue and end - minutes < minute <= end
+                if own_queue == queue and self._start <= end - minutes < minute <= end
             ]
             put_worker(player, f"{queue}-busy", queue, player.now, running)
             for pod in range(_PODS - 1):

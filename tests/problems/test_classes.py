@@ -53,6 +53,20 @@ def test_brief_trouble_and_a_class_that_polls_are_no_problem(play):
         assert [minute for minute in (3, 15, *range(200, 220)) if problems_at(minute)] == []
 
 
+def test_failures_that_swing_with_the_load_are_no_problem(play):
+    flaky = replace(BUSY, failure_rate=0.05, runs=30)
+    with play([flaky], 200, Fault("busy", 180, 200, failure_rate=0.16)) as problems_at:
+        assert [minute for minute in range(181, 200) if problems_at(minute)] == []
+
+
+def test_a_few_gaps_that_are_roughly_alike_are_no_schedule(redis_url):
+    counted = np.zeros((400, week.LONGEST_US + 1), np.int64)
+    counted[[0, 40, 90, 130], 5] = 1
+    with Player(redis_url, [BUSY], [counted], 0) as player:
+        player.play_to(240)
+        assert player.metrics.problems().problems == ()
+
+
 def test_a_class_that_has_only_ever_failed_is_failing(play):
     with play([replace(BUSY, failure_rate=1)], 30) as problems_at:
         assert problems_at(30) == [("failing", "busy")]
@@ -99,6 +113,15 @@ def test_a_subjects_limit_stands_alone_and_off_mutes(play):
     }
     with play([BUSY, muted, NIGHTLY], 200, alerts=limits) as problems_at:
         assert problems_at(200) == [("failing", "busy"), ("stopped", "nightly"), ("slow", "busy")]
+
+
+def test_a_limit_for_a_class_that_never_ran_is_pointed_out(play):
+    alerts = "stopped:bussy=25h, slow:bu*=9s, failing:removed=off"
+    with play([BUSY], 30, alerts=alerts) as problems_at:
+        assert problems_at(30) == []
+        assert problems_at.report.warnings == (
+            "The alert stopped:bussy matches nothing that is recorded; did you mean busy?",
+        )
 
 
 def test_a_quiet_class_is_failing_once_its_runs_fail_in_a_row(play):

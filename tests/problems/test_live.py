@@ -14,7 +14,7 @@ from benchmarks import problem_rates
 from benchmarks.simulation import week
 from benchmarks.simulation.fleet import put_queue, put_worker, simulated_clock
 from benchmarks.simulation.player import Player
-from benchmarks.simulation.week import TIDY, JobClass
+from benchmarks.simulation.week import TIDY, Fault, JobClass
 from histostore.alerts import KINDS
 from tests.support.waiting import wait_until
 from tests.webui.scenes import text_of
@@ -77,12 +77,23 @@ def test_a_run_is_stuck_by_its_classs_past_or_after_an_hour(player):
     assert {each.subject for each in player.metrics.problems().problems} == {"new", "job0"}
 
 
-def test_a_class_with_a_long_tail_is_stuck_only_well_past_its_longest_success(redis_url):
-    tailed = [replace(CLASSES[0], slow_share=0.002, hump_gap=1000, sigma=0)]
-    counted = week.simulate(np.random.default_rng(1), tailed, 0, 120, TIDY)
-    with Player(redis_url, tailed, counted, 0) as player, simulated_clock(player):
-        player.play_to(120)
-        for age_seconds, kinds in ((800, []), (1000, ["stuck"])):
+@pytest.mark.parametrize(
+    ("traits", "faults", "calm_seconds", "stuck_seconds"),
+    [
+        # Three times its p99 is under 5 minutes, and its longest success about as long.
+        ({"median_seconds": 5, "sigma": 1.2}, [], 1000, 7200),
+        # One minute in which runs hung, and then succeeded, does not hide the next.
+        ({}, [Fault("job0", 30, 31, factor=10_000)], 290, 310),
+    ],
+)
+def test_a_class_is_stuck_only_beyond_its_usual_tail(
+    redis_url, traits, faults, calm_seconds, stuck_seconds
+):
+    classes = [replace(CLASSES[0], **traits)]
+    counted = week.simulate(np.random.default_rng(1), classes, 0, 240, TIDY, faults=faults)
+    with Player(redis_url, classes, counted, 0) as player, simulated_clock(player):
+        player.play_to(240)
+        for age_seconds, kinds in ((calm_seconds, []), (stuck_seconds, ["stuck"])):
             put_worker(player, "pod", "mail", player.now, [("job0", age_seconds)])
             assert list(texts(player)) == kinds
 
@@ -90,9 +101,7 @@ def test_a_class_with_a_long_tail_is_stuck_only_well_past_its_longest_success(re
 def test_every_kind_is_found_among_200_classes_and_a_healthy_night_has_none(server):
     random = np.random.default_rng(3)
     assert problem_rates.found_kinds(server.url, random) == set(KINDS)
-    # In its first hours, a class has not yet shown how long its tail is.
-    healthy = problem_rates.false_problems(server.url, random, 0.25, 30)
-    assert {each.kind for each in healthy} <= {"stuck"}
+    assert problem_rates.false_problems(server.url, random, 0.25, 30) == []
 
 
 def test_a_queue_without_ages_is_judged_by_how_long_it_has_had_jobs(configure, monkeypatch):

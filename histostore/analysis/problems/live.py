@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from statistics import NormalDist
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from histostore.analysis.now import QueueNow, Running, drain_seconds, read_now, 
 from histostore.analysis.problems.results import Problem, counted, problem, span
 from histostore.analysis.results import Summary
 from histostore.analysis.steps import Side, Steps
-from histostore.analysis.summaries import JOB_CLASS
+from histostore.analysis.summaries import JOB_CLASS, Groups
 from histostore.analysis.window import DAY_SECONDS, HOUR_SECONDS
 from histostore.reasons import CRASHED
 from histostore.storage.fleet_tables import RESTARTS
@@ -23,6 +24,8 @@ from histostore.storage.tables import TEN_MINUTES, TREND_MINUTES
 _NO_WORKERS_SECONDS, _BACKLOG_SECONDS, _STUCK_SECONDS = 120, 300, 300
 _CRASHES, _CRASH_WINDOW_SECONDS = 3, 600
 _STUCK_TIMES_P99 = 3
+# In standard deviations: one run in fifty million.
+_STUCK_SCORE = 5.5
 # A queue whose last run is older than this when its workers go silent was being scaled down.
 _IDLE_SECONDS = 120
 # Workers that leave in order finish about this many jobs after their last measurement.
@@ -181,7 +184,8 @@ class Live:
         for name, runs in old.items():
             limit = self._alerts.limit("stuck", name, _STUCK_SECONDS)
             summary = Side.whole(past[name], False).summary if name in past else Summary()
-            p99, usual = summary.p99_seconds, _longest_usual_seconds(summary)
+            p99 = summary.p99_seconds
+            usual = _longest_usual_seconds(past[name], summary) if p99 else HOUR_SECONDS
             seconds = limit.value if limit.stands_alone else max(limit.value, usual)
             if stuck := [run for run in runs if run.age_seconds > seconds]:
                 run, more = stuck[0], len(stuck) - 1
@@ -192,15 +196,17 @@ class Live:
                 yield problem("stuck", name, run.started_at.timestamp() + seconds, text)
 
 
-def _longest_usual_seconds(past: Summary) -> float:
-    p99, longest = past.p99_seconds, past.max_seconds
-    if not p99 or not longest:
-        return HOUR_SECONDS
-    if longest < 2 * p99:
-        return _STUCK_TIMES_P99 * p99
-    # A busy class with a long tail passes three times its p99 many times a day. The cap keeps
-    # one run that hung, and then succeeded, from hiding the next for long.
-    return min(_STUCK_TIMES_P99 * longest, max(HOUR_SECONDS, 10 * p99))
+def _longest_usual_seconds(steps: Groups, past: Summary) -> float:
+    """A busy class with a long tail passes three times its p99 many times a day.
+
+    So its tail is extended, as a log-normal one through the median and a long success. That is the
+    second longest of the steps', or one run that hung and then succeeded would hide the next.
+    """
+    p50, p99 = (max(each or 0, 1e-6) for each in (past.p50_seconds, past.p99_seconds))
+    long_seconds = max(float(np.sort(steps.columns["longest_us"])[-2:][0]) / 1e6, p50)
+    score = -NormalDist().inv_cdf(min(2 / (past.successes + 1), 0.2))
+    tail = p50 * (long_seconds / p50) ** (_STUCK_SCORE / score)
+    return max(_STUCK_TIMES_P99 * p99, min(float(tail), max(HOUR_SECONDS, 10 * long_seconds)))
 
 
 def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:

@@ -43,6 +43,8 @@ def read_problems(store: Store) -> ProblemsReport:
         or any(map(live.is_fresh, live.report.queues))
     )
     warnings = [*classes.recent.warnings, *classes.past.warnings]
+    names = {*classes.last_run_at, *(run.job_class for run in live.report.running)}
+    warnings += store.settings.alerts.unmatched(("stuck", "failing", "stopped", "slow"), names)
     if live.report.store_outage:
         warnings.append("Redis has not been taking writes, so silence tells nothing.")
     return ProblemsReport(

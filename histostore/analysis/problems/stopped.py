@@ -47,9 +47,11 @@ def _regular(at: Floats) -> Habit | None:
         return None
     # Three days of rows hold only two turns of a nightly job by the time that the third is late.
     is_daily = bool((abs(periods - DAY_SECONDS) <= 1.2 * HOUR_SECONDS).all())
-    if not is_daily and (len(periods) < 3 or np.ptp(periods) > 2 * _STEP_SECONDS):
-        return None
     period = DAY_SECONDS if is_daily else float(np.median(periods))
+    # A few gaps of a quiet class can be roughly alike by chance.
+    leeway = min(2 * _STEP_SECONDS, period * len(periods) / 18)
+    if not is_daily and (len(periods) < 3 or np.ptp(periods) > leeway):
+        return None
     return Habit(period + min(period / 2, 2 * HOUR_SECONDS), f"every {span(period)}", True)
 
 

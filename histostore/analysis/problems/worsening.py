@@ -53,7 +53,9 @@ def failing(name: str, recent: Series, past: Series, limit: Limit) -> Problem | 
                 return problem("failing", name, since, text)
             continue
         usual = _usual_rate(before)
-        score = rate_score(*(np.array([each]) for each in (usual, usual_runs, rate, runs)))[0]
+        # Failure rates swing with the load, so chance is counted from twice the usual odds.
+        swung = 2 * usual / (1 + usual)
+        score = rate_score(*(np.array([each]) for each in (swung, usual_runs, rate, runs)))[0]
         bad_steps = np.count_nonzero(window.failed > window.runs * (usual + rate) / 2)
         is_brief = bad_steps < 3 and (minutes < 10 or rate - usual < _RATE_GAP_AT_ONCE)
         gap = min(_RATE_GAP, limit.value / 2) if limit.value else _RATE_GAP
