@@ -27,6 +27,9 @@ class Figures:
         jobs = self.jobs(**filters)
         return {name: (job.successes, job.failures, job.retries) for name, job in jobs.items()}
 
+    def skipped(self):
+        return {name: job.skipped for name, job in self.jobs().items() if job.skipped}
+
     def wait_for_executions(self, count):
         def have_arrived():
             return sum(job.executions for job in self.jobs().values()) >= count

@@ -19,7 +19,7 @@ from histostore.integrations.celery.child import PoolChild
 from histostore.integrations.celery.messages import stamp
 from histostore.integrations.celery.tasks import TaskHooks
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import Attempts
+from histostore.worker.attempts import Attempts, Namer
 from histostore.worker.runtime import runtime
 
 if TYPE_CHECKING:
@@ -32,18 +32,23 @@ _hooks = TaskHooks()
 
 
 def instrument(
-    app: Celery, *, supervisor: str | None = None, ignore: str | Iterable[str] | None = None
+    app: Celery,
+    *,
+    supervisor: str | None = None,
+    ignore: str | Iterable[str] | None = None,
+    name: Namer | None = None,
 ) -> None:
     """Record this app's tasks, and with insights on its workers' memory, CPU and restarts.
 
     `supervisor` names the worker in the fleet charts; the default is ``celery:`` and its queues.
-    `ignore` holds shell-style patterns of task names to leave out. A second call changes only
-    the options that it gives. In a producer the call stamps each message with the time it is
-    sent, and opens no connection.
+    `ignore` holds shell-style patterns of task names to leave out. `name` is given a task's usual
+    name, args and kwargs, and returns another name or None. A second call changes only the
+    options that it gives. In a producer the call stamps each message with the time it is sent,
+    and opens no connection.
     """
     if not isinstance(app, Celery):
         raise TypeError(f"instrument takes a Celery app, not {type(app).__name__}")
-    _attempts_by_app.setdefault(app, Attempts()).set_options(supervisor, ignore)
+    _attempts_by_app.setdefault(app, Attempts()).set_options(supervisor, ignore, name)
     # Both the steps and a signal's receivers are sets.
     app.steps["worker"].add(_Histostore)
     signals.before_task_publish.connect(stamp)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -75,8 +76,8 @@ class CeleryBroker:
     def _describe(self, message: bytes) -> tuple[str | None, float | None]:
         with suppress(LookupError, TypeError, ValueError):
             headers = json.loads(message)["headers"]
-            request = SimpleNamespace(**{"eta": None, **headers, "delivery_info": None})
-            return str(headers["task"]), due_at(request, self._app)
+            request = SimpleNamespace(**{"eta": None, **headers})
+            return str(headers.get("shadow") or headers["task"]), due_at(request, self._app)
         return None, None
 
 
@@ -105,7 +106,8 @@ def held_tasks(worker: Any) -> dict[str, Waiting]:
     for request in due:
         if request not in state.active_requests:
             due_time = due_at(Context(request.request_dict), worker.app)
-            jobs[queue_of(request, worker.app)].append((request.task_name, due_time))
+            due_time = None if due_time and math.isnan(due_time) else due_time
+            jobs[queue_of(request, worker.app)].append((str(request.name), due_time))
     for scheduled in worker.timer.queue:
         request = next(iter(scheduled.entry.args), None)
         if getattr(request, "eta", None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
@@ -13,6 +14,7 @@ from celery.concurrency.solo import TaskPool as SoloPool
 from histostore.integrations.celery.broker import CeleryBroker, held_tasks
 from histostore.integrations.celery.messages import served_queues
 from histostore.integrations.celery.pool import Children, KilledTasks
+from histostore.integrations.celery.put_back import PutBack
 from histostore.integrations.celery.tasks import TaskHooks
 from histostore.integrations.common import guarded, has_insights, make_reporter
 from histostore.worker.live import WorkerInfo
@@ -26,6 +28,7 @@ class MainProcess:
     def __init__(self, worker: Any, hooks: TaskHooks) -> None:
         self._worker = worker
         self._hooks = hooks
+        self._undo = ExitStack()
         self._killed: KilledTasks | None = None
         self._children: Children | None = None
         self._reporter: Reporter | None = None
@@ -44,9 +47,10 @@ class MainProcess:
             broker=CeleryBroker(app),
         )
         become_worker(info)
+        PutBack(self._undo)
         if isinstance(self._worker.pool, PreforkPool):
             self._killed = KilledTasks(self._worker.app, self._hooks.attempts)
-            self._killed.start()
+            self._killed.start(self._undo)
             runtime().handover.collect_from_children()
         if has_insights():
             self._start_reporter()
@@ -86,8 +90,7 @@ class MainProcess:
         atexit.unregister(self._finish)
         signals.worker_shutdown.disconnect(self._finish, sender=self._worker)
         self._hooks.disconnect_start()
-        if self._killed is not None:
-            self._killed.stop()
+        self._undo.close()
         if self._reporter is not None:
             self._reporter.stop()
         runtime().finish()

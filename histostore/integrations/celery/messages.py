@@ -1,9 +1,11 @@
-"""What a Celery message tells of its queue and of the time it was due."""
+"""What a Celery message tells of its task's name, its queue and the time it was due."""
 
 from __future__ import annotations
 
 import functools
+import math
 import re
+from collections.abc import Mapping
 from time import time
 from typing import Any
 
@@ -11,6 +13,7 @@ from celery.utils.nodenames import WORKER_DIRECT_EXCHANGE
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from histostore.integrations.common import guarded
+from histostore.worker.attempts import UNKNOWN, Attempts
 
 SENT_AT_HEADER = "histostore_sent_at"
 
@@ -27,16 +30,23 @@ def stamp(headers: dict[str, Any], **_: Any) -> None:
     headers[SENT_AT_HEADER] = time()
 
 
+def name_of(task_name: str, request: Any, attempts: Attempts) -> str:
+    """The shadow stands in for the task's own name, unless that one is ignored."""
+    shadow = request.shadow
+    if isinstance(shadow, str) and shadow.strip() and not attempts.is_ignored(task_name):
+        task_name = shadow
+    return attempts.name_of(task_name, lambda: (request.args, request.kwargs))
+
+
 @guarded
 def due_at(request: Any, app: Any) -> float | None:
-    """Return when a request was due, or None if that is unknown."""
+    """Return when a request was due: None with no stamp, and NaN with one that is out of date."""
     # Not in request.headers: that is only the nested header "headers" if there is one, as there
     # is with Sentry.
     sent_at = getattr(request, SENT_AT_HEADER, None)
-    # A message that the broker took back still has the stamp from before its earlier attempt.
-    if not isinstance(sent_at, float) or (request.delivery_info or {}).get("redelivered"):
+    if not isinstance(sent_at, float):
         return None
-    if not request.eta:
+    if not request.eta or math.isnan(sent_at):
         return sent_at
     eta = maybe_make_aware(maybe_iso8601(request.eta), app.timezone)
     return max(sent_at, float(eta.timestamp()))
@@ -60,13 +70,23 @@ def queue_of(request: Any, app: Any) -> str:
     return _queue_bound_to(app, exchange, routing_key)
 
 
+def destination_of(signature: Mapping[str, Any], app: Any) -> str:
+    """Name the queue that a task would have been sent to. Celery's own routing would create it."""
+    name, task = signature["task"], app.tasks.get(signature["task"])
+    given = {"queue": getattr(task, "queue", None), **signature["options"]}
+    route = app.amqp.router.lookup_route(name, signature["args"], signature["kwargs"], given, task)
+    route = {"queue": route} if isinstance(route, str) else route or {}
+    queue = given["queue"] or route.get("queue") or app.conf.task_default_queue
+    return queue if isinstance(queue, str) else _name(queue)
+
+
 @functools.lru_cache(maxsize=1024)
 def _queue_bound_to(app: Any, exchange: str | None, routing_key: str) -> str:
     for queue in app.amqp.queues.consume_from.values() if exchange else ():
         if any(_accepts(binding, exchange, routing_key) for binding in (queue, *queue.bindings)):
             return _name(queue)
     # The nameless exchange, which Celery uses by default, routes by the queue's name.
-    return routing_key or exchange or "default"
+    return routing_key or exchange or UNKNOWN
 
 
 def _accepts(binding: Any, exchange: str | None, routing_key: str) -> bool:

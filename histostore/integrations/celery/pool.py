@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from time import time
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,8 @@ from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 from celery.worker.request import Request
 
-from histostore.integrations.celery.messages import due_at, queue_of
+from histostore.integrations.celery.messages import due_at, name_of, queue_of
+from histostore.integrations.celery.wrapping import call_before
 from histostore.integrations.common import guarded, warn_once
 from histostore.worker.attempts import Attempts, error_of_lost_job
 
@@ -37,21 +38,22 @@ class KilledTasks:
         self._app = app
         self._attempts = attempts
         self._counted: weakref.WeakSet[Request] = weakref.WeakSet()
-        self._originals = Request.on_failure, Request.on_timeout
         # By pid, until the child is reaped. None while nobody reports restarts.
         self.causes: dict[int, Cause] | None = None
 
-    def start(self) -> None:
-        Request.on_failure = _preceded_by(self._on_failure, Request.on_failure)
-        Request.on_timeout = _preceded_by(self._on_timeout, Request.on_timeout)
+    def start(self, undo: ExitStack) -> None:
+        undo.callback(self._count_cut_off)
+        call_before(Request, "on_failure", self._on_failure, undo)
+        call_before(Request, "on_timeout", self._on_timeout, undo)
 
-    def stop(self) -> None:
-        Request.on_failure, Request.on_timeout = self._originals
+    def name_of(self, request: Request) -> str:
+        return name_of(request.task_name, Context(request.request_dict), self._attempts)
+
+    def _count_cut_off(self) -> None:
         # The pool has ended, so whatever it has not reported was cut off.
         for request in list(state.active_requests):
             self._count(request)
 
-    @guarded
     def _on_failure(
         self, request: Request, exc_info: Any, *_: Any, return_ok: bool = False, **__: Any
     ) -> None:
@@ -67,7 +69,6 @@ class KilledTasks:
         elif isinstance(error, Terminated) or not isinstance(error, Exception):
             self._count(request)
 
-    @guarded
     def _on_timeout(self, request: Request, soft: bool, *_: Any, **__: Any) -> None:
         if not soft:
             self._count(request, "timeout")
@@ -76,11 +77,12 @@ class KilledTasks:
         if request in self._counted:
             return
         self._counted.add(request)
+        name = self.name_of(request)
         if self.causes is not None and reason is not None and request.worker_pid:
-            self.causes[request.worker_pid] = reason, request.task_name
+            self.causes[request.worker_pid] = reason, name
         context, started_at = Context(request.request_dict), request.time_start
         self._attempts.record_ended(
-            request.task_name,
+            name,
             queue_of(context, self._app),
             request.id,
             error=error_of_lost_job(reason),
@@ -98,6 +100,7 @@ class Children:
         self._reap: Callable[..., Any] = self._pool._join_exited_workers
         self._is_closing = False
         self._causes: dict[int, Cause] = {}
+        self._killed = killed
         killed.causes = self._causes
 
     @classmethod
@@ -131,7 +134,7 @@ class Children:
 
     @guarded
     def _report(self, reporter: Reporter, process: Any) -> None:
-        reason, job_class = self._causes.pop(process.pid, _cause_of_end(process))
+        reason, job_class = self._causes.pop(process.pid, _cause_of_end(process, self._killed))
         if self._is_closing or _shutdown_was_asked_for():
             reason = "shutdown"
         # At a time limit the signal is Celery's own, and explains nothing.
@@ -140,14 +143,14 @@ class Children:
         reporter.worker_ended(reason, pid=process.pid, job_class=job_class, signal=signal)
 
 
-def _cause_of_end(process: Any) -> Cause:
+def _cause_of_end(process: Any, killed: KilledTasks) -> Cause:
     """Judge a child of which Celery has reported no lost task."""
     if getattr(process, "_controlled_termination", False):
         return "shutdown", None  # a scale-down, or a revoke with terminate
     # Without an event loop, the pool reports a lost task only ten seconds after the child's end.
     for request in list(state.active_requests):
         if request.worker_pid == process.pid and process.exitcode != EX_RECYCLE:
-            return "crashed", request.task_name
+            return "crashed", killed.name_of(request)
     # A recycled child has left its reason with the reporter, and that one stands.
     return "shutdown" if process.exitcode in (EX_OK, EX_RECYCLE) else "crashed", None
 
@@ -156,12 +159,3 @@ def _shutdown_was_asked_for() -> bool:
     # The flags hold the exit code, so 0 means yes.
     flags = state.should_stop, state.should_terminate
     return any(flag is not None and flag is not False for flag in flags)
-
-
-def _preceded_by(hook: Callable[..., None], method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        hook(*args, **kwargs)
-        return method(*args, **kwargs)
-
-    return call

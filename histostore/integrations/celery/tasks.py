@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import sys
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from celery import signals, states
-from celery.exceptions import Reject, Retry
+from celery.app.task import Context, Task
+from celery.backends.base import Backend
+from celery.exceptions import Ignore, Reject, Retry
 
-from histostore.integrations.celery.messages import due_at, queue_of
+from histostore.integrations.celery.messages import due_at, name_of, queue_of
+from histostore.integrations.celery.never_run import NeverRun
+from histostore.integrations.celery.wrapping import call_before, connect
 from histostore.integrations.common import guarded
 from histostore.worker.attempts import Attempts, outcome_of
 from histostore.worker.run import Run
@@ -17,6 +22,8 @@ from histostore.worker.runtime import runtime
 
 # Task.replace() ends a task with Ignore too, after its work has been done.
 _GOOD_STATES = (states.SUCCESS, states.IGNORED)
+# What a task means when it stores one of these states itself and then raises Ignore.
+_STATED_OUTCOMES = {states.FAILURE: "failure", states.REVOKED: "skipped"}
 
 
 @dataclass
@@ -26,6 +33,8 @@ class _Attempt:
     earlier_error: BaseException | None
     was_sent_again: bool = False
     retry_cause: BaseException | None = None
+    stated_outcome: str | None = None
+    stated_error: BaseException | None = None
 
 
 class TaskHooks:
@@ -39,27 +48,33 @@ class TaskHooks:
         self.app: Any = None
         self.attempts = Attempts()
         self._running: dict[object, _Attempt] = {}
+        self._undo = ExitStack()
 
     def connect_end(self) -> None:
         signals.task_postrun.connect(self._finish, weak=False)
 
     def connect_start(self, app: Any, attempts: Attempts) -> None:
         self.app, self.attempts = app, attempts
-        signals.task_prerun.connect(self._start, weak=False)
-        signals.after_task_publish.connect(self._notice_retry, weak=False)
+        connect(signals.task_prerun, self._start, self._undo)
+        connect(signals.after_task_publish, self._notice_retry, self._undo)
+        call_before(Task, "update_state", self._notice_state, self._undo)
+        call_before(Backend, "mark_as_failure", self._notice_failure, self._undo)
+        self._never_run = NeverRun(app, attempts)
+        self._never_run.connect(self._undo)
 
     def disconnect_start(self) -> None:
-        signals.task_prerun.disconnect(self._start)
-        signals.after_task_publish.disconnect(self._notice_retry)
+        self._undo.close()
         self.app = None
 
     @guarded
-    def _start(self, task: Any, **_: Any) -> None:
+    def _start(self, task: Any, args: Any = (), **_: Any) -> None:
         request = task.request
         # An eager task is a function call: it has no queue, and its time is its caller's.
         if not request.is_eager:
-            queue, due = queue_of(request, self.app), due_at(request, self.app)
-            run = self.attempts.begin(task.name, queue, request.id, due)
+            name = name_of(task.name, request, self.attempts)
+            sent = request if request.delivery_info else _first_of_batch(args) or request
+            queue, due = queue_of(sent, self.app), due_at(sent, self.app)
+            run = self.attempts.begin(name, queue, request.id, due)
             self._running[request] = _Attempt(run, sys.exc_info()[1])
 
     @guarded
@@ -72,6 +87,18 @@ class TaskHooks:
             if (error := sys.exc_info()[1]) is not attempt.earlier_error:
                 attempt.retry_cause = error
 
+    def _notice_state(
+        self, task: Any, task_id: Any = None, state: Any = None, meta: Any = None, **_: Any
+    ) -> None:
+        attempt = self._running.get(task.request)
+        if attempt and task_id in (None, task.request.id):
+            attempt.stated_outcome = _STATED_OUTCOMES.get(state)
+            attempt.stated_error = meta if isinstance(meta, BaseException) else None
+
+    def _notice_failure(self, backend: Any, task_id: str, exc: Any, *_: Any, **__: Any) -> None:
+        if (task := self.app.current_worker_task) is not None:
+            self._notice_state(task, task_id, states.FAILURE, exc)
+
     @guarded
     def _finish(self, task: Any, state: str | None, retval: Any, **_: Any) -> None:
         attempt = self._running.pop(task.request, None)
@@ -81,21 +108,38 @@ class TaskHooks:
         # whatever the state says: a kill, or a result backend that is down.
         error = sys.exc_info()[1]
         if error is attempt.earlier_error:
-            is_requeued = state == states.REJECTED and retval.requeue
-            runs_again = is_requeued or state == states.RETRY or attempt.was_sent_again
-            outcome = outcome_of(failed=state not in _GOOD_STATES, runs_again=runs_again)
-            has_error = outcome != "success"
-            error = _cause(retval, attempt.retry_cause) if has_error else None
-            attempt.run.finish(outcome, error=error)
+            self._record(task, attempt, state, retval)
         elif runtime().role.is_pool_child and not isinstance(error, Exception):
             attempt.run.discard()  # the main process counts it, as for any lost child
         else:
             attempt.run.finish("failure", error=error)
 
+    def _record(self, task: Any, attempt: _Attempt, state: str | None, retval: Any) -> None:
+        is_requeued = state == states.REJECTED and retval.requeue
+        runs_again = is_requeued or state == states.RETRY or attempt.was_sent_again
+        if state == states.RETRY and task.name == "celery.chord_unlock" and retval.exc is None:
+            attempt.run.discard()  # it has only looked whether the chord's members have ended
+        elif state == states.IGNORED and attempt.stated_outcome and not runs_again:
+            attempt.run.finish(attempt.stated_outcome, error=_cause(retval, attempt.stated_error))
+            self._never_run.skip_chain_after(task.request)
+        else:
+            outcome = outcome_of(failed=state not in _GOOD_STATES, runs_again=runs_again)
+            error = None if outcome == "success" else _cause(retval, attempt.retry_cause)
+            attempt.run.finish(outcome, error=error)
 
-def _cause(result: object, retry_cause: BaseException | None) -> BaseException | None:
+
+def _first_of_batch(args: Any) -> Any:
+    """celery-batches runs a task with a blank request, and passes it those of the messages."""
+    with suppress(LookupError, TypeError, AttributeError):
+        return Context(args[0][0].request_dict)
+    return None
+
+
+def _cause(result: object, noted: BaseException | None) -> BaseException | None:
     """Return the task's own exception, from inside the one that Celery wraps it in."""
     if isinstance(result, Retry | Reject):
         inner = result.exc if isinstance(result, Retry) else result.reason
         return inner if isinstance(inner, BaseException) else result.__context__ or result
-    return retry_cause or (result if isinstance(result, BaseException) else None)
+    if isinstance(result, Ignore):
+        return noted or result.__context__ or result
+    return noted or (result if isinstance(result, BaseException) else None)

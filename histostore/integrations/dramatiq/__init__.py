@@ -7,12 +7,17 @@ from collections.abc import Iterable
 from dramatiq import Broker
 
 from histostore.integrations.dramatiq.middleware import Histostore
+from histostore.worker.attempts import Namer
 
 __all__ = ["instrument"]
 
 
 def instrument(
-    broker: Broker, *, supervisor: str | None = None, ignore: str | Iterable[str] | None = None
+    broker: Broker,
+    *,
+    supervisor: str | None = None,
+    ignore: str | Iterable[str] | None = None,
+    name: Namer | None = None,
 ) -> None:
     """Record this broker's messages, and with insights on its workers' memory, CPU and crashes.
 
@@ -21,13 +26,16 @@ def instrument(
     Args:
         supervisor: The name on the fleet charts. By default, ``dramatiq:`` and the queues.
         ignore: Shell-style patterns of actor names that are not recorded.
+        name: Given a message's actor name, args and kwargs, returns another name or None.
     """
     if not isinstance(broker, Broker):
         raise TypeError(f"instrument takes a Dramatiq broker, not {type(broker).__name__}")
     middleware = next((m for m in broker.middleware if isinstance(m, Histostore)), Histostore())
-    middleware.attempts.set_options(supervisor, ignore)
+    middleware.attempts.set_options(supervisor, ignore, name)
     if middleware not in broker.middleware:
         # First in the list is last after a message: the retry has been decided by then, and the
-        # time limit can no longer interrupt our own code.
-        first = type(broker.middleware[0]) if broker.middleware else None
+        # time limit can no longer interrupt our own code. Only Sentry's stays ahead, since it
+        # strips an exception of its traceback.
+        others = (type(each) for each in broker.middleware)
+        first = next((each for each in others if each.__name__ != "SentryMiddleware"), None)
         broker.add_middleware(middleware, before=first)

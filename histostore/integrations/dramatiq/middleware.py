@@ -12,7 +12,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from dramatiq import Broker, Middleware, Retry
+from dramatiq import Broker, Message, Middleware, RateLimitExceeded, Retry
+from dramatiq.common import q_name
 
 from histostore.host.processes import resident_kib, starter_pid
 from histostore.integrations.common import guarded, has_insights
@@ -92,10 +93,7 @@ class Histostore(Middleware):
     def before_process_message(self, broker: Broker, message: Any) -> None:
         is_async = _is_async(broker.get_actor(message.actor_name).fn)
         run = self.attempts.begin(
-            message.actor_name,
-            message.queue_name,
-            message.message_id,
-            due_at(message),
+            self._name_of(message), message.queue_name, message.message_id, due_at(message)
         )
         _attempt.set(_Attempt(message.message_id, run))
         if is_async:
@@ -109,14 +107,37 @@ class Histostore(Middleware):
             has_raised = exception is not None
             runs_again = has_raised and attempt.was_requeued and not message.failed
             outcome = outcome_of(failed=has_raised or message.failed, runs_again=runs_again)
+            if runs_again and isinstance(exception, RateLimitExceeded):
+                outcome = "skipped"  # it was locked out, which is what the limiter is for
             # Retry is raised in place of the error that is being handled, if there is one.
             is_wrapper = isinstance(exception, Retry) and exception.__context__
             attempt.run.finish(outcome, error=exception.__context__ if is_wrapper else exception)
+            if outcome == "failure":
+                self._skip_pipeline_after(message)
 
     @guarded
     def after_skip_message(self, broker: Broker, message: Any) -> None:
         if attempt := _take_attempt():
-            attempt.run.discard()
+            attempt.run.finish("skipped")
+        else:  # by a middleware ahead of this one
+            self.attempts.record_skipped(self._name_of(message), message.queue_name)
+        self._skip_pipeline_after(message)
+
+    @guarded
+    def after_nack(self, broker: Broker, message: Any) -> None:
+        if message.actor_name not in broker.actors:
+            self.attempts.record_unregistered(
+                message.actor_name, q_name(message.queue_name), message.message_id, due_at(message)
+            )
+            self._skip_pipeline_after(message)
+
+    def _name_of(self, message: Any) -> str:
+        return self.attempts.name_of(message.actor_name, lambda: (message.args, message.kwargs))
+
+    def _skip_pipeline_after(self, message: Any) -> None:
+        while target := message.options.get("pipe_target"):
+            message = Message(**target)
+            self.attempts.record_skipped(self._name_of(message), message.queue_name)
 
 
 def _take_attempt() -> _Attempt | None:

@@ -33,11 +33,13 @@ __all__ = ["SimpleWorker", "SpawnWorker", "Worker", "WorkerMixin"]
 class WorkerMixin(_Base):
     """Adds recording to an RQ worker class: ``class Mine(WorkerMixin, rq.Worker)``.
 
-    Both options are class attributes, for the command line, and keywords of the constructor.
+    The options are class attributes, for the command line, and keywords of the constructor.
 
     Attributes:
         supervisor: The name on the fleet charts. By default, ``rq:`` and the queues.
         ignore: Shell-style patterns of job names that are not recorded.
+        name: Given a job's usual name, args and kwargs, returns another name or None. A text
+            is the worker's own name, as always in RQ.
     """
 
     supervisor: str | None = None
@@ -54,9 +56,14 @@ class WorkerMixin(_Base):
             self.supervisor = supervisor
         if ignore is not None:
             self.ignore = ignore
+        namer: Any = kwargs.pop("name") if callable(kwargs.get("name")) else None
+        # Read now, before RQ puts the worker's name in its place.
+        namer = namer or getattr(self, "name", None)
         # Mangled names, since this object also belongs to RQ and to the application's subclass.
         self.__attempts = Attempts()
-        self.__attempts.set_options(self.supervisor, self.ignore)
+        self.__attempts.set_options(
+            self.supervisor, self.ignore, namer if callable(namer) else None
+        )
         self.__attempt: Attempt | None = None
         self.__horses = Horses(self, self.__attempts)
         self.__reporter: Reporter | None = None

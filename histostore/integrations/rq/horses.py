@@ -17,8 +17,8 @@ from rq.version import VERSION
 from histostore import settings
 from histostore.host import files, status_reader
 from histostore.integrations.common import guarded
-from histostore.integrations.rq.jobs import UNKNOWN_JOB_CLASS, due_at, job_class_of, runs_again
-from histostore.worker.attempts import Attempts, error_of_lost_job, outcome_of
+from histostore.integrations.rq.jobs import due_at, job_class_of, runs_again
+from histostore.worker.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
 from histostore.worker.runtime import become_pool_child, runtime
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def become_horse(worker_name: str) -> bool:
 @dataclass
 class _Horse:
     job: Job
-    due_at: float | None
+    due_at: float
     started: float
     has_ended: bool = False
     wait_status: int = 0
@@ -143,7 +143,7 @@ class Horses:
             counters, status = pipeline.execute()
         before, now = self._worker_counters, tuple(float(value or 0) for value in counters)
         self._worker_counters = (now[0], now[1], now[2])
-        job_class, succeeded = job_class_of(job), now[0] > before[0]
+        job_class, succeeded = job_class_of(job, self._attempts), now[0] > before[0]
         if horse.killed_reason or not (succeeded or now[1] > before[1]):
             return job_class, False
         again = not succeeded and status not in (None, b"failed", b"stopped")
@@ -162,6 +162,6 @@ def _collect(horse: _Horse) -> tuple[str, bool]:
     """Take the horse's status file. Return the job that it names, and whether that is recorded."""
     for status in status_reader.read_children(runtime().folder, os.getpid()):
         if not status.is_alive and files.remove(status.path):
-            job_class = status.jobs[0].job_class if status.jobs else UNKNOWN_JOB_CLASS
+            job_class = status.jobs[0].job_class if status.jobs else UNKNOWN
             return job_class, status.was_closed and not status.jobs
-    return UNKNOWN_JOB_CLASS, horse.wait_status == 0 and horse.killed_reason is None
+    return UNKNOWN, horse.wait_status == 0 and horse.killed_reason is None

@@ -4,43 +4,44 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from datetime import datetime, timezone
+from traceback import walk_tb
 from typing import Any
 
 from rq.exceptions import DeserializationError
 from rq.job import Job, JobStatus, Retry
 from rq.timeouts import BaseTimeoutException
+from rq.utils import import_attribute
 
+from histostore.errors import NotRegistered
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import Attempts, outcome_of
+from histostore.worker.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.worker.run import Run
-
-# Stands for a job whose payload could not be read, or whose horse died before it had read it.
-UNKNOWN_JOB_CLASS = "(unknown)"
 
 # RQ's alarm raises the job's timeout at whatever line is running, which may be one of ours.
 _guarded_in_job = functools.partial(guarded, passing=(BaseTimeoutException,))
 
 
-def job_class_of(job: Job) -> str:
+def job_class_of(job: Job, attempts: Attempts) -> str:
     """Name a job as ``module.function`` or ``module.Class.method``.
 
     This unpickles the job and so imports its modules, which a forking worker leaves to the horse.
     """
     try:
-        name, instance = job.func_name or UNKNOWN_JOB_CLASS, job.instance
+        name, instance = job.func_name or UNKNOWN, job.instance
     except DeserializationError:
-        return UNKNOWN_JOB_CLASS
+        return UNKNOWN
     if instance is not None:
         owner = instance if inspect.isclass(instance) else type(instance)
         name = f"{owner.__module__}.{owner.__qualname__}.{name}"
-    return name
+    return attempts.name_of(name, lambda: (job.args, job.kwargs))
 
 
-def due_at(job: Job) -> float | None:
+def due_at(job: Job) -> float:
     """RQ renews ``enqueued_at`` when a delay or a retry's interval is over."""
-    return None if job.enqueued_at is None else epoch_seconds_of(job.enqueued_at)
+    return math.nan if job.enqueued_at is None else epoch_seconds_of(job.enqueued_at)
 
 
 def epoch_seconds_of(moment: datetime) -> float:
@@ -50,6 +51,14 @@ def epoch_seconds_of(moment: datetime) -> float:
 def runs_again(status: JobStatus | None) -> bool:
     """Judge by the status that RQ gave the job after an attempt that did not succeed."""
     return status not in (JobStatus.FAILED, JobStatus.STOPPED, JobStatus.STARTED, None)
+
+
+def _is_missing(error: BaseException | None) -> bool:
+    """RQ raises a plain error when a job's function is not there, from its own import."""
+    codes = [frame.f_code for frame, _ in walk_tb(error and error.__traceback__)]
+    if not codes or codes[-1] is not import_attribute.__code__:
+        return False
+    return any(code is Job.func.fget.__code__ for code in codes)  # type: ignore[attr-defined]
 
 
 class Attempt:
@@ -96,12 +105,16 @@ class Attempt:
     @_guarded_in_job
     def _begin(self) -> None:
         job = self._job
-        self._run = self._attempts.begin(job_class_of(job), job.origin, job.id, due_at(job))
+        self._run = self._attempts.begin(
+            job_class_of(job, self._attempts), job.origin, job.id, due_at(job)
+        )
 
     @_guarded_in_job
     def _finish(self, outcome: str) -> None:
         if self._run is None:
             self._begin()  # RQ failed before it called the function
         if self._run is not None:
-            self._run.finish(outcome, error=self.error)
+            self._run.finish(
+                outcome, error=NotRegistered() if _is_missing(self.error) else self.error
+            )
         self.error = None

@@ -76,7 +76,7 @@ def hold_memory(megabytes):
 
 
 @task()
-def ok(self):
+def ok(self, *_):
     pass
 
 
@@ -123,6 +123,18 @@ def retry_loudly(self):
 @task()
 def skip(self):
     raise Ignore
+
+
+@task()
+def give_up(self, how):
+    try:
+        raise KeyError
+    except KeyError as error:
+        if how == "backend":
+            self.backend.mark_as_failure(self.request.id, error)
+        else:
+            self.update_state(state=how, meta={"exc_type": "KeyError", "exc_message": []})
+        raise Ignore from None
 
 
 @task(acks_late=True)

@@ -7,9 +7,12 @@ from datetime import datetime, timedelta, timezone
 import pytest
 import redis
 from celery import signals
+from click.testing import CliRunner
 from kombu import Exchange
 
-from histostore.integrations.celery.messages import stamp
+from histostore.cli.doctor import doctor
+from histostore.integrations.celery.messages import SENT_AT_HEADER, stamp
+from histostore.storage.tables import JOBS
 from tests.integrations.celery.app import MEGABYTE
 from tests.integrations.figures import errors_of
 from tests.support.brokers import IS_RABBITMQ, only_on_redis
@@ -21,6 +24,8 @@ POOLS = ["prefork", "threads", "solo", "gevent"]
 def test_every_attempt_is_counted_once_and_sent_at_exit_though_instrumented_twice(site, pool):
     calls = [{"ignore": "sp*"}, {}]
     worker = site.start(pool=pool, size=2, calls=calls, HISTOSTORE_FLUSH_INTERVAL="600")
+    site.send("never_registered")
+    site.send("ok", expires=datetime.now(timezone.utc) - timedelta(hours=1))
     site.send("ok", times=20)
     site.send("ok", times=3, queue="mail", shadow="a display name")
     site.send("nap", 0.16)
@@ -31,8 +36,6 @@ def test_every_attempt_is_counted_once_and_sent_at_exit_though_instrumented_twic
     site.send("reject", True)
     site.send("reject", False)
     site.send("spike", 1)
-    site.send("never_registered")
-    site.send("ok", expires=datetime.now(timezone.utc) - timedelta(hours=1))
     site.wait_for_ends(37)
     assert worker.stop() == 0
 
@@ -43,8 +46,10 @@ def test_every_attempt_is_counted_once_and_sent_at_exit_though_instrumented_twic
         "flaky": (1, 1, 4),
         "skip": (1, 0, 0),
         "reject": (1, 1, 1),
+        "never_registered": (0, 1, 0),
     }
-    assert site.counts("mail") == {"ok": (3, 0, 0)}
+    assert site.counts("mail") == {"a display name": (3, 0, 0)}
+    assert site.job("ok").skipped == (0 if IS_RABBITMQ else 1)
     nap = site.job("nap")
     assert nap.total_seconds >= 0.16
     assert sum(nap.histogram[6:]) == 1
@@ -97,9 +102,85 @@ def test_wait_runs_from_when_a_task_was_due(site):
     signals.before_task_publish.disconnect(stamp)
     site.send("fail")
     site.send("burn", 0, countdown=0.1)
-    site.wait_for_executions(7)
-    assert site.job("fail").mean_wait_seconds is None
-    assert site.job("burn").mean_wait_seconds is None
+    site.send("leak", 0, headers={SENT_AT_HEADER: 1.0})
+    site.wait_for_executions(8)
+    assert {site.job(name).mean_wait_seconds for name in ("fail", "burn", "leak")} == {None}
+    assert "missing from runs of burn, fail," in CliRunner().invoke(doctor).output.replace(
+        "fail, burn", "burn, fail"
+    )
+
+
+@pytest.mark.parametrize("name", ["nap", "late_nap"])
+def test_tasks_that_were_prefetched_keep_their_wait_over_a_restart(site, name):
+    worker = site.start()
+    site.begin("gated")
+    site.send(name, 0, times=2)
+    worker.wait_for_log(f"Task {name}[", count=2)
+    sent_by = time.time()
+    worker.process.terminate()
+    worker.wait_for_log("Warm shutdown")
+    site.events.rpush("gate", 1)
+    worker.wait()
+    restarted_at = time.time()
+    site.start()
+    site.wait_for_executions(3)
+
+    assert site.job(name).successes == 2
+    assert site.job(name).mean_wait_seconds >= restarted_at - sent_by
+
+
+def test_a_task_that_is_put_back_has_only_its_first_wait(site):
+    site.start()
+    site.send("reject", True)
+    site.wait_for_executions(2)
+
+    [(_, totals)] = site.metrics._store.totals(JOBS)
+    assert totals["wait_count"] == 1
+    assert "Queue wait" not in CliRunner().invoke(doctor).output
+
+
+def test_a_shadow_and_the_name_option_name_a_task_however_it_ends(site):
+    naming = (
+        "instrument(app, name=lambda usual, args, _: f'nap {args[0]}' if usual == 'nap' else None)"
+    )
+    worker = site.start(calls=[{"ignore": "fail"}], EXTRA_CODE=naming)
+    site.send("segfault", shadow="import.csv")
+    site.send("nap", 600, time_limit=0.5)
+    site.send("fail", shadow="still ignored")
+    site.send("nap", 0)
+    site.wait_for_executions(3)
+    site.wait_for_restarts(2)
+    worker.stop()
+
+    assert site.counts() == {"import.csv": (0, 1, 0), "nap 600": (0, 1, 0), "nap 0": (1, 0, 0)}
+    assert {each[:2] for each in site.restarts()} == {
+        ("crashed", "import.csv"),
+        ("timeout", "nap 600"),
+    }
+
+
+def test_a_task_that_is_run_with_a_blank_request_is_not_filed_under_default(site):
+    # As celery-batches does it, which does not install beside every Celery.
+    batching = textwrap.dedent("""
+        from types import SimpleNamespace
+        from celery.app.task import Context
+
+        @signals.task_received.connect
+        def run_batches(request, **_):
+            for args in ([[SimpleNamespace(request_dict=request.request_dict)]], []):
+                task = app.tasks["nap"]
+                task.request_stack.push(Context())
+                signals.task_prerun.send(task, task=task, args=args)
+                signals.task_postrun.send(task, task=task, state="SUCCESS", retval=None)
+                task.request_stack.pop()
+    """)
+    site.start(pool="solo", EXTRA_CODE=batching)
+    site.send("ok", queue="mail")
+    site.wait_for_executions(3)
+
+    assert site.counts("mail") == {"ok": (1, 0, 0), "nap": (1, 0, 0)}
+    assert site.counts("(unknown)") == {"nap": (1, 0, 0)}
+    assert site.job("nap").mean_wait_seconds is not None
 
 
 # On RabbitMQ the solo pool reads messages in bulk between tasks, which counts as their growth.

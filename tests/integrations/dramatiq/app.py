@@ -32,6 +32,8 @@ if options.get("without_retries"):
 dramatiq.set_broker(broker)
 for keywords in options.get("instrument", [{}]):
     instrument(broker, **keywords)
+if options.get("by_argument"):
+    instrument(broker, name=lambda usual, args, _: f"{usual} {args[0]}" if args else None)
 
 
 @dramatiq.actor
@@ -57,6 +59,11 @@ def fail_every_time():
 @dramatiq.actor(max_retries=1)
 def ask_for_retry(delay_ms):
     raise dramatiq.Retry(delay=delay_ms)
+
+
+@dramatiq.actor(max_retries=2, min_backoff=10, max_backoff=20)
+def locked_out():
+    raise dramatiq.RateLimitExceeded("as a limiter does")
 
 
 @dramatiq.actor(throws=KeyError)

@@ -23,7 +23,7 @@ def test_every_attempt_is_counted_once_under_its_name_and_queue(insights, send, 
         send("nap")
 
     worker = start(processes=2, threads=4, instrument=[{}, {}], INSIGHTS=insights)
-    figures.wait_for_executions(50)
+    figures.wait_for_executions(51)
     has_insights = insights == "true"
     if has_insights:
         figures.wait_for_fleet()
@@ -38,11 +38,42 @@ def test_every_attempt_is_counted_once_under_its_name_and_queue(insights, send, 
         "ask_for_retry": (0, 1, 1),
         "give_up": (0, 1, 0),
         "overrun": (0, 1, 0),
+        "no_such_actor": (0, 1, 0),
+        "skip": (0, 0, 0),
+        "stale": (0, 0, 0),
     }
+    assert figures.skipped() == {"skip": 1, "stale": 1}
+    assert ("no_such_actor", "histostore.errors.NotRegistered") in errors_of(figures.metrics)
     assert figures.restarts() == []
     assert "histostore's" not in worker.log
     assert ("run_reporter" in worker.log) is has_insights
     assert (figures.jobs()["nap"].mean_cpu_seconds is not None) is has_insights
+
+
+def test_later_steps_and_locked_out_attempts_are_skipped(producer, send, start, figures):
+    for first in ("fail_every_time", "skip", "no_such_actor"):
+        steps = [message(first), message("nap"), message("mail.send", queue_name="mail")]
+        dramatiq.pipeline(steps, broker=producer).run()
+    send("locked_out")
+
+    worker = start()
+    figures.wait_for_executions(5)
+    worker.stop()
+
+    assert figures.skipped() == {"skip": 1, "nap": 3, "mail.send": 3, "locked_out": 2}
+    assert figures.jobs(queue="mail")["mail.send"].skipped == 3
+    assert figures.counts()["locked_out"] == (0, 1, 0)  # once it has no retry left
+
+
+def test_the_name_option_tells_wrapped_jobs_apart(send, start, figures):
+    send("nap", 0)
+    send("nap", 0.01)
+    send("nap")
+
+    start(by_argument=True)
+    figures.wait_for_executions(3)
+
+    assert figures.counts() == dict.fromkeys(["nap 0", "nap 0.01", "nap"], (1, 0, 0))
 
 
 def test_an_exception_is_a_failure_where_nothing_retries(producer, start, figures):

@@ -171,3 +171,20 @@ class Faulty(integration.Worker):
 
 def bad_record(*_):
     fail()
+
+
+class Naming:
+    def name(self, job_class, args, kwargs):
+        return f"{job_class} {kwargs['seconds']}" if kwargs else None
+
+
+class NamingWorker(Naming, integration.Worker):
+    pass
+
+
+class NamingSimpleWorker(Naming, integration.SimpleWorker):
+    pass
+
+
+class NamingSpawnWorker(Naming, integration.SpawnWorker):
+    pass

@@ -7,6 +7,7 @@ import pytest
 import rq
 
 from histostore.integrations import rq as integration
+from histostore.integrations.rq.jobs import job_class_of
 from tests.integrations.figures import MB, errors_of
 from tests.integrations.harness import WorkerCommand
 from tests.integrations.rq import jobs
@@ -46,8 +47,33 @@ def test_every_attempt_is_counted_once_under_its_name_and_queue(kind, queue, wor
         "succeed_before_bad_callback": (0, 1, 0),
         "missing": (0, 1, 0),
     }
+    if not (kind == "SpawnWorker" and IS_RQ_2):
+        assert ("missing", "histostore.errors.NotRegistered") in errors_of(figures.metrics)
     assert figures.restarts() == []
     assert "histostore's" not in worker.log
+
+
+@every_worker
+def test_the_name_option_tells_wrapped_jobs_apart(kind, queue, work_off, figures):
+    queue.enqueue(jobs.nap, seconds=0.01)
+    queue.enqueue(jobs.nap)
+
+    worker = work_off(f"{JOBS}Naming{kind}", "--name", "first")
+
+    assert figures.counts() == {"nap 0.01": (1, 0, 0), "nap": (1, 0, 0)}
+    assert "rq:worker:first" in worker.log or "Worker first" in worker.log
+
+
+def test_the_constructor_takes_a_function_or_a_text_as_name(queue, figures):
+    queue.enqueue(jobs.nap)
+    connection = queue.connection
+    assert integration.Worker([queue], name="first", connection=connection).name == "first"
+
+    worker = integration.SimpleWorker([queue], name=lambda *_: "wrapped", connection=connection)
+    job = queue.jobs[0]
+
+    assert isinstance(worker.name, str)
+    assert job_class_of(job, worker._WorkerMixin__attempts) == "wrapped"
 
 
 @every_worker

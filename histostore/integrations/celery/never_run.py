@@ -1,0 +1,105 @@
+"""Tasks that never run: unknown, expired or revoked ones, and those behind a step that failed."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from celery import signals
+from celery.app.task import Context
+from celery.backends.base import Backend
+
+from histostore.integrations.celery.messages import destination_of, due_at, name_of, queue_of
+from histostore.integrations.celery.wrapping import call_before, connect
+from histostore.integrations.common import guarded
+from histostore.worker.attempts import UNKNOWN, Attempts
+
+_FAILURES_REMEMBERED = 100
+
+
+class NeverRun:
+    def __init__(self, app: Any, attempts: Attempts) -> None:
+        self._app = app
+        self._attempts = attempts
+        # Celery may tell of one failure twice, as it does for a time limit.
+        self._latest_causes: deque[str] = deque(maxlen=_FAILURES_REMEMBERED)
+
+    def connect(self, undo: ExitStack) -> None:
+        connect(signals.task_revoked, self._on_revoked, undo)
+        connect(signals.task_unknown, self._on_unknown, undo)
+        connect(signals.task_rejected, self._on_malformed, undo)
+        call_before(Backend, "mark_as_failure", self._on_failure, undo)
+        call_before(Backend, "chord_error_from_stack", self._on_chord_error, undo)
+
+    def skip_chain_after(self, request: Any) -> None:
+        self._skip(request.id, getattr(request, "chain", None))
+
+    @guarded
+    def _on_revoked(self, sender: Any, request: Any, terminated: bool, **_: Any) -> None:
+        if not terminated:  # else it was running, and counts as a failure
+            name = name_of(sender.name, request, self._attempts)
+            self._attempts.record_skipped(name, queue_of(request, self._app))
+        self.skip_chain_after(request)
+
+    @guarded
+    def _on_unknown(self, name: str, id: str, message: Any, **_: Any) -> None:
+        request = _request_in(message)
+        queue, due = queue_of(request, self._app), due_at(request, self._app)
+        self._attempts.record_unregistered(name, queue, id, due)
+        with suppress(Exception):  # Celery has not decoded it, and it may be of any form
+            self._skip(id, message.decode()[2]["chain"])
+
+    @guarded
+    def _on_malformed(self, message: Any, exc: BaseException | None, **_: Any) -> None:
+        request = _request_in(message)
+        name, queue = getattr(request, "task", None), queue_of(request, self._app)
+        if exc is None:
+            self._attempts.record_unregistered(name, queue, request.id)
+        else:
+            self._attempts.record_ended(name or UNKNOWN, queue, request.id, error=exc)
+
+    def _on_failure(
+        self,
+        backend: Any,
+        task_id: str,
+        exc: Any,
+        traceback: Any = None,
+        request: Any = None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        self._skip(task_id, getattr(request, "chain", None))
+
+    def _on_chord_error(self, backend: Any, callback: Any, *_: Any, **__: Any) -> None:
+        options = callback.get("options") or {}
+        self._skip(options.get("task_id"), [callback, *(options.get("chain") or ())])
+
+    def _skip(self, cause_id: str | None, signatures: Any) -> None:
+        if not signatures or cause_id in self._latest_causes:
+            return
+        if cause_id is not None:
+            self._latest_causes.append(cause_id)
+        for signature in _tasks_in(signatures):
+            request = Context(
+                signature["options"], args=signature["args"], kwargs=signature["kwargs"]
+            )
+            name = name_of(signature["task"], request, self._attempts)
+            self._attempts.record_skipped(name, destination_of(signature, self._app))
+
+
+def _request_in(message: Any) -> Any:
+    return Context(message.headers or {}, delivery_info=message.delivery_info)
+
+
+def _tasks_in(canvas: Any) -> Iterator[Mapping[str, Any]]:
+    """Yield the plain tasks of signatures, which may be chains, groups and chords."""
+    if not isinstance(canvas, Mapping):
+        for part in canvas or ():
+            yield from _tasks_in(part)
+    elif canvas.get("subtask_type") in ("chain", "group", "chord"):
+        for key in ("tasks", "header", "body"):
+            yield from _tasks_in(canvas["kwargs"].get(key))
+    else:
+        yield canvas
