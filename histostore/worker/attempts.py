@@ -114,8 +114,7 @@ class Attempts:
         if self.is_ignored(job_class):
             run.ignore()
         else:
-            names = getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
-            run.tracked_as = job_class, *names
+            run.tracked_as = job_class, *names_of_function(function)
         return run
 
     def _note_unstamped(self, job_class: str) -> None:
@@ -161,6 +160,11 @@ class Attempts:
         """Count a failure for a message that names no job of this worker's, or none at all."""
         name = job_class if isinstance(job_class, str) and job_class.strip() else UNKNOWN
         self.record_ended(name, queue, job_id, error=NotRegistered(), due_at=due_at)
+
+
+def names_of_function(function: object) -> tuple[object, ...]:
+    """Return what a ``track`` on a job's function, or around it, would call it."""
+    return getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
 
 
 def outcome_of(*, failed: bool, runs_again: bool) -> str:

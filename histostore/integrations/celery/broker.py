@@ -102,7 +102,7 @@ def held_tasks(worker: Any) -> dict[str, Waiting]:
     due = [each for each in list(state.requests.values()) if each in state.reserved_requests]
     for bucket in filter(None, list(worker.consumer.task_buckets.values())):
         due += [request for request, _ in list(bucket.contents)]  # held by a rate limit
-    jobs = defaultdict(list)
+    jobs: dict[str, list[tuple[str | None, float | None]]] = defaultdict(list)
     for request in due:
         if request not in state.active_requests:
             due_time = due_at(Context(request.request_dict), worker.app)

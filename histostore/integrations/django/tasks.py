@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import Attempts, outcome_of
+from histostore.worker.attempts import Attempts, names_of_function, outcome_of
 from histostore.worker.run import Run, current
 
 # Django's own from 6.0, and the backport. A project may have both.
@@ -34,8 +34,12 @@ class TaskHooks:
     @guarded
     def _start(self, sender: Any, task_result: Any, **_: Any) -> None:
         task, self.last_started_id = task_result.task, task_result.id
+        if _is_immediate(sender if isinstance(sender, type) else type(sender)):
+            return
         # A backend on RQ, Celery or Huey sends these signals inside that framework's run.
-        if _is_immediate(sender if isinstance(sender, type) else type(sender)) or current():
+        if outer := current():
+            if outer.tracked_as:
+                outer.tracked_as += names_of_function(task.func)
             return
         name = self.attempts.name_of(
             task.module_path, lambda: (task_result.args, task_result.kwargs)

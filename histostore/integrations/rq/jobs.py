@@ -55,7 +55,7 @@ def runs_again(status: JobStatus | None) -> bool:
 
 def _is_missing(error: BaseException | None) -> bool:
     """RQ raises a plain error when a job's function is not there, from its own import."""
-    codes = [frame.f_code for frame, _ in walk_tb(error and error.__traceback__)]
+    codes = [frame.f_code for frame, _ in walk_tb(getattr(error, "__traceback__", None))]
     if not codes or codes[-1] is not import_attribute.__code__:
         return False
     return any(code is Job.func.fget.__code__ for code in codes)  # type: ignore[attr-defined]

@@ -35,7 +35,7 @@ def test_django_rq_records_where_the_settings_say(project, figures):
         rq.Queue(connection=broker.client).enqueue(f"{SHOP}.tasks.announce")
         assert project.start("django", "rqworker", "default", "--burst").wait() == 0
 
-    assert figures.counts() == {"announce": (1, 0, 0)}
+    assert figures.counts() == {"announce": (1, 0, 0), "step": (1, 0, 0)}
     assert figures.jobs()["announce"].mean_cpu_seconds is not None
 
 

@@ -63,6 +63,7 @@ def hold():
 def announce():
     from django_tasks_db.compat import task_finished, task_started
 
-    result = ok.enqueue()
-    for signal in (task_started, task_finished):
-        signal.send(type(ok.get_backend()), task_result=result)
+    result = tracked.enqueue()
+    task_started.send(type(tracked.get_backend()), task_result=result)
+    tracked.call()
+    task_finished.send(type(tracked.get_backend()), task_result=result)
