@@ -35,9 +35,11 @@ class ClassGrowth:
         self._recent = array("q", [0] * _RECENT_SAMPLES)
         self._median_bytes = self._largest_bytes = self._covered_runs = 0
 
+    @property
+    def noise_bytes(self) -> int:
+        return _WARM_UP_BYTES if self._covered_runs < _WARM_UP_RUNS else _RESOLUTION_BYTES
+
     def add(self, sample_bytes: int) -> None:
-        noise_bytes = _WARM_UP_BYTES if self._covered_runs < _WARM_UP_RUNS else _RESOLUTION_BYTES
-        sample_bytes = sample_bytes if abs(sample_bytes) > noise_bytes else 0
         self._recent[:-1], self._recent[-1] = self._recent[1:], sample_bytes
         self.sample_count += 1
         is_new = self.sample_count < _MIN_SAMPLES
@@ -97,6 +99,7 @@ class Growth:
         self._lowest_bytes, self._heap_bytes = math.inf, 0
         self._confirmed_bytes = 0  # what the last full collection showed to be in use
         self._most_garbage_bytes = 0
+        self._shared_bytes = 0  # what the framework's caches add to a run of any class
 
     def add_class(self, job_class: str, queue: str) -> ClassGrowth:
         if len(self.classes) >= _MAX_CLASSES:
@@ -126,7 +129,10 @@ class Growth:
             job.add_unconfirmed(sample_bytes)
             self._most_garbage_bytes = max(self._most_garbage_bytes, sample_bytes)
         else:
-            job.add(sample_bytes)
+            is_noise = abs(sample_bytes) <= job.noise_bytes
+            if is_noise:
+                self._shared_bytes += round((sample_bytes - self._shared_bytes) / _RECENT_SAMPLES)
+            job.add(0 if is_noise else sample_bytes - self._shared_bytes)
             sampled = job
         self.report(after_bytes, sampled)
 
