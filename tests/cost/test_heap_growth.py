@@ -3,6 +3,7 @@
 import pytest
 
 import histostore
+from histostore.cost.growth import Growth
 from tests.support import job_scripts
 from tests.support.job_scripts import MB
 
@@ -140,6 +141,22 @@ def test_a_job_that_does_nothing_is_charged_nothing_while_the_sender_works(run_j
     )
 
     assert growth(jobs["noop"]) < 100_000
+
+
+def test_what_the_framework_adds_to_every_run_is_no_part_of_a_leak():
+    charged, heap_bytes = {"innocent": 0, "leaks": 0}, 0
+
+    def charge(job_class, queue, size_bytes):
+        charged[job_class] += size_bytes
+
+    estimates = Growth(charge, lambda *largest: None, skip_first_runs=False)
+    for name, kept_bytes in [("innocent", 300), ("leaks", 1300)] * 300:
+        job = estimates.add_class(name, "default")
+        job.runs += 1
+        estimates.add_sample((job, False), heap_bytes, heap_bytes + kept_bytes, False)
+        heap_bytes += kept_bytes
+
+    assert charged == {"innocent": 0, "leaks": pytest.approx(300_000, rel=0.05)}
 
 
 def test_a_leak_in_failing_runs_counts(run_jobs):

@@ -5,10 +5,12 @@ import os
 from celery import Celery
 
 from histostore.integrations.celery import instrument
+from tests.integrations.heap_readings import note_readings
 
 MB = 1 << 20
 app = Celery(broker=os.environ["BROKER_URL"])
 instrument(app)
+app.task(name="note_readings")(note_readings)
 kept = []
 
 

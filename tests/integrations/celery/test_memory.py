@@ -23,6 +23,16 @@ def only_suspect(site):
     return suspect
 
 
+def test_the_heap_is_read_outside_a_tasks_time_limit(site, tmp_path):
+    start(site)
+    notes = tmp_path / "readings"
+    site.send("note_readings", str(notes))
+    site.send("innocent", times=5)
+    site.wait_for("five tasks", lambda: site.counts().get("innocent") == (5, 0, 0))
+
+    assert set(notes.read_text().split()) == {"outside"}
+
+
 def test_a_brief_spike_is_named_with_its_peak(site):
     start(site)
     site.send("innocent", times=3)

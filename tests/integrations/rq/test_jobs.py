@@ -160,6 +160,15 @@ def test_cpu_and_peak_memory_belong_to_each_job(kind, queue, work_off, figures):
     assert extra_bytes == pytest.approx(150 * MB, rel=0.1)
 
 
+def test_the_heap_is_read_outside_a_jobs_time_limit(queue, work_off, tmp_path):
+    for _ in range(5):
+        queue.enqueue("tests.integrations.heap_readings.note_readings", str(tmp_path / "readings"))
+
+    work_off("SimpleWorker", HEAP_SAMPLING="1")
+
+    assert set((tmp_path / "readings").read_text().split()) == {"outside"}
+
+
 @pytest.mark.parametrize("kind", ["Worker", "SimpleWorker"])
 def test_heap_growth_is_left_out_for_a_horse(kind, queue, work_off, figures):
     for _ in range(21):
