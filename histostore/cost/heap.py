@@ -7,13 +7,19 @@ pages are touched by whichever job is busiest.
 import re
 import sys
 import weakref
+from time import thread_time
 
 _SMALL_OBJECT_BYTES = re.compile(rb"# bytes in allocated blocks\s*=\s*([\d,]+)")
 _REPORT_BYTES = 8192
+_MAX_READ_SECONDS = 0.02
 # glibc keeps 7 freed chunks of each size up to 1 KB; a bytearray takes one byte over its length.
 _CACHED_CHUNK_LENGTHS = tuple(range(23, 1032, 16)) * 7
 _UNCACHED_LENGTH = 2200
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class SlowHeapError(OSError):
+    pass
 
 
 class Heap:
@@ -46,11 +52,21 @@ class Heap:
             raise OSError("the C library could not open a stream in memory")
         self.close = weakref.finalize(self, process.fclose, self._stream)
         self.close.atexit = False  # jobs may still run in daemon threads
+        self._slow_reads = 0
         if not (self._sees(1, 100_000) and self._sees(500, 200)):
             self.close()
             raise OSError("the heap belongs to another allocator, such as jemalloc or mimalloc")
 
+    def check_speed(self) -> None:
+        """Raise once two readings in a row were slow. One alone may be the machine's."""
+        if self._slow_reads >= 2:
+            raise SlowHeapError(
+                "the heap is so large or fragmented that reading it would pause the worker"
+            )
+
     def bytes_in_use(self) -> int:
+        self.check_speed()
+        started = thread_time()
         self._rewind(self._stream)
         self._write_report(self._stream)
         self._flush(self._stream)
@@ -58,6 +74,8 @@ class Heap:
         small = _SMALL_OBJECT_BYTES.search(self._report.value)
         malloc = self._malloc_info()
         small_bytes = int(small[1].replace(b",", b"")) if small else 0
+        is_slow = thread_time() - started > _MAX_READ_SECONDS
+        self._slow_reads = self._slow_reads + 1 if is_slow else 0
         return int(malloc.uordblks + malloc.hblkhd + small_bytes)
 
     def _sees(self, count: int, size: int) -> bool:

@@ -13,14 +13,13 @@ from collections.abc import Callable
 from time import perf_counter, thread_time
 
 from histostore.cost.growth import Growth, Run
-from histostore.cost.heap import Heap, fill_free_lists
+from histostore.cost.heap import Heap, SlowHeapError, fill_free_lists
 
 # The most time that can be saved up. Half of it is kept for classes with few samples.
 _MAX_CREDIT_SECONDS = 0.1
 # While a sample is open, a run may make this many objects before any is collected automatically.
 # That keeps its cycles young enough for us to collect, and bounds the pause.
 _MAX_YOUNG_OBJECTS = 30_000
-_MAX_READ_SECONDS = 0.02
 # Our collections move what is in use to the old generation. Where that later becomes cyclic
 # garbage, it stays until a full collection. Sampling waits for one after about this much.
 _MAX_PROMOTED_GARBAGE_BYTES = 8_000_000
@@ -28,7 +27,6 @@ _REMINDER_SECONDS = 1800
 
 _OVERLAP = "jobs run at the same time in one process, and share its heap"
 _NO_COLLECTOR = "the garbage collector is turned off"
-_SLOW_HEAP = "the heap is so large or fragmented that reading it would pause the worker"
 _MANY_YOUNG_OBJECTS = "with the collector's thresholds this high, a reading would pause the worker"
 _LASTING_CYCLES = "jobs leave large reference cycles, which more readings would keep in memory"
 _RUNS_TOO_LARGE = "a job makes too many objects to tell a leak from garbage without a long pause"
@@ -53,7 +51,7 @@ class HeapSampler:
         self._obstacles_told_at: dict[str, float] = {}
         self._reads_at_start = True
         self._due_at = 0.0  # when half the credit is there
-        self._slow_reads = self._promoted_garbage_bytes = 0
+        self._promoted_garbage_bytes = 0
         self._collections = self._full_collections = 0
         self._usual_thresholds = gc.get_threshold()
         # The open sample: how many readings it has, and the runs that followed them.
@@ -140,6 +138,9 @@ class HeapSampler:
             elif self._can_open():
                 self._open(self._read(generation=1))
             self._automatic_collections()
+        except SlowHeapError as error:
+            self._tell(str(error))
+            self.abandon()
         finally:
             gc.enable()
         # CPU time, so that being preempted once does not stop the sampling for minutes.
@@ -149,9 +150,8 @@ class HeapSampler:
 
     def _can_open(self) -> bool:
         allocations, young_collections, _ = gc.get_count()
-        if self._slow_reads >= 2:
-            self._tell(_SLOW_HEAP)
-        elif allocations + young_collections * gc.get_threshold()[0] >= 2 * _MAX_YOUNG_OBJECTS:
+        self._heap.check_speed()
+        if allocations + young_collections * gc.get_threshold()[0] >= 2 * _MAX_YOUNG_OBJECTS:
             self._tell(_MANY_YOUNG_OBJECTS)
         elif self._promoted_garbage_bytes >= _MAX_PROMOTED_GARBAGE_BYTES:
             self._tell(_LASTING_CYCLES)
@@ -195,12 +195,7 @@ class HeapSampler:
         return self._bytes_in_use()
 
     def _bytes_in_use(self) -> int:
-        started = thread_time()
-        heap_bytes = self._heap.bytes_in_use()
-        self._slow_reads = (
-            self._slow_reads + 1 if thread_time() - started > _MAX_READ_SECONDS else 0
-        )
-        return heap_bytes - self._buffered_bytes()
+        return self._heap.bytes_in_use() - self._buffered_bytes()
 
     def _automatic_collections(self) -> tuple[bool, bool]:
         """Whether any collection, and whether a full one, has run since the last call."""

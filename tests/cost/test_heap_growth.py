@@ -304,19 +304,21 @@ def test_where_it_cannot_sample_it_collects_nothing_and_says_why(run_jobs, set_u
     assert reason in obstacles()
 
 
-def test_a_heap_that_is_slow_to_read_is_left_alone(run_jobs):
+@pytest.mark.parametrize("jobs_before", [0, 1, 2, 3])
+def test_a_heap_that_is_slow_to_read_is_read_twice_and_then_left_alone(run_jobs, jobs_before):
     jobs = run_jobs(
-        """
-        from histostore.cost import sampler
-        sampler._MAX_READ_SECONDS = 0  # any heap will do
-        for _ in range(20):
+        f"""
+        import itertools
+        from histostore.cost import heap
+        for number in range(40):
+            if number == {jobs_before}:
+                heap.thread_time = itertools.count().__next__  # a second for each reading
+            if number == 20:
+                before = gc.get_stats()[1]["collections"]
             with track("job"):
                 pass
-        before = gc.get_stats()[1]
-        for _ in range(20):
-            with track("job"):
-                pass
-        assert gc.get_stats()[1]["collections"] <= before["collections"] + 1
+        assert gc.get_stats()[1]["collections"] <= before + 1
+        assert heap.thread_time() <= 4
         """,
         heap_sampling="1",
     )
