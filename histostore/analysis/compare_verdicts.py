@@ -24,7 +24,7 @@ _SUSPICIOUS_FACTOR = 3
 _SMALLEST_WARM_UP_FACTOR = 1.5
 _FEWEST_STOPPED_CLASSES = 3
 # A mean shows a new slow tail, but a few long runs sway it.
-_CAUTION_WITH_MEANS = 1.3
+_CAUTION_WITH_MEANS = 1.6
 _TIME_METRICS: tuple[str, ...] = ("p95_seconds", "p50_seconds", "mean_seconds")
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -136,10 +136,10 @@ def failure_evidence(failed: Floats, runs: Floats, layout: Layout, needed: float
     sign = np.sign(after - before)
     # History pins down a low rate better than the span can, unless it was another rate then.
     runs_before = runs[:, layout.before].sum(axis=1)
-    leeway = _ratio(2 * np.sqrt(before * runs_before + 1), runs_before)
-    agrees = abs(rate(history) - before) <= leeway
+    runs_in_history = runs[:, history].sum(axis=1)
+    agrees = rate_score(before, runs_before, rate(history), runs_in_history) < needed
     usual = np.where(agrees, sign * np.maximum(sign * before, sign * rate(history)), before)
-    usual_runs = np.where(agrees, runs[:, history].sum(axis=1), runs_before)
+    usual_runs = np.where(agrees, runs_in_history, runs_before)
     runs_after = runs[:, layout.after].sum(axis=1)
 
     blocks = _blocks(runs > 0, layout)
