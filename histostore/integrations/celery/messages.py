@@ -41,9 +41,10 @@ def name_of(task_name: str, request: Any, attempts: Attempts) -> str:
 @guarded
 def due_at(request: Any, app: Any) -> float | None:
     """Return when a request was due: None with no stamp, and NaN with one that is out of date."""
-    # Not in request.headers: that is only the nested header "headers" if there is one, as there
-    # is with Sentry.
-    sent_at = getattr(request, SENT_AT_HEADER, None)
+    # request.headers is only the nested header "headers" if there is one, as there is with Sentry.
+    # With message protocol 1 it is the only place.
+    nested = getattr(request, "headers", None) or {}
+    sent_at = getattr(request, SENT_AT_HEADER, None) or nested.get(SENT_AT_HEADER)
     if not isinstance(sent_at, float):
         return None
     if not request.eta or math.isnan(sent_at):

@@ -263,6 +263,15 @@ def test_a_nested_header_as_sentry_adds_does_not_hide_the_wait(site):
     assert site.job("ok").mean_wait_seconds is not None
 
 
+def test_message_protocol_1_has_a_wait_too(site):
+    site.producer.conf.task_protocol = 1
+    site.start(pool="solo")
+    site.send("ok")
+    site.wait_for_executions(1)
+
+    assert site.job("ok").mean_wait_seconds is not None
+
+
 def test_errors_are_the_tasks_own_with_their_ids(site):
     worker = site.start()
     # These two come first, since a child that dies loses the runs that it has not sent.

@@ -125,3 +125,23 @@ def test_links_keep_the_script_name_and_a_cache_keeps_no_answer(project):
         assert client.get("/jobs/metrics", headers=password).status_code == 200
         assert client.get("/jobs/metrics").status_code == 401
     """)
+
+
+def test_the_urls_cost_a_worker_none_of_the_uis_libraries(project):
+    project.shell("""
+        import sys
+        from django.core.management import call_command
+        call_command("check")
+        assert "webui.django" in sys.modules
+        assert not {"flask", "numpy", "plotly"} & {*sys.modules}
+    """)
+
+
+def test_a_project_with_no_logins_asks_for_the_password(project):
+    project.configure("MIDDLEWARE, ALLOWED_HOSTS = [], ['testserver']")
+    project.shell("""
+        from django.test import Client, override_settings
+        assert Client().get("/jobs/").status_code == 403
+        with override_settings(HISTOSTORE_AUTH="scraper:secret"):
+            assert Client().get("/jobs/").status_code == 401
+    """)
