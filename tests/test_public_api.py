@@ -7,7 +7,7 @@ import pytest
 import histostore
 import webui
 from histostore.fleet import Reporter
-from histostore.integrations import celery, dramatiq, rq
+from histostore.integrations import celery, dramatiq, huey, rq, taskiq
 
 PARAMETERS = {
     histostore.configure: "url",
@@ -33,6 +33,8 @@ PARAMETERS = {
     Reporter.worker_ended: "self reason * pid job_class signal memory_bytes",
     celery.instrument: "app * supervisor ignore",
     dramatiq.instrument: "broker * supervisor ignore",
+    huey.instrument: "huey * supervisor ignore name",
+    taskiq.instrument: "broker * supervisor ignore name",
     **dict.fromkeys(
         (rq.Worker, rq.SimpleWorker, rq.SpawnWorker, rq.WorkerMixin), "* supervisor ignore"
     ),

@@ -14,6 +14,7 @@ WORKER = """
 import importlib.util, os, time
 import histostore, histostore.fleet
 import histostore.integrations.celery, histostore.integrations.dramatiq, histostore.integrations.rq
+import histostore.integrations.huey, histostore.integrations.taskiq
 
 assert not any(map(importlib.util.find_spec, ("numpy", "plotly", "flask")))
 for _ in range(3):
@@ -34,7 +35,7 @@ def test_a_worker_records_with_only_the_documented_packages(tmp_path, worker_env
         ["git", "clone", "--quiet", PROJECT_ROOT, "histostore"],
         [sys.executable, "-m", "venv", "venv"],
         *([programs / "pip", *arguments] for arguments in installs),
-        [programs / "pip", "install", "celery", "dramatiq", "rq"],
+        [programs / "pip", "install", "celery", "dramatiq", "huey", "rq", "taskiq"],
         [programs / "python", "-I", "-c", WORKER],
     ):
         subprocess.run(command, cwd=tmp_path, env=env, check=True)

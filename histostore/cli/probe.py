@@ -25,8 +25,9 @@ from histostore.worker.runtime import restart, runtime
 def probe(target: str, url: str | None, namespace: str | None) -> None:
     """Measure the queues, for a fleet that scales to zero.
 
-    OBJECT is a Celery app, a Dramatiq broker, or the Redis connection that RQ uses. Runs until
-    Ctrl-C or SIGTERM.
+    OBJECT is what `instrument` is given: a Celery app, a Dramatiq or taskiq broker, a Huey
+    instance or arq's WorkerSettings. For RQ it is the Redis connection, and for Django's tasks
+    django-tasks-db's backend. Runs until Ctrl-C or SIGTERM.
     """
     stop = StopRequest()
     broker = _broker_of(_load(target), target)
@@ -72,11 +73,25 @@ def _broker_of(thing: object, target: str) -> Broker:
         from histostore.integrations.django.database import DatabaseQueues
 
         return DatabaseQueues(thing.alias)  # type: ignore[attr-defined]
+    if "huey" in packages and hasattr(thing, "storage"):
+        from histostore.integrations.huey.broker import HueyBroker
+
+        return HueyBroker(thing)
+    if "taskiq" in packages and hasattr(thing, "get_all_tasks"):
+        from histostore.integrations.taskiq.broker import TaskiqBroker
+
+        return TaskiqBroker(thing)
+    options = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+    if "arq" in sys.modules and ("functions" in options or "cron_jobs" in options):
+        from histostore.integrations.arq.broker import ArqBroker
+
+        return ArqBroker(options)
     if "redis" in packages and hasattr(thing, "pipeline"):
         from histostore.integrations.rq.broker import RqBroker
 
         return RqBroker(thing)
     raise click.ClickException(
-        f"{target} is a {type(thing).__name__}; name a Celery app, a Dramatiq broker, or the Redis "
-        "connection that RQ uses."
+        f"{target} is a {type(thing).__name__}; name a Celery app, a Dramatiq or taskiq broker, a "
+        "Huey instance, arq's WorkerSettings, django-tasks-db's backend, or the Redis connection "
+        "that RQ uses."
     )

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.integrations.deployment import Deployment
 from tests.support.brokers import IS_RABBITMQ, RabbitMQ
 from tests.support.servers import RedisServer
 
@@ -18,3 +19,13 @@ def broker_url(request):
     else:
         with RedisServer() as server:
             yield server.url
+
+
+@pytest.fixture
+def deployment(configure, worker_env, tmp_path):
+    """With insights on, and a Redis of its own as the broker."""
+    configure(insights=True)
+    env = worker_env | {"HISTOSTORE_INSIGHTS": "true"}
+    with RedisServer() as broker, Deployment(env | {"BROKER_URL": broker.url}, tmp_path) as made:
+        made.broker = broker
+        yield made

@@ -1,0 +1,69 @@
+"""arq: ``instrument(WorkerSettings)`` below the settings, or as their decorator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from arq.worker import Worker
+
+from histostore.integrations.arq.worker import WorkerHooks
+from histostore.integrations.common import guarded
+from histostore.worker.attempts import Attempts, Namer
+
+__all__ = ["instrument"]
+
+Settings = TypeVar("Settings")
+
+
+def instrument(
+    settings: Settings,
+    *,
+    supervisor: str | None = None,
+    ignore: str | Iterable[str] | None = None,
+    name: Namer | None = None,
+) -> Settings:
+    """Record a worker's jobs, and with insights on its memory, CPU and crashes.
+
+    Producers need nothing. A second call only updates the options it names.
+
+    Args:
+        settings: The class or the dictionary of settings, or a ``Worker`` that has yet to run.
+            It is returned. Its ``on_startup`` is wrapped, so set that first.
+        supervisor: The name on the fleet charts. By default, ``arq:`` and the queue.
+        ignore: Shell-style patterns of function names that are not recorded.
+        name: Given a job's usual name, args and kwargs, returns another name for it, or None.
+    """
+    if not isinstance(settings, type | dict | Worker):
+        kind = type(settings).__name__
+        raise TypeError(f"instrument takes arq's WorkerSettings class or a Worker, not {kind}")
+    # arq does not look at what a class inherits.
+    earlier = (settings if isinstance(settings, dict) else vars(settings)).get("on_startup")
+    hook = earlier if isinstance(earlier, _OnStartup) else _OnStartup(earlier)
+    hook.attempts.set_options(supervisor, ignore, name)
+    if isinstance(settings, dict):
+        settings["on_startup"] = hook
+    else:
+        settings.on_startup = hook  # type: ignore[union-attr]
+    return settings
+
+
+class _OnStartup:
+    def __init__(self, earlier: Any) -> None:
+        self.attempts = Attempts()
+        self._earlier = earlier
+
+    async def __call__(self, ctx: dict[Any, Any]) -> None:
+        if self._earlier is not None:
+            await self._earlier(ctx)  # first, since it may call configure()
+        self._start()
+
+    @guarded
+    def _start(self) -> None:
+        """arq tells its hooks neither a job's name nor its outcome, nor which worker calls them."""
+        frame = inspect.currentframe()
+        while frame is not None and not isinstance(frame.f_locals.get("self"), Worker):
+            frame = frame.f_back
+        if frame is not None:
+            WorkerHooks.of(frame.f_locals["self"], self.attempts).start()

@@ -1,0 +1,37 @@
+"""Huey: ``instrument(huey)`` in the module that makes the instance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from huey import Huey
+
+from histostore.integrations.huey.instance import Instrumented
+from histostore.worker.attempts import Namer
+
+__all__ = ["instrument"]
+
+
+def instrument(
+    huey: Huey,
+    *,
+    supervisor: str | None = None,
+    ignore: str | Iterable[str] | None = None,
+    name: Namer | None = None,
+) -> None:
+    """Record this instance's tasks, and with insights on its consumers' memory, CPU and restarts.
+
+    Producers need the call too, for queue wait. A second call only updates the options it names.
+
+    Args:
+        supervisor: The name on the fleet charts. By default, ``huey:`` and the instance's name.
+        ignore: Shell-style patterns of task names that are not recorded.
+        name: Given a task's usual name, args and kwargs, returns another name for it, or None.
+    """
+    if not isinstance(huey, Huey):
+        raise TypeError(f"instrument takes a Huey instance, not {type(huey).__name__}")
+    if not isinstance(huey, Instrumented):
+        # A subclass, so that what other tools patch into Huey is called, whenever they patch it.
+        huey.__class__ = type(type(huey).__name__, (Instrumented, type(huey)), {})
+        huey._connect_histostore()
+    huey._histostore_tasks.attempts.set_options(supervisor, ignore, name)

@@ -1,0 +1,125 @@
+"""Counts and measures each Huey task, in the thread or the process that runs it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from huey import exceptions, signals
+
+from histostore.integrations.common import guarded
+from histostore.integrations.huey import messages
+from histostore.worker.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
+from histostore.worker.run import Run
+
+DUE_AT = "_histostore_due_at"  # an attribute of a task
+
+# These keep a task from doing its work. Huey 2 has no rate limits.
+_HELD_BACK = exceptions.TaskLockedException, getattr(exceptions, "RateLimitExceeded", ())
+# The one task that runs all of Django's, whose path is its first argument.
+_DJANGO_TASK = "huey.contrib.djhuey.tasks_backend.djtasks.run"
+
+
+@dataclass
+class _Attempt:
+    task: Any
+    run: Run
+    error: BaseException | None = None
+    was_sent_again: bool = False
+
+
+class TaskHooks:
+    def __init__(self, huey: Any) -> None:
+        self.attempts = Attempts()
+        self._huey = huey
+        # By identity: two tasks with one id are equal, and may run at once.
+        self._running: dict[int, _Attempt] = {}
+
+    def connect(self) -> None:
+        huey = self._huey
+        huey.signal(signals.SIGNAL_EXECUTING)(self._start)
+        huey.signal(signals.SIGNAL_EXPIRED, signals.SIGNAL_REVOKED)(self._skip)
+        huey.signal(signals.SIGNAL_CANCELED, signals.SIGNAL_INTERRUPTED)(self._notice_cut)
+        huey.post_execute("histostore")(self._notice_result)
+
+    def notice_sending(self, task: Any) -> None:
+        """Huey retries by sending the same object, as do handlers for interrupted tasks."""
+        if attempt := self._running.get(id(task)):
+            attempt.was_sent_again = True
+
+    @guarded
+    def finish(self, task: Any, escaped: BaseException | None = None) -> None:
+        """``escaped`` is what Huey let through: a SystemExit, or the storage's own error."""
+        attempt = self._running.pop(id(task), None)
+        if attempt is None:
+            return
+        error, runs_again = escaped or attempt.error, attempt.was_sent_again and not escaped
+        outcome = outcome_of(failed=error is not None, runs_again=runs_again)
+        is_cancelled = isinstance(error, exceptions.CancelExecution)
+        if isinstance(error, _HELD_BACK) or (is_cancelled and not runs_again):
+            outcome, error = "skipped", None
+        elif error is not None and (is_cancelled or isinstance(error, exceptions.RetryTask)):
+            error = error.__context__ or error  # raised in place of the one being handled
+        attempt.run.finish(outcome, error=error)
+        if outcome != "success" and not runs_again:
+            self._skip_pipeline(task.on_complete)
+
+    def finish_all(self) -> None:
+        """For threads, which a consumer that ends leaves where they are."""
+        for attempt in list(self._running.values()):
+            attempt.error = attempt.error or error_of_lost_job()
+            self.finish(attempt.task)
+
+    @guarded
+    def record_unreadable(self, data: bytes, error: Exception) -> None:
+        """Count a message that a consumer has taken and could not make a task of."""
+        huey = self._huey
+        if isinstance(error, exceptions.HueyException):
+            message, due_at = messages.read(huey, huey.serializer.deserialize, data)
+            self.attempts.record_unregistered(message.name, huey.name, message.id, due_at)
+        else:
+            self.attempts.record_ended(UNKNOWN, huey.name, None, error=error)
+
+    @guarded
+    def _start(self, signal: str, task: Any) -> None:
+        # In immediate mode a task is a function call: it has no queue, and is its caller's time.
+        if not self._huey.immediate:
+            name, due_at = self._name_of(task), getattr(task, DUE_AT, None)
+            function = _function_of(task.__class__)
+            run = self.attempts.begin(name, self._huey.name, task.id, due_at, function)
+            self._running[id(task)] = _Attempt(task, run)
+
+    @guarded
+    def _skip(self, signal: str, task: Any) -> None:
+        if not self._huey.immediate:
+            self._skip_pipeline(task)
+
+    def _skip_pipeline(self, task: Any) -> None:
+        while task is not None:
+            self.attempts.record_skipped(self._name_of(task), self._huey.name)
+            task = task.on_complete
+
+    def _notice_cut(self, signal: str, task: Any) -> None:
+        """These signals come without their exception, and may have no post_execute after them."""
+        if attempt := self._running.get(id(task)):
+            attempt.error = sys.exc_info()[1]
+
+    def _notice_result(self, task: Any, value: object, error: BaseException | None) -> None:
+        if attempt := self._running.get(id(task)):
+            attempt.error = error
+
+    def _name_of(self, task: Any) -> str:
+        name, arguments = f"{type(task).__module__}.{task.name}", task.data
+        if name == _DJANGO_TASK:
+            name, arguments = task.args[0], task.args[1:3]
+        return self.attempts.name_of(name, lambda: arguments)
+
+
+@functools.cache
+def _function_of(task_class: Any) -> object:
+    """A task's class has the application's function only in a closure."""
+    execute = inspect.unwrap(task_class.execute)
+    return inspect.getclosurevars(execute).nonlocals.get("func", execute)

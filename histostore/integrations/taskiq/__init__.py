@@ -1,0 +1,37 @@
+"""taskiq: ``instrument(broker)`` in the module that makes the broker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from taskiq import AsyncBroker
+
+from histostore.integrations.taskiq.middleware import Histostore, follow_receivers
+from histostore.worker.attempts import Namer
+
+__all__ = ["instrument"]
+
+
+def instrument(
+    broker: AsyncBroker,
+    *,
+    supervisor: str | None = None,
+    ignore: str | Iterable[str] | None = None,
+    name: Namer | None = None,
+) -> None:
+    """Record this broker's tasks, and with insights on its workers' memory, CPU and restarts.
+
+    Producers need the call too, for queue wait. A second call only updates the options it names.
+
+    Args:
+        supervisor: The name on the fleet charts. By default, ``taskiq:`` and the queues.
+        ignore: Shell-style patterns of task names that are not recorded.
+        name: Given a task's usual name, args and kwargs, returns another name for it, or None.
+    """
+    if not isinstance(broker, AsyncBroker):
+        raise TypeError(f"instrument takes a taskiq broker, not {type(broker).__name__}")
+    middleware = Histostore.of(broker) or Histostore()
+    middleware.attempts.set_options(supervisor, ignore, name)
+    if middleware not in broker.middlewares:
+        broker.add_middlewares(middleware)
+    follow_receivers()

@@ -1,0 +1,36 @@
+"""A taskiq message's queue, and when it was due."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+# A label, in epoch seconds. It is text, since some brokers make headers of labels.
+SENT_AT = "histostore_sent_at"
+
+
+def stamp(message: Any) -> None:
+    message.labels[SENT_AT] = f"{time.time():.6f}"
+
+
+def due_at(broker: Any, message: Any) -> float | None:
+    try:
+        # The retry middleware asks every broker for a delay, and those on Redis do not heed it.
+        delay = 0 if is_on_redis(broker) else float(message.labels.get("delay") or 0)
+        return float(message.labels[SENT_AT]) + delay
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def queue_of(broker: Any, labels: dict[str, Any]) -> str | None:
+    queue = labels.get("queue_name") or getattr(broker, "queue_name", None)
+    return queue if isinstance(queue, str) else None
+
+
+def served_queues(broker: Any) -> list[str]:
+    own = queue_of(broker, {})
+    return [own, *getattr(broker, "additional_streams", ())] if own else []
+
+
+def is_on_redis(broker: Any) -> bool:
+    return any(kind.__module__.startswith("taskiq_redis.") for kind in type(broker).__mro__)

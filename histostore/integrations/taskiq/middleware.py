@@ -1,0 +1,60 @@
+"""The taskiq middleware, which runs in producers and in worker processes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from taskiq import AsyncBroker, TaskiqMessage, TaskiqMiddleware
+from taskiq.receiver import Receiver
+
+from histostore.integrations.taskiq.messages import stamp
+from histostore.integrations.taskiq.tasks import current_attempt
+from histostore.integrations.taskiq.worker import WorkerProcess
+from histostore.worker.attempts import Attempts
+
+
+class Histostore(TaskiqMiddleware):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attempts = Attempts()
+        self.process = WorkerProcess(self.attempts)
+
+    @classmethod
+    def of(cls, broker: AsyncBroker) -> Histostore | None:
+        return next((each for each in broker.middlewares if isinstance(each, cls)), None)
+
+    def pre_send(self, message: TaskiqMessage) -> TaskiqMessage:
+        stamp(message)
+        return message
+
+    def on_error(self, message: TaskiqMessage, result: Any, exception: BaseException) -> None:
+        attempt = current_attempt.get()
+        if attempt is not None and attempt.job_id == message.task_id:
+            attempt.error = exception
+
+    def shutdown(self) -> None:
+        self.process.finish()
+
+
+@functools.cache
+def follow_receivers() -> None:
+    """No hook is given the receiver. One that listens is a worker; InMemoryBroker's never does."""
+    listen = Receiver.listen
+
+    @functools.wraps(listen)
+    async def listen_and_record(self: Receiver, finish_event: Any) -> None:
+        middleware = Histostore.of(self.broker)
+        if middleware is None:
+            return await listen(self, finish_event)
+        process = middleware.process
+        process.follow(self)
+        try:
+            await listen(self, finish_event)
+        except Exception:
+            process.exit_reason = "crashed"
+            raise
+        if self.max_tasks_to_execute and not finish_event.is_set():
+            process.exit_reason = "max_jobs"
+
+    Receiver.listen = listen_and_record  # type: ignore[method-assign]

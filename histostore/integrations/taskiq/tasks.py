@@ -1,0 +1,189 @@
+"""Counts and measures each message that one taskiq receiver takes.
+
+A middleware's hooks would not do. They run on the event loop while a plain function waits for a
+thread and runs on it, and not at all for a message that names no task.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from concurrent.futures import ProcessPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from taskiq import AckableMessage
+from taskiq.exceptions import NoResultError
+
+from histostore.integrations.common import guarded
+from histostore.integrations.taskiq.messages import SENT_AT, due_at, queue_of, stamp
+from histostore.worker.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
+from histostore.worker.run import Run
+from histostore.worker.track import TRACKED_AS
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One delivery. All but the first field are set once it has reached its task."""
+
+    is_over: bool = False
+    job_id: str | None = None
+    name: str = UNKNOWN
+    queue: str | None = None
+    due_at: float | None = None
+    function: Any = None
+    run: Run | None = None
+    is_on_thread: bool = False
+    error: BaseException | None = None
+    was_sent_again: bool = False
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("histostore_delivery", default=None)
+
+
+class TaskHooks:
+    def __init__(self, receiver: Any, attempts: Attempts) -> None:
+        self.prefetched = 0
+        self.unfinished: set[Attempt] = set()
+        self._receiver = receiver
+        self._broker = receiver.broker
+        self._attempts = attempts
+        self._callback, self._run_task = receiver.callback, receiver.run_task
+
+    def connect(self) -> None:
+        self._receiver.callback, self._receiver.run_task = self.callback, self.run_task
+
+    async def callback(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        self.prefetched -= 1
+        attempt = Attempt()
+        current_attempt.set(attempt)
+        try:
+            await self._callback(message, *args, **kwargs)
+        except Exception as error:
+            attempt.error = error
+            raise
+        finally:
+            if attempt.job_id is None:
+                self._record_not_run(message, attempt.error)
+
+    async def run_task(self, target: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
+        attempt = current_attempt.get() or Attempt()
+        target = self._prepare(attempt, target, message) or target
+        running = self._run_task(target, message, *args, **kwargs)
+        try:
+            result = await (running if attempt.run is None else attempt.run.drive(running))
+        except BaseException as error:  # from a dependency's teardown, or from a middleware
+            self.finish(attempt, attempt.error or error)
+            raise
+        self.finish(attempt, result.error)
+        return result
+
+    @guarded
+    def finish(self, attempt: Attempt, left: BaseException | None) -> None:
+        """``left`` is the error that the middleware has left in the result."""
+        if attempt.is_over:
+            return
+        attempt.is_over = True
+        self.unfinished.discard(attempt)
+        error = attempt.error or left
+        # Its author wants no result stored. A retry middleware puts that in place of the error.
+        is_deliberate = isinstance(error, NoResultError)
+        runs_again = attempt.was_sent_again or (
+            isinstance(left, NoResultError) and left is not error
+        )
+        outcome = outcome_of(failed=error is not None and not is_deliberate, runs_again=runs_again)
+        if is_deliberate and error is not None:
+            error = error.__context__ if runs_again else None
+        attempt.error = None
+        if attempt.run is None:  # it failed before it got a thread
+            names = attempt.name, attempt.queue, attempt.job_id
+            self._attempts.record_ended(*names, outcome=outcome, error=error, due_at=attempt.due_at)
+            return
+        if attempt.is_on_thread:
+            attempt.run.leave_out_cpu()  # a time limit has left it running there
+        attempt.run.finish(outcome, error=error)
+
+    def finish_all(self) -> None:
+        """For the tasks that a shutdown has stopped waiting for."""
+        for attempt in list(self.unfinished):
+            self.finish(attempt, error_of_lost_job())
+
+    @guarded
+    def _prepare(self, attempt: Attempt, target: Any, message: Any) -> Any:
+        """Begin the run, or return a function for the thread pool that will."""
+        attempt.job_id, attempt.function = message.task_id, target
+        attempt.name = self._name_of(message)
+        attempt.queue = queue_of(self._broker, message.labels)
+        attempt.due_at = due_at(self._broker, message)
+        message.labels.pop(SENT_AT, None)  # or it would be in the result, and in a later schedule
+        self.unfinished.add(attempt)
+        if inspect.iscoroutinefunction(target):
+            self._begin(attempt)
+        elif not isinstance(self._receiver.executor, ProcessPoolExecutor):
+            return self._on_thread(attempt, target)
+        elif run := self._begin(attempt):
+            run.leave_out_cost()
+            if hasattr(target, TRACKED_AS):
+                run.ignore()  # the other process records it
+        return None
+
+    def _on_thread(self, attempt: Attempt, target: Any) -> Any:
+        @functools.wraps(target)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            attempt.is_on_thread, result = True, None
+            run = self._begin(attempt)
+            if run is not None and attempt.is_over:
+                run.discard()  # its time limit ran out this very moment
+            try:
+                result = target(*args, **kwargs)
+                return result
+            finally:
+                # taskiq awaits what a plain function returns, and that is the job's time too.
+                if run is not None and not attempt.is_over and not inspect.isawaitable(result):
+                    run.stop_clock()
+                    attempt.is_on_thread = False
+
+        return call
+
+    @guarded
+    def _begin(self, attempt: Attempt) -> Run:
+        names = attempt.name, attempt.queue, attempt.job_id
+        attempt.run = self._attempts.begin(*names, attempt.due_at, attempt.function)
+        return attempt.run
+
+    def _name_of(self, message: Any) -> str:
+        return self._attempts.name_of(message.task_name, lambda: (message.args, message.kwargs))
+
+    @guarded
+    def _record_not_run(self, delivery: Any, error: BaseException | None) -> None:
+        broker, attempts = self._broker, self._attempts
+        data = delivery.data if isinstance(delivery, AckableMessage) else delivery
+        try:
+            message = broker.formatter.loads(message=data)
+            message.parse_labels()
+        except Exception as unreadable:
+            attempts.record_ended(UNKNOWN, queue_of(broker, {}), None, error=unreadable)
+            return
+        queue, due = queue_of(broker, message.labels), due_at(broker, message)
+        if broker.find_task(message.task_name) is None:
+            attempts.record_unregistered(message.task_name, queue, message.task_id, due)
+        elif isinstance(error, NoResultError):  # a middleware has dropped it on purpose
+            attempts.record_skipped(self._name_of(message), queue)
+        elif error is not None:
+            name = self._name_of(message)
+            attempts.record_ended(name, queue, message.task_id, error=error, due_at=due)
+
+
+def notice_sending(formatter: Any) -> None:
+    """``Context.requeue()`` goes past the middleware, but like a retry through the formatter."""
+    dumps = formatter.dumps
+
+    def dumps_and_notice(message: Any) -> Any:
+        attempt = current_attempt.get()
+        if attempt is not None and attempt.job_id == message.task_id:
+            attempt.was_sent_again = True
+            stamp(message)
+        return dumps(message)
+
+    formatter.dumps = dumps_and_notice
