@@ -26,7 +26,10 @@ BENCHMARKS = {
     "now": "benchmarks.query:now_of_1000_workers",
     "percentiles": "benchmarks.percentiles:error",
     "check": "benchmarks.problem_rates:cost",
-    "flush": "benchmarks.flush:steady_flushes",
+    "flush": "benchmarks.fleet_load:against_sidekiq",
+    "flush-watched": "benchmarks.fleet_load:with_a_reader",
+    "flush-cluster": "benchmarks.fleet_load:on_a_cluster",
+    "fold": "benchmarks.flush:fold",
     "backlog": "benchmarks.flush:backlog",
     "celery": "benchmarks.celery_throughput:no_op_tasks",
 }

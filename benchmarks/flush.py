@@ -1,48 +1,53 @@
-"""What a flush costs Redis."""
+"""How long folding holds Redis, and the worker that does it."""
 
+import contextlib
 import statistics
+import threading
+import time
 from itertools import chain
-
-import redis
 
 import histostore
 from benchmarks import workload
 from benchmarks.measuring import Figure
+from histostore import settings
+from histostore.storage.batches import Row
+from histostore.storage.writer import Writer
+from histostore.worker.buffer import Buffer
 
-FLUSHES = 100
 FIVE_SUCCESSES = ("success",) * 5
 
 
-class CountingConnection(redis.Connection):
-    """Counts requests. A pipeline is one: it is sent whole before any reply is read."""
-
-    requests = 0
-
-    def send_packed_command(self, *arguments, **keywords):
-        CountingConnection.requests += 1
-        super().send_packed_command(*arguments, **keywords)
-
-
-def steady_flushes(server):
-    pool = redis.ConnectionPool(CountingConnection, host="127.0.0.1", port=server.port)
-    histostore.configure(
-        client=redis.Redis(connection_pool=pool), insights=True, flush_interval="1h"
-    )
-    for class_count in (1, 20, 200):
-        names = workload.class_names(class_count)
-        # With an hour behind them, the keys have their usual size.
-        _send(workload.busy_minutes(names, range(59, -1, -1)))
-        requests, cpu_seconds = CountingConnection.requests, _cpu_seconds(server)
-        # Twelve flushes fall in each minute, and the first of them adds its row.
-        minutes_ago = [-1 - flush // 12 for flush in range(FLUSHES)]
-        _send(workload.busy_minutes(names, minutes_ago, FIVE_SUCCESSES))
-        cpu_ms = (_cpu_seconds(server) - cpu_seconds) / FLUSHES * 1e3
-        yield Figure(f"Redis CPU for a flush of {class_count} series", cpu_ms, "ms")
-    round_trips = (CountingConnection.requests - requests) / FLUSHES
-    yield Figure("round trips for a flush of 200 series", round_trips, "", at_most=1)
-    guards = server.client.scan_iter("*:writer:*", count=1000)
-    guard_bytes = sum(server.client.memory_usage(key) for key in guards)
-    yield Figure("memory for one writer's guard keys", guard_bytes / 1e3, "kB")
+def fold(server):
+    """Fold the most that one turn takes, beside a thread that wants the GIL all the time."""
+    workload.configure(server)
+    names, buffer = workload.class_names(2000), Buffer()
+    writer = Writer(settings.current(), print)
+    waits_ms = []
+    for _ in range(3):
+        for flush in range(1000):
+            [runs] = workload.busy_minutes(names[flush % 100 :: 100], [0], ("success",))
+            for name, *figures, at in runs:
+                buffer.open_series(name, "default").add(at, *figures, 1, None, None, "id", None)
+            rows = [each for each in buffer.take() if isinstance(each, Row)]
+            writer.send(writer.seal(rows, []), [], is_urgent=False)
+        folding = threading.Thread(target=writer.fold_if_due)
+        folding.start()
+        # By the folding thread's CPU clock, so that other processes do not count.
+        clock, longest = time.pthread_getcpuclockid(folding.ident), 0
+        with contextlib.suppress(OSError):  # the clock ends with the thread
+            before = time.clock_gettime(clock)
+            while True:
+                longest, before = max(longest, (now := time.clock_gettime(clock)) - before), now
+                sum(range(100))
+        folding.join()
+        waits_ms.append(longest * 1e3)
+    histostore.record("last", 1)
+    workload.flush()
+    workload.check_stored(60_001)
+    work = "a fold of 1,000 flushes over 2,000 classes, longest hold of the GIL"
+    yield Figure(work, statistics.median(waits_ms), "ms", at_most=10)
+    [guard, *_] = server.client.scan_iter("*:writer:*", count=1000)
+    yield Figure("memory for one writer's guard key", server.client.memory_usage(guard), "bytes")
 
 
 def backlog(server):
@@ -75,14 +80,3 @@ def backlog(server):
 def _slow_log(server):
     # As two words, the command escapes redis-py's parser, which expects text arguments.
     return server.client.execute_command("SLOWLOG", "GET", 100_000)
-
-
-def _send(batches):
-    for runs in batches:
-        workload.record_with_cost(runs)
-        workload.flush()
-
-
-def _cpu_seconds(server):
-    cpu = server.client.info("cpu")
-    return cpu["used_cpu_user"] + cpu["used_cpu_sys"]

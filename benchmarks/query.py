@@ -15,6 +15,7 @@ import histostore
 import webui
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure, best_seconds
+from histostore.storage.connection import Connection
 from histostore.storage.job_tables import DETAILS
 from histostore.storage.keys import SHARDS, Keys, series_id
 from histostore.storage.live import LiveCommands, WorkerStatus
@@ -51,6 +52,7 @@ def now_of_1000_workers(server):
     """Each has eight slots, all held, and stacks of 30 frames for two of its runs."""
     get = _filled_app(server, 200)
     commands = LiveCommands(replace(histostore.Metrics().settings, flush_interval=600))
+    connection = Connection(histostore.Metrics().settings)
     names, frame = workload.class_names(200), ("shop/billing/invoices.py", 120, "render_invoice")
     stacks = dict.fromkeys(("0", "1"), ([frame] * 30, frame, 0))
     for number in range(1000):
@@ -68,8 +70,7 @@ def now_of_1000_workers(server):
         classes = Counter(run[0] for run in running)
         place = f"celery@worker-{number}", f"worker-{number}", 7, ["default", "mail"], "v1", 60
         status = WorkerStatus(*place, 8, 8, classes, running, 0, {}, id=str(number))
-        for command in commands.status(status, stacks, 0):
-            server.client.execute_command(*command)
+        connection.fetch(commands.status(status, stacks, 0))
     assert len(get("/api/now").json["workers"]) == 1000
     now, overview = best_seconds(lambda: get("/api/now"), get, repeats=7)
     work = f"/api/now, 1,000 workers, against {ROUTE}, process CPU"

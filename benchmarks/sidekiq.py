@@ -1,6 +1,8 @@
-"""Sidekiq 8's layout in Redis: the baseline for memory and for queries."""
+"""Sidekiq 8's layout in Redis: the baseline for memory, for flushes and for queries."""
 
 import time
+from collections import Counter, defaultdict
+from itertools import chain
 
 from histostore.buckets import bucket_of
 
@@ -37,6 +39,31 @@ def write(client, runs):
     for key, seconds in expiries.items():
         pipeline.expire(key, seconds)
     pipeline.execute()
+
+
+def flush(client, runs):
+    """Send what one Sidekiq process does for the runs since its last flush: three pipelines."""
+    histograms, amounts = defaultdict(Counter), Counter()
+    for run in runs:
+        amounts[f"{run.job_class}|p"] += 1
+        amounts[f"{run.job_class}|ms"] += round(run.seconds * 1000)
+        histograms[run.job_class][bucket_of(run.seconds)] += 1
+    now = time.time()
+    moment, pipeline = time.gmtime(now), client.pipeline(transaction=False)
+    for job_class, counts in histograms.items():
+        key = f"h|{job_class}-{moment.tm_mday}-{moment.tm_hour}:{moment.tm_min}"
+        increments = (("INCRBY", "u16", f"#{bucket}", n) for bucket, n in counts.items())
+        pipeline.execute_command("BITFIELD", key, "OVERFLOW", "SAT", *chain(*increments))
+        pipeline.expire(key, MINUTE_KEEP_SECONDS)
+    pipeline.execute()
+    for key, seconds in (
+        (minute_key(now), MINUTE_KEEP_SECONDS),
+        (minute_key(now)[:-1], TEN_MINUTE_KEEP_SECONDS),
+    ):
+        for field, amount in amounts.items():
+            pipeline.hincrby(key, field, amount)
+        pipeline.expire(key, seconds)
+        pipeline.execute()
 
 
 def fetch_eight_hours(client):

@@ -1,12 +1,12 @@
-"""Turning rows and events into calls of the apply script."""
+"""Rows and events, grouped into batches and turned into calls of the apply script."""
 
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from histostore.settings import Settings
 from histostore.storage.job_tables import (
@@ -20,10 +20,12 @@ from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId,
 from histostore.storage.state import settings_field
 from histostore.storage.tables import OTHER, TOTALS_IDLE_SECONDS, Event, SparseRow, Table
 
-GUARD_SECONDS = 6 * 3600
+_ROWS_PER_BATCH = 500
 # A row costs Redis about as much as ten fields more. The limit keeps a call well under 10 ms.
 _ROW_WEIGHT = 10
 _WEIGHT_PER_CALL = 800
+
+Label = TypeVar("Label")
 
 
 class Row(NamedTuple):
@@ -39,36 +41,64 @@ class Row(NamedTuple):
         """The names that decide its shard."""
         return self.names[:2] if self.table.parent else self.names
 
+    @property
+    def shard(self) -> str:
+        return series_id(self.owner).shard
+
 
 @dataclass
 class Batch:
-    """As much for one shard as one script call should take."""
-
-    shard: str
     rows: list[Row]
     events: list[Event]
 
 
-def split(rows: Iterable[Row], events: Iterable[Event]) -> Iterator[Batch]:
-    """A job row and the rows that add to it stay in one batch, so they are applied together."""
-    together: dict[tuple[tuple[str, ...], int], list[Row]] = defaultdict(list)
-    for row in rows:
-        together[row.owner, row.at].append(row)
-    parts = [Batch(series_id(owner).shard, each, []) for (owner, _), each in together.items()]
-    parts += [Batch(shard_of(event.stream), [], [event]) for event in events]
+def shard_for(event: Event) -> str:
+    return shard_of(event.stream)
 
-    filling: dict[str, Batch] = {}
-    weights: dict[str, int] = defaultdict(int)
-    for part in parts:
-        shard = part.shard
-        batch = filling.setdefault(shard, Batch(shard, [], []))
+
+def _parts(rows: Iterable[Row]) -> dict[tuple[int, tuple[str, ...]], Batch]:
+    """A job row and the rows that add to it make one part, so that they are applied together."""
+    together: dict[tuple[int, tuple[str, ...]], Batch] = defaultdict(lambda: Batch([], []))
+    for row in rows:
+        together[row.at, row.owner].rows.append(row)
+    return together
+
+
+def split(rows: Iterable[Row], events: Iterable[Event]) -> Iterator[Batch]:
+    """Make batches for the inbox, each small enough to decode in a millisecond or two."""
+    batch = Batch([], [])
+    for part in (*_parts(rows).values(), *(Batch([], [event]) for event in events)):
         batch.rows += part.rows
         batch.events += part.events
-        weights[shard] += sum(_ROW_WEIGHT + len(row.values) for row in part.rows) or _ROW_WEIGHT
-        if weights[shard] >= _WEIGHT_PER_CALL:
-            weights[shard] = 0
-            yield filling.pop(shard)
-    yield from filling.values()
+        if len(batch.rows) + len(batch.events) >= _ROWS_PER_BATCH:
+            yield batch
+            batch = Batch([], [])
+    if batch.rows or batch.events:
+        yield batch
+
+
+def parts_by_shard(rows: Iterable[Row], events: Iterable[Event]) -> dict[str, list[Batch]]:
+    """The order is part of the format: one process goes on where another's count of parts ends."""
+    parts, keys = _parts(rows), defaultdict(list)
+    for at, owner in parts:
+        keys[series_id(owner).shard].append((at, owner))
+    by_shard = {shard: [parts[key] for key in sorted(own)] for shard, own in keys.items()}
+    for event in sorted(events, key=lambda e: (e.at, e.text, repr(astuple(e.stream)))):
+        by_shard.setdefault(shard_for(event), []).append(Batch([], [event]))
+    return by_shard
+
+
+def fill(parts: list[tuple[Label, Batch]]) -> Iterator[tuple[Label, int, Batch]]:
+    """Join parts of one label into as much as one script call should take, and count them."""
+    batch, count, weight = Batch([], []), 0, 0
+    for position, (label, part) in enumerate(parts, 1):
+        batch.rows += part.rows
+        batch.events += part.events
+        count += 1
+        weight += sum(_ROW_WEIGHT + len(row.values) for row in part.rows) or _ROW_WEIGHT
+        if weight >= _WEIGHT_PER_CALL or position == len(parts) or parts[position][0] != label:
+            yield label, count, batch
+            batch, count, weight = Batch([], []), 0, 0
 
 
 def index_seconds(settings: Settings) -> int:
@@ -76,96 +106,90 @@ def index_seconds(settings: Settings) -> int:
     return max(TOTALS_IDLE_SECONDS, round(settings.trend_retention) + 2 * 3600)
 
 
-def encode(batch: Batch, keys: Keys, settings: Settings) -> tuple[list[str], str]:
-    """Return the script's keys, from the second on, and the batch as JSON."""
-    used_keys = [keys.state(batch.shard), keys.damage(batch.shard)]
-    groups = []
+def encode(shard: str, batch: Batch, keys: Keys, settings: Settings) -> tuple[list[str], list[Any]]:
+    """Return the script's keys, and its arguments from the fourth on. apply.lua names the parts."""
+    call = _Call(shard, keys, settings)
     # Parents come first: a row goes wherever its parent's row went.
-    tables = dict.fromkeys(row.table for row in batch.rows)
-    for table in sorted(tables, key=lambda each: each.parent is not None):
-        used_keys.append(keys.index(table, batch.shard))
-        rows = [
-            _encode_row(row, batch.shard, keys, settings, used_keys)
-            for row in batch.rows
-            if row.table is table
-        ]
-        groups.append({**_describe(table, settings), "rows": rows})
-
-    events = []
-    for stream, at, text in batch.events:
-        hour = int(at // EVENT_BLOCK_SECONDS)
-        used_keys.append(keys.events(stream, hour))
-        expires_at = (hour + 1) * EVENT_BLOCK_SECONDS + stream.retention_seconds(settings)
-        events.append((repr(float(at)), text, stream.cap_per_hour, expires_at))
-
-    document = {
-        "groups": groups,
-        "events": events,
-        "settings": settings_field(settings),
-        "trend_seconds": round(settings.trend_retention),
-        "last_run_seconds": LAST_RUN_SECONDS,
-        "max_error_kinds": MAX_ERROR_KINDS,
-        "guard_seconds": GUARD_SECONDS,
-        "state_seconds": index_seconds(settings),
-    }
-    return used_keys, json.dumps(document, separators=(",", ":"), check_circular=False)
+    tables = sorted(dict.fromkeys(r.table for r in batch.rows), key=lambda t: t.parent is not None)
+    groups = [call.group(table, [r for r in batch.rows if r.table is table]) for table in tables]
+    events = [call.event(event) for event in batch.events]
+    limits = round(settings.trend_retention), index_seconds(settings), TOTALS_IDLE_SECONDS
+    document = (
+        *(groups, events, list(call.others), settings_field(settings)),
+        *(*limits, LAST_RUN_SECONDS, MAX_ERROR_KINDS),
+    )
+    return call.used_keys, [json.dumps(document, separators=(",", ":")), *call.attachments]
 
 
-def _describe(table: Table, settings: Settings) -> dict[str, Any]:
-    return {
-        "table": table.code,
-        "row_bytes": table.row_bytes,
-        "tiers": [
-            {"step": tier.step_seconds, "retention": tier.retention_seconds(settings)}
-            for tier in table.tiers
-        ],
-        "totals_bytes": 8 * len(table.fields) if table.totals else 0,
-        "totals_seconds": TOTALS_IDLE_SECONDS,
-        "index_seconds": index_seconds(settings),
-        "has_parent": table.parent is not None,
-        "limit": table.is_bounded and math.ceil(settings.max_series / len(SHARDS)),
-    }
+class _Call:
+    """Collects keys and attachments in the order in which the script takes them."""
 
+    def __init__(self, shard: str, keys: Keys, settings: Settings) -> None:
+        self.used_keys = [keys.state(shard), keys.damage(shard), keys.trial(shard)]
+        self.attachments: list[bytes] = []
+        self.others: dict[str, int] = {}
+        self._shard, self._keys, self._settings = shard, keys, settings
 
-def _encode_row(
-    row: Row, shard: str, keys: Keys, settings: Settings, used_keys: list[str]
-) -> dict[str, Any]:
-    """Describe a row to the script, and add its keys in the order that the script takes."""
-    table, series = row.table, _series_in(shard, row.names)
-    encoded = {"entry": series.index_entry, "at": row.at, **_encode_fields(row)}
-    if table.parent or table.is_bounded:
-        owner = _series_in(shard, row.owner)
-        encoded |= {
-            "id": series.digest,
-            "owner": owner.digest,
-            "others": _others(row.owner, table is ERRORS),
-        }
+    def event(self, event: Event) -> tuple[Any, ...]:
+        stream, hour = event.stream, int(event.at // EVENT_BLOCK_SECONDS)
+        self.used_keys.append(self._keys.events(stream, hour))
+        expires_at = (hour + 1) * EVENT_BLOCK_SECONDS + stream.retention_seconds(self._settings)
+        return repr(float(event.at)), event.text, stream.cap_per_hour, expires_at
+
+    def group(self, table: Table, rows: list[Row]) -> tuple[Any, ...]:
+        settings = self._settings
+        latest = [name for name in table.attachments if name.startswith("last_")]
+        self.used_keys.append(self._keys.index(table, self._shard))
+        self.used_keys += [self._keys.last_runs(name, self._shard) for name in latest]
+        return (
+            table.code,
+            table.row_bytes,
+            [(tier.step_seconds, tier.retention_seconds(settings)) for tier in table.tiers],
+            8 * len(table.fields) if table.totals else 0,
+            table.is_bounded and math.ceil(settings.max_series / len(SHARDS)),
+            table.parent is not None,
+            table is ERRORS,
+            len(latest),
+            [self._row(row, [table.positions[name] for name in latest]) for row in rows],
+        )
+
+    def _row(self, row: Row, latest_positions: list[int]) -> tuple[Any, ...]:
+        table, keys, series = row.table, self._keys, _series_in(self._shard, row.names)
+        owner = _series_in(self._shard, row.owner)
         if table is ERRORS:
-            used_keys.append(keys.error_kinds(owner))
-            encoded["has_kinds"] = True
-    for tier in table.tiers:
-        block_key = keys.block(table, tier, series, row.at // tier.block_seconds)
-        used_keys += (block_key, keys.spill(block_key))
-    if table.totals:
-        used_keys.append(keys.totals(table, series))
+            self.used_keys.append(keys.error_kinds(owner))
+        for tier in table.tiers:
+            block_key = keys.block(table, tier, series, row.at // tier.block_seconds)
+            self.used_keys += (block_key, keys.spill(block_key))
+        if table.totals:
+            self.used_keys.append(keys.totals(table, series))
+        others = self.others.setdefault(_others(row.owner, table is ERRORS), len(self.others) + 1)
+        latest = [
+            str(rank_of(bytes.fromhex(row.values[n])) // 1000) if n in row.values else False
+            for n in latest_positions
+        ]
+        sums, maxima = _encode_fields(row)
+        greatest = self._greatest(row, series)
+        counts = len(sums) // 4, len(maxima) // 3, len(greatest) // 2
+        names = series.index_entry, series.digest, owner.digest, others
+        return *names, row.at, *counts, *sums, *maxima, *greatest, *latest
 
-    greatest, latest = [], []
-    for name in table.attachments:
-        if (value := row.values.get(table.positions[name])) is None:
-            continue
-        if name == "slowest":
-            for tier in SLOWEST_TIERS:
-                number, seconds = divmod(row.at, tier.block_seconds)
-                used_keys.append(keys.slowest(tier, series, number))
-                expires_at = (number + 1) * tier.block_seconds + tier.retention_seconds(settings)
-                greatest.append((seconds // tier.step_seconds, value, expires_at))
-        elif name == "example":
-            used_keys.append(keys.example(series))
-            greatest.append((0, value, row.at + 600 + round(settings.trend_retention)))
-        else:
-            used_keys.append(keys.last_runs(name, shard))
-            latest.append(rank_of(bytes.fromhex(value)) // 1000)
-    return encoded | {"greatest": greatest, "latest": latest}
+    def _greatest(self, row: Row, series: SeriesId) -> list[Any]:
+        """Return a field and an expiry for each key that may keep the row's attachment."""
+        places: list[Any] = []
+        name = next(iter(row.table.attachments), None)
+        if name is None or (value := row.values.get(row.table.positions[name])) is None:
+            return places
+        self.attachments.append(bytes.fromhex(value))
+        if name == "example":
+            self.used_keys.append(self._keys.example(series))
+            return ["0", row.at + 600 + round(self._settings.trend_retention)]
+        for tier in SLOWEST_TIERS:
+            number, seconds = divmod(row.at, tier.block_seconds)
+            self.used_keys.append(self._keys.slowest(tier, series, number))
+            expires_at = (number + 1) * tier.block_seconds + tier.retention_seconds(self._settings)
+            places += (str(seconds // tier.step_seconds), expires_at)
+        return places
 
 
 def _series_in(shard: str, names: tuple[str, ...]) -> SeriesId:
@@ -173,16 +197,20 @@ def _series_in(shard: str, names: tuple[str, ...]) -> SeriesId:
     return series if series.shard == shard else series._replace(shard=shard)
 
 
-@lru_cache(maxsize=8192)
-def _others(owner: tuple[str, ...], is_error: bool) -> tuple[str, ...]:
-    """List where a row goes once it has lost its error kind, its class too, or all its names."""
+def _others(owner: tuple[str, ...], is_error: bool) -> str:
+    """Tell where a row goes once it has lost its error kind, its class too, or all its names."""
+    return _list_others(owner if is_error else (OTHER, *owner[1:])[: len(owner)], is_error)
+
+
+@lru_cache(maxsize=1024)
+def _list_others(owner: tuple[str, ...], is_error: bool) -> str:
     kind = (OTHER, "", "") if is_error else ()
     owners = [owner, (OTHER, *owner[1:]), (OTHER,) * len(owner)]
     others = [series_id(each + kind) for each in owners]
-    return tuple(each.digest + each.index_entry for each in others)
+    return "\n".join(each.digest + each.index_entry for each in others)
 
 
-def _encode_fields(row: Row) -> dict[str, list[Any]]:
+def _encode_fields(row: Row) -> tuple[list[Any], list[Any]]:
     sums: list[Any] = []
     maxima: list[Any] = []
     layout = _layout(row.table)
@@ -190,10 +218,10 @@ def _encode_fields(row: Row) -> dict[str, list[Any]]:
         if value and position < len(layout):
             encoding, bit_offset, position_text, ceiling = layout[position]
             if ceiling is None:
-                sums.append((encoding, bit_offset, str(value), position_text))
+                sums += (encoding, bit_offset, str(value), position_text)
             else:
-                maxima.append((encoding, bit_offset, str(min(value, ceiling))))
-    return {"sums": sums, "maxima": maxima}
+                maxima += (encoding, bit_offset, min(value, ceiling))
+    return sums, maxima
 
 
 @cache
@@ -203,7 +231,7 @@ def _layout(table: Table) -> list[tuple[str, int, str, int | None]]:
         (
             field.encoding,
             table.byte_offsets[position] * 8,
-            str(position),
+            f"#{position}",
             2**field.bits - 1 if field.merge == "max" else None,
         )
         for position, field in enumerate(table.fields)

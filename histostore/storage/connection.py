@@ -9,13 +9,14 @@ from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
-from redis.exceptions import MovedError, NoPermissionError, RedisClusterException
+from redis.exceptions import MovedError, NoPermissionError, NoScriptError, RedisClusterException
 from redis.retry import Retry
 
 from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.settings import Settings
 from histostore.storage.replies import WRONG_TYPE
+from histostore.storage.scripts import source_of
 from histostore.urls import GarbledURL, Target, read_url
 
 TIMEOUT_SECONDS = 5.0
@@ -40,6 +41,7 @@ _REMEDIES_BY_TEXT = {
     "select is not allowed": "Start the URL with redis+cluster://, and name no database.",
     "db index is out of range": "Use a lower database number.",
     "max number of clients": "Raise maxclients, or close idle connections.",
+    "inbox is full": "Workers fold it; if this lasts, run 'histostore doctor'.",
     "loading the dataset": "Wait until Redis has started.",
     "timeout|timed out": "Check that Redis is running and that no firewall is in between.",
 }
@@ -94,7 +96,23 @@ class Connection:
             ) from None
 
     def pipelined(self, commands: Iterable[Command]) -> list[Any]:
-        """Run commands in one round trip. A refused command gives its error as its reply."""
+        """Run commands in one round trip. A refused command gives its error as its reply.
+
+        A server that lacks a script takes a second one, so the commands must be safe to repeat.
+        """
+        commands = list(commands)
+        replies = self._round_trip(commands)
+        unknown = [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]
+        if unknown:
+            # The plain commands behind the first are sent again too, to keep their order.
+            plain = [n for n in range(unknown[0], len(commands)) if commands[n][0] != "EVALSHA"]
+            again = {n: commands[n] for n in sorted(unknown + plain)}
+            again |= {n: ("EVAL", source_of(commands[n][1]), *commands[n][2:]) for n in unknown}
+            for position, reply in zip(again, self._round_trip(again.values()), strict=True):
+                replies[position] = reply
+        return replies
+
+    def _round_trip(self, commands: Iterable[Command]) -> list[Any]:
         with self.explaining_errors():
             pipeline = self.client.pipeline(transaction=False)
             for command in commands:
@@ -102,7 +120,7 @@ class Connection:
             return list(pipeline.execute(raise_on_error=False))
 
     def fetch(self, commands: Iterable[Command]) -> list[Any]:
-        """Run reads. A key of another type gives WRONG_TYPE, and any other refusal raises."""
+        """Run commands. A key of another type gives WRONG_TYPE, and any other refusal raises."""
         replies: list[Any] = []
         remaining = iter(commands)
         while some := list(islice(remaining, _COMMANDS_PER_ROUND_TRIP)):

@@ -13,7 +13,7 @@ from redis.exceptions import NoScriptError
 from histostore.storage import fleet_tables
 from histostore.storage.batches import Row
 from histostore.storage.connection import Connection
-from histostore.storage.job_tables import DETAILS, WAITS, WORKER_NAMES
+from histostore.storage.job_tables import DETAILS, SKIPS, UNSTAMPED, WAITS, WORKER_NAMES
 from histostore.storage.keys import SHARDS, Keys
 from histostore.storage.live import BACKLOG
 from histostore.storage.store import Store
@@ -23,6 +23,7 @@ from histostore.storage.writer import Writer
 _TABLES = (
     JOBS,
     *DETAILS,
+    SKIPS,
     WAITS,
     fleet_tables.SUSPECTS,
     DROPS,
@@ -33,6 +34,7 @@ _TABLES = (
 )
 _STREAMS = (
     WORKER_NAMES,
+    UNSTAMPED,
     fleet_tables.SUSPECT_EVENTS,
     fleet_tables.HEAP_OBSTACLE_EVENTS,
     fleet_tables.CRASH_EVENTS,
@@ -103,7 +105,7 @@ def _describe(client: Any) -> Server:
 
 def refusals(store: Store) -> dict[str, str | None]:
     """Try BITFIELD and scripts in every shard, on a key that is never made. None means allowed."""
-    keys = [Keys(store.settings.namespace).guard(shard, "probe") for shard in SHARDS]
+    keys = [Keys(store.settings.namespace).trial(shard) for shard in SHARDS]
     attempts: dict[str, list[Any]] = {
         "BITFIELD": [("BITFIELD", key, "GET", "u8", 0) for key in keys],
         "Scripts": [
@@ -132,12 +134,13 @@ def wrong_figures(store: Store) -> list[str]:
     namespace = f"{store.settings.namespace}:doctor-{os.urandom(4).hex()}"
     settings = replace(store.settings, namespace=namespace)
     minute = int(time.time() // 60 * 60)
-    with closing(Store(settings)) as scratch, closing(Writer(settings)) as writer:
+    with closing(Store(settings)) as scratch, closing(Writer(settings, lambda _: None)) as writer:
         try:
             for figures in _TRIAL_BATCHES:
                 values = {JOBS.positions[name]: value for name, value in figures.items()}
                 calls = writer.seal([Row(JOBS, ("doctor", "doctor"), minute, values)], [])
-                writer.send(calls, [], lambda damages: None)
+                writer.send(calls, [], is_urgent=True)
+                writer.catch_up()
             rows = scratch.read(JOBS, MINUTES, minute, minute)
             stored = {name: int(rows.column(name).sum()) for name in _TRIAL_RESULT}
         finally:

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from histostore.storage.tables import Stream, Table, Tier
@@ -88,8 +88,18 @@ class Keys:
     def damage(self, shard: str) -> str:
         return f"{self._prefixes[shard]}damage"
 
-    def guard(self, shard: str, writer_id: str) -> str:
-        return f"{self._prefixes[shard]}writer:{writer_id}"
+    def trial(self, shard: str) -> str:
+        """A key for trying commands on, which never outlasts a script."""
+        return f"{self._prefixes[shard]}trial"
+
+    def guard(self, writer_id: str) -> str:
+        return f"{self._prefixes[SHARDS[1]]}writer:{writer_id}"
+
+    @cached_property
+    def inbox(self) -> tuple[str, str, str]:
+        """Its state, its batches, and where its damage is noted."""
+        prefix = self._prefixes[SHARDS[1]]
+        return f"{prefix}inbox:1:state", f"{prefix}inbox:1", self.damage(SHARDS[1])
 
     @property
     def deploys(self) -> str:

@@ -6,26 +6,25 @@
 local index, entry, action, id = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
-
-local function text(seconds) return string.format('%.3f', seconds) end
+local now_text = clock[1] .. '.' .. ('00000' .. clock[2]):sub(-6)
 
 local function add_scored(key, score, member, keep_seconds)
-  local reply = redis.pcall('ZADD', key, text(score), member)
+  local reply = redis.pcall('ZADD', key, score, member)
   if type(reply) == 'table' then
     if not reply.err:find('WRONGTYPE', 1, true) then error(reply) end
     redis.call('DEL', key)
-    reply = redis.call('ZADD', key, text(score), member)
+    reply = redis.call('ZADD', key, score, member)
   end
-  if reply == 1 then redis.call('ZREMRANGEBYSCORE', key, '-inf', text(now - keep_seconds)) end
+  if reply == 1 then redis.call('ZREMRANGEBYSCORE', key, '-inf', now - keep_seconds) end
   redis.call('EXPIRE', key, keep_seconds)
 end
 
 if action == 'worker' then
   local document, keep_seconds, silence_seconds, cut_off_seconds = unpack(ARGV, 3)
-  redis.call('SET', entry, text(now) .. ' ' .. document, 'EX', keep_seconds)
+  redis.call('SET', entry, now_text .. ' ' .. document, 'EX', keep_seconds)
   add_scored(index, now + silence_seconds, id, keep_seconds)
   if cut_off_seconds ~= '0' then
-    redis.call('SET', KEYS[3], text(now - cut_off_seconds) .. ' ' .. text(now), 'EX', keep_seconds)
+    redis.call('SET', KEYS[3], (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
   end
 elseif action == 'explain' then
   -- The worker's next status, if there is one, replaces the mark.
@@ -35,8 +34,8 @@ elseif action == 'explain' then
   end
 elseif action == 'queue' then
   local document, keep_seconds, index_seconds, depth, trend_seconds, trend_length = unpack(ARGV, 3)
-  redis.call('SET', entry, text(now) .. ' ' .. document, 'EX', keep_seconds)
+  redis.call('SET', entry, now_text .. ' ' .. document, 'EX', keep_seconds)
   add_scored(index, now, id, index_seconds)
-  add_scored(KEYS[3], now, text(now) .. ' ' .. depth, trend_seconds)
+  add_scored(KEYS[3], now, now_text .. ' ' .. depth, trend_seconds)
   redis.call('ZREMRANGEBYRANK', KEYS[3], 0, -trend_length - 1)
 end

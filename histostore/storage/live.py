@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from histostore.settings import Settings
+from histostore.storage import scripts
 from histostore.storage.connection import Command, Connection
 from histostore.storage.keys import Keys, identify
 from histostore.storage.replies import scored
-from histostore.storage.scripts import script
 from histostore.storage.tables import TREND_MINUTES, Field, Table
 
 SILENT_LISTED_SECONDS = 600
@@ -195,9 +195,12 @@ class LiveCommands:
         lease_ms = max(round(self._settings.sample_interval * 950), 1)
         return "SET", self._key(f"measuring:{identify(queue).digest}"), 1, "NX", "PX", lease_ms
 
+    def ask_if_larger(self, workers: int) -> Command:
+        """The reply is true if more than this many workers are alive."""
+        return "ZRANGEBYSCORE", self._key("workers"), int(time.time()), "+inf", "LIMIT", workers, 1
+
     def _run(self, names: Sequence[str], *arguments: object) -> Command:
-        source = script("live").source.decode()
-        return "EVAL", source, len(names), *map(self._key, names), *arguments
+        return scripts.run("live", [*map(self._key, names)], *arguments)
 
 
 class LiveReader:

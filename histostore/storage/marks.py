@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from histostore.settings import Settings
+from histostore.storage import scripts
 from histostore.storage.connection import Connection
 from histostore.storage.keys import Keys
-from histostore.storage.scripts import script
 
 MARK_RETENTION_SECONDS = 90 * 86_400
 RELEASE_MEMORY_SECONDS = 600
@@ -66,5 +66,7 @@ class ReleaseReporter:
 
 
 def _run(connection: Connection, name: str, keys: list[str], *arguments: object) -> Any:
-    with connection.explaining_errors():
-        return connection.client.eval(script(name).source, len(keys), *keys, *arguments)
+    [reply] = connection.pipelined([scripts.run(name, keys, *arguments)])
+    if isinstance(reply, Exception):
+        raise connection.explain(reply) from reply
+    return reply

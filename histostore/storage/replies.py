@@ -8,12 +8,15 @@ from histostore.storage.tables import STEPS_PER_BLOCK
 WRONG_TYPE = object()
 
 
-def scored(reply: Any) -> list[tuple[str, float]]:
+def pairs(reply: Any) -> list[Any]:
     """Read a WITHSCORES reply, which is flat in RESP2 and paired in RESP3."""
     if reply is WRONG_TYPE or not reply:
         return []
-    pairs = zip(reply[::2], reply[1::2], strict=True) if isinstance(reply[0], bytes) else reply
-    return [(member.decode(errors="replace"), float(score)) for member, score in pairs]
+    return list(zip(reply[::2], reply[1::2], strict=True)) if isinstance(reply[0], bytes) else reply
+
+
+def scored(reply: Any) -> list[tuple[str, float]]:
+    return [(member.decode(errors="replace"), float(score)) for member, score in pairs(reply)]
 
 
 def numbers_in(reply: Any) -> dict[str, int]:

@@ -6,14 +6,17 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from histostore.errors import StoreError
 from histostore.settings import Settings
 from histostore.storage import marks
 from histostore.storage.batches import index_seconds
 from histostore.storage.connection import Connection
 from histostore.storage.damage import Damage, commonest_pattern, describe, names_in
+from histostore.storage.inbox import Inbox
 from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
 from histostore.storage.live import LiveReader
 from histostore.storage.replies import WRONG_TYPE, numbers_in, parse_spill, scored
@@ -26,6 +29,8 @@ from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, T
 _SERIES_PER_PART = 100
 # A key this near its expiry may be gone by the server's clock, and that is no damage.
 _CLOCK_MARGIN_SECONDS = 600
+# A reader that may not fold, or cannot, does not try again for each query of a page.
+_FOLD_RETRY_SECONDS = 5
 
 Names = tuple[str, ...]
 
@@ -44,6 +49,9 @@ class Store:
         self._connection = Connection(settings)
         self._keys = Keys(settings.namespace)
         self._fetch = self._connection.fetch
+        self._inbox = Inbox(self._connection, settings.namespace)
+        self._folds_again_at = -math.inf
+        self._is_behind = False
         self.live = LiveReader(self._connection, settings.namespace)
         self.runs = SingleRuns(self._keys, self._fetch, self._series_ids)
 
@@ -189,7 +197,7 @@ class Store:
                 ("ZRANGEBYSCORE", self._keys.damage(shard), since, "+inf"),
             ]
         replies = iter(self._fetch(commands))
-        found, damages = [], []
+        found, damages = [], [Damage("waiting", "state")] if self._is_behind else []
         for shard in SHARDS:
             index, has_index, state, noted = islice(replies, 4)
             if WRONG_TYPE in (index, state, noted):
@@ -254,11 +262,29 @@ class Store:
         return marks.add_mark(self._connection, self._keys, label, at)
 
     def refresh(self) -> State:
-        """Read the namespace's state, and complete ``settings`` with those of its writers."""
-        hashes = self._fetch(("HGETALL", self._keys.state(shard)) for shard in SHARDS)
+        """Bring the rows up to date, and complete ``settings`` with those of the writers."""
+        commands = [("HGETALL", self._keys.state(shard)) for shard in SHARDS]
+        *hashes, inbox = self._connection.pipelined([*commands, self._inbox.command("look")])
+        if self._catch_up(inbox) or any(isinstance(each, Exception) for each in hashes):
+            hashes = self._fetch(commands)
         state = State.merge(map(numbers_in, hashes))
         self.settings = state.complete(self._own_settings)
         return state
+
+    def _catch_up(self, reply: Any) -> bool:
+        """Fold what waits in the inbox, if it is time. Return whether this was tried."""
+        if isinstance(reply, Exception):
+            return False
+        inbox = self._inbox.read_reply(reply)
+        is_tried = inbox.is_due_for_readers and time.monotonic() >= self._folds_again_at
+        is_done = False
+        if is_tried:
+            with suppress(StoreError):
+                is_done = self._inbox.catch_up(inbox)
+            if not is_done:
+                self._folds_again_at = time.monotonic() + _FOLD_RETRY_SECONDS
+        self._is_behind = inbox.is_overdue and not is_done
+        return is_tried
 
     def last_write_at(self) -> float | None:
         """Return when a batch last arrived, by the server's clock."""
@@ -267,7 +293,7 @@ class Store:
     def key_names(self, tables: Iterable[Table], streams: Iterable[Stream] = ()) -> list[bytes]:
         """Return every key that may hold these tables and streams, without a SCAN."""
         now = time.time()
-        keys = [self._keys.deploys]
+        keys = [self._keys.deploys, *self._keys.inbox]
         keys += [key(shard) for shard in SHARDS for key in (self._keys.state, self._keys.damage)]
         for table in tables:
             keys += [self._keys.index(table, shard) for shard in SHARDS]

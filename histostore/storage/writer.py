@@ -1,29 +1,27 @@
 """Delivering batches exactly once."""
 
 import hashlib
-import json
 import os
-import socket
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-
-from redis.exceptions import NoScriptError
 
 from histostore.settings import Settings
 from histostore.storage import batches
 from histostore.storage.batches import Batch, Row
 from histostore.storage.connection import Command, Connection
 from histostore.storage.damage import Damage
+from histostore.storage.inbox import Inbox, InboxState, Stamp
 from histostore.storage.keys import Keys
-from histostore.storage.scripts import script
 from histostore.storage.tables import Event
+
+# As in inbox.lua.
+GUARD_SECONDS = 6 * 3600
 
 
 @dataclass
 class Call:
-    """A numbered batch. The server applies each number once, whoever sends it and with what."""
+    """A numbered batch. The server takes each number once, whoever sends it and with what."""
 
     batch: Batch
     writer_id: str
@@ -33,71 +31,75 @@ class Call:
 
 
 class Writer:
-    """One process's side of the protocol."""
+    """One process's side of the protocol. A method that asks Redis may raise StoreError."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_damage: Callable[[list[Damage]], None]) -> None:
         self._settings = settings
         self.connection = Connection(settings)
+        self.inbox = Inbox(self.connection, settings.namespace, on_damage)
         self._keys = Keys(settings.namespace)
         self._id = os.urandom(9).hex()
-        self._sealed: Counter[str] = Counter()
+        self._sealed = 0
+        self._state = InboxState()
+        self._last_serial = 0
+
+    @property
+    def has_unfolded(self) -> bool:
+        """Whether, at the last look, a batch that this process sent was still in the inbox."""
+        return self._state.rows > 0 and self._state.head < self._last_serial
 
     def seal(self, rows: list[Row], events: list[Event]) -> list[Call]:
         calls = []
         for batch in batches.split(rows, events):
-            self._sealed[batch.shard] += 1
-            calls.append(Call(batch, self._id, self._sealed[batch.shard], time.time()))
+            self._sealed += 1
+            calls.append(Call(batch, self._id, self._sealed, time.time()))
         return calls
 
     def retire(self) -> list[Command]:
-        """Go on under a new id. Return the commands that free the old id's guards."""
-        guards = [self._keys.guard(shard, self._id) for shard in self._sealed]
-        self._id, self._sealed = os.urandom(9).hex(), Counter()
-        return [("DEL", guard) for guard in guards]
+        """Go on under a new id. Return the commands that free the old id's guard."""
+        commands: list[Command] = [("DEL", self._keys.guard(self._id))] if self._sealed else []
+        self._id, self._sealed = os.urandom(9).hex(), 0
+        return commands
 
-    def send(
-        self, calls: list[Call], commands: list[Command], on_damage: Callable[[list[Damage]], None]
-    ) -> None:
+    def send(self, calls: list[Call], commands: list[Command], *, is_urgent: bool) -> None:
         """Send the calls, and commands that are safe to repeat, in one round trip.
 
         ``calls`` holds, in order, all that is unconfirmed of each of its writers. Those that
-        arrive are marked; if any does not, this raises StoreError.
+        arrive are marked; if any does not, this raises.
+        ``is_urgent`` says that ``catch_up`` follows. Should it not, anyone else folds at once.
         """
-        apply = script("apply")
-        try:
-            errors = self._round_trip(("EVALSHA", apply.sha1), calls, commands, on_damage)
-            if any(isinstance(error, NoScriptError) for error in errors):
-                errors = self._round_trip(("EVAL", apply.source), calls, [], on_damage)
-            if errors:
-                raise self.connection.explain(errors[0])
-        except Exception:
-            # The primary or the slot's owner may be another server by the next try.
-            self.connection.close()
-            raise
-
-    def _round_trip(
-        self,
-        run_script: Command,
-        calls: list[Call],
-        more: list[Command],
-        on_damage: Callable[[list[Damage]], None],
-    ) -> list[Exception]:
         calls = [call for call in calls if not call.is_confirmed]
-        clock = (int(time.time()), json.dumps([socket.gethostname()]))
-        commands: list[Command] = []
+        interval_seconds = 0 if is_urgent else self._settings.flush_interval
         confirmed: dict[str, int] = {}
+        own = []
         for call in calls:
-            guard = self._keys.guard(call.batch.shard, call.writer_id)
-            keys, document = batches.encode(call.batch, self._keys, self._settings)
-            numbers = (call.sequence, confirmed.setdefault(guard, call.sequence - 1))
-            commands.append((*run_script, 1 + len(keys), guard, *keys, *numbers, document, *clock))
-        replies = self.connection.pipelined([*commands, *more])
-        for call, reply in zip(calls, replies, strict=False):
+            before = confirmed.setdefault(call.writer_id, call.sequence - 1)
+            stamp = Stamp(call.writer_id, call.sequence, before, int(time.time() * 1e6))
+            own.append(self.inbox.add(call.batch, self._settings, stamp, interval_seconds))
+        if not calls and (is_urgent or self.has_unfolded):
+            own = [self.inbox.command("look")]
+        replies = self.connection.pipelined([*own, *commands])
+        for position, reply in enumerate(replies[: len(own)]):
             if not isinstance(reply, Exception):
-                call.is_confirmed = True
-                if reply:
-                    on_damage([Damage.parse(entry) for entry in reply])
-        return [reply for reply in replies if isinstance(reply, Exception)]
+                self._state = self.inbox.read_reply(reply)
+                if calls:
+                    calls[position].is_confirmed, self._last_serial = True, self._state.last
+                    self.inbox.progress += 1
+        if errors := [reply for reply in replies if isinstance(reply, Exception)]:
+            if "inbox is full" in str(errors[0]):
+                self.inbox.fold(self.inbox.look())
+            raise self.connection.explain(errors[0])
+
+    def fold_if_due(self) -> None:
+        """Take a turn at folding the fleet's batches, if the last reply said that one is free."""
+        if self.has_unfolded and self._state.is_free and self._state.is_due_for_workers:
+            self._state = self.inbox.fold(self._state)
+
+    def catch_up(self) -> bool:
+        """Return True once all that was in the inbox at the last look is in the rows."""
+        if is_done := self.inbox.catch_up(self._state):
+            self._state = InboxState()
+        return is_done
 
     def close(self) -> None:
         self.connection.close()

@@ -3,13 +3,13 @@
 import json
 import time
 from collections import defaultdict, deque
-from dataclasses import astuple
-from typing import Any
 
-from histostore.storage.batches import GUARD_SECONDS, Batch, Row
+from histostore.storage.batches import Batch, Row
 from histostore.storage.connection import Command
+from histostore.storage.inbox import dump_batch, load_batch
+from histostore.storage.job_tables import SKIPS
 from histostore.storage.tables import DROPS, JOBS, Event, Stream, Table
-from histostore.storage.writer import Call
+from histostore.storage.writer import GUARD_SECONDS, Call
 from histostore.worker.rows import count_runs
 
 # An hour of 200 classes that run every minute is 12,000 job rows, and fewer that add to them.
@@ -107,12 +107,12 @@ class Backlog:
         """Return all of it, for ``load`` in another process."""
         events = [event for events in self._events.values() for event in events]
         calls = [
-            (call.writer_id, call.sequence, call.sealed_at, _dump_batch(call.batch))
+            (call.writer_id, call.sequence, call.sealed_at, dump_batch(call.batch))
             for call in self.calls
             if not call.is_confirmed
         ]
         document = {
-            "unnumbered": _dump_batch(Batch("", self._rows(), events)),
+            "unnumbered": dump_batch(Batch(self._rows(), events)),
             "calls": calls,
             "commands": list(self.commands),
             "drops": self._unreported_drops,
@@ -122,9 +122,9 @@ class Backlog:
     def load(self, data: bytes, *, is_expired: bool) -> int:
         """Add another process's backlog, or only count its runs as dropped. Return that count."""
         document = json.loads(data)
-        unnumbered = _load_batch(*document["unnumbered"])
+        unnumbered = load_batch(*document["unnumbered"])
         self.calls += [
-            Call(_load_batch(*batch), writer_id, sequence, sealed_at)
+            Call(load_batch(*batch), writer_id, sequence, sealed_at)
             for writer_id, sequence, sealed_at, batch in document["calls"]
         ]
         self.commands += document["commands"]
@@ -138,21 +138,9 @@ class Backlog:
         return 0
 
 
-def _dump_batch(batch: Batch) -> Any:
-    rows = [(row.table.code, row.names, row.at, list(row.values.items())) for row in batch.rows]
-    return batch.shard, rows, [(astuple(stream), at, text) for stream, at, text in batch.events]
-
-
-def _load_batch(shard: str, rows: list[Any], events: list[Any]) -> Batch:
-    return Batch(
-        shard,
-        [Row(Table.by_code[code], tuple(names), at, dict(row)) for code, names, at, row in rows],
-        [Event(Stream(*stream), at, text) for stream, at, text in events],
-    )
-
-
 def _runs_in(rows: list[Row]) -> int:
-    return sum(count_runs(row.values) for row in rows if row.table is JOBS)
+    runs = sum(count_runs(row.values) for row in rows if row.table is JOBS)
+    return runs + sum(sum(row.values.values()) for row in rows if row.table is SKIPS)
 
 
 def _drop_row(runs: int) -> Row:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from histostore.errors import StoreError
 from histostore.host.handover import Handover
 from histostore.settings import Settings
-from histostore.storage import fleet_tables  # noqa: F401  (a handed-over file may use its tables)
 from histostore.storage.connection import Command
 from histostore.storage.damage import Damage, describe
 from histostore.storage.writer import Writer
@@ -28,8 +27,7 @@ class Delivery:
     """The sender thread calls ``deliver``. An exit hook may call the rest while that is blocked."""
 
     def __init__(self, settings: Settings, buffer: Buffer, handover: Handover) -> None:
-        self.writer = Writer(settings)
-        self.round_trips = 0
+        self.writer = Writer(settings, self._log_damage)
         self.trouble_since: float | None = None
         # Held for every change to the backlog, and never while waiting for Redis.
         self.lock = threading.RLock()
@@ -41,54 +39,72 @@ class Delivery:
         self._dropped_runs = 0
         self._damage_logged: set[str] = set()
 
-    def deliver(self, commands: list[Command], may_adopt: Callable[[], bool]) -> bool:
-        """Send everything, with the commands. False means that some must wait for the next try."""
+    def deliver(
+        self, commands: list[Command], may_adopt: Callable[[], bool], *, into_rows: bool = False
+    ) -> bool:
+        """Send everything, with the commands. False means that some must wait for the next try.
+
+        With ``into_rows``, reaching the inbox is not enough: it is folded too.
+        """
         has_adopted = False
         try:
             with self.lock:
                 self._empty_buffer()
             if self.trouble_since is not None:
                 # Until Redis works again, other processes' batches are safer in their files.
-                self._send_backlog(commands)
+                if not self._send_backlog(commands, into_rows=True):
+                    return False
                 commands = []
             with self.lock:
                 has_adopted = may_adopt() and self._adopt()
-            self._send_backlog(commands)
+            return self._send_backlog(commands, into_rows=into_rows)
         except Exception as error:
+            # The primary or the slot's owner may be another server by the next try.
+            self.writer.close()
             self._begin_trouble(error)
             with self.lock:
                 self._dropped_runs += self._backlog.trim()
                 if has_adopted:
                     self.hand_over()
             return False
+
+    def _send_backlog(self, commands: list[Command], *, into_rows: bool) -> bool:
+        writer = self.writer
+        with self.lock:
+            if not (self._backlog or commands or writer.has_unfolded):
+                return True
+        while self._send_some(commands, is_urgent=into_rows):
+            commands = []
+            writer.catch_up()  # or a long backlog could fill the inbox
+        if not into_rows:
+            writer.fold_if_due()
+        elif not writer.catch_up():
+            return False
+        with self.lock:
+            self._end_trouble()
         return True
 
-    def _send_backlog(self, commands: list[Command]) -> None:
-        while True:
-            with self.lock:
-                backlog = self._backlog
-                self._dropped_runs += backlog.trim(math.inf)
-                if not backlog and not commands:
-                    return
-                if not backlog.calls:
-                    backlog.calls = self.writer.seal(*backlog.take(_ROWS_PER_ROUND_TRIP))
-                calls, clean_up = list(backlog.calls), list(backlog.commands)
-            self.writer.send(calls, [*commands, *clean_up], self._log_damage)
-            commands = []
-            self.round_trips += 1
-            with self.lock:
-                backlog.calls = [call for call in backlog.calls if not call.is_confirmed]
-                for _ in clean_up:
-                    backlog.commands.popleft()
-                if not backlog:
-                    self._end_trouble()
+    def _send_some(self, commands: list[Command], *, is_urgent: bool) -> bool:
+        """Make one round trip. Return whether more is left."""
+        with self.lock:
+            backlog = self._backlog
+            self._dropped_runs += backlog.trim(math.inf)
+            if not backlog.calls:
+                backlog.calls = self.writer.seal(*backlog.take(_ROWS_PER_ROUND_TRIP))
+            calls, clean_up = list(backlog.calls), list(backlog.commands)
+        self.writer.send(calls, [*commands, *clean_up], is_urgent=is_urgent)
+        with self.lock:
+            backlog.calls = [call for call in backlog.calls if not call.is_confirmed]
+            for _ in clean_up:
+                backlog.commands.popleft()
+            return bool(self._backlog)
 
     def add_clean_up(self, commands: list[Command]) -> None:
         with self.lock:
             self._backlog.commands += commands
 
     def free_guards(self) -> None:
-        """Have the next delivery delete the guard keys, if no batch can still arrive twice."""
+        """Have the next delivery delete the guard key, if no batch can still arrive twice."""
         with self.lock:
             is_settled = time.monotonic() - self._last_failure > _DELAYED_COMMAND_SECONDS
             if is_settled and not self._backlog.calls:

@@ -24,6 +24,10 @@ from histostore.worker.live import MAX_QUEUES, Broker
 
 log = logging.getLogger("histostore")
 
+# In a large fleet somebody is always about to ask, so those who lose a turn can ask less often.
+_LARGE_FLEET_WORKERS = 50
+_LOSERS_WAIT_INTERVALS = 4
+
 AddRow = Callable[[Table, tuple[str, ...], float, dict[str, int]], None]
 
 
@@ -51,7 +55,8 @@ class QueueSampler:
         while not self._stopping.wait(pause_seconds):
             pause_seconds = self._settings.sample_interval
             try:
-                self.sample()
+                if not self.sample():
+                    pause_seconds *= _LOSERS_WAIT_INTERVALS
                 self._is_failing = False
             except StoreError:
                 self._connection.close()  # the sender logs trouble with Redis
@@ -62,15 +67,21 @@ class QueueSampler:
                 self._is_failing = True
         self._connection.close()
 
-    def sample(self) -> None:
-        """Measure the queues that nobody else has within this interval."""
+    def sample(self) -> bool:
+        """Measure the queues that nobody else has within this interval.
+
+        False means that others have them all, and that there are many others.
+        """
         names = {name for name in self._broker.queue_names() if len(name) <= MAX_NAME_LENGTH}
         queues = sorted(names)[:MAX_QUEUES]
-        replies = self._connection.pipelined(map(self._commands.claim_measuring, queues))
+        claims = map(self._commands.claim_measuring, queues)
+        *replies, is_large = self._connection.pipelined(
+            [*claims, self._commands.ask_if_larger(_LARGE_FLEET_WORKERS)]
+        )
         claimed = [queue for queue, reply in zip(queues, replies, strict=True) if reply is True]
         measured = self._broker.measure(claimed) if claimed else {}
         if not measured:
-            return
+            return bool(claimed) or not is_large or isinstance(is_large, Exception)
         reader = LiveReader(self._connection, self._settings.namespace)
         loads = queue_loads(reader.workers(silent_from=reader.now()))
         commands = []
@@ -79,3 +90,4 @@ class QueueSampler:
             commands.append(self._commands.reading(queue, waiting))
             self._add_row(BACKLOG, (queue,), time.time(), backlog_row(waiting, loads[queue]))
         self._connection.pipelined(commands)
+        return True

@@ -120,9 +120,10 @@ class Sender:
     def _flush_last(self, wait_seconds: float, *, retries: bool) -> bool:
         """Wait for as long as Redis takes batches, and briefly if it does not."""
         request = self._ask(_Flush(is_last=True, retries=retries))
-        result = round_trips = None
-        while result is None and round_trips != self._delivery.round_trips:
-            round_trips, began = self._delivery.round_trips, time.monotonic()
+        inbox = self._delivery.writer.inbox
+        result = progress = None
+        while result is None and progress != inbox.progress:
+            progress, began = inbox.progress, time.monotonic()
             result = request.wait(min(wait_seconds, self._exit_wait_seconds))
         request.gave_up = True
         if not result:
@@ -169,7 +170,8 @@ class Sender:
             return not self._has_finished and not self._handover.parent_collects()
 
         is_last = any(request.is_last for request in requests)
-        is_sent = self._delivery.deliver([] if is_last else self._beat(), may_adopt)
+        commands = [] if is_last else self._beat()
+        is_sent = self._delivery.deliver(commands, may_adopt, into_rows=bool(requests))
         if is_sent:
             self._sent_at = time.monotonic()
             self._exit_wait_seconds, self._logged_loss = _EXIT_WAIT_SECONDS, 0

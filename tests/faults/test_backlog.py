@@ -1,8 +1,8 @@
 import time
 
 import histostore
-from histostore.storage.batches import GUARD_SECONDS
 from histostore.storage.tables import DROPS
+from histostore.storage.writer import GUARD_SECONDS
 from histostore.worker import backlog
 from tests.support.programs import run_program, stored_runs_by_minute
 from tests.support.proxy import LossyProxy

@@ -32,8 +32,7 @@ def incident(insights_client):
     current = settings.current()
     where = {"url": current.url, "namespace": current.namespace}
     reading = LiveCommands(current).reading("mail", Waiting(46, 2, 780, {MARKUP: 20}))
-    for command in (*status("hung", 600), *status("lost", 0.01), reading):
-        histostore.Metrics()._store.client.execute_command(*command)
+    histostore.Metrics()._store._fetch([*status("hung", 600), *status("lost", 0.01), reading])
     now_when(lambda now: now.workers[0].state == "silent", "silence")
     return insights_client
 

@@ -1,0 +1,183 @@
+"""Flushes wait in the inbox until a worker or a reader folds them."""
+
+import itertools
+import time
+from dataclasses import replace
+
+import pytest
+
+import histostore
+from histostore import settings
+from histostore.storage import batches, inbox
+from histostore.storage.batches import Row
+from histostore.storage.keys import Keys
+from histostore.storage.tables import JOBS, MINUTES
+from histostore.storage.writer import Writer
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def keys(server, configure, namespace):
+    configure(url=server.url, flush_interval="1h")
+    return Keys(namespace)
+
+
+def writer_with(**changes):
+    return Writer(replace(settings.current(), **changes), lambda damages: None)
+
+
+def leave(writer, classes=1, at=None):
+    """Put one run of each class in the inbox, as a flush in the background does."""
+    minute = int((at or time.time()) // 60 * 60)
+    rows = [Row(JOBS, (f"job{n}", "default"), minute, {0: 1}) for n in range(classes)]
+    writer.send(writer.seal(rows, []), [], is_urgent=False)
+
+
+def in_rows():
+    """Count as a reader of the first release does, which knows no inbox."""
+    rows = histostore.Metrics()._store.read(JOBS, MINUTES, 0, time.time())
+    return int(rows.column("bucket_0").sum())
+
+
+def shown():
+    report = histostore.Metrics().jobs()
+    return sum(job.executions for job in report.jobs), " ".join(report.warnings)
+
+
+@pytest.fixture
+def folded(keys):
+    """The first batch of a namespace is due at once. Later ones wait."""
+    writer = writer_with()
+    leave(writer)
+    writer.fold_if_due()
+    assert in_rows() == 1
+
+
+def test_a_flush_in_the_background_is_one_call_and_touches_no_row(server, folded):
+    writer = writer_with()
+    server.client.config_resetstat()
+    leave(writer, 200)
+    writer.fold_if_due()
+    calls = server.client.info("commandstats")
+    assert calls["cmdstat_evalsha"]["calls"] == 1 and "cmdstat_bitfield" not in calls
+    assert in_rows() == 1
+
+
+def test_flush_puts_the_runs_of_others_in_the_rows_too(folded):
+    leave(writer_with(), 5)
+    histostore.record("job", 0.001)
+    assert histostore.flush(30)
+    assert in_rows() == 7
+
+
+def test_a_worker_with_nothing_more_to_send_comes_back_to_fold(server, folded, configure):
+    configure(url=server.url, flush_interval=0.1)
+    for runs in (2, 3):
+        histostore.record("job", 0.001)
+        wait_until(lambda: in_rows() == runs, "a fold")  # noqa: B023
+
+
+def test_a_reader_folds_what_has_waited_for_the_shortest_interval(folded):
+    leave(writer_with())
+    assert shown() == (1, "")
+    leave(writer_with(flush_interval=0.05))
+    time.sleep(0.05)
+    assert shown() == (3, "")
+
+
+def test_many_rows_are_due_at_once(folded, monkeypatch):
+    monkeypatch.setattr(inbox, "_DUE_ROWS", 10)
+    writer = writer_with()
+    for expected in (1, 13):
+        leave(writer, 6)
+        writer.fold_if_due()
+        assert in_rows() == expected
+
+
+def test_each_batch_is_stored_with_the_settings_of_its_writer(server, keys):
+    leave(writer_with(retention=600, insights=True), at=time.time() - 3600)
+    leave(writer_with())
+    contents = histostore.Metrics().contents()
+    assert (in_rows(), contents.insights, contents.retention_seconds) == (1, True, 600)
+    assert histostore.Metrics().job("job0", period="3h").executions == 2
+
+
+def test_a_reader_that_cannot_fold_says_so(server, folded, monkeypatch):
+    monkeypatch.setattr(inbox, "_OVERDUE_MICROSECONDS", 0)
+    leave(writer_with(flush_interval=0))
+    server.client.config_set("maxmemory", 1)
+    runs, warnings = shown()
+    assert runs == 1 and "could not write" in warnings
+    server.client.config_set("maxmemory", 0)
+    assert shown() == (2, "")
+
+
+@pytest.mark.parametrize("harm", ["evict", "retype", "scribble"])
+def test_a_damaged_inbox_is_reported_and_blocks_nothing(harm, server, keys, folded, caplog):
+    leave(writer_with())
+    [(_, serial)] = server.client.zpopmin(keys.inbox[1])
+    if harm == "retype":
+        server.client.set(keys.inbox[1], "stranger")
+    elif harm == "scribble":
+        server.client.zadd(keys.inbox[1], {"stranger": serial})
+    histostore.record("job", 0.001)
+    assert histostore.flush(30)
+    runs, warnings = shown()
+    assert runs == 2 and "evicted" in warnings and "evicted" in caplog.text
+
+
+def test_a_full_inbox_refuses_batches_until_it_is_folded(server, keys, folded):
+    server.client.setrange(keys.inbox[0], 16, (200_000).to_bytes(8, "big"))
+    writer = writer_with()
+    calls = writer.seal([Row(JOBS, ("job", "q"), int(time.time() // 60 * 60), {0: 1})], [])
+    with pytest.raises(histostore.StoreError, match="inbox is full"):
+        writer.send(calls, [], is_urgent=True)
+    writer.send(calls, [], is_urgent=True)
+    assert writer.catch_up() and in_rows() == 2
+
+
+@pytest.mark.parametrize("other_stops_after", [4, 5, 1000])
+def test_a_fold_may_pause_anywhere_while_another_takes_over(
+    other_stops_after, server, keys, monkeypatch
+):
+    monkeypatch.setattr(batches, "_WEIGHT_PER_CALL", 1)
+    monkeypatch.setattr(inbox, "_BATCHES_PER_ROUND_TRIP", 2)
+    monkeypatch.setattr(inbox, "_CALLS_PER_ROUND_TRIP", 7)
+
+    def before_round_trip(writer, number, step):
+        counter, pipelined = itertools.count(), writer.connection.pipelined
+
+        def hooked(commands):
+            if next(counter) == number:
+                step()
+            return pipelined(commands)
+
+        writer.connection.pipelined = hooked
+
+    def end_the_lease():
+        server.client.setrange(keys.inbox[0], 40, bytes(8))
+
+    def stop():
+        raise InterruptedError
+
+    def take_over():
+        other = writer_with()
+        leave(other, 40)
+        end_the_lease()
+        before_round_trip(other, other_stops_after, stop)
+        try:
+            other.catch_up()
+        except InterruptedError:
+            end_the_lease()
+
+    for pause_at in range(10):
+        slow = writer_with()
+        for _ in range(3):
+            leave(slow, 40)
+        state = slow.inbox.look()
+        before_round_trip(slow, pause_at, take_over)
+        slow.inbox.fold(state)
+        end_the_lease()
+        assert slow.inbox.catch_up(slow.inbox.look())
+        assert in_rows() == (pause_at + 1) * 160
+    assert shown() == (1600, "")
