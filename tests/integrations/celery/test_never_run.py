@@ -44,7 +44,8 @@ def test_unknown_expired_and_revoked_tasks_are_counted(site):
     waiting = site.send("ok", queue="mail", shadow="shown")
     worker.wait_for_log("Task shown[")
     unknown = site.send("removed", queue="mail")
-    site.send("burn", 0, expires=datetime.now(timezone.utc) - timedelta(hours=1))
+    if not IS_RABBITMQ:  # which drops it unless a worker has room
+        site.send("burn", 0, expires=datetime.now(timezone.utc) - timedelta(hours=1))
     with site.producer.producer_or_acquire() as producer:
         producer.publish({"not": "a task"}, routing_key="mail", serializer="json")
     site.producer.control.revoke(waiting, reply=True, limit=1, timeout=60)
