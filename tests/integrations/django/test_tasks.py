@@ -81,6 +81,7 @@ def test_the_worker_its_queues_and_waits_are_seen(project, figures, use_tz):
     assert report.running[0].job_class == f"{SHOP}.tasks.hold"
 
     (project.folder / "gate").touch()
+    figures.wait_for_executions(3)
     now_when(lambda now: queue_in(now, "mail").depth == 0, "the queue to empty")
     assert worker.stop() == 0
     assert 0 <= figures.jobs()["ok"].mean_wait_seconds - 5400 <= time.time() - began_at
