@@ -23,8 +23,9 @@ _PAGE_LENGTH = 200
 
 class ArqBroker:
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        """``settings`` are the arguments of arq's ``Worker``."""
-        self._settings, self._client = settings.get("redis_settings"), settings.get("redis_pool")
+        """``settings`` are the arguments of arq's ``Worker``, or the attributes of one."""
+        self._settings = settings.get("redis_settings")
+        self._client = settings.get("redis_pool") or settings.get("_pool")
         self._deserializer = settings.get("job_deserializer")
         queue = settings.get("queue_name", default_queue_name)
         self._queue = queue or getattr(self._client, "default_queue_name", default_queue_name)

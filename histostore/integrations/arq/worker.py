@@ -41,7 +41,7 @@ class WorkerHooks:
             f"arq@{socket.gethostname()}:{os.getpid()}",
             queues=lambda: [worker.queue_name],
             slots=lambda: worker.max_jobs,
-            broker=ArqBroker({**vars(worker), "redis_pool": worker.pool}),
+            broker=ArqBroker(vars(worker)),
         )
         become_worker(info)
         if self._reporter is None:

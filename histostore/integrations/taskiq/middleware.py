@@ -34,7 +34,8 @@ class Histostore(TaskiqMiddleware):
             attempt.error = exception
 
     def shutdown(self) -> None:
-        self.process.finish()
+        if current_attempt.get() is None:  # and not a task that ends an `async with broker`
+            self.process.finish()
 
 
 @functools.cache

@@ -6,9 +6,9 @@ docs/frameworks.rst.
 
 import re
 import time
+from importlib.metadata import distributions
 
 import pytest
-import rq
 from docutils import core, nodes
 
 import histostore
@@ -199,7 +199,9 @@ class Day:
 
 
 def marks_of(name):
-    is_old_spawn = name == "RQ SpawnWorker" and rq.VERSION.startswith("2.")
+    is_old_spawn = name == "RQ SpawnWorker" and any(
+        d.version < "3" for d in distributions(name="rq")
+    )
     skip = pytest.mark.skipif(is_old_spawn, reason="RQ 2 spawns its own class, as rq.rst says")
     return [skip, pytest.mark.arq] if name == "arq" else [skip]
 

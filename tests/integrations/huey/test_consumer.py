@@ -70,3 +70,41 @@ def test_a_cold_shutdown_fails_the_running_task_and_is_no_restart(deployment, fi
     figures.wait_for_executions(1)
     assert figures.counts() == {"hold": (0, 1, 0)}
     assert figures.restarts() == []
+
+
+SETTINGS = """
+import os
+
+SECRET_KEY = "for the tests"
+INSTALLED_APPS = ["huey.contrib.djhuey", "histostore.integrations.django"]
+HUEY = {"name": "shop", "url": os.environ["BROKER_URL"], "immediate": False}
+TASKS = {"default": {"BACKEND": "huey.contrib.djhuey.tasks_backend.HueyBackend"}}
+"""
+TASKS = """
+import django, histostore, importlib
+from histostore.integrations.huey import instrument
+from huey.contrib.djhuey import HUEY
+
+instrument(HUEY)
+task = importlib.import_module("django.tasks" if django.VERSION >= (6,) else "django_tasks").task
+
+@task
+@histostore.track
+def send_receipt(order_id):
+    pass
+"""
+
+
+@only_in_huey_3
+def test_a_django_task_counts_once_under_its_own_name(deployment, figures):
+    (deployment.folder / "settings.py").write_text(SETTINGS)
+    (deployment.folder / "shop.py").write_text(TASKS)
+    (deployment.folder / "manage.py").write_text(
+        "import shop, django.core.management as m; m.execute_from_command_line()"
+    )
+    deployment.env["DJANGO_SETTINGS_MODULE"] = "settings"
+    deployment.producer("shop")("send_receipt.enqueue(7).id")
+    consumer = deployment.worker("manage.py run_huey")
+    figures.wait_for_executions(1)
+    assert consumer.stop(signal.SIGINT) == 0
+    assert figures.counts() == figures.counts(queue="shop") == {"shop.send_receipt": (1, 0, 0)}

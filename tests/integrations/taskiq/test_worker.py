@@ -143,3 +143,25 @@ def test_the_broker_for_tests_records_nothing(metrics):
     assert not metrics.jobs().jobs
     with pytest.raises(TypeError, match="takes a taskiq broker, not str"):
         instrument("redis://")
+
+
+EMBEDDED = f"""
+import asyncio
+from taskiq.api import run_receiver_task
+from {APP} import broker
+
+@broker.task("closing")
+async def closing():
+    broker.middlewares[0].shutdown()  # as broker.shutdown() would, but the connections stay
+
+asyncio.run(run_receiver_task(broker))
+"""
+
+
+def test_a_receiver_inside_an_application_is_a_worker(deployment, figures):
+    (deployment.folder / "web.py").write_text(EMBEDDED)
+    deployment.producer(APP)("AsyncKicker('closing', broker, {}).kiq()")
+    web = deployment.worker("web.py")
+    figures.wait_for_executions(1)
+    assert figures.counts() == {"closing": (1, 0, 0)}
+    now_when(lambda now: (now.workers[0].pid, now.workers[0].slots) == (web.pid, 100), "the worker")
