@@ -31,7 +31,10 @@ BENCHMARKS = {
     "flush-cluster": "benchmarks.fleet_load:on_a_cluster",
     "fold": "benchmarks.flush:fold",
     "backlog": "benchmarks.flush:backlog",
-    "celery": "benchmarks.celery_throughput:no_op_tasks",
+    **{
+        framework: f"benchmarks.throughput:{framework}"
+        for framework in ("celery", "rq", "dramatiq", "huey", "arq", "taskiq", "django")
+    },
 }
 
 

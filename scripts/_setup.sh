@@ -2,11 +2,13 @@
 #
 #   setup [EXTRAS]                       the project in .venv and a Redis server, both on PATH
 #   setup_python [EXTRAS]                the project alone
+#   setup_arq                            $ARQ_PYTHON, since arq pins an old redis-py
 #   need_program PROGRAM DEBIAN_PACKAGE  any other program on PATH
 
 CHECKOUT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$CHECKOUT/.venv
 TOOLS=$CHECKOUT/.tools
+ARQ_PYTHON=$TOOLS/arq/bin/python
 # The tests mostly wait for other processes, so four at a time suit even two cores.
 PARALLEL=(--numprocesses 4 --dist worksteal)
 
@@ -33,6 +35,14 @@ setup_python() {
         printf '%s\n' "$wanted" >"$stamp"
     fi
     export PATH=$VENV/bin:$PATH:$TOOLS/bin
+}
+
+setup_arq() {
+    [ -x "$ARQ_PYTHON" ] || "$VENV/bin/python" -m venv "$TOOLS/arq"
+    say "Installing histostore[arq] and what its tests need into $TOOLS/arq"
+    "$ARQ_PYTHON" -m pip install --quiet --disable-pip-version-check --editable "$CHECKOUT[arq]" \
+        docutils httpx pytest pytest-timeout pytest-xdist sentry-sdk >&2
+    "$ARQ_PYTHON" -c 'import arq'  # without it, its tests would be skipped
 }
 
 make_venv() {

@@ -1,0 +1,145 @@
+"""No-op jobs a second in each framework's real worker, with histostore and without."""
+
+import contextlib
+import functools
+import os
+import signal
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import redis
+
+import histostore
+from benchmarks.measuring import Figure
+from tests.support.waiting import wait_until
+
+APP = "benchmarks.no_op_app"
+# Each has one process for jobs, and logs none of them.
+COMMANDS = {
+    "celery": f"celery -A {APP} worker -c 1 -l ERROR --without-mingle --without-gossip",
+    "rq": "rq.cli worker --quiet",
+    "dramatiq": f"dramatiq {APP} --processes 1 --threads 1",
+    "huey": f"huey.bin.huey_consumer {APP}.app --quiet",
+    "arq": f"arq {APP}.app --custom-log-dict {APP}.LOGGING_OFF",
+    "taskiq": f"taskiq worker {APP}:app --workers 1 --log-level ERROR",
+    "django": "django db_worker --verbosity 0 --interval 0.25 --no-startup-delay --no-reload",
+}
+# Short, so that both sides of a round meet the same load on the machine.
+JOBS_PER_BURST = dict.fromkeys(COMMANDS, 200) | {"rq": 10, "django": 30}
+ROUNDS = 20
+# Two processes of the same program differ by a few percent, so each side has several.
+WORKERS_PER_SIDE = 3
+SIDES = {"bare": None, "default settings": {}, "insights on": {"HISTOSTORE_INSIGHTS": "true"}}
+
+
+class Worker(contextlib.ExitStack):
+    """A worker with a Redis database of its own, and a saved burst that can be replayed to it."""
+
+    def __init__(self, server, number, framework, settings):
+        super().__init__()
+        url = f"redis://127.0.0.1:{server.port}/{number}"
+        self._client = redis.Redis.from_url(url)
+        self._database = None
+        env = {"BENCHMARK_FRAMEWORK": framework, "BENCHMARK_BROKER_URL": url, "RQ_REDIS_URL": url}
+        if framework == "django":
+            self._database = f"{self.enter_context(tempfile.TemporaryDirectory())}/tasks.sqlite"
+            env |= {"BENCHMARK_DATABASE": self._database, "DJANGO_SETTINGS_MODULE": APP}
+        if settings is not None:
+            env |= settings | {"HISTOSTORE_URL": server.url}
+            env["RQ_WORKER_CLASS"] = "histostore.integrations.rq.Worker"
+        env = os.environ | env
+        python = [env.get(f"BENCHMARK_{framework.upper()}_PYTHON", sys.executable), "-W", "ignore"]
+        send = f"from {APP} import send_burst; send_burst({JOBS_PER_BURST[framework]})"
+        subprocess.run([*python, "-c", send], env=env, check=True)
+        self._keys = self._client.keys()
+        for key in self._keys:
+            self._client.copy(key, b"saved:" + key)
+        self._log = log = self.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [*python, "-m", *COMMANDS[framework].split()]
+        self._process = psutil.Popen(
+            command, env=env, stdout=log, stderr=log, start_new_session=True
+        )
+        self.callback(self._process.wait)
+        self.callback(os.killpg, self._process.pid, signal.SIGKILL)
+
+    def replay(self):
+        """The whole burst arrives at once, so no producer competes for the cores."""
+        if self._database is not None:
+            with contextlib.closing(sqlite3.connect(self._database, timeout=60)) as tasks, tasks:
+                tasks.execute(
+                    "UPDATE django_tasks_database_dbtaskresult SET status='READY', worker_ids='[]'"
+                )
+        with self._client.pipeline() as pipeline:
+            for key in self._keys:
+                pipeline.copy(b"saved:" + key, key, replace=True)
+            pipeline.execute()
+
+    def burst_seconds(self):
+        """From the burst's first job to its last, which leaves out an idle worker's polling."""
+        marks = []
+        while len(marks) < 2:
+            if popped := self._client.blpop("marks", timeout=2):
+                marks.append(float(popped[1]))
+            elif self._process.poll() is not None:
+                self._log.seek(0)
+                raise RuntimeError(f"the worker ended:\n{self._log.read()}")
+        return marks[1] - marks[0]
+
+    def cpu_seconds(self):
+        """With that of the children that have ended, such as RQ's horses."""
+        seconds = 0.0
+        for process in (self._process, *self._process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
+
+def no_op_jobs(framework, server):
+    size, sides = JOBS_PER_BURST[framework], list(SIDES) * WORKERS_PER_SIDE
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(Worker(server, number, framework, SIDES[side]))
+            for number, side in enumerate(sides, 1)
+        ]
+
+        def run_round():
+            for worker in workers:
+                worker.replay()
+                yield worker.burst_seconds()
+
+        for worker in workers:
+            worker.burst_seconds()  # the burst that was saved
+        list(run_round())
+        cpu_before = [worker.cpu_seconds() for worker in workers]
+        bursts = [seconds for _ in range(ROUNDS) for seconds in run_round()]
+        cpu_us = [
+            (worker.cpu_seconds() - before) / (ROUNDS * size) * 1e6
+            for worker, before in zip(workers, cpu_before, strict=True)
+        ]
+        executions = (len(workers) - WORKERS_PER_SIDE) * (2 + ROUNDS) * size
+        metrics = histostore.Metrics(server.url)
+        wait_until(
+            lambda: sum(queue.successes for queue in metrics.queues().queues) == executions,
+            f"{executions:,} runs to be stored",
+        )
+
+    count = len(SIDES)
+    bare = bursts[::count]
+    bare_rate = (size - 1) / statistics.median(bare)
+    for position, side in list(enumerate(SIDES))[1:]:
+        # Each burst against its bare neighbour: a slow spell of the machine slows both.
+        ratios = [b / ours for b, ours in zip(bare, bursts[position::count], strict=True)]
+        rate = bare_rate * statistics.median(ratios)
+        target = 0.95 if side == "default settings" else None
+        yield Figure(f"no-op jobs, {side}", rate, "a second", bare_rate, at_least=target)
+        ours_cpu, bare_cpu = (statistics.mean(cpu_us[start::count]) for start in (position, 0))
+        yield Figure(f"CPU of the worker for each job, {side}", ours_cpu, "µs", bare_cpu)
+
+
+celery, rq, dramatiq, huey, arq, taskiq, django = (
+    functools.partial(no_op_jobs, framework) for framework in COMMANDS
+)
