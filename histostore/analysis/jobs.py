@@ -53,7 +53,7 @@ def read_jobs(store: Store, window: Window, search: str | None, queue: str | Non
 
 def read_queues(store: Store, window: Window) -> QueuesReport:
     ranked, header = _rank(store, window, selecting(None), QUEUE)
-    rows = store.read(WAITS, window.tier, window.start, window.end)
+    rows = store.read(WAITS, window.tier, window.start, window.end, sums_only=True)
     waits = wait_figures(rows)
     queues = tuple(QueueSummary(queue=name, **each, **waits.get(name, {})) for name, each in ranked)
     header["warnings"] = tuple(dict.fromkeys([*header["warnings"], *rows.problems]))
@@ -122,21 +122,22 @@ def _rank(
     """Return each class's or queue's name and figures, most total time first, and the header."""
     numbers: dict[str, int] = {}
     groups, header = _read_groups(
-        store, window, select, lambda rows: number_names(rows, position, numbers)
+        store, window, select, lambda rows: number_names(rows, position, numbers), sums_only=True
     )
     named = zip(numbers, groups.figures(store.settings.insights), strict=True)
     return sorted(named, key=lambda entry: (-entry[1]["total_seconds"], entry[0])), header
 
 
 def _read_groups(
-    store: Store, window: Window, select: Select, keys_of: Callable[[Rows], Integers]
+    store: Store, window: Window, select: Select, keys_of: Callable[[Rows], Integers], *, sums_only: bool = False
 ) -> tuple[Groups, dict[str, Any]]:
     """Merge the window's rows by key. Return the groups, and the header of their report."""
     parts = []
     # Each part shrinks to its groups before the next is fetched, so memory stays flat.
-    for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select, DETAILS):
+    wanted = window.tier, window.start, window.end, select
+    for rows in store.read_parts(JOBS, *wanted, DETAILS, sums_only=sums_only):
         parts.append(group(rows, keys_of(rows)))
-    skips = store.read(SKIPS, window.tier, window.start, window.end, select)
+    skips = store.read(SKIPS, *wanted, sums_only=sums_only)
     groups = with_skips(combine(parts), keys_of(skips), skips.column("skipped"))
     problems = list(dict.fromkeys([*rows.problems, *skips.problems]))
     return groups, report_header(store, window, problems)

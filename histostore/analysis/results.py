@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
+from functools import cache
 from typing import Any
 
 COST_FIGURES = ("mean_cpu_seconds", "cpu_share", "peak_memory_bytes", "heap_growth_bytes")
@@ -21,6 +22,14 @@ def optional_instant(epoch_seconds: float | None) -> datetime | None:
 def iso(moment: datetime) -> str:
     # "Z" survives being pasted into a query string, where "+00:00" turns into a space.
     return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
+
+
+_SCALARS = frozenset((type(None), int, float, str))
+
+
+@cache
+def _public_fields(kind: type) -> tuple[str, ...]:
+    return tuple(each.name for each in fields(kind) if not each.name.startswith("_"))
 
 
 def _plain(value: Any) -> Any:
@@ -41,11 +50,8 @@ class Document:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document: dicts, lists, numbers, and instants as ISO 8601 in UTC."""
-        return {
-            each.name: _plain(getattr(self, each.name))
-            for each in fields(self)
-            if not each.name.startswith("_")
-        }
+        values = ((name, getattr(self, name)) for name in _public_fields(type(self)))
+        return {name: each if type(each) in _SCALARS else _plain(each) for name, each in values}
 
 
 @dataclass(frozen=True, kw_only=True)

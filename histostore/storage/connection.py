@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -56,6 +57,7 @@ _REMEDIES: tuple[tuple[type[Exception], str], ...] = (
 )
 
 _COMMANDS_PER_ROUND_TRIP = 2000
+_KEYS_PER_COMMAND = 100
 
 Command = Sequence[Any]
 
@@ -100,7 +102,8 @@ class Connection:
 
         A server that lacks a script takes a second one, so the commands must be safe to repeat.
         """
-        commands = list(commands)
+        if not (commands := list(commands)):
+            return []
         replies = self._round_trip(commands)
         unknown = [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]
         if unknown:
@@ -131,6 +134,26 @@ class Connection:
                     raise self.explain(reply) from reply
                 replies[position] = WRONG_TYPE
         return replies
+
+    def get_all(self, keys: Sequence[str], slots: Sequence[str]) -> list[Any]:
+        """Read strings. ``slots`` is equal for keys of one hash slot. Another type may give None."""
+        by_slot = defaultdict(list)
+        for position, slot in enumerate(slots):
+            by_slot[slot].append(position)
+        groups = [
+            own[first : first + _KEYS_PER_COMMAND]
+            for own in by_slot.values()
+            for first in range(0, len(own), _KEYS_PER_COMMAND)
+        ]
+        replies = self.pipelined(("MGET", *[keys[n].encode() for n in group]) for group in groups)
+        values: list[Any] = [None] * len(keys)
+        for group, reply in zip(groups, replies, strict=True):
+            if isinstance(reply, Exception):
+                # MGET is refused while its slot migrates, and by the ACL of the first release.
+                reply = self.fetch(("GET", keys[n]) for n in group)
+            for position, value in zip(group, reply, strict=True):
+                values[position] = value
+        return values
 
     def close(self) -> None:
         """Drop our client. The next use looks for the servers afresh."""

@@ -207,6 +207,7 @@ class LiveReader:
     """Each method raises StoreError when Redis cannot be used. A damaged entry is left out."""
 
     def __init__(self, connection: Connection, namespace: str) -> None:
+        self._connection = connection
         self._fetch, self._ask = connection.fetch, connection.pipelined
         self._key = Keys(namespace).live
 
@@ -218,7 +219,7 @@ class LiveReader:
     def workers(self, silent_from: float, silent_until: float = math.inf) -> list[WorkerStatus]:
         """Return the workers that went silent in this span, or will unless they are seen again."""
         listed = self._scored("workers", silent_from, silent_until)
-        replies = self._fetch(("GET", self._key(f"worker:{worker_id}")) for worker_id, _ in listed)
+        replies = self._get([f"worker:{worker_id}" for worker_id, _ in listed])
         workers = []
         for (worker_id, silent_at), stored in zip(listed, replies, strict=True):
             try:
@@ -234,7 +235,7 @@ class LiveReader:
 
     def stacks(self, worker_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
         stacks = {}
-        replies = self._fetch(("GET", self._key(f"stacks:{each}")) for each in worker_ids)
+        replies = self._get([f"stacks:{each}" for each in worker_ids])
         for worker_id, stored in zip(worker_ids, replies, strict=True):
             with suppress(TypeError, ValueError):
                 stacks[worker_id] = dict(json.loads(stored))
@@ -271,6 +272,9 @@ class LiveReader:
             if ended_at >= restarted_at - 1:
                 return began_at, ended_at
         return None, restarted_at
+
+    def _get(self, names: list[str]) -> list[Any]:
+        return self._connection.get_all([*map(self._key, names)], ["live"] * len(names))
 
     def _scored(self, name: str, low: float, high: float) -> list[tuple[str, float]]:
         [reply] = self._fetch([("ZRANGEBYSCORE", self._key(name), low, high, "WITHSCORES")])

@@ -1,7 +1,7 @@
 """Blocks, decoded with numpy."""
 
-from bisect import bisect_left, bisect_right
-from typing import Any, NamedTuple
+from bisect import bisect_left
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,35 +15,40 @@ class UnreadableBlock(Exception):
     """The argument is the reason, as ``damage`` knows it."""
 
 
-class Block(NamedTuple):
-    """The rows of one key that fall in a window."""
+class Block:
+    """The rows of one key that fall in a window. Making one may raise UnreadableBlock."""
 
-    series: int
-    start: int
-    steps: bytes
-    rows: memoryview
-    spill_count: int
-    blocks_back: int
+    __slots__ = ("blocks_back", "key", "number", "rows", "series", "spill_count", "steps", "tier")
 
-    @classmethod
-    def parse(
-        cls, value: bytes, table: Table, tier: Tier, series: int, number: int, window: range
-    ) -> "Block":
+    def __init__(
+        self, key: str, value: bytes, table: Table, tier: Tier, series: int, number: int, window: range
+    ) -> None:
         if value and value[0] > FORMAT_VERSION:
             raise UnreadableBlock("newer")
         row_bytes = table.row_bytes
         if len(value) < HEADER_BYTES or len(value) != HEADER_BYTES + value[1] * (1 + row_bytes):
             raise UnreadableBlock("size")
-        rows_offset = HEADER_BYTES + value[1]
-        steps = value[HEADER_BYTES:rows_offset]
+        offset = HEADER_BYTES + value[1]
+        steps = value[HEADER_BYTES:offset]
         if value[0] != FORMAT_VERSION or not steps or steps[-1] >= STEPS_PER_BLOCK:
             raise UnreadableBlock("size")
-        first = bisect_left(steps, window[0] - number * STEPS_PER_BLOCK)
-        stop = bisect_right(steps, window[-1] - number * STEPS_PER_BLOCK)
-        rows = memoryview(value)[rows_offset + first * row_bytes : rows_offset + stop * row_bytes]
-        spill_count = int.from_bytes(value[2:4], "big")
-        start = number * tier.block_seconds
-        return cls(series, start, steps[first:stop], rows, spill_count, value[4])
+        first = bisect_left(steps, window.start - number * STEPS_PER_BLOCK)
+        stop = bisect_left(steps, window.stop - number * STEPS_PER_BLOCK)
+        self.key, self.tier, self.series, self.number = key, tier, series, number
+        self.steps = steps[first:stop]
+        self.rows = value[offset + first * row_bytes : offset + stop * row_bytes]
+        self.spill_count, self.blocks_back = value[2] << 8 | value[3], value[4]
+
+    @property
+    def first_at(self) -> int:
+        return (self.number * STEPS_PER_BLOCK + self.steps[0]) * self.tier.step_seconds
+
+    def drop_end(self, step: int, table: Table) -> None:
+        """Leave out the row of this step, which is the first or the last."""
+        if step == self.steps[0]:
+            self.steps, self.rows = self.steps[1:], self.rows[table.row_bytes :]
+        else:
+            self.steps, self.rows = self.steps[:-1], self.rows[: -table.row_bytes]
 
 
 class Rows:
@@ -55,7 +60,6 @@ class Rows:
     def __init__(
         self,
         table: Table,
-        tier: Tier,
         names: list[tuple[str, ...]],
         shards: list[str],
         blocks: list[Block],
@@ -69,13 +73,14 @@ class Rows:
         self._table = table
         counts = np.array([len(block.steps) for block in blocks], np.int64)
         steps = np.frombuffer(b"".join([block.steps for block in blocks]), np.uint8)
-        starts = np.array([block.start for block in blocks], np.int64)
-        self.series: NDArray[np.int64] = np.repeat(
-            np.array([block.series for block in blocks], np.int64), counts
+        places, numbers, lengths = (
+            np.array([(b.series, b.number, b.tier.step_seconds) for b in blocks], np.int64)
+            .reshape(-1, 3)
+            .T
         )
-        self.at: NDArray[np.int64] = (
-            np.repeat(starts, counts) + steps.astype(np.int64) * tier.step_seconds
-        )
+        self.series: NDArray[np.int64] = np.repeat(np.unique(places, return_inverse=True)[1], counts)
+        first_steps = np.repeat(numbers * STEPS_PER_BLOCK, counts)
+        self.at: NDArray[np.int64] = (first_steps + steps) * np.repeat(lengths, counts)
         # The padding lets any field, even of no rows, be read as the top of eight bytes.
         self._bytes = b"".join([*(block.rows for block in blocks), bytes(table.row_bytes + 8)])
 
@@ -110,10 +115,10 @@ class Rows:
         return values.view(np.int64)
 
     def columns(self, first_field_name: str, count: int) -> NDArray[Any]:
-        """Return neighbouring 16-bit counters as a matrix. Sum it with ``dtype=np.int64``."""
+        """Return neighbouring 16-bit counters as a matrix."""
         first = self._table.positions[first_field_name]
         spilled = [position for position in self._spills if first <= position < first + count]
-        matrix: NDArray[Any] = self._view(first, count, ">u2").astype("i8" if spilled else "i4")
+        matrix: NDArray[Any] = self._view(first, count, ">u2").astype(np.int64)
         for position in spilled:
             for row, amount in self._spills[position]:
                 matrix[row, position - first] += amount

@@ -7,38 +7,34 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from histostore.errors import StoreError
 from histostore.settings import Settings
 from histostore.storage import marks
 from histostore.storage.batches import index_seconds
-from histostore.storage.connection import Connection
+from histostore.storage.blocks import BlockReader, Series
+from histostore.storage.connection import Command, Connection
 from histostore.storage.damage import Damage, commonest_pattern, describe, names_in
 from histostore.storage.inbox import Inbox
-from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify
+from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify, series_id
 from histostore.storage.live import LiveReader
-from histostore.storage.replies import WRONG_TYPE, numbers_in, parse_spill, scored
-from histostore.storage.rows import Block, Rows, UnreadableBlock
+from histostore.storage.replies import WRONG_TYPE, numbers_in, pairs, scored
+from histostore.storage.rows import Rows
 from histostore.storage.single_runs import SingleRuns
 from histostore.storage.state import State
-from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Stream, Table, Tier
+from histostore.storage.tables import DROPS, FORMAT_VERSION, MINUTES, Stream, Table, Tier
 
 # A few megabytes: a part stays in the processor's cache, and the next one reuses its memory.
 _SERIES_PER_PART = 100
-# A key this near its expiry may be gone by the server's clock, and that is no damage.
-_CLOCK_MARGIN_SECONDS = 600
+# Up to this length, a window has about as few blocks of minutes as of both tiers.
+_SUMMED_FROM_MINUTES = 180
 # A reader that may not fold, or cannot, does not try again for each query of a page.
 _FOLD_RETRY_SECONDS = 5
 
 Names = tuple[str, ...]
-
-
-class _Series(NamedTuple):
-    names: Names
-    id: SeriesId
-    last_at: float
 
 
 class Store:
@@ -74,12 +70,16 @@ class Store:
         end: float,
         select: Callable[[Names], bool] | None = None,
         details: Sequence[Table] = (),
+        *,
+        sums_only: bool = False,
     ) -> Rows:
         """Return the steps that begin from ``start`` to ``end`` and are inside the retention.
 
-        ``details`` are tables that add to this one, to be read into ``Rows.details``.
+        ``details`` are tables that add to this one, to be read into ``Rows.details``. With
+        ``sums_only``, one ten-minute row may stand for its minutes.
         """
-        [rows] = self.read_parts(table, tier, start, end, select, details, sys.maxsize)
+        wanted = table, tier, start, end, select, details
+        [rows] = self.read_parts(*wanted, sys.maxsize, sums_only=sums_only)
         return rows
 
     def read_parts(
@@ -90,148 +90,91 @@ class Store:
         end: float,
         select: Callable[[Names], bool] | None = None,
         details: Sequence[Table] = (),
-        series_per_part: int = _SERIES_PER_PART,
+        series_per_part: int | None = None,
+        *,
+        sums_only: bool = False,
     ) -> Iterator[Rows]:
         """Yield the same rows a few series at a time. The last part's ``problems`` cover all."""
         oldest = time.time() - tier.retention_seconds(self.settings)
         first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
         window = range(first_step, int(end // tier.step_seconds) + 1)
-        since = first_step * tier.step_seconds
-        found, damages = self._find_series(table, since)
-        by_owner: dict[tuple[Table, Names], list[_Series]] = defaultdict(list)
-        for detail in details:
-            detail_series, detail_damages = self._find_series(detail, since)
-            damages += detail_damages
+        (found, *of_details), damages = self._find([table, *details], first_step * tier.step_seconds)
+        by_owner: dict[tuple[Table, Names], list[Series]] = defaultdict(list)
+        for detail, detail_series in zip(details, of_details, strict=True):
             for series in detail_series:
                 by_owner[detail, series.names[:2]].append(series)
         if select is not None:
             found = [series for series in found if select(series.names)]
             damages = [damage for damage in damages if _concerns(damage, select)]
-        for first in range(0, len(found) or 1, series_per_part):
-            part = found[first : first + series_per_part]
-            rows = self._read_rows(table, tier, part, window, oldest, damages)
+        cut_tens = None
+        if sums_only and tier is MINUTES and len(window) > _SUMMED_FROM_MINUTES:
+            cut_tens = _cut_tens(window, found)
+        size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
+        reader = BlockReader(self._keys, self._connection, self.settings, tier, window, cut_tens, damages)
+        for first in range(0, len(found) or 1, size):
+            rows = reader.read(table, found[first : first + size])
             for detail in details:
                 wanted = [s for names in dict.fromkeys(rows.names) for s in by_owner[detail, names]]
-                rows.attach(self._read_rows(detail, tier, wanted, window, oldest, damages))
+                rows.attach(reader.read(detail, wanted))
             rows.problems = describe(damages)
             yield rows
 
-    def _read_rows(
-        self,
-        table: Table,
-        tier: Tier,
-        found: list[_Series],
-        window: range,
-        oldest: float,
-        damages: list[Damage],
-    ) -> Rows:
-        keyed = self._read_blocks(table, tier, found, window, oldest, damages) if window else []
-
-        spills = {}
-        spilled = [n for n, (_, block) in enumerate(keyed) if block.spill_count and block.steps]
-        replies = self._fetch(("HGETALL", self._keys.spill(keyed[n][0])) for n in spilled)
-        for block_index, reply in zip(spilled, replies, strict=True):
-            block = keyed[block_index][1]
-            spills[block_index] = parse_spill(reply)
-            if len(spills[block_index]) < block.spill_count:
-                damages.append(Damage("gone", table.code, found[block.series].id.index_entry))
-
-        # Only series with a row in the window are named.
-        blocks = [block for _, block in keyed]
-        present = dict.fromkeys(block.series for block in blocks if block.steps)
-        numbers = {series: number for number, series in enumerate(present)}
-        blocks = [Block(numbers.get(block.series, 0), *block[1:]) for block in blocks]
-        names = [found[series].names for series in present]
-        shards = [found[series].id.shard for series in present]
-        return Rows(table, tier, names, shards, blocks, spills)
-
-    def _read_blocks(
-        self,
-        table: Table,
-        tier: Tier,
-        found: list[_Series],
-        window: range,
-        oldest: float,
-        damages: list[Damage],
-    ) -> list[tuple[str, Block]]:
-        first, last = window[0] // STEPS_PER_BLOCK, window[-1] // STEPS_PER_BLOCK
-        newest = [int(series.last_at // tier.block_seconds) for series in found]
-        wanted = [
-            (position, number, self._keys.block(table, tier, series.id, number))
-            for position, series in enumerate(found)
-            for number in range(first, min(last, newest[position]) + 1)
-        ]
-        replies = self._fetch(("GET", key) for _, _, key in wanted)
-
-        # The index names each series' newest block, and each block the one before it.
-        expected = set(enumerate(newest))
-        keyed, absent = [], []
-        for (position, number, key), value in zip(wanted, replies, strict=True):
-            try:
-                if value is None:
-                    absent.append((position, number))
-                    continue
-                if value is WRONG_TYPE:
-                    raise UnreadableBlock("type")
-                block = Block.parse(value, table, tier, position, number, window)
-            except UnreadableBlock as error:
-                damages.append(Damage(error.args[0], table.code, found[position].id.index_entry))
-            else:
-                keyed.append((key, block))
-                expected.add((position, number - block.blocks_back))
-        for position, number in expected.intersection(absent):
-            is_newest = number == newest[position]
-            held_at = found[position].last_at if is_newest else number * tier.block_seconds
-            if held_at > oldest + _CLOCK_MARGIN_SECONDS:
-                damages.append(Damage("gone", table.code, found[position].id.index_entry))
-        return keyed
-
-    def _find_series(self, table: Table, since: float) -> tuple[list[_Series], list[Damage]]:
-        commands: list[Sequence[Any]] = []
-        for shard in SHARDS:
-            index_key = self._keys.index(table, shard)
+    def _find(self, tables: list[Table], since: float) -> tuple[list[list[Series]], list[Damage]]:
+        """Return each table's series with a row from ``since`` on, and the damage that is known."""
+        # Every report reads the drops, which are one series.
+        shards = [series_id(()).shard] if tables == [DROPS] else SHARDS
+        commands: list[Command] = []
+        for shard in shards:
+            # The state comes first, so that an index which it tells of exists by then.
+            commands.append(("HGETALL", self._keys.state(shard)))
+            commands.append(("ZRANGEBYSCORE", self._keys.damage(shard), since, "+inf"))
             commands += [
-                ("ZRANGEBYSCORE", index_key, since, "+inf", "WITHSCORES"),
-                ("EXISTS", index_key),
-                ("HGETALL", self._keys.state(shard)),
-                ("ZRANGEBYSCORE", self._keys.damage(shard), since, "+inf"),
+                ("ZRANGEBYSCORE", self._keys.index(table, shard), since, "+inf", "WITHSCORES")
+                for table in tables
             ]
         replies = iter(self._fetch(commands))
-        found, damages = [], [Damage("waiting", "state")] if self._is_behind else []
-        for shard in SHARDS:
-            index, has_index, state, noted = islice(replies, 4)
-            if WRONG_TYPE in (index, state, noted):
-                damages.append(Damage("type", table.code))
-            for entry, last_at in scored(index):
-                if (names := names_in(entry)) is not None:
-                    found.append(_Series(names, identify(entry)._replace(shard=shard), last_at))
+        found: list[list[Series]] = [[] for _ in tables]
+        damages = [Damage("waiting", "state")] if self._is_behind else []
+        codes, doubted = {"notes", "state", *(table.code for table in tables)}, []
+        for shard in shards:
+            state, noted, *indexes = islice(replies, 2 + len(tables))
             numbers = numbers_in(state)
+            if WRONG_TYPE in (state, noted, *indexes):
+                damages.append(Damage("type", tables[0].code))
             if numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-                damages.append(Damage("newer", table.code))
-            written_at = numbers.get(f"written_at:{table.code}", 0)
-            if not has_index and written_at > max(since, time.time() - 86_400):
-                damages.append(Damage("index", table.code))
+                damages.append(Damage("newer", tables[0].code))
             if noted is not WRONG_TYPE:
-                damages += [
-                    damage
-                    for damage in map(Damage.parse, noted)
-                    if damage.table_code in (table.code, "notes", "state")
-                ]
-        if any(damage.reason == "full" for damage in damages):
-            damages.append(Damage("full", "state", commonest_pattern(s.names for s in found)))
-        return sorted(found), damages
+                damages += [each for each in map(Damage.parse, noted) if each.table_code in codes]
+            for table, index, own in zip(tables, indexes, found, strict=True):
+                for entry, last_at in pairs(index):
+                    if named := _named(entry, shard):
+                        own.append(Series(*named, float(last_at)))
+                written_at = numbers.get(f"written_at:{table.code}", 0)
+                if not index and written_at > max(since, time.time() - 86_400):
+                    doubted.append((table, shard))
+        exist = self._fetch(("EXISTS", self._keys.index(*each)) for each in doubted)
+        damages += [Damage("index", t.code) for (t, _), n in zip(doubted, exist, strict=True) if not n]
+        for table, own in zip(tables, found, strict=True):
+            own.sort()
+            if Damage("full", table.code) in damages:
+                damages.append(Damage("full", "state", commonest_pattern(s.names for s in own)))
+        return found, damages
+
+    def _find_series(self, table: Table, since: float) -> list[Series]:
+        return self._find([table], since)[0][0]
 
     def _series_ids(self, table: Table, since: float) -> list[tuple[Names, SeriesId]]:
-        return [(series.names, series.id) for series in self._find_series(table, since)[0]]
+        return [(series.names, series.id) for series in self._find_series(table, since)]
 
     def series_names(self, table: Table, since: float) -> list[Names]:
         """Return the series that have a row in the minute of ``since`` or later."""
-        return [series.names for series in self._find_series(table, since // 60 * 60)[0]]
+        return [series.names for series in self._find_series(table, since // 60 * 60)]
 
     def totals(self, table: Table) -> list[tuple[Names, dict[str, int]]]:
         """Return each series' running sums, which outlive its rows."""
-        found, _ = self._find_series(table, 0)
-        replies = self._fetch(("GET", self._keys.totals(table, series.id)) for series in found)
+        found = self._find_series(table, 0)
+        keys = [self._keys.totals(table, series.id) for series in found]
+        replies = self._connection.get_all(keys, [series.id.shard for series in found])
         layout = struct.Struct(f">{len(table.fields)}q")
         totals: dict[Names, Counter[str]] = defaultdict(Counter)
         for series, value in zip(found, replies, strict=True):
@@ -297,7 +240,7 @@ class Store:
         keys += [key(shard) for shard in SHARDS for key in (self._keys.state, self._keys.damage)]
         for table in tables:
             keys += [self._keys.index(table, shard) for shard in SHARDS]
-            for series in self._find_series(table, now - index_seconds(self.settings))[0]:
+            for series in self._find_series(table, now - index_seconds(self.settings)):
                 keys.append(self._keys.totals(table, series.id))
                 keys += self.runs.key_names(table, series.id, self.settings)
                 for tier in table.tiers:
@@ -316,6 +259,20 @@ class Store:
         with self._connection.explaining_errors():
             keys = set(self.client.scan_iter(match=self._keys.pattern, count=1000))
         return sum(self._fetch(("UNLINK", key) for key in keys))
+
+
+@lru_cache(maxsize=32_768)
+def _named(index_entry: bytes, shard: str) -> tuple[Names, SeriesId] | None:
+    entry = index_entry.decode(errors="replace")
+    names = names_in(entry)
+    return None if names is None else (names, identify(entry)._replace(shard=shard))
+
+
+def _cut_tens(minutes: range, found: list[Series]) -> frozenset[int]:
+    """Return the ten minutes at the window's ends that may hold runs outside it."""
+    has_later_runs = any(series.last_at >= minutes.stop * 60 for series in found)
+    ends = (minutes.start, minutes.stop) if has_later_runs else (minutes.start,)
+    return frozenset(minute // 10 for minute in ends if minute % 10)
 
 
 def _concerns(damage: Damage, select: Callable[[Names], bool]) -> bool:
