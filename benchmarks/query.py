@@ -20,6 +20,7 @@ from histostore.storage.job_tables import DETAILS
 from histostore.storage.keys import SHARDS, Keys, series_id
 from histostore.storage.live import LiveCommands, WorkerStatus
 from histostore.storage.tables import JOBS
+from webui.sharing import MADE_AT_HEADER
 
 RECORDED_CLASSES = 20
 ROUTE = "/api/jobs?period=8h"
@@ -36,7 +37,7 @@ def against_sidekiq(server):
             get, lambda: sidekiq.fetch_eight_hours(server.client), repeats=7, clock=clock
         )
         work = f"{ROUTE}, 200 classes, against fetching Sidekiq's hashes, {clock_name}"
-        yield Figure(work, ours * 1e3, "ms", theirs * 1e3, at_most=0.6)
+        yield Figure(work, ours * 1e3, "ms", theirs * 1e3, at_most=0.15)
 
 
 def ten_times_the_classes(server):
@@ -46,6 +47,28 @@ def ten_times_the_classes(server):
     yield Figure(work, many * 1e3, "ms", few * 1e3, at_most=12)
     (home,) = best_seconds(lambda: get_many("/?period=8h"), repeats=3)
     yield Figure("the home page for 8 hours, 2,000 classes, process CPU", home * 1e3, "ms")
+
+
+def ten_viewers(server):
+    """Each refreshes the home page every 10 s, as its script does, at a moment of its own."""
+    _filled_app(server, 200)
+    browser = webui.create_app().test_client()
+    megabytes = []
+    for viewers in (10, 1):
+        shown = [browser.get("/?period=8h") for _ in range(viewers)]
+        before = server.client.info("stats")["total_net_output_bytes"]
+        for viewer in [*range(viewers)] * 3:
+            time.sleep(10 / viewers)
+            headers = {MADE_AT_HEADER: shown[viewer].headers[MADE_AT_HEADER]}
+            shown[viewer] = browser.get("/?period=8h", headers=headers)
+        megabytes.append((server.client.info("stats")["total_net_output_bytes"] - before) / 1e6)
+    yield Figure(
+        "read from Redis in 30 s, ten viewers against one",
+        megabytes[0],
+        "MB",
+        megabytes[1],
+        at_most=1.5,
+    )
 
 
 def now_of_1000_workers(server):

@@ -9,6 +9,7 @@ from werkzeug.exceptions import HTTPException
 from histostore import Metrics, StoreError
 from webui import access, api, assets, responses
 from webui.pages import deploys, errors, fleet, job, now, ranking
+from webui.sharing import SharedPages
 from webui.view import Site
 
 _PAGES = {
@@ -46,8 +47,9 @@ def unguarded_blueprint(metrics: Metrics) -> Blueprint:
     for error in (ValueError, LookupError, StoreError, HTTPException):
         blueprint.register_error_handler(error, partial(responses.explain, site))
 
+    shared = SharedPages()
     for endpoint, (rule, page) in _PAGES.items():
-        blueprint.add_url_rule(rule, endpoint, partial(page, site))
+        blueprint.add_url_rule(rule, endpoint, partial(shared.serve, partial(page, site)))
     blueprint.add_url_rule("/api/<name>", "api", partial(api.document, site))
     blueprint.add_url_rule("/metrics", "metrics", partial(api.prometheus, site))
     blueprint.add_url_rule("/healthz", "healthz", partial(api.health, site))

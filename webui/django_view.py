@@ -21,6 +21,9 @@ from histostore import Metrics
 from histostore.integrations.django import project
 from webui import access
 from webui.app import app_of, unguarded_blueprint
+from webui.sharing import MADE_AT_HEADER
+
+_PASSED_ON = ("Accept-Encoding", MADE_AT_HEADER)
 
 
 def _is_staff(request: Any) -> bool:
@@ -89,7 +92,7 @@ def _ask(app: Flask, request: Any, page: str) -> Any:
         base_url=f"{request.scheme}://{request.get_host()}",
         method=request.method,
         query_string=request.GET.urlencode(),
-        headers=[("Accept-Encoding", request.headers.get("Accept-Encoding", ""))],
+        headers=[(name, request.headers[name]) for name in _PASSED_ON if name in request.headers],
     ).get_environ()
     prefix = request.path.removesuffix(page).rstrip("/")
     for key, text in (("SCRIPT_NAME", prefix), ("PATH_INFO", f"/{page}")):

@@ -77,7 +77,7 @@ const KEYS = {
   x: () => document.activeElement.closest("tr")?.querySelector("input")?.click(),
   "[": () => find("a[rel=prev]")?.click(),
   "]": () => find("a[rel=next]")?.click(),
-  r: refresh,
+  r: () => refresh(),
 };
 
 document.addEventListener("click", (event) => {

@@ -7,11 +7,13 @@ const INTERVAL_MS = 10_000;
 const TIMEOUT_MS = 60_000;
 // A page that is slow to build is asked for less often, so that open tabs cannot swamp the server.
 const REST_PER_MS_OF_WORK = 10;
+const MADE_AT = "Histostore-Made-At";
 
 const root = document.documentElement;
 let request = null;
 let timer = null;
 let live = true;
+let madeAt = null;
 
 function showTrouble(text) {
   const banner = document.querySelector("#trouble");
@@ -30,7 +32,7 @@ function show(page) {
   drawCharts();
 }
 
-async function load({ keepOnError }) {
+async function load({ keepOnError, mayShare = false }) {
   request?.abort();
   clearTimeout(timer);
   const own = (request = new AbortController());
@@ -40,7 +42,10 @@ async function load({ keepOnError }) {
     // Built from the origin because fetch() refuses a URL that holds a user and password.
     const response = await fetch(location.origin + location.pathname + location.search, {
       signal: AbortSignal.any([own.signal, AbortSignal.timeout(TIMEOUT_MS)]),
+      // With this, the server may answer with a newer copy that it made for someone else.
+      headers: mayShare && madeAt ? { [MADE_AT]: madeAt } : {},
     });
+    madeAt = response.headers.get(MADE_AT);
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (response.ok) workMs = performance.now() - started;
     const version = page.documentElement.dataset.version;
@@ -65,13 +70,13 @@ function keepStale(cause) {
   showTrouble(`${cause}. This page is as it was on ${document.querySelector("#updated").textContent}.`);
 }
 
-export function refresh() {
+export function refresh({ mayShare = false } = {}) {
   // During an outage the last figures are worth more than an error page.
-  if (!request) load({ keepOnError: !document.querySelector("#error") });
+  if (!request) load({ keepOnError: !document.querySelector("#error"), mayShare });
 }
 
 function refreshIfWatched() {
-  if (live && !document.hidden) refresh();
+  if (live && !document.hidden) refresh({ mayShare: true });
 }
 
 function schedule(delayMs) {
