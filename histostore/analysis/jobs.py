@@ -129,7 +129,12 @@ def _rank(
 
 
 def _read_groups(
-    store: Store, window: Window, select: Select, keys_of: Callable[[Rows], Integers], *, sums_only: bool = False
+    store: Store,
+    window: Window,
+    select: Select,
+    keys_of: Callable[[Rows], Integers],
+    *,
+    sums_only: bool = False,
 ) -> tuple[Groups, dict[str, Any]]:
     """Merge the window's rows by key. Return the groups, and the header of their report."""
     parts = []

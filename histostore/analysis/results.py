@@ -50,7 +50,8 @@ class Document:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document: dicts, lists, numbers, and instants as ISO 8601 in UTC."""
-        values = ((name, getattr(self, name)) for name in _public_fields(type(self)))
+        kind: type = type(self)
+        values = ((name, getattr(self, name)) for name in _public_fields(kind))
         return {name: each if type(each) in _SCALARS else _plain(each) for name, each in values}
 
 

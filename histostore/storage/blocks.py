@@ -54,7 +54,9 @@ class BlockReader:
 
         spills = {}
         spilled = [n for n, block in enumerate(blocks) if block.spill_count]
-        replies = self.connection.fetch(("HGETALL", self.keys.spill(blocks[n].key)) for n in spilled)
+        replies = self.connection.fetch(
+            ("HGETALL", self.keys.spill(blocks[n].key)) for n in spilled
+        )
         for number, reply in zip(spilled, replies, strict=True):
             spills[number] = parse_spill(reply)
             if len(spills[number]) < blocks[number].spill_count:
@@ -70,14 +72,19 @@ class BlockReader:
     ) -> list[Block]:
         window, blocks, edges = self.window, [], []
         cuts = [(*divmod(ten, STEPS_PER_BLOCK), ten) for ten in cut_tens]
-        for block in self._blocks(table, TEN_MINUTES, found, range(window[0] // 10, window[-1] // 10 + 1)):
+        for block in self._blocks(
+            table, TEN_MINUTES, found, range(window[0] // 10, window[-1] // 10 + 1)
+        ):
             for number, step, ten in cuts:
                 if block.number == number and step in block.steps:
                     block.drop_end(step, table)
                     edges.append((block.series, ten))
             blocks.append(block)
         wanted = [(position, ten * 10 // STEPS_PER_BLOCK) for position, ten in edges]
-        minutes = {ten: range(max(ten * 10, window[0]), min(ten * 10 + 10, window.stop)) for ten in cut_tens}
+        minutes = {
+            ten: range(max(ten * 10, window[0]), min(ten * 10 + 10, window.stop))
+            for ten in cut_tens
+        }
         windows = [minutes[ten] for _, ten in edges]
         fetched, absent = self._fetch_blocks(table, MINUTES, found, wanted, windows)
         # The ten-minute row says that the block of minutes should be there.

@@ -136,7 +136,7 @@ class Connection:
         return replies
 
     def get_all(self, keys: Sequence[str], slots: Sequence[str]) -> list[Any]:
-        """Read strings. ``slots`` is equal for keys of one hash slot. Another type may give None."""
+        """Read strings; another type may give None. Keys of one hash slot share their ``slots``."""
         by_slot = defaultdict(list)
         for position, slot in enumerate(slots):
             by_slot[slot].append(position)

@@ -21,7 +21,14 @@ class Block:
     __slots__ = ("blocks_back", "key", "number", "rows", "series", "spill_count", "steps", "tier")
 
     def __init__(
-        self, key: str, value: bytes, table: Table, tier: Tier, series: int, number: int, window: range
+        self,
+        key: str,
+        value: bytes,
+        table: Table,
+        tier: Tier,
+        series: int,
+        number: int,
+        window: range,
     ) -> None:
         if value and value[0] > FORMAT_VERSION:
             raise UnreadableBlock("newer")
@@ -78,7 +85,9 @@ class Rows:
             .reshape(-1, 3)
             .T
         )
-        self.series: NDArray[np.int64] = np.repeat(np.unique(places, return_inverse=True)[1], counts)
+        self.series: NDArray[np.int64] = np.repeat(
+            np.unique(places, return_inverse=True)[1], counts
+        )
         first_steps = np.repeat(numbers * STEPS_PER_BLOCK, counts)
         self.at: NDArray[np.int64] = (first_steps + steps) * np.repeat(lengths, counts)
         # The padding lets any field, even of no rows, be read as the top of eight bytes.

@@ -98,7 +98,9 @@ class Store:
         oldest = time.time() - tier.retention_seconds(self.settings)
         first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
         window = range(first_step, int(end // tier.step_seconds) + 1)
-        (found, *of_details), damages = self._find([table, *details], first_step * tier.step_seconds)
+        (found, *of_details), damages = self._find(
+            [table, *details], first_step * tier.step_seconds
+        )
         by_owner: dict[tuple[Table, Names], list[Series]] = defaultdict(list)
         for detail, detail_series in zip(details, of_details, strict=True):
             for series in detail_series:
@@ -110,7 +112,9 @@ class Store:
         if sums_only and tier is MINUTES and len(window) > _SUMMED_FROM_MINUTES:
             cut_tens = _cut_tens(window, found)
         size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
-        reader = BlockReader(self._keys, self._connection, self.settings, tier, window, cut_tens, damages)
+        reader = BlockReader(
+            self._keys, self._connection, self.settings, tier, window, cut_tens, damages
+        )
         for first in range(0, len(found) or 1, size):
             rows = reader.read(table, found[first : first + size])
             for detail in details:
@@ -153,7 +157,9 @@ class Store:
                 if not index and written_at > max(since, time.time() - 86_400):
                     doubted.append((table, shard))
         exist = self._fetch(("EXISTS", self._keys.index(*each)) for each in doubted)
-        damages += [Damage("index", t.code) for (t, _), n in zip(doubted, exist, strict=True) if not n]
+        damages += [
+            Damage("index", t.code) for (t, _), n in zip(doubted, exist, strict=True) if not n
+        ]
         for table, own in zip(tables, found, strict=True):
             own.sort()
             if Damage("full", table.code) in damages:
