@@ -91,6 +91,7 @@ class Meter:
     `on_largest_growth` gets the class that has kept most in this process, and its total.
     `on_heap_obstacle` gets, now and then, the reason why runs are not sampled.
     `buffered_bytes` gives what the caller holds for recorded runs, which is no job's growth.
+    `is_sending` says whether the caller's own thread is at work, which blurs a reading.
     `keep_peak_above_bytes` is for a framework that recycles a worker by its peak memory: a peak
     above this limit is left for the framework to see, and later jobs have none.
     """
@@ -105,6 +106,7 @@ class Meter:
         on_largest_growth: OnGrowth = lambda job_class, queue, size_bytes: None,
         on_heap_obstacle: Callable[[str], None] = lambda reason: None,
         buffered_bytes: Callable[[], int] = lambda: 0,
+        is_sending: Callable[[], bool] = lambda: False,
     ) -> None:
         self.keep_peak_above_bytes = keep_peak_above_bytes
         self._skip_next_job = skip_first_job
@@ -124,7 +126,9 @@ class Meter:
         if heap_share and on_heap_growth is not None:
             try:
                 growth = Growth(on_heap_growth, on_largest_growth, skip_first_runs=skip_first_job)
-                self._sampler = HeapSampler(heap_share, growth, buffered_bytes, on_heap_obstacle)
+                self._sampler = HeapSampler(
+                    heap_share, growth, buffered_bytes, is_sending, on_heap_obstacle
+                )
             except OSError as error:
                 logger.info("The heap growth of jobs is not measured: %s", error)
                 on_heap_obstacle(str(error))

@@ -23,6 +23,8 @@ _MAX_YOUNG_OBJECTS = 30_000
 # Our collections move what is in use to the old generation. Where that later becomes cyclic
 # garbage, it stays until a full collection. Sampling waits for one after about this much.
 _MAX_PROMOTED_GARBAGE_BYTES = 8_000_000
+# The most that the sender holds while it works. A reading that meets it is off by up to this much.
+_SENDER_BYTES = 16_000_000
 _REMINDER_SECONDS = 1800
 
 _OVERLAP = "jobs run at the same time in one process, and share its heap"
@@ -40,13 +42,14 @@ class HeapSampler:
         share: float,
         growth: Growth,
         buffered_bytes: Callable[[], int],
+        is_sending: Callable[[], bool],
         on_obstacle: Callable[[str], None],
     ) -> None:
         self.growth = growth
         self._has_overlapped = self._is_urgent = False
         self._heap = Heap()
         self._share = share
-        self._buffered_bytes = buffered_bytes
+        self._buffered_bytes, self._is_sending = buffered_bytes, is_sending
         self._on_obstacle = on_obstacle
         self._obstacles_told_at: dict[str, float] = {}
         self._reads_at_start = True
@@ -57,7 +60,7 @@ class HeapSampler:
         # The open sample: how many readings it has, and the runs that followed them.
         self._readings = self._before_bytes = self._after_bytes = 0
         self._runs: list[Run] = []
-        self._may_be_garbage = False
+        self._may_be_garbage = self._met_sender = False
 
     def start_run(self, job_class: str, queue: str) -> None:
         job = self.growth.classes.get((job_class, queue))
@@ -166,7 +169,7 @@ class HeapSampler:
             self._on_obstacle(obstacle)
 
     def _open(self, heap_bytes: int) -> None:
-        self._before_bytes, self._readings = heap_bytes, 1
+        self._before_bytes, self._readings, self._met_sender = heap_bytes, 1, self._is_sending()
         self._usual_thresholds = gc.get_threshold()
         gc.set_threshold(_MAX_YOUNG_OBJECTS, 0)
 
@@ -180,7 +183,8 @@ class HeapSampler:
         after_bytes = min(self._after_bytes - garbage_bytes, last_bytes)
         if self._may_be_garbage:
             self._tell(_RUNS_TOO_LARGE)
-        if self._may_be_garbage or not was_collected:
+        is_blurred = self._met_sender and abs(after_bytes - self._before_bytes) < _SENDER_BYTES
+        if not is_blurred and (self._may_be_garbage or not was_collected):
             self.growth.add_sample(run, self._before_bytes, after_bytes, self._may_be_garbage)
         if self.growth.is_ending and next_run is not run:
             self.growth.add_sample(next_run, after_bytes, last_bytes, was_collected)
@@ -195,7 +199,9 @@ class HeapSampler:
         return self._bytes_in_use()
 
     def _bytes_in_use(self) -> int:
-        return self._heap.bytes_in_use() - self._buffered_bytes()
+        heap_bytes = self._heap.bytes_in_use() - self._buffered_bytes()
+        self._met_sender |= self._is_sending()
+        return heap_bytes
 
     def _automatic_collections(self) -> tuple[bool, bool]:
         """Whether any collection, and whether a full one, has run since the last call."""

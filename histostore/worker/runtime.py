@@ -126,6 +126,7 @@ class Runtime:
                     on_largest_growth=self._write_largest_growth,
                     on_heap_obstacle=self._add_heap_obstacle,
                     buffered_bytes=self.buffer.size_bytes,
+                    is_sending=lambda: self._sender.is_working,
                 )
             self.is_prepared = True  # last, so that another thread's first run waits for all this
 

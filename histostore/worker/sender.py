@@ -61,7 +61,7 @@ class Sender:
             connection = self._delivery.writer.connection
             self._release = ReleaseReporter(settings, connection, is_new=is_new)
         self._requests = SignalSafeQueue[_Flush | None]()
-        self._has_thread = False
+        self._has_thread = self.is_working = False
         self._has_finished = self._is_closed = self._has_beat_failed = False
         self._sent_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
@@ -157,7 +157,9 @@ class Sender:
             if self._is_closed:
                 return self._delivery.writer.close()
             due = time.monotonic() + self._settings.flush_interval
+            self.is_working = True
             waiting = self._send(waiting)
+            self.is_working = False
 
     def _send(self, requests: list[_Flush]) -> list[_Flush]:
         """Send all that has been recorded. Return the requests that must wait on."""

@@ -143,6 +143,40 @@ def test_a_job_that_does_nothing_is_charged_nothing_while_the_sender_works(run_j
     assert growth(jobs["noop"]) < 100_000
 
 
+def test_what_the_sender_holds_in_mid_flush_is_no_jobs_growth(run_jobs):
+    jobs = run_jobs(
+        """
+        import queue
+        from histostore.worker.delivery import Delivery
+        turns, replies, kept, deliver = queue.Queue(), queue.Queue(), [], Delivery.deliver
+
+        def deliver_slowly(*arguments, **keywords):
+            held = touch(300_000)
+            replies.put("holds")
+            turns.get()
+            return deliver(*arguments, **keywords)
+
+        Delivery.deliver = deliver_slowly
+        for _ in range(40):
+            with track("long"):
+                histostore.flush(0)
+                replies.get()
+            with track("next"):
+                turns.put("go on")
+                while histostore.worker.runtime.runtime()._sender.is_working:
+                    time.sleep(0.001)
+            for _ in range(4):
+                with track("leaks"):
+                    kept.append(touch(20_000))
+        Delivery.deliver = deliver
+        """,
+        **EAGER,
+    )
+
+    assert not growth(jobs["long"])
+    assert growth(jobs["leaks"]) == pytest.approx(160 * 20_000, rel=0.2)
+
+
 def test_what_the_framework_adds_to_every_run_is_no_part_of_a_leak():
     charged, heap_bytes = {"innocent": 0, "leaks": 0}, 0
 
