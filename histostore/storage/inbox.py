@@ -27,12 +27,13 @@ from histostore.storage.replies import pairs
 from histostore.storage.tables import Event, SparseRow, Stream, Table
 
 # Workers fold once this many rows wait, or the last fold is this many flush intervals old.
-_DUE_ROWS = 10_000
+_DUE_ROWS = 30_000
 _WORKERS_WAIT_INTERVALS = 2.5
 # A run waits up to one interval in its worker, so a reader that folds sooner sees it within two.
 _READERS_WAIT_INTERVALS = 0.9
 _OVERDUE_MICROSECONDS = 30_000_000
-_ROWS_PER_FOLD = 20_000
+# Counted after merging, which bounds both the memory of a turn and its script calls.
+_ROWS_PER_FOLD = 10_000
 _BATCHES_PER_ROUND_TRIP = 100
 _CALLS_PER_ROUND_TRIP = 32
 # Longer than the lease, so that one who died while folding is outwaited.
@@ -102,6 +103,9 @@ class _Sum:
         self.newest_serial = 0
         self._rows: dict[tuple[Any, ...], tuple[Row, int]] = {}
         self._events: set[Event] = set()
+
+    def __len__(self) -> int:
+        return len(self._rows) + len(self._events)
 
     def add(self, serial: int, batch: Batch, marks: dict[str, _Mark]) -> None:
         self.newest_serial = serial
@@ -197,7 +201,7 @@ class Inbox:
         for serial, own, batch in self._read(state.head, upto):
             sums[own].add(serial, batch, marks)
             rows += _size(batch)
-            if rows >= _ROWS_PER_FOLD and not unfinished:
+            if sum(map(len, sums.values())) >= _ROWS_PER_FOLD and not unfinished:
                 upto = serial
                 break
 

@@ -18,7 +18,7 @@ from histostore.storage.writer import Writer
 from histostore.worker.buffer import Buffer
 
 # A fold then takes several pages, several calls for each shard and several passes.
-batches._WEIGHT_PER_CALL, inbox._BATCHES_PER_ROUND_TRIP, inbox._ROWS_PER_FOLD = 40, 2, 300
+batches._WEIGHT_PER_CALL, inbox._BATCHES_PER_ROUND_TRIP, inbox._ROWS_PER_FOLD = 40, 2, 200
 
 # With a lease of 10 ms, nobody waits for the dead, and the living often fold at the same time.
 script = scripts._script

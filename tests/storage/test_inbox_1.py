@@ -1,0 +1,55 @@
+"""What the first inbox holds is folded whole. Never change these bytes or figures.
+
+They are spelled out and not dumped, since rows with old dates would expire as they are folded.
+"""
+
+import json
+import struct
+import time
+import zlib
+
+import histostore
+
+# Both classes are in the tag "dt", in this order.
+FIRST, SECOND = "App::Job {x} Отчёт 📨", "billing.Send11"
+SLOWEST = "0000000493e0" + "0000" + "aabbcc" + b"id-7".hex()
+
+
+def test_a_reader_finishes_a_fold_that_was_left_half_done(server, configure):
+    minute, serial = int(time.time() // 60 * 60) - 120, int(time.time() - 100) * 10**6
+    at = f"{minute * 1000:012x}"
+    example = at + zlib.compress(b'["id-8", "host", null, 3, [["app.py", 3, "run"]]]').hex()
+    settings = [True, 28800.0, 259200.0, 5000]
+    first = ["j", [FIRST, "mail"], minute, [0], [1]]
+    second = [
+        ["j", [SECOND, "mail"], minute, [0, 7, 26, 28, 29], [1, 1, 2, 301_000, 300_000]],
+        ["j", [SECOND, "mail"], minute, [38, 39, 40], [SLOWEST, at, at]],
+        ["jf", [SECOND, "mail"], minute, [8], [1]],
+        ["je", [SECOND, "mail", "KeyError", "app.py", "run"], minute, [0, 1, 4], [2, 5, example]],
+    ]
+    later = [first, ["jk", [FIRST, "mail"], minute, [0], [4]], ["d", [], minute, [0], [9]]]
+    event = [["n", 5000, None], minute, "host"]
+    batches = (
+        ["aa", 1, settings, [[first, *second], []]],
+        ["bb", 1, [False, 28800.0, 86400.0, 5000], [later, [event]]],
+    )
+    client = server.client
+    for number, batch in enumerate(batches):
+        entry = zlib.compress(json.dumps(batch).encode())
+        client.zadd("histostore:{qp}:inbox:1", {entry: serial + number})
+    state = struct.pack(">6q", serial - 1, serial + 1, 9, 5_000_000, 5_000_000, 0)
+    client.set("histostore:{qp}:inbox:1:state", state)
+    # The mark says that the first class's row of the first batch has been added.
+    client.hset("histostore:{dt}:state", "folded", f"0 {serial} 1")
+
+    configure(url=server.url, namespace="histostore")
+    metrics = histostore.Metrics()
+    one, two = metrics.job(FIRST), metrics.job(SECOND)
+    assert (one.executions, one.skipped, two.successes, two.failures) == (1, 4, 2, 2)
+    assert (two.total_seconds, two.max_seconds, two.fine_histogram[8]) == (0.301, 0.3, 1)
+    assert (two.slowest[0].job_id, two.last_failure_at.timestamp()) == ("id-7", minute)
+    [error] = metrics.errors().errors
+    assert (error.error_type, error.count, error.example.job_id) == ("KeyError", 2, "id-8")
+    [warning] = two.warnings
+    assert "dropped 9 runs" in warning
+    assert client.keys("*:notes:n:*") and not client.exists("histostore:{qp}:inbox:1")
