@@ -46,6 +46,13 @@ def test_a_problem_is_found_in_five_minutes_outlasts_its_past_and_ends(play, kin
         assert problems_at(2011) == []
 
 
+def test_a_class_that_triples_while_all_swing_faster_is_slow(play):
+    classes = [replace(BUSY, name=f"job{number}") for number in range(8)]
+    faults = [Fault(each.name, 180, 190, factor=0.62) for each in classes]
+    with play(classes, 190, *faults, Fault("job0", 180, 190, factor=3)) as problems_at:
+        assert problems_at(185) == [("slow", "job0")]
+
+
 def test_brief_trouble_and_a_class_that_polls_are_no_problem(play):
     polling = replace(BUSY, name="polling", retry_rate=0.8)
     faults = (Fault("busy", 200, 203, factor=5), Fault("busy", 210, 211, failure_rate=1))

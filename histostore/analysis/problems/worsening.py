@@ -23,6 +23,8 @@ _SCORE = 5.2
 _CHANCE = 1e-7
 _RATE_GAP, _RATE_GAP_AT_ONCE = 0.12, 0.25
 _SLOW_FACTOR, _SLOW_FACTOR_FOR_ALL = 2.0, 2.3
+# While all others are faster than usual, a class that doubled against them may show only this.
+_LEAST_SLOW_FACTOR = 1.6
 _SMALLEST_RISE_SECONDS = 0.002
 _OWN_MOVEMENT = 0.08
 _FEWEST_CLASSES_IN_A_FLEET = 5
@@ -121,9 +123,16 @@ def failed_in_a_row(name: str, success_at: float, past: Series, now: float) -> P
 
 def fleet_rise(recent: Series, past: Series) -> float | None:
     """How much slower the median busy class is than an hour or so ago, as a logarithm."""
-    rises = _level(recent.part(slice(-_WINDOW_MINUTES[0], None))) - _level(past.part(slice(-8, -2)))
-    rises = rises[np.isfinite(rises)]
-    return float(np.median(rises)) if len(rises) >= _FEWEST_CLASSES_IN_A_FLEET else None
+    window = recent.part(slice(-_WINDOW_MINUTES[0], None))
+    rises = window.levels - _level(past.part(slice(-8, -2)))[:, None]
+    is_known = np.isfinite(rises) & (window.successes >= FEWEST_RUNS / _WINDOW_MINUTES[0])
+    by_minute = sorted(
+        float(np.median(each[known]))
+        for each, known in zip(rises.T, is_known.T, strict=True)
+        if known.sum() >= _FEWEST_CLASSES_IN_A_FLEET
+    )
+    # The slowest minute is left out, as it is for each class.
+    return float(np.mean(by_minute[:-1])) if len(by_minute) > 1 else None
 
 
 def may_be_slow(recent: Series, past: Series) -> Flags:
@@ -134,7 +143,7 @@ def may_be_slow(recent: Series, past: Series) -> Flags:
     levels = np.fmax.reduce([_level(recent.part(window)) for window in windows])
     stretches = (slice(-8, -2), *(slice(first, first + 18) for first in range(0, len(past.at), 18)))
     lowest = np.fmin.reduce([_level(past.part(stretch)) for stretch in stretches])
-    return np.asarray(levels - lowest >= 0.8 * math.log(_SLOW_FACTOR))
+    return np.asarray(levels - lowest >= math.log(_LEAST_SLOW_FACTOR))
 
 
 def _level(steps: Series, fewest_runs: int = FEWEST_RUNS) -> Floats:
@@ -180,7 +189,7 @@ def slow(
         if fleet is None or fleet >= math.log(_SLOW_FACTOR_FOR_ALL):
             stands_out = rise >= max(least, math.log(_SLOW_FACTOR_FOR_ALL))
         else:
-            stands_out = rise - fleet >= least and rise >= math.log(_SLOW_FACTOR)
+            stands_out = rise - fleet >= least and rise >= math.log(_LEAST_SLOW_FACTOR)
         is_throughout = np.count_nonzero(
             window.levels[ran] >= level - 0.55 * (rise - min(fleet or 0, rise / 3))
         ) >= min(minutes, 9, len(ran))
