@@ -66,7 +66,13 @@ class Worker(contextlib.ExitStack):
         self.callback(self._process.wait)
         self.callback(os.killpg, self._process.pid, signal.SIGKILL)
 
-    def replay(self):
+    def run_burst(self):
+        """Return its seconds by the clock, and the CPU time that the worker spent meanwhile."""
+        cpu_before = self._cpu_seconds()
+        self._replay()
+        return self.wait_for_burst(), self._cpu_seconds() - cpu_before
+
+    def _replay(self):
         """The whole burst arrives at once, so no producer competes for the cores."""
         if self._database is not None:
             with contextlib.closing(sqlite3.connect(self._database, timeout=60)) as tasks, tasks:
@@ -78,8 +84,8 @@ class Worker(contextlib.ExitStack):
                 pipeline.copy(b"saved:" + key, key, replace=True)
             pipeline.execute()
 
-    def burst_seconds(self):
-        """From the burst's first job to its last, which leaves out an idle worker's polling."""
+    def wait_for_burst(self):
+        """Return the seconds from its first job to its last, without an idle worker's polling."""
         marks = []
         while len(marks) < 2:
             if popped := self._client.blpop("marks", timeout=2):
@@ -89,7 +95,7 @@ class Worker(contextlib.ExitStack):
                 raise RuntimeError(f"the worker ended:\n{self._log.read()}")
         return marks[1] - marks[0]
 
-    def cpu_seconds(self):
+    def _cpu_seconds(self):
         """With that of the children that have ended, such as RQ's horses."""
         seconds = 0.0
         for process in (self._process, *self._process.children(recursive=True)):
@@ -106,20 +112,9 @@ def no_op_jobs(framework, server):
             for number, side in enumerate(sides, 1)
         ]
 
-        def run_round():
-            for worker in workers:
-                worker.replay()
-                yield worker.burst_seconds()
-
         for worker in workers:
-            worker.burst_seconds()  # the burst that was saved
-        list(run_round())
-        cpu_before = [worker.cpu_seconds() for worker in workers]
-        bursts = [seconds for _ in range(ROUNDS) for seconds in run_round()]
-        cpu_us = [
-            (worker.cpu_seconds() - before) / (ROUNDS * size) * 1e6
-            for worker, before in zip(workers, cpu_before, strict=True)
-        ]
+            worker.wait_for_burst()  # the one that was saved
+        rounds = [[worker.run_burst() for worker in workers] for _ in range(1 + ROUNDS)]
         executions = (len(workers) - WORKERS_PER_SIDE) * (2 + ROUNDS) * size
         metrics = histostore.Metrics(server.url)
         wait_until(
@@ -128,6 +123,8 @@ def no_op_jobs(framework, server):
         )
 
     count = len(SIDES)
+    bursts, cpu_seconds = zip(*(burst for each in rounds[1:] for burst in each), strict=True)
+    cpu_us = [seconds / size * 1e6 for seconds in cpu_seconds]
     bare = bursts[::count]
     bare_rate = (size - 1) / statistics.median(bare)
     for position, side in list(enumerate(SIDES))[1:]:

@@ -15,9 +15,9 @@ def stamp(message: Any) -> None:
 
 def due_at(broker: Any, message: Any) -> float | None:
     try:
+        sent_at, delay = float(message.labels[SENT_AT]), message.labels.get("delay")
         # The retry middleware asks every broker for a delay, and those on Redis do not heed it.
-        delay = 0 if is_on_redis(broker) else float(message.labels.get("delay") or 0)
-        return float(message.labels[SENT_AT]) + delay
+        return sent_at + float(delay) if delay and not _is_on_redis(broker) else sent_at
     except (KeyError, TypeError, ValueError):
         return None
 
@@ -32,5 +32,5 @@ def served_queues(broker: Any) -> list[str]:
     return [own, *getattr(broker, "additional_streams", ())] if own else []
 
 
-def is_on_redis(broker: Any) -> bool:
+def _is_on_redis(broker: Any) -> bool:
     return any(kind.__module__.startswith("taskiq_redis.") for kind in type(broker).__mro__)

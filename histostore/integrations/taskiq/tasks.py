@@ -10,7 +10,6 @@ import functools
 import inspect
 from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 from taskiq import AckableMessage
@@ -23,9 +22,8 @@ from histostore.worker.run import Run
 from histostore.worker.track import TRACKED_AS
 
 
-@dataclass(eq=False)
 class Attempt:
-    """One delivery. All but the first field are set once it has reached its task."""
+    """One delivery. It has a ``job_id`` once it has reached its task."""
 
     is_over: bool = False
     job_id: str | None = None
