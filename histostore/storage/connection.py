@@ -62,11 +62,11 @@ _KEYS_PER_COMMAND = 100
 Command = Sequence[Any]
 
 
-def import_for_connecting() -> None:
-    """Load now what the first connection would. That is up to 1 MB, and no job's heap growth."""
-    "localhost".encode("idna")
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        importlib.metadata.version("redis")  # redis-py tells the server its version
+# Load now what the first connection would. A fork while the sender imports it would leave the child
+# with half a module, and its 1 MB would pass for a job's heap growth.
+"localhost".encode("idna")
+with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+    importlib.metadata.version("redis")  # redis-py tells the server its version
 
 
 class Connection:

@@ -20,7 +20,6 @@ from histostore.host.status_file import StatusFile
 from histostore.names import check_name
 from histostore.settings import Settings
 from histostore.storage.batches import Row
-from histostore.storage.connection import import_for_connecting
 from histostore.storage.fleet_tables import HEAP_OBSTACLE_EVENTS
 from histostore.storage.tables import Event, Table
 from histostore.storage.writer import store_key
@@ -116,8 +115,6 @@ class Runtime:
                 self.open_status_file()
             if settings.enabled and settings.insights:
                 heap_share = 0 if role.runs_one_job else settings.heap_sampling
-                if heap_share:
-                    import_for_connecting()
                 self.meter = Meter(
                     skip_first_job=settings.skip_first_job and not role.runs_one_job,
                     heap_share=heap_share,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from histostore.integrations.common import guarded, has_insights, make_reporter
 from histostore.integrations.huey.broker import HueyBroker
 from histostore.integrations.siblings import count_jobs_of_dead_siblings
-from histostore.storage.connection import import_for_connecting
 from histostore.worker.attempts import Attempts
 from histostore.worker.live import WorkerInfo
 from histostore.worker.queue_sampler import QueueSampler
@@ -38,8 +37,6 @@ class ConsumerHooks:
             slots=lambda: consumer.workers,
             broker=None if self._forks else HueyBroker(huey),
         )
-        # The forks are about to come, and would inherit what our thread had half imported.
-        import_for_connecting()
         become_worker(info)
         if self._forks:
             runtime().handover.collect_from_children()
