@@ -40,7 +40,7 @@ def become_horse(worker_name: str) -> bool:
     if _WORKER_VARIABLE not in os.environ:
         return False
     handover_key, shared_settings = json.loads(os.environ.pop(_WORKER_VARIABLE))
-    settings.set_current(replace(runtime().settings, enabled=True, **shared_settings))
+    settings.set_current(replace(settings.current(), enabled=True, **shared_settings))
     become_pool_child(worker_name, runs_one_job=True, handover_key=handover_key)
     runtime().prepare_for_runs()
     return True
@@ -71,6 +71,7 @@ class Horses:
     @guarded
     def expect(self, job: Job) -> None:
         own = runtime()
+        settings.set_current(own.settings)  # or every forked horse would parse them again
         if self._marker is None:
             with suppress(OSError):
                 status_reader.sweep(own.folder)
