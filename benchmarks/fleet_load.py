@@ -58,6 +58,7 @@ def _measure(url, nodes, workers, series, at_most=None, *, is_watched=False):
         workload.record_with_cost(runs)
     workload.flush()
     metrics = histostore.Metrics()
+    histostore.report_exit("shutdown")  # while the server is there to free the guard
     with contextlib.ExitStack() as stack:
         theirs = stack.enter_context(RedisServer())
         # Redis uses some CPU with no client at all.
@@ -104,11 +105,19 @@ class _Broker:
 
 
 def _run_workers(url, namespace, sidekiq_url, workers, series, ready, process):
-    """Each worker is a whole runtime, with its own threads, connections, writer id and status."""
+    """Each worker is a whole runtime, with its own threads, writer id and status."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     chance = random.Random(process)
     own = settings.load(url=url, namespace=namespace, release="v1")
+    if "+cluster" in url:
+        # A cluster client takes so long to make that one for each worker would starve the rest.
+        own = replace(
+            own,
+            client=redis.RedisCluster.from_url(
+                url.replace("+cluster", ""), max_connections=workers, protocol=2
+            ),
+        )
     info = WorkerInfo("", lambda: ["default"], lambda: 4, broker=_Broker())
     fleet = []
     for number in range(process, workers, PROCESSES):
