@@ -133,7 +133,9 @@ def _run_workers(url, namespace, sidekiq_url, workers, series, ready, process):
             clocks = [time.pthread_getcpuclockid(each.ident) for each in senders]
             before = [*map(time.clock_gettime, clocks)]
         for phase, runtime, sidekiq_client in fleet:
-            time.sleep(max(started + flush * INTERVAL_SECONDS + phase - time.monotonic(), 0))
+            early_seconds = started + flush * INTERVAL_SECONDS + phase - time.monotonic()
+            assert early_seconds > -INTERVAL_SECONDS, "this machine is too busy to keep the pace"
+            time.sleep(max(early_seconds, 0))
             runtime.start()
             runs = [_draw_run(name, chance) for name in chance.sample(CLASSES, series)]
             sidekiq.flush(sidekiq_client, runs)
