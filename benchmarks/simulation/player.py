@@ -4,6 +4,7 @@ A week has over a million rows, which would take the workers' script minutes for
 So whole blocks of job rows are written, and a test holds them equal to a worker's.
 """
 
+import functools
 import time
 import uuid
 from unittest import mock
@@ -11,8 +12,9 @@ from unittest import mock
 import numpy as np
 
 import histostore
-from benchmarks.simulation.week import EPOCH, FAILURES, LONGEST_US
+from benchmarks.simulation.week import EPOCH, FAILURES, FAST, LONGEST_US
 from histostore.buckets import BUCKET_COUNT
+from histostore.storage import job_tables
 from histostore.storage.keys import Keys, series_id
 from histostore.storage.tables import FORMAT_VERSION, JOBS, STEPS_PER_BLOCK
 
@@ -53,12 +55,14 @@ class Player:
         pipeline = self.store.client.pipeline(transaction=False)
         for series, counted in zip(self._series, self._counted, strict=True):
             minutes = counted[self._played - self._start : minute - self._start]
-            new = np.flatnonzero(minutes.any(axis=1))
-            if len(new):
-                for tier in JOBS.tiers:
-                    self._write_blocks(pipeline, series, tier, counted[: minute - self._start])
-                newest = self.instant(self._played + int(new[-1]))
-                pipeline.zadd(self.keys.index(JOBS, series.shard), {series.index_entry: newest})
+            for table, columns in ((JOBS, slice(FAST.start)), (job_tables.FAST, FAST)):
+                for last in np.flatnonzero(minutes[:, columns].any(axis=1))[-1:].tolist():
+                    so_far = counted[: minute - self._start, columns]
+                    for tier in table.tiers:
+                        self._write_blocks(pipeline, series, table, tier, so_far)
+                    newest = {series.index_entry: self.instant(self._played + last)}
+                    pipeline.zadd(self.keys.index(table, series.shard), newest)
+            if minutes.any():
                 for name, outcome in (
                     ("success", minutes[:, :BUCKET_COUNT]),
                     ("failure", minutes[:, [FAILURES]]),
@@ -73,37 +77,43 @@ class Player:
         pipeline.execute()
         self._played, self.now = minute, self.instant(minute) - 0.5
 
-    def _write_blocks(self, pipeline, series, tier, counted):
+    def _write_blocks(self, pipeline, series, table, tier, counted):
         origin, width = self.instant(self._start) // tier.step_seconds, tier.step_seconds // 60
         first = (self._played - self._start) // width
         minutes = counted[first * width :]
         starts = np.arange(0, len(minutes), width)
         rows = np.add.reduceat(minutes, starts)
-        rows[:, LONGEST_US] = np.maximum.reduceat(minutes[:, LONGEST_US], starts)
+        if table is JOBS:
+            rows[:, LONGEST_US] = np.maximum.reduceat(minutes[:, LONGEST_US], starts)
         ran = np.flatnonzero(rows.any(axis=1))
         changed = {}
-        for step, row in zip((origin + first + ran).tolist(), _encode(rows[ran]), strict=True):
+        for step, row in zip(
+            (origin + first + ran).tolist(), _encode(table, rows[ran]), strict=True
+        ):
             number, place = divmod(step, STEPS_PER_BLOCK)
-            if self._open.get((series, tier.code), (None,))[0] != number:
-                self._open[series, tier.code] = number, {}
-            changed[number] = self._open[series, tier.code][1]
+            if self._open.get((series, table, tier), (None,))[0] != number:
+                self._open[series, table, tier] = number, {}
+            changed[number] = self._open[series, table, tier][1]
             changed[number][place] = row.tobytes()
         for number, steps in changed.items():
             header = bytes([FORMAT_VERSION, len(steps), 0, 0, 0, *steps])
             pipeline.set(
-                self.keys.block(JOBS, tier, series, number), header + b"".join(steps.values())
+                self.keys.block(table, tier, series, number), header + b"".join(steps.values())
             )
 
 
-# Where each byte of a row's first fields lies, among those fields as big-endian 64-bit words.
-_BYTES = [
-    position * 8 + byte
-    for position, field in enumerate(JOBS.fields[: LONGEST_US + 1])
-    for byte in range(8 - field.bits // 8, 8)
-]
+@functools.cache
+def _byte_places(table, field_count):
+    """Where each byte of a row's first fields lies, among those fields as big-endian words."""
+    return [
+        position * 8 + byte
+        for position, field in enumerate(table.fields[:field_count])
+        for byte in range(8 - field.bits // 8, 8)
+    ]
 
 
-def _encode(rows):
-    encoded = np.zeros((len(rows), JOBS.row_bytes), np.uint8)
-    encoded[:, : len(_BYTES)] = rows.astype(">u8").view(np.uint8)[:, _BYTES]
+def _encode(table, rows):
+    places = _byte_places(table, rows.shape[1])
+    encoded = np.zeros((len(rows), table.row_bytes), np.uint8)
+    encoded[:, : len(places)] = rows.astype(">u8").view(np.uint8)[:, places]
     return encoded

@@ -5,7 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_MICROSECONDS
+from histostore.buckets import (
+    BUCKET_COUNT,
+    FAST_BUCKETS,
+    FINE_EDGES_MICROSECONDS,
+    UPPER_EDGES_MICROSECONDS,
+)
 from histostore.storage.tables import JOBS
 
 DAY, WEEK = 1440, 7 * 1440
@@ -15,6 +20,8 @@ EPOCH = 1_767_571_200
 FAILURES, RETRIES, TOTAL_US, LONGEST_US = (
     JOBS.positions[name] for name in ("failures", "retries", "total_us", "longest_us")
 )
+# After them come the finer buckets of the runs under 20 ms.
+FAST = slice(LONGEST_US + 1, LONGEST_US + 1 + len(FAST_BUCKETS))
 
 
 @dataclass(frozen=True)
@@ -189,7 +196,7 @@ def _runs(random, each, minutes, effects):
 
 
 def _count(random, each, runs, slowness, cold_share, failure_rate):
-    counted = np.zeros((len(runs), LONGEST_US + 1), np.int64)
+    counted = np.zeros((len(runs), FAST.stop), np.int64)
     counted[:, RETRIES] = random.binomial(runs, each.retry_rate)
     counted[:, FAILURES] = random.binomial(runs - counted[:, RETRIES], np.minimum(failure_rate, 1))
     minute = np.repeat(np.arange(len(runs)), runs - counted[:, RETRIES] - counted[:, FAILURES])
@@ -203,6 +210,10 @@ def _count(random, each, runs, slowness, cold_share, failure_rate):
     counted[:, :BUCKET_COUNT] = np.bincount(cells, minlength=len(runs) * BUCKET_COUNT).reshape(
         -1, BUCKET_COUNT
     )
+    is_fast, width = run_us < UPPER_EDGES_MICROSECONDS[0], len(FAST_BUCKETS)
+    fine = np.searchsorted(FINE_EDGES_MICROSECONDS, run_us[is_fast], "right")
+    cells = minute[is_fast] * width + fine
+    counted[:, FAST] = np.bincount(cells, minlength=len(runs) * width).reshape(-1, width)
     counted[:, TOTAL_US] = np.bincount(minute, run_us, len(runs))
     np.maximum.at(counted[:, LONGEST_US], minute, run_us)
     return counted

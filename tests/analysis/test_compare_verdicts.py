@@ -35,12 +35,13 @@ def verdicts(url, before, after, effects=TIDY, changed_at=MARK, history=180):
 
 def test_the_player_stores_what_a_worker_would(metrics, redis_url):
     start = int(time.time() // 600 - 20) * 10
-    counted = np.zeros((150, week.LONGEST_US + 1), np.int64)
-    for minute, seconds in ((0, 0.5), (1, 7.0), (140, 0.03)):
+    counted = np.zeros((150, week.FAST.stop), np.int64)
+    for minute, seconds in ((0, 0.5), (1, 7.0), (140, 0.03), (141, 0.002)):
         histostore.record("job", seconds, at=(start + minute) * 60)
         histostore.record("job", 0, outcome="retry", at=(start + minute) * 60)
         counted[minute, [bucket_of(seconds), week.RETRIES]] = 1
         counted[minute, [week.TOTAL_US, week.LONGEST_US]] = seconds * 1e6
+    counted[141, week.FAST.start + 10] = 1
     assert histostore.flush(timeout=60)
 
     def steps(source):
