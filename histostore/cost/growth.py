@@ -15,7 +15,7 @@ _RECENT_SAMPLES = 15
 _RESOLUTION_BYTES = 96
 # For its first few thousand runs a class also fills the interpreter's caches, by up to this much.
 _WARM_UP_RUNS = 5000
-_WARM_UP_BYTES = 512
+_WARM_UP_BYTES = 768
 # Smaller growth is taken for warm-up or noise until it has been seen again.
 _LARGE_BYTES = 1_000_000
 
