@@ -184,7 +184,8 @@ def slow(
             continue
         rise = level - usual
         variance = max(float(window.log_squares.sum()) / runs - float(_level(window)) ** 2, 0)
-        least = max(math.log(_SLOW_FACTOR), _SCORE * math.sqrt(variance / runs + _OWN_MOVEMENT**2))
+        by_chance = variance / runs + variance / float(before.successes.sum())
+        least = max(math.log(_SLOW_FACTOR), _SCORE * math.sqrt(by_chance + _OWN_MOVEMENT**2))
         # A swing that all classes share must be larger than one that a class has alone.
         if fleet is None or fleet >= math.log(_SLOW_FACTOR_FOR_ALL):
             stands_out = rise >= max(least, math.log(_SLOW_FACTOR_FOR_ALL))
