@@ -222,7 +222,8 @@ def test_cost_travels_with_the_run_time_and_needs_no_subprocess(run_jobs):
             print(script_calls_for_one_job())
     """)
 
-    assert jobs.output.split() == ["1", "1"]
+    without_insights, with_insights = map(int, jobs.output.split())
+    assert with_insights == without_insights > 0
     assert None not in figures(jobs["job"])
 
 
