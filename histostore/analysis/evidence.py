@@ -153,10 +153,8 @@ def failure_evidence(failed: Floats, runs: Floats, layout: Layout, needed: float
         by_chance = rate_score(from_rate, usual_runs, after, runs_after)
         return np.asarray(1 / np.sqrt(1 / (by_chance**2 + 1e-9) + movement / (change**2 + 1e-9)))
 
-    # Failure rates swing with the load, so it must be beyond the smallest change that matters.
-    is_certain = (
-        score(usual / (usual + (1 - usual) * SMALLEST_FAILURE_ODDS_FACTOR**-sign)) >= needed
-    )
+    # Failure rates swing with the load, so chance is counted from a little beyond the usual.
+    is_certain = score(usual / (usual + (1 - usual) * SMALLEST_FACTOR**-sign)) >= needed
     gap = sign * (after - usual)
     matters = (gap >= SMALLEST_FAILURE_RATE_GAP) & (
         sign * change >= math.log(SMALLEST_FAILURE_ODDS_FACTOR)

@@ -55,11 +55,11 @@ def test_a_class_that_triples_while_all_swing_faster_is_slow(play):
 
 def test_a_few_lucky_first_runs_are_not_a_classs_usual_time(redis_url):
     humped = replace(BUSY, runs=60, slow_share=0.35, hump_gap=50, failure_rate=0)
-    lucky = replace(humped, runs=1.6, slow_share=0.1)
+    lucky = replace(humped, runs=0.35, slow_share=0.1)
     random = np.random.default_rng(1)
-    parts = [week.simulate(random, [each], 0, 40, TIDY)[0] for each in (lucky, humped, humped)]
+    parts = [week.simulate(random, [each], 0, 180, TIDY)[0] for each in (lucky, humped)]
     with Player(redis_url, [humped], [np.concatenate(parts)], 0) as player:
-        player.play_to(120)
+        player.play_to(260)
         assert player.metrics.problems().problems == ()
 
 
