@@ -23,8 +23,10 @@ _MAX_YOUNG_OBJECTS = 30_000
 # Our collections move what is in use to the old generation. Where that later becomes cyclic
 # garbage, it stays until a full collection. Sampling waits for one after about this much.
 _MAX_PROMOTED_GARBAGE_BYTES = 8_000_000
-# The most that the sender holds while it works. A reading that meets it is off by up to this much.
-_SENDER_BYTES = 16_000_000
+# What the sender holds in mid-flush. A reading that meets it is off by up to this much.
+_SENDER_BYTES = 500_000
+# A sender that never rests must not stop the sampling.
+_MAX_DROPS_IN_A_ROW = 5
 _REMINDER_SECONDS = 1800
 
 _OVERLAP = "jobs run at the same time in one process, and share its heap"
@@ -54,7 +56,7 @@ class HeapSampler:
         self._obstacles_told_at: dict[str, float] = {}
         self._reads_at_start = True
         self._due_at = 0.0  # when half the credit is there
-        self._promoted_garbage_bytes = 0
+        self._promoted_garbage_bytes = self._blurred_in_a_row = 0
         self._collections = self._full_collections = 0
         self._usual_thresholds = gc.get_threshold()
         # The open sample: how many readings it has, and the runs that followed them.
@@ -184,7 +186,10 @@ class HeapSampler:
         if self._may_be_garbage:
             self._tell(_RUNS_TOO_LARGE)
         is_blurred = self._met_sender and abs(after_bytes - self._before_bytes) < _SENDER_BYTES
-        if not is_blurred and (self._may_be_garbage or not was_collected):
+        self._blurred_in_a_row = self._blurred_in_a_row + 1 if is_blurred else 0
+        if 0 < self._blurred_in_a_row <= _MAX_DROPS_IN_A_ROW:
+            self.growth.report(after_bytes)
+        elif self._may_be_garbage or not was_collected:
             self.growth.add_sample(run, self._before_bytes, after_bytes, self._may_be_garbage)
         if self.growth.is_ending and next_run is not run:
             self.growth.add_sample(next_run, after_bytes, last_bytes, was_collected)

@@ -117,8 +117,9 @@ class Day:
         self.row["Retry"] = "yes" if retries else "no"
         self.row["Skipped"] = "yes" if skips else "no"
 
-    def measure_jobs_that_run_alone(self):
-        for _ in range(6):  # a sample of the heap takes three runs, in one of two processes
+    def measure_jobs_that_run_alone(self, has_heap):
+        # A sample takes three runs in one of two processes, and is dropped if it meets a flush.
+        for _ in range(100 if has_heap else 6):
             self.send_success("costly")
             self.wait_for_counts()
             if self.jobs()["costly"].heap_growth_bytes is not None:
@@ -217,7 +218,7 @@ def test_a_pool_keeps_the_common_promises_and_gives_the_figures_of_its_row(name,
     }
     day = Day(pool, deployment)
     day.count_each_kind_of_job_once()
-    day.measure_jobs_that_run_alone()
+    day.measure_jobs_that_run_alone(has_heap=documented_rows()[name]["Heap"] != "no")
     day.show_what_is_running_and_waiting()
     day.note_the_cost()
     day.record_a_crash()
