@@ -63,6 +63,13 @@ def test_a_few_lucky_first_runs_are_not_a_classs_usual_time(redis_url):
         assert player.metrics.problems().problems == ()
 
 
+@pytest.mark.parametrize(("factor", "later"), [(2.45, []), (4, [("slow", "busy")])])
+def test_half_an_hour_of_past_keep_only_a_large_slowdown_open(play, factor, later):
+    with play([BUSY], 300, Fault("busy", 30, 300, factor=factor)) as problems_at:
+        assert problems_at(40) == [("slow", "busy")]
+        assert problems_at(300) == later
+
+
 def test_brief_trouble_and_a_class_that_polls_are_no_problem(play):
     polling = replace(BUSY, name="polling", retry_rate=0.8)
     faults = (Fault("busy", 200, 203, factor=5), Fault("busy", 210, 211, failure_rate=1))

@@ -25,6 +25,7 @@ _RATE_GAP, _RATE_GAP_AT_ONCE = 0.12, 0.25
 _SLOW_FACTOR, _SLOW_FACTOR_FOR_ALL = 2.0, 2.3
 # While all others are faster than usual, a class that doubled against them may show only this.
 _LEAST_SLOW_FACTOR = 1.6
+_LASTING_FACTOR, _LASTING_FACTOR_AFTER_BRIEF_PAST = 2.21, 2.8
 _SMALLEST_RISE_SECONDS = 0.002
 _OWN_MOVEMENT = 0.08
 _FEWEST_CLASSES_IN_A_FLEET = 5
@@ -143,6 +144,10 @@ def may_be_slow(recent: Series, past: Series) -> Flags:
     levels = np.fmax.reduce([_level(recent.part(window)) for window in windows])
     stretches = (slice(-8, -2), *(slice(first, first + 18) for first in range(0, len(past.at), 18)))
     lowest = np.fmin.reduce([_level(past.part(stretch)) for stretch in stretches])
+    # The good part of a new class's past may be much shorter than a stretch.
+    runs = past.successes.cumsum(axis=1)
+    so_far = past.log_seconds.cumsum(axis=1) / np.where(runs >= 2 * FEWEST_RUNS, runs, np.nan)
+    lowest = np.fmin(lowest, np.fmin.reduce(so_far, axis=1))
     return np.asarray(levels - lowest >= math.log(_LEAST_SLOW_FACTOR))
 
 
@@ -226,7 +231,9 @@ def _usual_level(before: Series, since: Series, level: float) -> float | None:
     if len(since.at) >= 3 and since.successes.any():
         # A swing on top of a busy day is not a slowdown that began in the morning.
         usual = max(usual, _quantile(levels, weights, 0.5))
-        if _quantile(since.levels, _weights(since), 0.5) < usual + math.log(_SLOW_FACTOR) + 0.1:
+        # Less than an hour of past may itself have been a swing the other way.
+        factor = _LASTING_FACTOR if len(ran) >= 6 else _LASTING_FACTOR_AFTER_BRIEF_PAST
+        if _quantile(since.levels, _weights(since), 0.5) < usual + math.log(factor):
             return None
     return usual if level >= highest + 0.1 else None
 
