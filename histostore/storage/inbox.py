@@ -27,7 +27,7 @@ from histostore.storage.replies import pairs
 from histostore.storage.tables import Event, SparseRow, Stream, Table
 
 # Workers fold once this many rows wait, or the last fold is this many flush intervals old.
-_DUE_ROWS = 30_000
+_DUE_ROWS = 100_000
 _WORKERS_WAIT_INTERVALS = 2.5
 # A run waits up to one interval in its worker, so a reader that folds sooner sees it within two.
 _READERS_WAIT_INTERVALS = 0.9

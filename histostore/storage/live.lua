@@ -1,4 +1,4 @@
--- Store a worker's status or a queue's reading, dated by this server's clock.
+-- Store a queue's reading, an outage, or that a worker's end is known; by this server's clock.
 --
 -- KEYS: the index and the entry; then what the action needs.
 -- ARGV: the action, the entry's id; then what the action needs. docs/storage.rst has the layout.
@@ -19,13 +19,9 @@ local function add_scored(key, score, member, keep_seconds)
   redis.call('EXPIRE', key, keep_seconds)
 end
 
-if action == 'worker' then
-  local document, keep_seconds, silence_seconds, cut_off_seconds = unpack(ARGV, 3)
-  redis.call('SET', entry, now_text .. ' ' .. document, 'EX', keep_seconds)
-  add_scored(index, now + silence_seconds, id, keep_seconds)
-  if cut_off_seconds ~= '0' then
-    redis.call('SET', KEYS[3], (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
-  end
+if action == 'outage' then
+  local keep_seconds, cut_off_seconds = unpack(ARGV, 3)
+  redis.call('SET', entry, (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
 elseif action == 'explain' then
   -- The worker's next status, if there is one, replaces the mark.
   local stored = redis.pcall('GET', entry)

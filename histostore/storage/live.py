@@ -21,7 +21,7 @@ from histostore.storage.tables import TREND_MINUTES, Field, Table
 
 SILENT_LISTED_SECONDS = 600
 _MISSING_BEATS = 3
-_LATENESS_SECONDS = 1
+_LATENESS_SECONDS = 0.5
 _DAY_SECONDS = 86_400
 _TREND_SECONDS = 300
 _TREND_LENGTH = 100
@@ -157,14 +157,18 @@ class LiveCommands:
         self, status: WorkerStatus, stacks: dict[str, Any], cut_off_seconds: float
     ) -> list[Command]:
         """``cut_off_seconds`` is how long the worker has been unable to write, or 0."""
-        silence_seconds = _MISSING_BEATS * self._settings.flush_interval + _LATENESS_SECONDS
-        listed = math.ceil(silence_seconds + SILENT_LISTED_SECONDS)
+        silence_seconds = math.ceil(
+            _MISSING_BEATS * self._settings.flush_interval + _LATENESS_SECONDS
+        )
+        listed = silence_seconds + SILENT_LISTED_SECONDS
         longest = listed + round(self._settings.trend_retention)
         document = _dumps([*vars(status).values()][:-4])
-        keys = "workers", f"worker:{status.id}", "outage"
-        lifetimes = longest, silence_seconds
-        cut_off = math.ceil(cut_off_seconds)
-        commands = [self._run(keys, "worker", status.id, document, *lifetimes, cut_off)]
+        keys = [self._key("workers"), self._key(f"worker:{status.id}")]
+        commands: list[Command] = [
+            scripts.run("status", keys, status.id, document, longest, silence_seconds)
+        ]
+        if cut_off := math.ceil(cut_off_seconds):
+            commands.append(self._run(("workers", "outage"), "outage", status.id, longest, cut_off))
         if stacks:
             commands.append(("SET", self._key(f"stacks:{status.id}"), _dumps(stacks), "EX", listed))
         return commands
