@@ -61,18 +61,22 @@ class Sender:
             connection = self._delivery.writer.connection
             self._release = ReleaseReporter(settings, connection, is_new=is_new)
         self._requests = SignalSafeQueue[_Flush | None]()
-        self._has_thread = self.is_working = False
+        self._started = threading.Lock()
+        self._can_have_thread = True
+        self._sending_without_thread = threading.RLock()
+        self.is_working = False
         self._has_finished = self._is_closed = self._has_beat_failed = False
         self._sent_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
         self._logged_loss = 0
 
     def start(self) -> None:
+        if not self._started.acquire(blocking=False):
+            return
         try:
-            self._has_thread = True
             threading.Thread(target=self._run, name="histostore-sender", daemon=True).start()
         except RuntimeError as error:
-            self._has_thread = False
+            self._can_have_thread = False
             log.warning("histostore has no thread (%s); it writes only when flushed.", error)
 
     def flush(self, timeout_seconds: float) -> bool:
@@ -140,10 +144,13 @@ class Sender:
             )
 
     def _ask(self, request: _Flush) -> _Flush:
-        if self._has_thread:
+        self.start()  # whoever began to start the runtime may not have got this far
+        if self._can_have_thread:
             self._requests.put(request)
         else:
-            self._send([request])
+            with self._sending_without_thread:
+                if self._send([request]):
+                    request.result.put(False)  # nobody will try again
         return request
 
     def _run(self) -> None:

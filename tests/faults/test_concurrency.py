@@ -43,12 +43,55 @@ def test_8_processes_of_8_threads_record_while_forking_and_flushing(worker_env, 
         [process.start() for process in processes]
         [process.join() for process in processes]
     """
-    assert "Traceback" not in run_program(source, worker_env).stderr
+    stderr = run_program(source, worker_env).stderr
+    assert "Traceback" not in stderr, stderr
     assert counts(metrics) == {
         "parent": 1,
         "forked": 32,
         **{f"job{number}": 64_000 for number in range(3)},
     }
+
+
+def test_flushes_while_another_thread_starts_the_runtime_share_one_sender(worker_env, metrics):
+    source = """
+        import threading, histostore
+        from histostore.host.handover import Handover
+        from histostore.worker.delivery import Delivery
+        is_starting, may_go_on, senders = threading.Event(), threading.Event(), set()
+        Handover.sweep = lambda self: (is_starting.set(), may_go_on.wait())
+        deliver = Delivery.deliver
+
+        def noting_thread(*arguments, **options):
+            senders.add(threading.current_thread())
+            return deliver(*arguments, **options)
+
+        Delivery.deliver = noting_thread
+        first = threading.Thread(target=histostore.record, args=["job", 0.1])
+        first.start()
+        is_starting.wait()
+        histostore.record("job", 0.1)
+        is_flushed = histostore.flush(60)
+        may_go_on.set()
+        first.join()
+        print(is_flushed, histostore.flush(60), *[each.name for each in senders])
+    """
+    assert run_program(source, worker_env).stdout.split() == ["True", "True", "histostore-sender"]
+    assert counts(metrics) == {"job": 2}
+
+
+def test_a_process_that_can_start_no_thread_writes_when_flushed(worker_env, metrics):
+    source = """
+        import threading, histostore
+
+        def refuse(self):
+            raise RuntimeError("can't start new thread")
+
+        threading.Thread.start = refuse
+        histostore.record("job", 0.1)
+        assert histostore.flush(60)
+    """
+    assert "has no thread" in run_program(source, worker_env).stderr
+    assert counts(metrics) == {"job": 1}
 
 
 def test_a_signal_handler_records_and_flushes(worker_env, metrics):
