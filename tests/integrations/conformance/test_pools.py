@@ -133,8 +133,9 @@ class Day:
     def show_what_is_running_and_waiting(self):
         held_ids = [self.hold_a_slot("first")]
         if self.pool.slots > 1:
-            self.send_success("overlapping")
-            self.wait_for_counts()
+            for _ in range(2):  # one may be its process's first job, whose cost is left out
+                self.send_success("overlapping")
+                self.wait_for_counts()
             held_ids.append(self.hold_a_slot("second"))
         for _ in range(3):
             self.send("succeed")
