@@ -30,7 +30,7 @@ def fold(server):
                 buffer.open_series(name, "default").add(at, *figures, 1, None, None, "id", None)
             rows = [each for each in buffer.take() if isinstance(each, Row)]
             writer.send(writer.seal(rows, []), [], is_urgent=False)
-        folding = threading.Thread(target=writer.fold_if_due)
+        folding = threading.Thread(target=writer.catch_up)
         folding.start()
         # By the folding thread's CPU clock, so that other processes do not count.
         clock, longest = time.pthread_getcpuclockid(folding.ident), 0

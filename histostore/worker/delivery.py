@@ -175,4 +175,4 @@ class Delivery:
         for sentence in describe(damages):
             if sentence not in self._damage_logged and len(self._damage_logged) < _DAMAGE_LINES:
                 self._damage_logged.add(sentence)
-                log.warning("histostore met a damaged key. %s", sentence)
+                log.warning("histostore: %s", sentence)
