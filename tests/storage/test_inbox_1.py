@@ -12,18 +12,18 @@ import histostore
 
 # Both classes are in the tag "dt", in this order.
 FIRST, SECOND = "App::Job {x} Отчёт 📨", "billing.Send11"
-SLOWEST = "0000000493e0" + "0000" + "aabbcc" + b"id-7".hex()
 
 
 def test_a_reader_finishes_a_fold_that_was_left_half_done(server, configure):
     minute, serial = int(time.time() // 60 * 60) - 120, int(time.time() - 100) * 10**6
     at = f"{minute * 1000:012x}"
     example = at + zlib.compress(b'["id-8", "host", null, 3, [["app.py", 3, "run"]]]').hex()
+    slowest = "0000000493e0" + f"{minute % 3600 << 4:04x}" + "aabbcc" + b"id-7".hex()
     settings = [True, 28800.0, 259200.0, 5000]
     first = ["j", [FIRST, "mail"], minute, [0], [1]]
     second = [
         ["j", [SECOND, "mail"], minute, [0, 7, 26, 28, 29], [1, 1, 2, 301_000, 300_000]],
-        ["j", [SECOND, "mail"], minute, [38, 39, 40], [SLOWEST, at, at]],
+        ["j", [SECOND, "mail"], minute, [38, 39, 40], [slowest, at, at]],
         ["jf", [SECOND, "mail"], minute, [8], [1]],
         ["je", [SECOND, "mail", "KeyError", "app.py", "run"], minute, [0, 1, 4], [2, 5, example]],
     ]
@@ -48,6 +48,7 @@ def test_a_reader_finishes_a_fold_that_was_left_half_done(server, configure):
     assert (one.executions, one.skipped, two.successes, two.failures) == (1, 4, 2, 2)
     assert (two.total_seconds, two.max_seconds, two.fine_histogram[8]) == (0.301, 0.3, 1)
     assert (two.slowest[0].job_id, two.last_failure_at.timestamp()) == ("id-7", minute)
+    assert two.slowest[0].at.timestamp() == minute
     [error] = metrics.errors().errors
     assert (error.error_type, error.count, error.example.job_id) == ("KeyError", 2, "id-8")
     [warning] = two.warnings
