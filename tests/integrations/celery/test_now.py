@@ -153,4 +153,5 @@ def test_an_ignored_task_holds_a_slot_and_is_not_listed(site):
     site.begin("nap", 600)
 
     report = now_when(lambda now: now.workers[0].busy == 2 and now.running[0].stack, "both")
-    assert [functions_of(run)[-1] for run in report.running] == ["nap"]
+    [run] = report.running
+    assert run.job_class == "nap" and "nap" in functions_of(run)
