@@ -24,7 +24,8 @@ def test_a_hung_task_shows_its_line_and_those_that_wait_behind_it(site, pool):
 
     report = now_when(
         lambda now: (
-            now.running[0].stack and (queue_in(now, "celery").depth or 0) in range(least, 47)
+            "gated" in functions_of(now.running[0])
+            and (queue_in(now, "celery").depth or 0) in range(least, 47)
         ),
         "the backlog",
     )
@@ -152,6 +153,7 @@ def test_an_ignored_task_holds_a_slot_and_is_not_listed(site):
     site.begin("gated")
     site.begin("nap", 600)
 
-    report = now_when(lambda now: now.workers[0].busy == 2 and now.running[0].stack, "both")
-    [run] = report.running
-    assert run.job_class == "nap" and "nap" in functions_of(run)
+    def shows_both(now):  # a first stack may be from before the task's own code
+        return now.workers[0].busy == 2 and "nap" in functions_of(now.running[0])
+
+    assert [run.job_class for run in now_when(shows_both, "both").running] == ["nap"]

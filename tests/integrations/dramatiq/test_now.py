@@ -22,11 +22,11 @@ def test_a_hung_actor_shows_its_line_and_those_that_wait(producer, send, start, 
     def shows_all(now):
         default = queue_in(now, "default")
         counts = default.depth, default.scheduled, queue_in(now, "mail").depth
-        return now.running[0].stack and counts == (9, 1, 1)
+        return "hold" in functions_of(now.running[0]) and counts == (9, 1, 1)
 
     report = now_when(shows_all, "the backlog")
     [run], [listed] = report.running, report.workers
-    assert (run.job_id, run.pid) == (held.message_id, pid) and "hold" in functions_of(run)
+    assert (run.job_id, run.pid) == (held.message_id, pid)
     assert (listed.pid, listed.queues, listed.slots) == (worker.pid, ("default",), 1)
     assert list(queue_in(report, "default").waiting_classes) == ["nap"]
     assert queue_in(report, "mail").workers == 0

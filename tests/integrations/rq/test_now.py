@@ -25,12 +25,11 @@ def test_a_hung_job_shows_its_line_and_those_that_wait(kind, queue, start, figur
 
     def shows_all(now):
         depths = queue_in(now, "default").depth, queue_in(now, "unserved").depth
-        return now.running[0].stack and depths == (3, 1)
+        return "hold" in functions_of(now.running[0]) and depths == (3, 1)
 
     report = now_when(shows_all, "the backlog")
     [run], [listed], default = report.running, report.workers, queue_in(report, "default")
     assert (run.job_id, run.pid, run.worker) == (job.id, pid, listed.name)
-    assert "hold" in functions_of(run)
     assert (listed.pid, listed.queues, listed.slots, listed.busy) == (
         worker.pid,
         ("default",),
