@@ -64,7 +64,7 @@ def test_a_few_lucky_first_runs_are_not_a_classs_usual_time(redis_url):
 
 
 @pytest.mark.parametrize(("factor", "later"), [(2.45, []), (4, [("slow", "busy")])])
-def test_half_an_hour_of_past_keep_only_a_large_slowdown_open(play, factor, later):
+def test_half_an_hour_of_past_keeps_only_a_large_slowdown_open(play, factor, later):
     with play([BUSY], 300, Fault("busy", 30, 300, factor=factor)) as problems_at:
         assert problems_at(40) == [("slow", "busy")]
         assert problems_at(300) == later

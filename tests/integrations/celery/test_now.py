@@ -154,6 +154,6 @@ def test_an_ignored_task_holds_a_slot_and_is_not_listed(site):
     site.begin("nap", 600)
 
     def shows_both(now):  # a first stack may be from before the task's own code
-        return now.workers[0].busy == 2 and "nap" in functions_of(now.running[0])
+        return now.workers[0].busy == 2 and functions_of(now.running[0])[-1:] == ["nap"]
 
     assert [run.job_class for run in now_when(shows_both, "both").running] == ["nap"]
