@@ -52,6 +52,8 @@ def epoch_seconds(instant: object, what: str) -> float:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot steer a terminal or forge a log line."""
+    if text.isprintable():
+        return text
     joiner = "\N{ZERO WIDTH JOINER}"  # part of many emoji
     return "".join(
         character if character.isprintable() or character == joiner else ascii(character)[1:-1]

@@ -1,8 +1,7 @@
 """The figures of a summary as table columns: heading, meaning and format."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, TypeVar
 
 from histostore.analysis.formats import count, duration, percentile, share, size
@@ -76,14 +75,14 @@ def table_columns(insights: bool, field: str, summaries: Sequence[Summary]) -> l
     return [each for each in shown if each.figure not in hidden]
 
 
-def cells(summary: Summary, columns: Sequence[Column]) -> Iterator[tuple[Column, Any, int]]:
-    """Yield a row's (column, value, span). Unmeasured neighbours share one cell, to save width."""
-    for absent, group in groupby(columns, lambda column: column.value(summary) is None):
-        neighbours = list(group)
-        if absent:
-            yield neighbours[0], None, len(neighbours)
-        else:
-            yield from ((column, column.value(summary), 1) for column in neighbours)
+def cells(summary: Summary, columns: Sequence[Column]) -> list[tuple[str, Any, str, int]]:
+    """Return each (figure, value, text, span). Unmeasured neighbours share one cell."""
+    row: list[tuple[str, Any, str, int]] = []
+    for column in columns:
+        value = column.value(summary)
+        span = row.pop()[-1] + 1 if value is None and row and row[-1][1] is None else 1
+        row.append((column.figure, value, column.format(value), span))
+    return row
 
 
 def ordered(summaries: Sequence[S], sort: str, name_field: str) -> list[S]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from cachetools import TLRUCache
 from flask import render_template, request, url_for
@@ -153,6 +153,13 @@ def link(endpoint: str, **parameters: Any) -> str:
     names = _VIEW_PARAMETERS[: None if has_same_names else -2]
     carried = {name: request.args.getlist(name) for name in names}
     return url_for(f".{endpoint}", **{**carried, **parameters})
+
+
+def links_by(endpoint: str, parameter: str, **parameters: Any) -> Callable[[str], str]:
+    """Return `link` for each value of one parameter. A table's rows then share its work."""
+    url = link(endpoint, **{parameter: None}, **parameters)
+    start = f"{url}{'&' if '?' in url else '?'}{parameter}="
+    return lambda value: start + quote_plus(value, safe=":")
 
 
 def same_page(**changes: Any) -> str:

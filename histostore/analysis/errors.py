@@ -12,9 +12,10 @@ from histostore.analysis.jobs import report_header, selecting
 from histostore.analysis.results import Document, Report, instant
 from histostore.analysis.summaries import JOB_CLASS, Integers
 from histostore.analysis.window import Window
+from histostore.storage.index import Names
 from histostore.storage.job_tables import ERRORS, Example
 from histostore.storage.rows import Rows
-from histostore.storage.store import Names, Store
+from histostore.storage.store import Store
 from histostore.storage.tables import JOBS
 
 _NO_EXCEPTION = ("", "", "")

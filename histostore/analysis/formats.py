@@ -23,7 +23,9 @@ def _digits(amount: float) -> str:
 
 def _scaled(value: float, units: tuple[tuple[str, float], ...]) -> str:
     # A larger unit is taken once the amount rounds to 1 in it: 999.9 ms reads "1 s".
-    unit, scale = next((each for each in units if abs(value) / each[1] >= 0.9995), units[-1])
+    for unit, scale in units:  # noqa: B007
+        if abs(value) / scale >= 0.9995:
+            break
     return f"{_digits(value / scale)} {unit}"
 
 

@@ -18,6 +18,7 @@ from histostore.analysis.results import (
     SeriesReport,
     Step,
     instant,
+    make,
     optional_instant,
 )
 from histostore.analysis.slowest import read_slowest
@@ -47,7 +48,7 @@ def read_jobs(store: Store, window: Window, search: str | None, queue: str | Non
     wanted = (search or "").strip().casefold()
     select = selecting(queue, lambda names: wanted in names[JOB_CLASS].casefold())
     ranked, header = _rank(store, window, select, JOB_CLASS)
-    jobs = tuple(JobSummary(job_class=name, **figures) for name, figures in ranked)
+    jobs = tuple(make(JobSummary, figures, job_class=name) for name, figures in ranked)
     return JobsReport(jobs=jobs, **header)
 
 

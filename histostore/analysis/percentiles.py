@@ -28,16 +28,16 @@ _STEEPEST_SLOPE = 4
 
 def estimate_seconds(
     histograms: Integers,
-    percent: int,
+    percents: Sequence[int],
     bounds_us: Integers,
     longest_us: Integers,
     total_us: Integers,
 ) -> NDArray[np.float64]:
-    """Estimate each histogram's percentile. `longest_us` and `total_us` are of its runs."""
+    """Estimate each percent of each histogram. `longest_us` and `total_us` are of its runs."""
     lines, cumulative = np.arange(len(histograms)), histograms.cumsum(axis=1)
     runs = cumulative[:, -1]
-    ranks = -(-runs * percent // 100)
-    buckets = (cumulative < ranks[:, None]).sum(axis=1)
+    ranks = -(-np.outer(percents, runs) // 100)
+    buckets = (cumulative >= ranks[..., None]).argmax(axis=-1)
     counts = histograms[lines, buckets]
     bottom, top = bounds_us[:, buckets]
     highest = np.minimum(top, longest_us)
@@ -48,8 +48,9 @@ def estimate_seconds(
     share = (ranks - cumulative[lines, buckets] + counts) / (counts + (longest_us > top)).clip(1)
 
     # Runs crowd towards the fuller neighbour: take their density as exponential across the bucket.
-    padded = np.pad(histograms, ((0, 0), (1, 1)))
-    before, after = padded[lines, buckets], padded[lines, buckets + 2]
+    last = histograms.shape[1] - 1
+    before = histograms[lines, buckets - 1] * (buckets > 0)
+    after = histograms[lines, np.minimum(buckets + 1, last)] * (buckets < last)
     slope = (np.log((after + 1) / (before + 1)) / 2 - _LOG_WIDTH_RATIO) * (before + after > 0)
     slope = slope.clip(-_STEEPEST_SLOPE, _STEEPEST_SLOPE) * (highest - lowest) / (top - bottom)
     slope[abs(slope) < 1e-9] = 1e-9

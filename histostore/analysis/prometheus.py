@@ -22,8 +22,9 @@ from histostore.analysis.problems.report import read_problems
 from histostore.analysis.summaries import group
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 from histostore.storage.fleet_tables import RESTARTS
+from histostore.storage.index import Names
 from histostore.storage.job_tables import ERRORS, SKIPS, WAITS
-from histostore.storage.store import Names, Store
+from histostore.storage.store import Store
 from histostore.storage.tables import DROPS, JOBS, MINUTES
 
 # Every Prometheus reads this version, and our names need nothing newer.

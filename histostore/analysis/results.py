@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
+
+D = TypeVar("D", bound="Document")
 
 COST_FIGURES = ("mean_cpu_seconds", "cpu_share", "peak_memory_bytes", "heap_growth_bytes")
 
@@ -24,12 +27,15 @@ def iso(moment: datetime) -> str:
     return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
 
 
-_SCALARS = frozenset((type(None), int, float, str))
+_SCALAR_TYPE = re.compile(r"(int|float|str|bool)( \| None)?")
 
 
 @cache
-def _public_fields(kind: type) -> tuple[str, ...]:
-    return tuple(each.name for each in fields(kind) if not each.name.startswith("_"))
+def _public_fields(kind: type) -> tuple[list[str], list[str]]:
+    """Return the names of them all, and of those that JSON cannot take as they are."""
+    public = [each for each in fields(kind) if not each.name.startswith("_")]
+    nested = [each.name for each in public if not _SCALAR_TYPE.fullmatch(str(each.type))]
+    return [each.name for each in public], nested
 
 
 def _plain(value: Any) -> Any:
@@ -51,8 +57,18 @@ class Document:
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document: dicts, lists, numbers, and instants as ISO 8601 in UTC."""
         kind: type = type(self)
-        values = ((name, getattr(self, name)) for name in _public_fields(kind))
-        return {name: each if type(each) in _SCALARS else _plain(each) for name, each in values}
+        names, nested = _public_fields(kind)
+        document = {name: getattr(self, name) for name in names}
+        for name in nested:
+            document[name] = _plain(document[name])
+        return document
+
+
+def make(kind: type[D], values: dict[str, Any], **more: Any) -> D:
+    """For reports of many rows: a frozen class's own constructor takes four times as long."""
+    document = object.__new__(kind)
+    vars(document).update(values, **more)
+    return document
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from histostore.analysis.results import JobStep, Run, instant
 from histostore.analysis.window import HOUR_SECONDS, Window
+from histostore.storage.index import Names
 from histostore.storage.job_tables import WORKER_NAMES, SlowRun, worker_digest
-from histostore.storage.store import Names, Store
+from histostore.storage.store import Store
 
 SLOWEST_LISTED = 10
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,6 @@ class Groups:
         """Return whether the fine buckets hold every run, for each group."""
         return np.asarray(self.fine_histograms().sum(axis=1) >= self.histograms.sum(axis=1))
 
-    @cached_property
     def _whole_fine_histograms(self) -> Integers:
         """Let the runs that have a fine bucket stand for those of older workers too."""
         counts = self.fine_histograms()
@@ -66,18 +64,21 @@ class Groups:
             counts[:, buckets] = np.diff(np.rint(scaled), prepend=0)
         return counts
 
-    def percentile_seconds(self, percent: int) -> NDArray[Any]:
-        """Return each group's estimate as a float, or None if it has no success."""
+    def percentile_seconds(self, *percents: int) -> NDArray[Any]:
+        """For each percent, return each group's estimate, or None if it has no success."""
         sizes = self.columns["longest_us"], self.columns["total_us"]
-        coarse = estimate_seconds(self.histograms, percent, BOUNDS_US, *sizes)
-        fine = estimate_seconds(self._whole_fine_histograms, percent, FINE_BOUNDS_US, *sizes)
-        no_fast, no_slow = (~self._detail(name, len(each)).any(axis=1) for _, name, each in _ENDS)
-        is_small = no_fast & (coarse < UPPER_EDGES_SECONDS[0])
-        is_large = no_slow & (coarse >= UPPER_EDGES_SECONDS[-1])
-        timed = self.histograms.sum(axis=1) > 0
-        figures = _measured(np.where(is_small | is_large, coarse, fine), timed)
-        for each in np.flatnonzero(is_small & timed):
-            figures[each] = CoarseEstimate(figures[each])
+        fine = estimate_seconds(self._whole_fine_histograms(), percents, FINE_BOUNDS_US, *sizes)
+        figures = _measured(fine, self.histograms.sum(axis=1) > 0)
+        no_fast, no_slow = (
+            (self.histograms[:, end] > 0) & ~self._detail(name, len(buckets)).any(axis=1)
+            for end, name, buckets in _ENDS
+        )
+        if (no_fast | no_slow).any():
+            coarse = estimate_seconds(self.histograms, percents, BOUNDS_US, *sizes)
+            is_small = no_fast & (coarse < UPPER_EDGES_SECONDS[0])
+            is_large = no_slow & (coarse >= UPPER_EDGES_SECONDS[-1])
+            figures[is_small] = np.array([*map(CoarseEstimate, coarse[is_small])], object)
+            figures[is_large] = coarse[is_large]
         return figures
 
     def figures(self, insights: bool) -> list[dict[str, Any]]:
@@ -105,8 +106,8 @@ class Groups:
         }
         if "skipped" in column:
             figures["skipped"] = column["skipped"]
-        for percent in (50, 95, 99):
-            figures[f"p{percent}_seconds"] = self.percentile_seconds(percent)
+        percentiles = ("p50_seconds", "p95_seconds", "p99_seconds")
+        figures.update(zip(percentiles, self.percentile_seconds(50, 95, 99), strict=True))
         if insights:
             figures |= {
                 "mean_cpu_seconds": _ratio(column["cpu_us"], column["cpu_count"] * _MICROSECONDS),
@@ -197,7 +198,7 @@ def number_names(rows: Rows, position: int, numbers: dict[str, int]) -> Integers
 
 def _measured(values: NDArray[Any], known: NDArray[np.bool_]) -> NDArray[Any]:
     figures = values.astype(object)
-    figures[~known] = None
+    figures[..., ~known] = None
     return figures
 
 

@@ -17,10 +17,9 @@ def wait_figures(rows: Rows) -> dict[str, dict[str, Any]]:
     )
     counts, longest_us = merged["counts"], merged["longest_us"]
     figures = {"max_wait_seconds": longest_us / 1e6}
-    for percent in (50, 95):
-        figures[f"p{percent}_wait_seconds"] = estimate_seconds(
-            counts, percent, FINE_BOUNDS_US, longest_us, merged["total_us"]
-        )
+    figures["p50_wait_seconds"], figures["p95_wait_seconds"] = estimate_seconds(
+        counts, (50, 95), FINE_BOUNDS_US, longest_us, merged["total_us"]
+    )
     return {
         queue: {name: float(values[place]) for name, values in figures.items()}
         for place, queue in enumerate(queues)

@@ -1,145 +1,74 @@
-"""Fetching the blocks that hold a window, and noticing those that are missing."""
+"""Blocks, decoded many at a time with numpy."""
 
-import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from histostore.settings import Settings
-from histostore.storage.connection import Connection
-from histostore.storage.damage import Damage
-from histostore.storage.keys import Keys, SeriesId
-from histostore.storage.replies import WRONG_TYPE, parse_spill
-from histostore.storage.rows import Block, Rows, UnreadableBlock
-from histostore.storage.tables import MINUTES, STEPS_PER_BLOCK, TEN_MINUTES, Table, Tier
+import numpy as np
 
-# A key this near its expiry may be gone by the server's clock, and that is no damage.
-_CLOCK_MARGIN_SECONDS = 600
+from histostore.storage.rows import Integers, Part, place
+from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Table, Tier
+
+_HEADER_BYTES = 5
+_HEAD_BYTES = _HEADER_BYTES + STEPS_PER_BLOCK
+_ROW_NUMBERS = np.arange(STEPS_PER_BLOCK, dtype=np.uint8)
 
 
-class Series(NamedTuple):
-    names: tuple[str, ...]
-    id: SeriesId
-    last_at: float
+class Blocks:
+    """Some keys of one table and tier. A key that is absent or damaged has no rows.
 
-
-@dataclass(frozen=True)
-class BlockReader:
-    """Reads one window, which counts steps of ``tier`` from the epoch, and adds to ``damages``.
-
-    With ``cut_tens``, a window of minutes is read from ten-minute rows, but for those of its ten
-    minutes that it cuts.
+    The arrays have an entry for each key, and ``values`` Redis's reply. A window counts steps from
+    the epoch.
     """
 
-    keys: Keys
-    connection: Connection
-    settings: Settings
-    tier: Tier
-    window: range
-    cut_tens: frozenset[int] | None
-    damages: list[Damage]
-    _missed: list[tuple[str, Series]] = field(default_factory=list)
-
-    def read(self, table: Table, found: list[Series]) -> Rows:
-        if not self.window:
-            blocks = []
-        elif self.cut_tens is None:
-            blocks = self._blocks(table, self.tier, found, self.window)
-        else:
-            blocks = self._tens_and_edges(table, found, self.cut_tens)
-        blocks = [block for block in blocks if block.steps]
-        replies = self.connection.fetch(("GET", key) for key, _ in self._missed)
-        for (_, series), reply in zip(self._missed, replies, strict=True):
-            self._note("type" if reply is WRONG_TYPE else "gone", table, series)
-        self._missed.clear()
-
-        spills = {}
-        spilled = [n for n, block in enumerate(blocks) if block.spill_count]
-        replies = self.connection.fetch(
-            ("HGETALL", self.keys.spill(blocks[n].key)) for n in spilled
+    def __init__(
+        self, table: Table, tier: Tier, series: Integers, numbers: Integers, values: Sequence[Any]
+    ) -> None:
+        self.tier, self.series, self.numbers = tier, series, numbers
+        self._row_bytes = table.row_bytes
+        self._values = [value if type(value) is bytes else b"" for value in values]
+        lengths = np.fromiter(map(len, self._values), np.int64)
+        heads = np.array(self._values, f"S{_HEAD_BYTES}").view(np.uint8).reshape(-1, _HEAD_BYTES)
+        formats, counts, spills_high, spills_low, back = heads[:, :_HEADER_BYTES].T.astype(np.int64)
+        steps = heads[:, _HEADER_BYTES:]
+        counts[counts > STEPS_PER_BLOCK] = 0
+        is_row = heads[:, 1:2] > _ROW_NUMBERS
+        last_steps = steps[np.arange(len(steps)), counts - 1]
+        is_whole = (
+            (formats == FORMAT_VERSION)
+            & (lengths == _HEADER_BYTES + counts * (1 + table.row_bytes))
+            & (counts > 0)
+            & (last_steps < STEPS_PER_BLOCK)
+            & ~((steps[:, 1:] <= steps[:, :-1]) & is_row[:, 1:]).any(axis=1)
         )
-        for number, reply in zip(spilled, replies, strict=True):
-            spills[number] = parse_spill(reply)
-            if len(spills[number]) < blocks[number].spill_count:
-                self._note("gone", table, found[blocks[number].series])
+        self.is_absent = lengths == 0
+        self.is_newer = formats > FORMAT_VERSION
+        self.is_broken = ~(is_whole | self.is_absent | self.is_newer)
+        self.spill_counts = spills_high << 8 | spills_low
+        self.previous_numbers = numbers - back * is_whole
+        self._counts = counts * is_whole
+        self._steps = steps[is_row & is_whole[:, None]]
+        # Each row's block and step in one ascending number, so that one search serves all blocks.
+        self._starts = np.arange(len(values)) * STEPS_PER_BLOCK
+        self._places = np.repeat(self._starts, self._counts) + self._steps
 
-        # Only series with a row in the window are named.
-        present = [found[position] for position in dict.fromkeys(b.series for b in blocks)]
-        names, shards = [each.names for each in present], [each.id.shard for each in present]
-        return Rows(table, names, shards, blocks, spills)
+    def count_rows(self, window: range) -> Integers:
+        return self._rows_before(window.stop) - self._rows_before(window.start)
 
-    def _tens_and_edges(
-        self, table: Table, found: list[Series], cut_tens: frozenset[int]
-    ) -> list[Block]:
-        window, blocks, edges = self.window, [], []
-        cuts = [(*divmod(ten, STEPS_PER_BLOCK), ten) for ten in cut_tens]
-        for block in self._blocks(
-            table, TEN_MINUTES, found, range(window[0] // 10, window[-1] // 10 + 1)
-        ):
-            for number, step, ten in cuts:
-                if block.number == number and step in block.steps:
-                    block.drop_end(step, table)
-                    edges.append((block.series, ten))
-            blocks.append(block)
-        wanted = [(position, ten * 10 // STEPS_PER_BLOCK) for position, ten in edges]
-        minutes = {
-            ten: range(max(ten * 10, window[0]), min(ten * 10 + 10, window.stop))
-            for ten in cut_tens
-        }
-        windows = [minutes[ten] for _, ten in edges]
-        fetched, absent = self._fetch_blocks(table, MINUTES, found, wanted, windows)
-        # The ten-minute row says that the block of minutes should be there.
-        for (position, ten), pair in zip(edges, wanted, strict=True):
-            if pair in absent and self._is_kept(MINUTES, ten * 600):
-                self._note_absent(table, MINUTES, found[position], pair[1])
-        blocks = [block for block in blocks + fetched if block.steps]
-        return sorted(blocks, key=lambda block: (block.series, block.first_at))
+    def cut(self, window: range) -> Part:
+        """Return the rows in the window, without their spills."""
+        first, stop = self._rows_before(window.start), self._rows_before(window.stop)
+        counts = stop - first
+        rows = np.arange(counts.sum()) + np.repeat(stop - counts.cumsum(), counts)
+        places = place(self.series, self.numbers * self.tier.block_seconds).repeat(counts)
+        places += self._steps[rows].astype(np.int64) * self.tier.step_seconds
+        skipped = first - (self._counts.cumsum() - self._counts)
+        starts = _HEADER_BYTES + self._counts + skipped * self._row_bytes
+        spans = zip(self._values, starts.tolist(), (counts * self._row_bytes).tolist(), strict=True)
+        pieces = [value[start : start + size] for value, start, size in spans if size]
+        return Part(places, pieces, [])
 
-    def _blocks(self, table: Table, tier: Tier, found: list[Series], window: range) -> list[Block]:
-        first, last = window[0] // STEPS_PER_BLOCK, window[-1] // STEPS_PER_BLOCK
-        newest = [int(series.last_at // tier.block_seconds) for series in found]
-        wanted = [
-            (position, number)
-            for position, own_last in enumerate(newest)
-            for number in range(first, min(last, own_last) + 1)
-        ]
-        blocks, absent = self._fetch_blocks(table, tier, found, wanted, [window] * len(wanted))
-        if absent:
-            # The index names each series' newest block, and each block the one before it.
-            expected = {*enumerate(newest), *((b.series, b.number - b.blocks_back) for b in blocks)}
-            for position, number in expected & absent:
-                is_newest = number == newest[position]
-                held_at = found[position].last_at if is_newest else number * tier.block_seconds
-                if self._is_kept(tier, held_at):
-                    self._note_absent(table, tier, found[position], number)
-        return blocks
-
-    def _fetch_blocks(
-        self,
-        table: Table,
-        tier: Tier,
-        found: list[Series],
-        wanted: list[tuple[int, int]],
-        windows: list[range],
-    ) -> tuple[list[Block], set[tuple[int, int]]]:
-        """``wanted`` pairs a place in ``found`` with a block's number. Also return the absent."""
-        keys = [self.keys.block(table, tier, found[at].id, number) for at, number in wanted]
-        replies = self.connection.get_all(keys, [found[at].id.shard for at, _ in wanted])
-        blocks, absent = [], set()
-        for pair, key, window, value in zip(wanted, keys, windows, replies, strict=True):
-            try:
-                if value is None or value is WRONG_TYPE:
-                    absent.add(pair)
-                else:
-                    blocks.append(Block(key, value, table, tier, *pair, window))
-            except UnreadableBlock as error:
-                self._note(error.args[0], table, found[pair[0]])
-        return blocks, absent
-
-    def _is_kept(self, tier: Tier, at: float) -> bool:
-        return at > time.time() - tier.retention_seconds(self.settings) + _CLOCK_MARGIN_SECONDS
-
-    def _note_absent(self, table: Table, tier: Tier, series: Series, number: int) -> None:
-        self._missed.append((self.keys.block(table, tier, series.id, number), series))
-
-    def _note(self, reason: str, table: Table, series: Series) -> None:
-        self.damages.append(Damage(reason, table.code, series.id.index_entry))
+    def _rows_before(self, step: int) -> Integers:
+        """For each block, count its rows before the step, and all rows of the blocks before it."""
+        own_steps = np.maximum(step - self.numbers * STEPS_PER_BLOCK, 0)
+        wanted = self._starts + np.minimum(own_steps, STEPS_PER_BLOCK)
+        return np.asarray(self._places.searchsorted(wanted))

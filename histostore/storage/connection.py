@@ -138,8 +138,9 @@ class Connection:
     def get_all(self, keys: Sequence[str], slots: Sequence[str]) -> list[Any]:
         """Read strings; another type may give None. Keys of one hash slot share their ``slots``."""
         by_slot = defaultdict(list)
+        is_cluster = isinstance(self.client, redis.RedisCluster)
         for position, slot in enumerate(slots):
-            by_slot[slot].append(position)
+            by_slot[is_cluster and slot].append(position)
         groups = [
             own[first : first + _KEYS_PER_COMMAND]
             for own in by_slot.values()

@@ -7,25 +7,25 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from histostore.errors import StoreError
 from histostore.settings import Settings
 from histostore.storage import marks
 from histostore.storage.batches import index_seconds
-from histostore.storage.blocks import BlockReader, Series
-from histostore.storage.connection import Command, Connection
-from histostore.storage.damage import Damage, commonest_pattern, describe, names_in
+from histostore.storage.block_reader import BlockReader
+from histostore.storage.connection import Connection
+from histostore.storage.damage import Damage, describe, names_in
 from histostore.storage.inbox import Inbox
-from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, identify, series_id
+from histostore.storage.index import Index, Names, Series, find
+from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId
 from histostore.storage.live import LiveReader
-from histostore.storage.replies import WRONG_TYPE, numbers_in, pairs, scored
+from histostore.storage.replies import numbers_in, scored
 from histostore.storage.rows import Rows
 from histostore.storage.single_runs import SingleRuns
 from histostore.storage.state import State
-from histostore.storage.tables import DROPS, FORMAT_VERSION, MINUTES, Stream, Table, Tier
+from histostore.storage.tables import MINUTES, Stream, Table, Tier
 
 # A few megabytes: a part stays in the processor's cache, and the next one reuses its memory.
 _SERIES_PER_PART = 100
@@ -33,8 +33,6 @@ _SERIES_PER_PART = 100
 _SUMMED_FROM_MINUTES = 180
 # A reader that may not fold, or cannot, does not try again for each query of a page.
 _FOLD_RETRY_SECONDS = 5
-
-Names = tuple[str, ...]
 
 
 class Store:
@@ -98,87 +96,44 @@ class Store:
         oldest = time.time() - tier.retention_seconds(self.settings)
         first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
         window = range(first_step, int(end // tier.step_seconds) + 1)
-        (found, *of_details), damages = self._find(
-            [table, *details], first_step * tier.step_seconds
-        )
-        by_owner: dict[tuple[Table, Names], list[Series]] = defaultdict(list)
-        for detail, detail_series in zip(details, of_details, strict=True):
-            for series in detail_series:
-                by_owner[detail, series.names[:2]].append(series)
+        since = first_step * tier.step_seconds
+        (index, *of_details), damages = find(self._connection, self._keys, [table, *details], since)
+        damages += [Damage("waiting", "state")] if self._is_behind else []
         if select is not None:
-            found = [series for series in found if select(series.names)]
+            index = {series: last_at for series, last_at in index.items() if select(series.names)}
             damages = [damage for damage in damages if _concerns(damage, select)]
         cut_tens = None
         if sums_only and tier is MINUTES and len(window) > _SUMMED_FROM_MINUTES:
-            cut_tens = _cut_tens(window, found)
+            cut_tens = _cut_tens(window, max(index.values(), default=0))
+
+        def read(table: Table, index: Index, series: list[Series]) -> Rows:
+            wanted = table, series, [index[each] for each in series]
+            reader = BlockReader(self._keys, self._connection, self.settings, *wanted, damages)
+            return reader.read(tier, window, cut_tens)
+
+        found, by_owners = _in_order(index), [_by_owner(each) for each in of_details]
         size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
-        reader = BlockReader(
-            self._keys, self._connection, self.settings, tier, window, cut_tens, damages
-        )
         for first in range(0, len(found) or 1, size):
-            rows = reader.read(table, found[first : first + size])
-            for detail in details:
-                wanted = [s for names in dict.fromkeys(rows.names) for s in by_owner[detail, names]]
-                rows.attach(reader.read(detail, wanted))
+            rows = read(table, index, found[first : first + size])
+            for detail, own, by_owner in zip(details, of_details, by_owners, strict=True):
+                wanted = [series for owner in rows.owners for series in by_owner.get(owner, ())]
+                rows.attach(read(detail, own, wanted))
             rows.problems = describe(damages)
             yield rows
 
-    def _find(self, tables: list[Table], since: float) -> tuple[list[list[Series]], list[Damage]]:
-        """Return each table's series with a row from ``since`` on, and the damage that is known."""
-        # Every report reads the drops, which are one series.
-        shards = [series_id(()).shard] if tables == [DROPS] else SHARDS
-        commands: list[Command] = []
-        for shard in shards:
-            # The state comes first, so that an index which it tells of exists by then.
-            commands.append(("HGETALL", self._keys.state(shard)))
-            commands.append(("ZRANGEBYSCORE", self._keys.damage(shard), since, "+inf"))
-            commands += [
-                ("ZRANGEBYSCORE", self._keys.index(table, shard), since, "+inf", "WITHSCORES")
-                for table in tables
-            ]
-        replies = iter(self._fetch(commands))
-        found: list[list[Series]] = [[] for _ in tables]
-        damages = [Damage("waiting", "state")] if self._is_behind else []
-        codes, doubted = {"notes", "state", *(table.code for table in tables)}, []
-        for shard in shards:
-            state, noted, *indexes = islice(replies, 2 + len(tables))
-            numbers = numbers_in(state)
-            if WRONG_TYPE in (state, noted, *indexes):
-                damages.append(Damage("type", tables[0].code))
-            if numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-                damages.append(Damage("newer", tables[0].code))
-            if noted is not WRONG_TYPE:
-                damages += [each for each in map(Damage.parse, noted) if each.table_code in codes]
-            for table, index, own in zip(tables, indexes, found, strict=True):
-                for entry, last_at in pairs(index):
-                    if named := _named(entry, shard):
-                        own.append(Series(*named, float(last_at)))
-                written_at = numbers.get(f"written_at:{table.code}", 0)
-                if not index and written_at > max(since, time.time() - 86_400):
-                    doubted.append((table, shard))
-        exist = self._fetch(("EXISTS", self._keys.index(*each)) for each in doubted)
-        damages += [
-            Damage("index", t.code) for (t, _), n in zip(doubted, exist, strict=True) if not n
-        ]
-        for table, own in zip(tables, found, strict=True):
-            own.sort()
-            if Damage("full", table.code) in damages:
-                damages.append(Damage("full", "state", commonest_pattern(s.names for s in own)))
-        return found, damages
-
-    def _find_series(self, table: Table, since: float) -> list[Series]:
-        return self._find([table], since)[0][0]
+    def _index(self, table: Table, since: float) -> Index:
+        return find(self._connection, self._keys, [table], since)[0][0]
 
     def _series_ids(self, table: Table, since: float) -> list[tuple[Names, SeriesId]]:
-        return [(series.names, series.id) for series in self._find_series(table, since)]
+        return [(series.names, series.id) for series in _in_order(self._index(table, since))]
 
     def series_names(self, table: Table, since: float) -> list[Names]:
-        """Return the series that have a row in the minute of ``since`` or later."""
-        return [series.names for series in self._find_series(table, since // 60 * 60)]
+        """Return the series that have a row in the minute of ``since`` or later, in no order."""
+        return [series.names for series in self._index(table, since // 60 * 60)]
 
     def totals(self, table: Table) -> list[tuple[Names, dict[str, int]]]:
         """Return each series' running sums, which outlive its rows."""
-        found = self._find_series(table, 0)
+        found = _in_order(self._index(table, 0))
         keys = [self._keys.totals(table, series.id) for series in found]
         replies = self._connection.get_all(keys, [series.id.shard for series in found])
         layout = struct.Struct(f">{len(table.fields)}q")
@@ -246,12 +201,12 @@ class Store:
         keys += [key(shard) for shard in SHARDS for key in (self._keys.state, self._keys.damage)]
         for table in tables:
             keys += [self._keys.index(table, shard) for shard in SHARDS]
-            for series in self._find_series(table, now - index_seconds(self.settings)):
+            for series, last_at in self._index(table, now - index_seconds(self.settings)).items():
                 keys.append(self._keys.totals(table, series.id))
                 keys += self.runs.key_names(table, series.id, self.settings)
                 for tier in table.tiers:
                     first = int(now - tier.retention_seconds(self.settings)) // tier.block_seconds
-                    for number in range(first, int(series.last_at) // tier.block_seconds + 1):
+                    for number in range(first, int(last_at) // tier.block_seconds + 1):
                         block_key = self._keys.block(table, tier, series.id, number)
                         keys += (block_key, self._keys.spill(block_key))
         for stream in streams:
@@ -267,17 +222,20 @@ class Store:
         return sum(self._fetch(("UNLINK", key) for key in keys))
 
 
-@lru_cache(maxsize=32_768)
-def _named(index_entry: bytes, shard: str) -> tuple[Names, SeriesId] | None:
-    entry = index_entry.decode(errors="replace")
-    names = names_in(entry)
-    return None if names is None else (names, identify(entry)._replace(shard=shard))
+def _in_order(index: Index) -> list[Series]:
+    return sorted(index, key=attrgetter("names"))
 
 
-def _cut_tens(minutes: range, found: list[Series]) -> frozenset[int]:
+def _by_owner(index: Index) -> dict[str, list[Series]]:
+    by_owner = defaultdict(list)
+    for series in index:
+        by_owner[series.owner].append(series)
+    return by_owner
+
+
+def _cut_tens(minutes: range, last_at: float) -> frozenset[int]:
     """Return the ten minutes at the window's ends that may hold runs outside it."""
-    has_later_runs = any(series.last_at >= minutes.stop * 60 for series in found)
-    ends = (minutes.start, minutes.stop) if has_later_runs else (minutes.start,)
+    ends = (minutes.start, minutes.stop) if last_at >= minutes.stop * 60 else (minutes.start,)
     return frozenset(minute // 10 for minute in ends if minute % 10)
 
 

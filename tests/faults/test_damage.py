@@ -101,6 +101,15 @@ def test_an_evicted_block_is_missed_though_it_began_before_the_retention(server,
     assert "evicted" in " ".join(histostore.Metrics().jobs(period="10m").warnings)
 
 
+def test_a_block_whose_steps_are_out_of_order_is_left_out(server, keys):
+    start = (time.time() // 7200 - 1) * 7200
+    for minute in (1, 2, 3):
+        record_both(start + 60 * minute)
+    server.client.setrange(block_key(keys, start), 6, b"\xf0")
+    counts, warnings = executions()
+    assert counts == {"bystander": 3} and "overwritten" in warnings
+
+
 @pytest.mark.parametrize("harm", [evict, retype])
 def test_a_damaged_spill_is_missed(harm, server, keys):
     now = time.time()

@@ -20,7 +20,7 @@ from webui.columns import COLUMNS, cells, ordered, table_columns
 from webui.highlights import crashes, deploys, failures
 from webui.labels import short_names
 from webui.pages.now import backlog_charts
-from webui.view import Period, Site, optional_name, render
+from webui.view import Period, Site, links_by, optional_name, render
 
 NameField = Literal["job_class", "queue"]
 
@@ -113,6 +113,7 @@ def _ranking(
     when_empty = "Tick a row of the table to draw it" if summaries else "No runs"
     rows = ordered(summaries, sort, field)
     listed = rows if request.args.get("rows") == "all" else rows[:ROWS_AT_FIRST]
+    row_url = links_by("home", field) if field == "queue" else links_by("job", field, queue=queue)
     return {
         "period": period,
         "chart": Chart("total", "Total execution time", f"per {period.step}", figure, when_empty),
@@ -120,6 +121,7 @@ def _ranking(
         "columns": table_columns(site.settings.insights, field, summaries),
         "rows": listed,
         "labels": short_names((getattr(each, field) for each in listed), _NAME_LENGTH),
+        "row_url": row_url,
         "cells": cells,
         "row_count": len(rows),
         "run_count": sum(each.executions for each in rows),

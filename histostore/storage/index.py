@@ -1,0 +1,77 @@
+"""Finding the series that each table holds, and the damage that is known."""
+
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+
+from histostore.storage.connection import Command, Connection
+from histostore.storage.damage import Damage, commonest_pattern, names_in
+from histostore.storage.keys import SHARDS, Keys, SeriesId, identify, series_id
+from histostore.storage.replies import WRONG_TYPE, numbers_in, pairs
+from histostore.storage.tables import DROPS, FORMAT_VERSION, Table
+
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """``owner`` is the same for a job series and for those that add to it."""
+
+    names: Names
+    id: SeriesId
+    owner: str
+
+
+# Each series, with the start of its newest minute.
+Index = dict[Series, float]
+
+
+def find(
+    connection: Connection, keys: Keys, tables: list[Table], since: float
+) -> tuple[list[Index], list[Damage]]:
+    """Return each table's series with a row from ``since`` on, in no order."""
+    # Every report reads the drops, which are one series.
+    shards = [series_id(()).shard] if tables == [DROPS] else SHARDS
+    commands: list[Command] = []
+    for shard in shards:
+        # The state comes first, so that an index which it tells of exists by then.
+        commands.append(("HGETALL", keys.state(shard)))
+        commands.append(("ZRANGEBYSCORE", keys.damage(shard), since, "+inf"))
+        commands += [
+            ("ZRANGEBYSCORE", keys.index(table, shard), since, "+inf", "WITHSCORES")
+            for table in tables
+        ]
+    replies = iter(connection.fetch(commands))
+    found: list[Index] = [{} for _ in tables]
+    codes, damages, doubted = {"notes", "state", *(table.code for table in tables)}, [], []
+    for shard in shards:
+        state, noted, *indexes = islice(replies, 2 + len(tables))
+        numbers = numbers_in(state)
+        if WRONG_TYPE in (state, noted, *indexes):
+            damages.append(Damage("type", tables[0].code))
+        if numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+            damages.append(Damage("newer", tables[0].code))
+        if noted is not WRONG_TYPE:
+            damages += [each for each in map(Damage.parse, noted) if each.table_code in codes]
+        for table, index, own in zip(tables, indexes, found, strict=True):
+            for entry, last_at in pairs(index):
+                if series := _series(entry, shard):
+                    own[series] = float(last_at)
+            written_at = numbers.get(f"written_at:{table.code}", 0)
+            if not index and written_at > max(since, time.time() - 86_400):
+                doubted.append((table, shard))
+    exist = connection.fetch(("EXISTS", keys.index(*each)) for each in doubted)
+    damages += [Damage("index", t.code) for (t, _), n in zip(doubted, exist, strict=True) if not n]
+    for table, own in zip(tables, found, strict=True):
+        if Damage("full", table.code) in damages:
+            damages.append(Damage("full", "state", commonest_pattern(s.names for s in own)))
+    return found, damages
+
+
+@lru_cache(maxsize=32_768)
+def _series(index_entry: bytes, shard: str) -> Series | None:
+    entry = index_entry.decode(errors="replace")
+    if (names := names_in(entry)) is None:
+        return None
+    return Series(names, identify(entry)._replace(shard=shard), repr((shard, names[:2])))
