@@ -45,7 +45,7 @@ def fold(server):
     workload.flush()
     workload.check_stored(60_001)
     work = "a fold of 1,000 flushes over 2,000 classes, longest hold of the GIL"
-    yield Figure(work, statistics.median(waits_ms), "ms", at_most=10)
+    yield Figure(work, max(waits_ms), "ms", at_most=10)
     [guard, *_] = server.client.scan_iter("*:writer:*", count=1000)
     yield Figure("memory for one writer's guard key", server.client.memory_usage(guard), "bytes")
 

@@ -4,8 +4,10 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from histostore.settings import Settings
@@ -16,7 +18,7 @@ from histostore.storage.job_tables import (
     SLOWEST_TIERS,
     rank_of,
 )
-from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, series_id, shard_of
+from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, series_id
 from histostore.storage.state import settings_field
 from histostore.storage.tables import OTHER, TOTALS_IDLE_SECONDS, Event, SparseRow, Table
 
@@ -41,10 +43,6 @@ class Row(NamedTuple):
         """The names that decide its shard."""
         return self.names[:2] if self.table.parent else self.names
 
-    @property
-    def shard(self) -> str:
-        return series_id(self.owner).shard
-
 
 @dataclass
 class Batch:
@@ -52,22 +50,14 @@ class Batch:
     events: list[Event]
 
 
-def shard_for(event: Event) -> str:
-    return shard_of(event.stream)
-
-
-def _parts(rows: Iterable[Row]) -> dict[tuple[int, tuple[str, ...]], Batch]:
-    """A job row and the rows that add to it make one part, so that they are applied together."""
-    together: dict[tuple[int, tuple[str, ...]], Batch] = defaultdict(lambda: Batch([], []))
-    for row in rows:
-        together[row.at, row.owner].rows.append(row)
-    return together
-
-
 def split(rows: Iterable[Row], events: Iterable[Event]) -> Iterator[Batch]:
     """Make batches for the inbox, each small enough to decode in a millisecond or two."""
+    # A job row and the rows that add to it stay together, so that they are applied together.
+    parts: dict[tuple[int, tuple[str, ...]], Batch] = defaultdict(lambda: Batch([], []))
+    for row in rows:
+        parts[row.at, row.owner].rows.append(row)
     batch = Batch([], [])
-    for part in (*_parts(rows).values(), *(Batch([], [event]) for event in events)):
+    for part in (*parts.values(), *(Batch([], [event]) for event in events)):
         batch.rows += part.rows
         batch.events += part.events
         if len(batch.rows) + len(batch.events) >= _ROWS_PER_BATCH:
@@ -77,28 +67,19 @@ def split(rows: Iterable[Row], events: Iterable[Event]) -> Iterator[Batch]:
         yield batch
 
 
-def parts_by_shard(rows: Iterable[Row], events: Iterable[Event]) -> dict[str, list[Batch]]:
-    """The order is part of the format: one process goes on where another's count of parts ends."""
-    parts, keys = _parts(rows), defaultdict(list)
-    for at, owner in parts:
-        keys[series_id(owner).shard].append((at, owner))
-    by_shard = {shard: [parts[key] for key in sorted(own)] for shard, own in keys.items()}
-    for event in sorted(events, key=lambda e: (e.at, e.text, repr(astuple(e.stream)))):
-        by_shard.setdefault(shard_for(event), []).append(Batch([], [event]))
-    return by_shard
-
-
-def fill(parts: list[tuple[Label, Batch]]) -> Iterator[tuple[Label, int, Batch]]:
+def fill(parts: Iterable[tuple[Label, Batch]]) -> Iterator[tuple[Label, int, Batch]]:
     """Join parts of one label into as much as one script call should take, and count them."""
-    batch, count, weight = Batch([], []), 0, 0
-    for position, (label, part) in enumerate(parts, 1):
-        batch.rows += part.rows
-        batch.events += part.events
-        count += 1
-        weight += sum(_ROW_WEIGHT + len(row.values) for row in part.rows) or _ROW_WEIGHT
-        if weight >= _WEIGHT_PER_CALL or position == len(parts) or parts[position][0] != label:
-            yield label, count, batch
-            batch, count, weight = Batch([], []), 0, 0
+    for label, own in groupby(parts, itemgetter(0)):
+        batch, count, weight = Batch([], []), 0, 0
+        for _, part in own:
+            if weight >= _WEIGHT_PER_CALL:
+                yield label, count, batch
+                batch, count, weight = Batch([], []), 0, 0
+            batch.rows += part.rows
+            batch.events += part.events
+            count += 1
+            weight += sum(_ROW_WEIGHT + len(row.values) for row in part.rows) or _ROW_WEIGHT
+        yield label, count, batch
 
 
 def index_seconds(settings: Settings) -> int:

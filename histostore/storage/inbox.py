@@ -11,14 +11,15 @@ import struct
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from histostore.settings import Settings
 from histostore.storage import batches, fleet_tables, live, scripts  # noqa: F401  (every table)
+from histostore.storage.batch_sum import BatchSum
 from histostore.storage.batches import Batch, Row
 from histostore.storage.connection import Command, Connection
 from histostore.storage.damage import Damage
@@ -36,6 +37,7 @@ _OVERDUE_MICROSECONDS = 30_000_000
 _ROWS_PER_FOLD = 10_000
 _BATCHES_PER_ROUND_TRIP = 100
 _CALLS_PER_ROUND_TRIP = 32
+_WORK_SECONDS, _PAUSE_SECONDS = 0.002, 0.0002
 # Longer than the lease, so that one who died while folding is outwaited.
 _LEASE_WAIT_SECONDS = 1.2
 _LONGEST_PAUSE_SECONDS = 0.25
@@ -43,6 +45,8 @@ _LONGEST_PAUSE_SECONDS = 0.25
 _WRITER_SETTINGS = ("insights", "retention", "trend_retention", "max_series")
 _ADD, _REPLY = struct.Struct(">5q"), struct.Struct(">q?4q16x")
 _MARK = re.compile(rb"(\d{1,17}) (\d{1,17}) (\d{1,9})!?")
+
+T = TypeVar("T")
 
 
 class InboxState(NamedTuple):
@@ -94,31 +98,6 @@ class _Mark(NamedTuple):
 
     def __bytes__(self) -> bytes:
         return b"%d %d %d" % self
-
-
-class _Sum:
-    """What the batches of writers with the same settings add up to, without what a shard has."""
-
-    def __init__(self) -> None:
-        self.newest_serial = 0
-        self._rows: dict[tuple[Any, ...], tuple[Row, int]] = {}
-        self._events: set[Event] = set()
-
-    def __len__(self) -> int:
-        return len(self._rows) + len(self._events)
-
-    def add(self, serial: int, batch: Batch, marks: dict[str, _Mark]) -> None:
-        self.newest_serial = serial
-        for row in batch.rows:
-            if held := self._rows.get(key := row[:3]):
-                if serial > held[1]:
-                    row.table.merge(held[0].values, row.values)
-            elif serial > (done := marks[row.shard].done):
-                self._rows[key] = row, done
-        self._events.update(e for e in batch.events if serial > marks[batches.shard_for(e)].done)
-
-    def parts(self) -> dict[str, list[Batch]]:
-        return batches.parts_by_shard([row for row, _ in self._rows.values()], self._events)
 
 
 class Inbox:
@@ -196,26 +175,22 @@ class Inbox:
         # A shard that was left half done must be finished with the very same batches.
         unfinished = min((m.upto for m in marks.values() if m.parts), default=0)
         upto = unfinished or state.last
-        sums: dict[tuple[Any, ...], _Sum] = defaultdict(_Sum)
+        sums: dict[tuple[Any, ...], BatchSum] = defaultdict(BatchSum)
+        folded_serials = {shard: mark.done for shard, mark in marks.items()}
         rows = 0
         for serial, own, batch in self._read(state.head, upto):
-            sums[own].add(serial, batch, marks)
+            sums[own].add(serial, batch, folded_serials)
             rows += _size(batch)
             if sum(map(len, sums.values())) >= _ROWS_PER_FOLD and not unfinished:
                 upto = serial
                 break
 
-        parts: dict[str, list[tuple[tuple[Any, ...], Batch]]] = defaultdict(list)
-        for own in sorted(sums):
-            for shard, each in sums[own].parts().items():
-                parts[shard] += [(own, part) for part in each]
-        calls = (
-            call
-            for shard, mark in marks.items()
-            if (mark.parts and mark.upto == upto if unfinished else parts[shard])
-            for call in self._calls(shard, texts[shard], upto, parts[shard], sums)
-        )
-        if not self._apply(calls, state.head):
+        if unfinished:
+            shards = [shard for shard, mark in marks.items() if mark.parts and mark.upto == upto]
+        else:
+            shards = [s for s in SHARDS if any(each.concerns(s) for each in sums.values())]
+        calls = (call for shard in shards for call in self._calls(shard, texts[shard], upto, sums))
+        if not self._apply(_with_pauses(calls), state.head):
             return None
         if unfinished:
             return state.head, 0, 0, 0  # this only ends the turn
@@ -231,7 +206,7 @@ class Inbox:
             wanted = "ZRANGEBYSCORE", self._keys.inbox[1], after + 1, upto, *page
             reply = self._connection.fetch([wanted, *renew])[0]
             entries = pairs(reply)
-            for entry, score in entries:
+            for entry, score in _with_pauses(entries):
                 after = int(float(score))
                 try:
                     _, _, own, batch = json.loads(zlib.decompress(entry))
@@ -243,19 +218,18 @@ class Inbox:
             renew = [self.command("renew", head)]
 
     def _calls(
-        self,
-        shard: str,
-        mark_text: bytes,
-        upto: int,
-        parts: list[tuple[tuple[Any, ...], Batch]],
-        sums: dict[tuple[Any, ...], _Sum],
+        self, shard: str, mark_text: bytes, upto: int, sums: dict[tuple[Any, ...], BatchSum]
     ) -> Iterator[Command]:
         """Each call moves the shard's mark on, and does nothing unless it finds the one before."""
         done, _, count = _Mark.parse(mark_text)
+        parts = ((own, part) for own in sorted(sums) for part in sums[own].take_parts(shard))
+        filled = batches.fill(islice(parts, count, None))
         # With no part left, because batches were evicted, the mark must still be completed.
-        for own, taken, batch in list(batches.fill(parts[count:])) or [((), 0, Batch([], []))]:
+        following: Any = next(filled, ((), 0, Batch([], [])))
+        while following:
+            (own, taken, batch), following = following, next(filled, None)
             count += taken
-            mark = _Mark(done, upto, count) if count < len(parts) else _Mark(upto, upto)
+            mark = _Mark(done, upto, count) if following else _Mark(upto, upto)
             written_at = (sums[own].newest_serial if own else upto) // 10**6
             keys, arguments = batches.encode(shard, batch, self._keys, _settings(own))
             yield scripts.run("apply", keys, mark_text, bytes(mark), written_at, *arguments)
@@ -279,6 +253,16 @@ class Inbox:
     def _report(self, entries: list[bytes] | None) -> None:
         if entries:
             self._on_damage([Damage.parse(entry) for entry in entries])
+
+
+def _with_pauses(items: Iterable[T]) -> Iterator[T]:
+    """Let the process's jobs run. zlib frees the GIL too briefly for them to get or demand it."""
+    paused_at = time.perf_counter()
+    for item in items:
+        yield item
+        if time.perf_counter() - paused_at > _WORK_SECONDS:
+            time.sleep(_PAUSE_SECONDS)
+            paused_at = time.perf_counter()
 
 
 def dump_batch(batch: Batch) -> Any:
