@@ -46,8 +46,6 @@ def fold(server):
     workload.check_stored(60_001)
     work = "a fold of 1,000 flushes over 2,000 classes, longest hold of the GIL"
     yield Figure(work, max(waits_ms), "ms", at_most=10)
-    [guard, *_] = server.client.scan_iter("*:writer:*", count=1000)
-    yield Figure("memory for one writer's guard key", server.client.memory_usage(guard), "bytes")
 
 
 def backlog(server):

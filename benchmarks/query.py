@@ -93,7 +93,7 @@ def now_of_1000_workers(server):
         classes = Counter(run[0] for run in running)
         place = f"celery@worker-{number}", f"worker-{number}", 7, ["default", "mail"], "v1", 60
         status = WorkerStatus(*place, 8, 8, classes, running, 0, {}, id=str(number))
-        connection.fetch(commands.status(status, stacks, 0))
+        connection.fetch(commands.status(status, stacks, 0, is_new=False)(time.time()))
     assert len(get("/api/now").json["workers"]) == 1000
     now, overview = best_seconds(lambda: get("/api/now"), get, repeats=7)
     work = f"/api/now, 1,000 workers, against {ROUTE}, process CPU"

@@ -46,7 +46,8 @@ class FleetWriter:
         start, end = span or (now, now)
         usage = mean.usage() if span else Usage()
         # The next sample may wait for a flush.
-        valid_seconds = 2 * settings.sample_interval + settings.flush_interval + _LATENESS_SECONDS
+        # Until the next sample has left the inbox, for readers that cannot fold it.
+        valid_seconds = 2 * (settings.sample_interval + settings.flush_interval) + _LATENESS_SECONDS
         sample = Sample(self._id, self._supervisor, start, end, usage, now + valid_seconds, is_last)
         for at, row in usage_rows(start, end, usage):
             runtime().add_row(FLEET, (self._supervisor,), at, row)

@@ -21,16 +21,18 @@ class BatchSum:
     """
 
     def __init__(self) -> None:
-        self.newest_serial = 0
+        self.last_sent_at = 0
         self._rows: dict[str, dict[_Key, SparseRow]] = defaultdict(dict)
         self._events: dict[str, set[Event]] = defaultdict(set)
 
     def __len__(self) -> int:
         return sum(map(len, self._rows.values())) + sum(map(len, self._events.values()))
 
-    def add(self, serial: int, batch: Batch, folded_serials: Mapping[str, int]) -> None:
+    def add(
+        self, serial: int, sent_at: int, batch: Batch, folded_serials: Mapping[str, int]
+    ) -> None:
         """Leave out what belongs to a shard that has this batch already."""
-        self.newest_serial = serial
+        self.last_sent_at = max(self.last_sent_at, sent_at)
         for row in batch.rows:
             table, names, at, values = row
             shard = series_id(owner := row.owner).shard

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -60,6 +60,8 @@ _COMMANDS_PER_ROUND_TRIP = 2000
 _KEYS_PER_COMMAND = 100
 
 Command = Sequence[Any]
+# Makes commands that hold the server's time, just before they are sent.
+Dated = Callable[[float], list[Command]]
 
 
 # Load now what the first connection would. A fork while the sender imports it would leave the child

@@ -18,7 +18,7 @@ _CAUSES = {
     "totals": "a running total was evicted or damaged, and starts again from zero",
     "refused": "Redis refused a command in the middle of a batch; check the user's permissions",
     "waiting": "no worker has folded the latest batches, and this reader could not write",
-    "lost": "Redis lost confirmed data to eviction, a flush, a restart or histostore clear",
+    "lost": "Redis lost confirmed data to eviction, a restart, a failover or being cleared",
 }
 _CLOCK = "The clock of {} is over two minutes {}, so its runs count at the wrong time."
 _FULL = (

@@ -145,7 +145,7 @@ def wrong_figures(store: Store) -> list[str]:
             stored = {name: int(rows.column(name).sum()) for name in _TRIAL_RESULT}
         finally:
             deletions = [("DEL", key) for key in scratch.key_names([JOBS])]
-            writer.connection.pipelined([*writer.retire(), *deletions])
+            writer.connection.pipelined(deletions)
     return [name for name, value in _TRIAL_RESULT.items() if stored[name] != value]
 
 

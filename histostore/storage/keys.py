@@ -101,14 +101,11 @@ class Keys:
         """A key for trying commands on, which never outlasts a script."""
         return f"{self._prefixes[shard]}trial"
 
-    def guard(self, writer_id: str) -> str:
-        return f"{self._prefixes[SHARDS[1]]}writer:{writer_id}"
-
     @cached_property
-    def inbox(self) -> tuple[str, str, str]:
-        """Its state, its batches, and where its damage is noted."""
-        prefix = self._prefixes[SHARDS[1]]
-        return f"{prefix}inbox:1:state", f"{prefix}inbox:1", self.damage(SHARDS[1])
+    def inbox(self) -> tuple[str, str, str, str]:
+        """Its state, its batches, its guards, and where its damage is noted."""
+        inbox = f"{self._prefixes[SHARDS[1]]}inbox:1"
+        return f"{inbox}:state", inbox, f"{inbox}:guards", self.damage(SHARDS[1])
 
     @property
     def deploys(self) -> str:

@@ -1,4 +1,5 @@
--- Store a queue's reading, an outage, or that a worker's end is known; by this server's clock.
+-- Store a queue's reading, that a worker has come or come back, or that its end is known;
+-- by this server's clock.
 --
 -- KEYS: the index and the entry; then what the action needs.
 -- ARGV: the action, the entry's id; then what the action needs. docs/storage.rst has the layout.
@@ -19,9 +20,13 @@ local function add_scored(key, score, member, keep_seconds)
   redis.call('EXPIRE', key, keep_seconds)
 end
 
-if action == 'outage' then
+if action == 'join' then
+  -- Its plain ZADD follows, which can neither mend the index nor remove workers that are long gone.
   local keep_seconds, cut_off_seconds = unpack(ARGV, 3)
-  redis.call('SET', entry, (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
+  add_scored(index, clock[1] + 1, id, keep_seconds)
+  if cut_off_seconds ~= '0' then
+    redis.call('SET', entry, (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
+  end
 elseif action == 'explain' then
   -- The worker's next status, if there is one, replaces the mark.
   local stored = redis.pcall('GET', entry)

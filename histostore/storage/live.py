@@ -1,6 +1,6 @@
 """What is happening now: each worker's status and each queue's latest reading.
 
-Redis dates both, and they hold only ages, so no host's clock matters.
+Both are dated by Redis's clock, and hold only ages, so no host's clock matters.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from histostore.settings import Settings
 from histostore.storage import scripts
-from histostore.storage.connection import Command, Connection
+from histostore.storage.connection import Command, Connection, Dated
 from histostore.storage.keys import Keys, identify
 from histostore.storage.replies import scored
 from histostore.storage.tables import TREND_MINUTES, Field, Table
@@ -154,24 +154,26 @@ class LiveCommands:
         self._key = Keys(settings.namespace).live
 
     def status(
-        self, status: WorkerStatus, stacks: dict[str, Any], cut_off_seconds: float
-    ) -> list[Command]:
+        self, status: WorkerStatus, stacks: dict[str, Any], cut_off_seconds: float, *, is_new: bool
+    ) -> Dated:
         """``cut_off_seconds`` is how long the worker has been unable to write, or 0."""
-        silence_seconds = math.ceil(
-            _MISSING_BEATS * self._settings.flush_interval + _LATENESS_SECONDS
-        )
-        listed = silence_seconds + SILENT_LISTED_SECONDS
+        silence_seconds = _MISSING_BEATS * self._settings.flush_interval + _LATENESS_SECONDS
+        listed = math.ceil(silence_seconds) + SILENT_LISTED_SECONDS
         longest = listed + round(self._settings.trend_retention)
-        document = _dumps([*vars(status).values()][:-4])
-        keys = [self._key("workers"), self._key(f"worker:{status.id}")]
-        commands: list[Command] = [
-            scripts.run("status", keys, status.id, document, longest, silence_seconds)
-        ]
-        if cut_off := math.ceil(cut_off_seconds):
-            commands.append(self._run(("workers", "outage"), "outage", status.id, longest, cut_off))
+        index, document = self._key("workers"), _dumps([*vars(status).values()][:-4])
+        commands: list[Command] = []
+        if is_new or cut_off_seconds:
+            cut_off = math.ceil(cut_off_seconds)
+            commands.append(self._run(("workers", "outage"), "join", status.id, longest, cut_off))
         if stacks:
             commands.append(("SET", self._key(f"stacks:{status.id}"), _dumps(stacks), "EX", listed))
-        return commands
+        return lambda now: [
+            ("SET", self._key(f"worker:{status.id}"), f"{now:.6f} {document}", "EX", longest),
+            *commands,
+            # A small sorted set parses all its scores at each ZADD, unless they are whole.
+            ("ZADD", index, math.ceil(now + silence_seconds), status.id),
+            ("EXPIRE", index, longest),
+        ]
 
     def leave(self, worker_id: str) -> list[Command]:
         return [

@@ -12,7 +12,9 @@ from histostore.storage.keys import Keys
 
 MARK_RETENTION_SECONDS = 90 * 86_400
 RELEASE_MEMORY_SECONDS = 600
-_FLUSHES_PER_REPORT = 4
+_FLUSHES_PER_REPORT = 12
+# How late a report may be, and how long a release may have no worker while they restart.
+_GRACE_FLUSHES = 8
 
 
 def add_mark(
@@ -33,6 +35,7 @@ class ReleaseReporter:
     def __init__(self, settings: Settings, connection: Connection, *, is_new: bool = True) -> None:
         self._label = settings.release
         self._interval_seconds = _FLUSHES_PER_REPORT * settings.flush_interval
+        self._grace_seconds = _GRACE_FLUSHES * settings.flush_interval
         self._connection = connection
         self._keys = Keys(settings.namespace)
         self._id = os.urandom(9).hex()
@@ -42,7 +45,7 @@ class ReleaseReporter:
         self._unmarked_at: float | None = None
 
     def report(self) -> None:
-        """Call at every flush; only one call in four goes to Redis."""
+        """Call at every flush; only one call in twelve goes to Redis."""
         if self._label is None or time.monotonic() < self._due:
             return
         if change := self._send(self._label, self._phase):
@@ -61,8 +64,9 @@ class ReleaseReporter:
     def _send(self, label: str, phase: str) -> Any:
         deploys = self._keys.deploys
         keys = [f"{deploys}:release", f"{deploys}:workers", self._keys.release(label)]
-        lifetimes = (self._interval_seconds, RELEASE_MEMORY_SECONDS, MARK_RETENTION_SECONDS)
-        return _run(self._connection, "release", keys, label, self._id, phase, *lifetimes)
+        pace = self._interval_seconds, self._grace_seconds
+        lifetimes = RELEASE_MEMORY_SECONDS, MARK_RETENTION_SECONDS
+        return _run(self._connection, "release", keys, label, self._id, phase, *pace, *lifetimes)
 
 
 def _run(connection: Connection, name: str, keys: list[str], *arguments: object) -> Any:

@@ -179,7 +179,7 @@ class Store:
         """Fold what waits in the inbox, if it is time. Return whether this was tried."""
         if isinstance(reply, Exception):
             return False
-        inbox = self._inbox.read_reply(reply)
+        inbox = self._inbox.finish_look(reply)
         is_tried = inbox.is_due_for_readers and time.monotonic() >= self._folds_again_at
         is_done = False
         if is_tried:

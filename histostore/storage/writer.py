@@ -1,18 +1,21 @@
 """Delivering batches exactly once."""
 
 import hashlib
+import math
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from histostore.settings import Settings
-from histostore.storage import batches
+from histostore.storage import batches, inbox_entry
 from histostore.storage.batches import Batch, Row
-from histostore.storage.connection import Command, Connection
+from histostore.storage.connection import Command, Connection, Dated
 from histostore.storage.damage import Damage
-from histostore.storage.inbox import Inbox, InboxState, Stamp
-from histostore.storage.keys import Keys
+from histostore.storage.inbox import Inbox, InboxState
+from histostore.storage.inbox_entry import Stamp
+from histostore.storage.server_clock import ServerClock
 from histostore.storage.tables import Event
 
 # As in inbox.lua.
@@ -37,11 +40,11 @@ class Writer:
         self._settings = settings
         self.connection = Connection(settings)
         self.inbox = Inbox(self.connection, settings.namespace, on_damage)
-        self._keys = Keys(settings.namespace)
         self._id = os.urandom(9).hex()
         self._sealed = 0
+        self._clock = ServerClock()
         self._state = InboxState()
-        self._last_serial = 0
+        self._last_serial: float = 0  # infinite until the latest batch is known to have one
 
     @property
     def has_unfolded(self) -> bool:
@@ -57,52 +60,73 @@ class Writer:
 
     def retire(self) -> list[Command]:
         """Go on under a new id. Return the commands that free the old id's guard."""
-        commands: list[Command] = [("DEL", self._keys.guard(self._id))] if self._sealed else []
+        last_entry = Stamp(self._id, self._sealed + 1).text(rows=0)
+        commands = [*self.inbox.add(last_entry), self.inbox.command("look")] if self._sealed else []
         self._id, self._sealed = os.urandom(9).hex(), 0
         return commands
 
-    def send(self, calls: list[Call], commands: list[Command], *, is_urgent: bool) -> None:
-        """Send the calls, and commands that are safe to repeat, in one round trip.
+    def send(self, calls: list[Call], commands: list[Command | Dated], *, is_urgent: bool) -> None:
+        """Send the calls, and with the first of them commands that are safe to repeat.
 
         ``calls`` holds, in order, all that is unconfirmed of each of its writers. Those that
         arrive are marked; if any does not, this raises.
         ``is_urgent`` says that ``catch_up`` follows. Should it not, anyone else folds at once.
         """
         calls = [call for call in calls if not call.is_confirmed]
+        if self._clock.needs_reading or self._state.is_full:
+            self._clock.read(self._admit)
+        now = self._clock.now()
+        # With no batch to send, the state is not read: whoever finds a fold due asks for the turn.
+        self._state = self._state._replace(now=int(now * 1e6), is_free=True)
+        others = [each for c in commands for each in (c(now) if callable(c) else [c])]
         interval_seconds = 0 if is_urgent else self._settings.flush_interval
-        confirmed: dict[str, int] = {}
-        own = []
+        # One at a time: the guard would refuse a batch that arrived after a later one.
         for call in calls:
-            before = confirmed.setdefault(call.writer_id, call.sequence - 1)
-            stamp = Stamp(call.writer_id, call.sequence, before, int(time.time() * 1e6))
-            own.append(self.inbox.add(call.batch, self._settings, stamp, interval_seconds))
-        if not calls and (is_urgent or self.has_unfolded):
-            own = [self.inbox.command("look")]
-        replies = self.connection.pipelined([*own, *commands])
-        for position, reply in enumerate(replies[: len(own)]):
-            if not isinstance(reply, Exception):
-                self._state = self.inbox.read_reply(reply)
-                if calls:
-                    calls[position].is_confirmed, self._last_serial = True, self._state.last
-                    self.inbox.progress += 1
-        if errors := [reply for reply in replies if isinstance(reply, Exception)]:
-            if "inbox is full" in str(errors[0]):
-                self.inbox.fold(self.inbox.look())
-            raise self.connection.explain(errors[0])
+            if self._state.is_full:
+                self._check(self.connection.pipelined(others))
+                self._learn(self.inbox.fold(self._state))
+                raise self.connection.explain(OverflowError("the inbox is full"))
+            stamp = Stamp(call.writer_id, call.sequence, int(now), interval_seconds)
+            own = self.inbox.add(inbox_entry.pack(call.batch, self._settings, stamp))
+            replies, others = self.connection.pipelined([*own, *others]), []
+            if not isinstance(replies[0], Exception):
+                call.is_confirmed, self._last_serial = True, math.inf
+                self.inbox.progress += 1
+                stored = InboxState.read(replies[len(own) - 1], now)
+                self._state = stored.with_batch(interval_seconds)
+            self._check(replies)
+        self._check(self.connection.pipelined(others))
+
+    def _check(self, replies: list[Any]) -> None:
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise self.connection.explain(reply)
+
+    def _admit(self) -> float:
+        """Return the server's time."""
+        self._learn(self.inbox.admit(time.time()))
+        return self._state.now / 1e6
+
+    def _learn(self, state: InboxState) -> None:
+        """Take a state from the script, which has admitted all that arrived before."""
+        self._state, self._last_serial = state, min(self._last_serial, state.last)
 
     def fold_if_due(self) -> None:
-        """Take a turn at folding the fleet's batches, if the last reply said that one is free."""
+        """Take a turn at folding the fleet's batches, if one seems due and free."""
         if self.has_unfolded and self._state.is_free and self._state.is_due_for_workers:
-            self._state = self.inbox.fold(self._state)
+            self._learn(self.inbox.fold(self._state))
 
     def catch_up(self) -> bool:
-        """Return True once all that was in the inbox at the last look is in the rows."""
+        """Return True once all that is in the inbox now is in the rows."""
+        self._clock.read(self._admit)
         if is_done := self.inbox.catch_up(self._state):
             self._state = InboxState()
         return is_done
 
     def close(self) -> None:
+        """The next use may reach another server, with another clock."""
         self.connection.close()
+        self._clock = ServerClock()
 
 
 def store_key(settings: Settings) -> str:

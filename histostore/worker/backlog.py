@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 from histostore.storage.batches import Batch, Row
 from histostore.storage.connection import Command
-from histostore.storage.inbox import dump_batch, load_batch
+from histostore.storage.inbox_entry import dump_batch, load_batch
 from histostore.storage.job_tables import SKIPS
 from histostore.storage.tables import DROPS, JOBS, Event, Stream, Table
 from histostore.storage.writer import GUARD_SECONDS, Call

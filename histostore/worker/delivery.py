@@ -9,7 +9,7 @@ from collections.abc import Callable
 from histostore.errors import StoreError
 from histostore.host.handover import Handover
 from histostore.settings import Settings
-from histostore.storage.connection import Command
+from histostore.storage.connection import Command, Dated
 from histostore.storage.damage import Damage, describe
 from histostore.storage.writer import Writer
 from histostore.worker.backlog import LIMIT_ROWS, Backlog
@@ -40,7 +40,11 @@ class Delivery:
         self._damage_logged: set[str] = set()
 
     def deliver(
-        self, commands: list[Command], may_adopt: Callable[[], bool], *, into_rows: bool = False
+        self,
+        commands: list[Command | Dated],
+        may_adopt: Callable[[], bool],
+        *,
+        into_rows: bool = False,
     ) -> bool:
         """Send everything, with the commands. False means that some must wait for the next try.
 
@@ -68,7 +72,7 @@ class Delivery:
                     self.hand_over()
             return False
 
-    def _send_backlog(self, commands: list[Command], *, into_rows: bool) -> bool:
+    def _send_backlog(self, commands: list[Command | Dated], *, into_rows: bool) -> bool:
         writer = self.writer
         with self.lock:
             if not (self._backlog or commands or writer.has_unfolded):
@@ -84,7 +88,7 @@ class Delivery:
             self._end_trouble()
         return True
 
-    def _send_some(self, commands: list[Command], *, is_urgent: bool) -> bool:
+    def _send_some(self, commands: list[Command | Dated], *, is_urgent: bool) -> bool:
         """Make one round trip. Return whether more is left."""
         with self.lock:
             backlog = self._backlog

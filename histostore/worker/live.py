@@ -12,7 +12,7 @@ import os
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -22,7 +22,7 @@ from histostore.host.processes import process_id
 from histostore.host.status_file import StatusFile
 from histostore.host.status_reader import Job
 from histostore.settings import Settings
-from histostore.storage.connection import Command
+from histostore.storage.connection import Command, Dated
 from histostore.storage.live import LiveCommands, RunningJob, Waiting, WorkerStatus, add_up
 from histostore.worker.checks import LONGEST_SECONDS
 from histostore.worker.errors import describe_frames
@@ -101,7 +101,7 @@ class LiveStatus:
         """Whether other processes of the worker read this one's status file."""
         return self._settings.live and self.main_pid != os.getpid()
 
-    def beat(self, cut_off_seconds: float) -> list[Command]:
+    def beat(self, cut_off_seconds: float) -> list[Command | Dated]:
         """Return the commands that bring the status up to date."""
         return [*self.take_readings(), *self._status_commands(cut_off_seconds)]
 
@@ -109,7 +109,7 @@ class LiveStatus:
         queues = list(self.readings)
         return [self.commands.reading(queue, self.readings.pop(queue)) for queue in queues]
 
-    def _status_commands(self, cut_off_seconds: float) -> list[Command]:
+    def _status_commands(self, cut_off_seconds: float) -> Sequence[Command | Dated]:
         # A worker may announce its exit and then go on with a job.
         if not self.is_on or (self._has_left and not self._running):
             return self.leave()
@@ -122,8 +122,8 @@ class LiveStatus:
         jobs = [Job(r.job_class, r.queue, r.is_ignored, r.started, r.job_id) for r in runs]
         processes = [(os.getpid(), jobs, snapshot)]
         processes += [(s.pid, list(s.jobs), _parse(s.snapshot)) for s in self._other_processes()]
-        self._is_listed = True
-        return self.commands.status(*self._status(processes), cut_off_seconds)
+        is_new, self._is_listed = not self._is_listed, True
+        return [self.commands.status(*self._status(processes), cut_off_seconds, is_new=is_new)]
 
     def leave(self) -> list[Command]:
         """Return the commands that take the worker off the list, if no process of it is left."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from histostore.errors import StoreError
 from histostore.host.handover import Handover
 from histostore.settings import Settings
-from histostore.storage.connection import Command
+from histostore.storage.connection import Command, Dated
 from histostore.storage.marks import ReleaseReporter
 from histostore.worker.buffer import Buffer
 from histostore.worker.delivery import Delivery
@@ -193,7 +193,7 @@ class Sender:
                 request.result.put(is_sent)
         return [each for each in requests if not is_sent and each.retries and not each.gave_up]
 
-    def _beat(self) -> list[Command]:
+    def _beat(self) -> list[Command | Dated]:
         is_failing = self._delivery.trouble_since is not None
         cut_off_seconds = time.monotonic() - self._sent_at if is_failing else 0
         try:

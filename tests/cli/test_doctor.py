@@ -45,7 +45,6 @@ def held_kilobytes(*servers):
         each.client.memory_usage(key, samples=0)
         for each in servers
         for key in each.client.scan_iter()
-        if b":writer:" not in key
     ]
     return f"ok: {sum(sizes) / 1000:.3g} kB in {len(sizes)} keys"
 

@@ -129,7 +129,7 @@ def test_a_parent_frees_the_guards_of_the_child_that_it_sends_for(server, env, s
     """
     run_program(source, env)
     assert stored() == (2, 0)
-    assert server.client.keys("*:writer:*") == []
+    assert server.client.keys("*:guards") == []
 
 
 def test_a_damaged_file_is_reported_and_costs_no_other_run(server, env, stored):

@@ -12,18 +12,19 @@ from tests.support.waiting import wait_until
 WRITERS = """
 import hashlib, json, os, random, signal, time
 from histostore import settings
-from histostore.storage import batches, inbox, scripts
+from histostore.storage import batches, fold, scripts
 from histostore.storage.connection import Connection
 from histostore.storage.writer import Writer
 from histostore.worker.buffer import Buffer
 
 # A fold then takes several pages, several calls for each shard and several passes.
-batches._WEIGHT_PER_CALL, inbox._BATCHES_PER_ROUND_TRIP, inbox._ROWS_PER_FOLD = 40, 2, 200
+batches._WEIGHT_PER_CALL, fold._BATCHES_PER_ROUND_TRIP, fold._ROWS_PER_FOLD = 40, 2, 200
 
 # With a lease of 10 ms, nobody waits for the dead, and the living often fold at the same time.
+# And a script call admits only three batches.
 script = scripts._script
-hasty = script("inbox")[1].replace(b"= 1e6,", b"= 1e4,")
-assert hasty != script("inbox")[1]
+hasty = script("inbox")[1].replace(b"= 1e6,", b"= 1e4,").replace(b"32, 200,", b"32, 3,")
+assert b"= 1e4," in hasty and b"32, 3," in hasty
 scripts._script = lambda n: (hashlib.sha1(hasty).hexdigest(), hasty) if n == "inbox" else script(n)
 
 def write(chance):
@@ -33,8 +34,8 @@ def write(chance):
         nonlocal fate
         commands = list(commands)
         replies = round_trip(connection, commands[:fate])
-        # The first command of a flush is its batch. This is what the test expects to find.
-        if unsent and not isinstance(replies[0], Exception):
+        # A batch has arrived. This is what the test expects to find.
+        if unsent and commands[0][0] == "ZADD" and not isinstance(replies[0], Exception):
             os.write(1, json.dumps(unsent).encode() + b"\\n")
             unsent.clear()
         if (fate := fate - len(commands)) <= 0:
@@ -50,8 +51,12 @@ def write(chance):
             buffer.open_series(name, "q").add(at, 0.002, outcome, 1, None, None, None, None)
         rows = [each for each in buffer.take() if isinstance(each, batches.Row)]
         is_urgent = chance.random() < 0.3
-        writer.send(writer.seal(rows, []), [], is_urgent=is_urgent)
-        writer.catch_up() if is_urgent else writer.fold_if_due()
+        [call] = writer.seal(rows, [])
+        # Some batches are sent again, as after a lost reply, even when they have been folded.
+        while not call.is_confirmed:
+            writer.send([call], [], is_urgent=is_urgent)
+            writer.catch_up() if is_urgent else writer.fold_if_due()
+            call.is_confirmed, is_urgent = chance.random() < 0.7, chance.random() < 0.3
 
 for generation in range(10):
     for number in range(3):

@@ -8,9 +8,11 @@ import pytest
 
 import histostore
 from histostore import settings
-from histostore.storage import batches, inbox
+from histostore.storage import batches, fold, inbox
 from histostore.storage.batches import Row
 from histostore.storage.keys import Keys
+from histostore.storage.live import LiveCommands, WorkerStatus
+from histostore.storage.server_clock import ServerClock
 from histostore.storage.tables import JOBS, MINUTES
 from histostore.storage.writer import Writer
 from tests.support.waiting import wait_until
@@ -30,7 +32,13 @@ def leave(writer, classes=1, at=None):
     """Put one run of each class in the inbox, as a flush in the background does."""
     minute = int((at or time.time()) // 60 * 60)
     rows = [Row(JOBS, (f"job{n}", "default"), minute, {0: 1}) for n in range(classes)]
-    writer.send(writer.seal(rows, []), [], is_urgent=False)
+    calls = writer.seal(rows, [])
+    writer.send(calls, [], is_urgent=False)
+    return calls
+
+
+def send_again(writer, calls):
+    writer.send([replace(call, is_confirmed=False) for call in calls], [], is_urgent=True)
 
 
 def in_rows():
@@ -53,14 +61,63 @@ def folded(keys):
     assert in_rows() == 1
 
 
-def test_a_flush_in_the_background_is_one_call_and_touches_no_row(server, folded):
-    writer = writer_with()
+def test_a_later_flush_with_its_status_runs_no_script_and_touches_no_row(server, folded):
+    writer, live = writer_with(), LiveCommands(settings.current())
+    status = WorkerStatus("worker", "host", 7, ["q"], None, 9, 1, 0, {}, [], 0, {}, "id")
+    leave(writer)
     server.client.config_resetstat()
-    leave(writer, 200)
+    rows = [Row(JOBS, (f"job{n}", "q"), int(time.time() // 60 * 60), {0: 1}) for n in range(200)]
+    writer.send(writer.seal(rows, []), [live.status(status, {}, 0, is_new=False)], is_urgent=False)
     writer.fold_if_due()
-    calls = server.client.info("commandstats")
-    assert calls["cmdstat_evalsha"]["calls"] == 1 and "cmdstat_bitfield" not in calls
+    used = {name.removeprefix("cmdstat_") for name in server.client.info("commandstats")}
+    assert {name for name in used if "config" not in name} == {"zadd", "expire", "get", "set"}
+    assert [worker.state for worker in histostore.Metrics().now().workers] == ["alive"]
     assert in_rows() == 1
+
+
+def test_a_batch_that_comes_again_counts_once_wherever_the_first_has_got(server, keys, folded):
+    writer = writer_with()
+    for runs, progress in enumerate((lambda: None, writer.inbox.look, writer.catch_up), 2):
+        calls = leave(writer)
+        progress()
+        send_again(writer, calls)
+        assert writer.catch_up() and in_rows() == runs
+    assert server.client.zcard(keys.inbox[1]) == 1 and shown() == (4, "")
+
+
+def test_a_second_copy_may_wait_for_longer_than_its_guard_lasts(server, keys, folded):
+    writer = writer_with()
+    calls = leave(writer)
+    assert writer.catch_up()
+    send_again(writer, calls)
+    server.client.zincrby(keys.inbox[2], -24 * 2**32, calls[0].writer_id)
+    assert writer.catch_up() and shown() == (2, "")
+    assert server.client.zscore(keys.inbox[2], calls[0].writer_id) is None
+
+
+def test_more_batches_than_one_call_admits_are_all_shown(folded):
+    writers = [writer_with(flush_interval=0) for _ in range(3)]
+    for writer in writers * 150:
+        leave(writer)
+    assert shown() == (451, "")
+
+
+def test_a_batch_is_dated_when_it_was_sent_and_not_when_it_is_admitted(keys, monkeypatch):
+    monkeypatch.setattr(ServerClock, "now", lambda clock: time.time() - 3600)
+    leave(writer_with())
+    last_run_at = histostore.Metrics().contents().last_run_at
+    assert last_run_at.timestamp() == pytest.approx(time.time() - 3600, abs=120)
+
+
+def test_a_confirmed_batch_that_redis_lost_is_reported_by_the_next(server, keys, folded):
+    writer = writer_with(flush_interval=0)
+    leave(writer)
+    assert shown() == (2, "")
+    leave(writer)
+    server.client.zpopmin(keys.inbox[1])  # as a failover would
+    leave(writer)
+    runs, warnings = shown()
+    assert runs == 3 and "failover" in warnings
 
 
 def test_flush_puts_the_runs_of_others_in_the_rows_too(folded):
@@ -88,10 +145,11 @@ def test_a_reader_folds_what_has_waited_for_the_shortest_interval(folded):
 def test_many_rows_are_due_at_once(folded, monkeypatch):
     monkeypatch.setattr(inbox, "_DUE_ROWS", 10)
     writer = writer_with()
-    for expected in (1, 13):
+    for expected in (1, 1, 19):
         leave(writer, 6)
         writer.fold_if_due()
         assert in_rows() == expected
+        writer.inbox.look()  # rows count from when they are admitted
 
 
 def test_each_batch_is_stored_with_the_settings_of_its_writer(server, keys):
@@ -112,13 +170,20 @@ def test_a_reader_that_cannot_fold_says_so(server, folded, monkeypatch):
     assert shown() == (2, "")
 
 
+@pytest.mark.parametrize("is_admitted", [False, True])
 @pytest.mark.parametrize("harm", ["evict", "retype", "scribble"])
-def test_a_damaged_inbox_is_reported_and_blocks_nothing(harm, server, keys, folded, caplog):
-    leave(writer_with())
+def test_a_damaged_inbox_is_reported_and_blocks_nothing(
+    harm, is_admitted, server, keys, folded, caplog
+):
+    leave(writer := writer_with())
+    if is_admitted:
+        writer.inbox.look()
     [(_, serial)] = server.client.zpopmin(keys.inbox[1])
-    if harm == "retype":
+    if harm == "evict":
+        server.client.delete(keys.inbox[1])
+    elif harm == "retype":
         server.client.set(keys.inbox[1], "stranger")
-    elif harm == "scribble":
+    else:
         server.client.zadd(keys.inbox[1], {"stranger": serial})
     histostore.record("job", 0.001)
     assert histostore.flush(30)
@@ -141,8 +206,8 @@ def test_a_fold_may_pause_anywhere_while_another_takes_over(
     other_stops_after, server, keys, monkeypatch
 ):
     monkeypatch.setattr(batches, "_WEIGHT_PER_CALL", 1)
-    monkeypatch.setattr(inbox, "_BATCHES_PER_ROUND_TRIP", 2)
-    monkeypatch.setattr(inbox, "_CALLS_PER_ROUND_TRIP", 7)
+    monkeypatch.setattr(fold, "_BATCHES_PER_ROUND_TRIP", 2)
+    monkeypatch.setattr(fold, "_CALLS_PER_ROUND_TRIP", 7)
 
     def before_round_trip(writer, number, step):
         counter, pipelined = itertools.count(), writer.connection.pipelined

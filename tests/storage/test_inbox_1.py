@@ -29,16 +29,20 @@ def test_a_reader_finishes_a_fold_that_was_left_half_done(server, configure):
     ]
     later = [first, ["jk", [FIRST, "mail"], minute, [0], [4]], ["d", [], minute, [0], [9]]]
     event = [["n", 5000, None], minute, "host"]
-    batches = (
-        ["aa", 1, settings, [[first, *second], []]],
-        ["bb", 1, [False, 28800.0, 86400.0, 5000], [later, [event]]],
-    )
-    client = server.client
-    for number, batch in enumerate(batches):
-        entry = zlib.compress(json.dumps(batch).encode())
-        client.zadd("histostore:{qp}:inbox:1", {entry: serial + number})
-    state = struct.pack(">6q", serial - 1, serial + 1, 9, 5_000_000, 5_000_000, 0)
-    client.set("histostore:{qp}:inbox:1:state", state)
+    entries = [
+        stamp % (serial // 10**6) + zlib.compress(json.dumps(batch).encode())
+        for stamp, batch in (
+            (b"aa 0000000001 %d 5 5000000 ", [settings, [[first, *second], []]]),
+            (b"bb 0000000007 %d 4 5000000 ", [[False, 28800.0, 86400.0, 5000], [later, [event]]]),
+        )
+    ]
+    # The first batch has a serial, and has come again. The second has only just arrived.
+    again = entries[0].replace(b" 5000000 ", b" 0 ")
+    client, inbox = server.client, "histostore:{qp}:inbox:1"
+    client.zadd(inbox, {entries[0]: serial, again: 0, entries[1]: 0, "end": "+inf"})
+    hour = serial // 3_600_000_000
+    client.zadd(f"{inbox}:guards", {"aa": (hour << 32) + 1, "bb": (hour << 32) + 6})
+    client.set(f"{inbox}:state", struct.pack(">6q", serial - 1, serial, 5, 5_000_000, 5_000_000, 0))
     # The mark says that the first class's row of the first batch has been added.
     client.hset("histostore:{dt}:state", "folded", f"0 {serial} 1")
 
@@ -53,4 +57,4 @@ def test_a_reader_finishes_a_fold_that_was_left_half_done(server, configure):
     assert (error.error_type, error.count, error.example.job_id) == ("KeyError", 2, "id-8")
     [warning] = two.warnings
     assert "dropped 9 runs" in warning
-    assert client.keys("*:notes:n:*") and not client.exists("histostore:{qp}:inbox:1")
+    assert client.keys("*:notes:n:*") and client.zrange(inbox, 0, -1) == [b"end"]

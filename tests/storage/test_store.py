@@ -82,7 +82,6 @@ def test_every_key_expires_and_starts_with_the_namespace(server, configure, name
         "j",
         "index",
         "state",
-        "writer",
         "inbox",
         "deploys",
         "release",
@@ -120,9 +119,9 @@ def test_a_clean_exit_removes_the_guards(server, keys):
     for _ in range(2):
         histostore.record("job", 1)
         assert histostore.flush()
-        assert server.client.keys("*:writer:*")
+        assert server.client.keys("*:guards")
         histostore.report_exit("shutdown")
-        assert server.client.keys("*:writer:*") == []
+        assert server.client.keys("*:guards") == []
     assert histostore.Metrics().job("job").executions == 2
 
 
@@ -145,5 +144,5 @@ def test_clear_removes_only_its_own_namespace(server, configure):
     for namespace in reversed(neighbours):
         metrics = histostore.Metrics(namespace=namespace)
         assert metrics.job("job").executions == 1
-        assert metrics._store.clear() == 7
+        assert metrics._store.clear() == 8
     assert server.client.keys() == [b"app:session"]

@@ -7,7 +7,7 @@ import threading
 
 
 class LossyProxy:
-    """While `loses_replies` is set, a script call gets through and its connection is then cut."""
+    """While `loses_replies` is set, a batch gets through and its connection is then cut."""
 
     def __init__(self, redis_port):
         self.loses_replies = False
@@ -33,16 +33,16 @@ class LossyProxy:
 
     def _relay(self, client):
         upstream = socket.create_connection(("127.0.0.1", self._redis_port))
-        called_script = False
+        sent_batch = False
         with client, upstream, contextlib.suppress(OSError):
             while True:
                 source = select.select([client, upstream], [], [])[0][0]
                 if not (data := source.recv(1 << 20)):
                     return
                 if source is client:
-                    called_script |= b"EVAL" in data
+                    sent_batch |= b"ZADD" in data
                     upstream.sendall(data)
-                elif called_script and self.loses_replies:
+                elif sent_batch and self.loses_replies:
                     self.lost_replies += 1
                     return
                 else:

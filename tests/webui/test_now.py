@@ -27,7 +27,7 @@ def incident(insights_client):
         busy = {"reports.Export": 1}
         worker = WorkerStatus(name, "host", 7, ["mail"], "v1", 900, 1, 1, busy, [run], 0, {}, name)
         commands = LiveCommands(settings.load(**where, flush_interval=flush_interval))
-        return commands.status(worker, {"key": [[frame], frame, 3]}, 0)
+        return commands.status(worker, {"key": [[frame], frame, 3]}, 0, is_new=True)(time.time())
 
     current = settings.current()
     where = {"url": current.url, "namespace": current.namespace}

@@ -51,7 +51,8 @@ def test_each_thread_shows_its_own_line_oldest_first_and_no_local(quick):
     try:
         for count, thread in enumerate(threads, 1):
             thread.start()
-            report = now_when(lambda now, n=count: now.running[n - 1].stack, "a stack")
+            # A first stack may be from before the thread got to its wait.
+            report = now_when(lambda now, n=count: "wait" in functions_of(now.running[n - 1]), "it")
     finally:
         done.set()
 
@@ -134,6 +135,19 @@ def test_ages_and_silence_do_not_depend_on_the_workers_clock(hours, worker_env, 
         worker.stdin.close()
         worker.wait()
     assert metrics.now().workers == ()
+
+
+@pytest.mark.parametrize("key", ["live:workers", "inbox:1", "inbox:1:state", "inbox:1:guards"])
+def test_a_running_worker_replaces_a_key_of_another_type(key, server, configure, namespace):
+    configure(url=server.url, flush_interval=0.05)
+    name = f"{namespace}:{{qp}}:{key}"
+    with histostore.track("job"):
+        now_when(lambda now: now.running, "the run")
+        server.client.pipeline().delete(name).rpush(name, "stranger").execute()
+        histostore.record("other", 1)
+        wait_until(lambda: server.client.type(name) != b"list", "the key to be replaced")
+        now_when(lambda now: now.running, "the run")
+        wait_until(lambda: histostore.Metrics().job("other").executions == 1, "the other run")
 
 
 def test_a_store_that_refuses_writes_makes_nobody_vanish(server, worker_env, configure):
