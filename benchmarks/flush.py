@@ -60,21 +60,36 @@ def backlog(server):
         runs = list(chain(*workload.busy_minutes(names, range(59, -1, -1), outcomes)))
         workload.record_with_cost(runs)
         workload.flush()
-        attempts.append(
-            [
-                microseconds / 1e3
-                for _, _, microseconds, command, *_ in _slow_log(server)
-                if command[0].upper().startswith(b"EVAL")
-            ]
-        )
+        attempts.append(_script_calls_ms(server))
         workload.check_stored(len(runs), "2h")
     # Redis times a call by the wall clock, so being descheduled inflates an attempt.
     calls_ms = min(attempts, key=max)
     work = "an hour of 200 busy classes at once"
     yield Figure(f"{work}, longest script call", max(calls_ms), "ms", at_most=10)
     yield Figure(f"median of its {len(calls_ms):,} calls", statistics.median(calls_ms), "ms")
+    work = "300 full batches from as many workers, longest call that admits them"
+    yield Figure(work, min(_admit_ms(server, runs, n) for n in range(3)), "ms", at_most=10)
 
 
-def _slow_log(server):
+def _admit_ms(server, runs, attempt):
+    workload.configure(server, namespace=f"admitting{attempt}")
+    buffer = Buffer()
+    for name, *figures, at in runs[:20_000]:
+        buffer.open_series(name, "default").add(at, *figures, 1, None, None, "id", None)
+    rows = [each for each in buffer.take() if isinstance(each, Row)][:500]
+    writers = [Writer(settings.current(), print) for _ in range(300)]
+    # A writer's first flush admits what waits, so that one comes before any batch.
+    for own_rows in ([], rows):
+        for writer in writers:
+            writer.send(writer.seal(own_rows, [])[:1], [], is_urgent=False)
+    server.client.slowlog_reset()
+    writer.inbox.look()
+    return max(_script_calls_ms(server))
+
+
+def _script_calls_ms(server):
     # As two words, the command escapes redis-py's parser, which expects text arguments.
-    return server.client.execute_command("SLOWLOG", "GET", 100_000)
+    slow_log = server.client.execute_command("SLOWLOG", "GET", 100_000)
+    return [
+        us / 1e3 for _, _, us, command, *_ in slow_log if command[0].upper().startswith(b"EVAL")
+    ]

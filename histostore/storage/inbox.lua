@@ -7,7 +7,7 @@
 
 local STATE = '>i8i8i8i8i8i8'
 local LEASE, MAX_SKEW, NEVER, HOUR = 1e6, 120e6, 1e15, 3600e6
-local KEEP_SECONDS, GUARD_HOURS, NUMBERS, ARRIVALS, DAMAGE_ENTRIES = 2592000, 6, 2 ^ 32, 200, 100
+local KEEP_SECONDS, GUARD_HOURS, NUMBERS, ARRIVALS, DAMAGE_ENTRIES = 2592000, 6, 2 ^ 32, 100, 100
 local state, batches, guards, damage, action = KEYS[1], KEYS[2], KEYS[3], KEYS[4], ARGV[1]
 
 -- Run a command, replacing a key that holds something of another type.

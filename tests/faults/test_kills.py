@@ -23,7 +23,7 @@ batches._WEIGHT_PER_CALL, fold._BATCHES_PER_ROUND_TRIP, fold._ROWS_PER_FOLD = 40
 # With a lease of 10 ms, nobody waits for the dead, and the living often fold at the same time.
 # And a script call admits only three batches.
 script = scripts._script
-hasty = script("inbox")[1].replace(b"= 1e6,", b"= 1e4,").replace(b"32, 200,", b"32, 3,")
+hasty = script("inbox")[1].replace(b"= 1e6,", b"= 1e4,").replace(b"32, 100,", b"32, 3,")
 assert b"= 1e4," in hasty and b"32, 3," in hasty
 scripts._script = lambda n: (hashlib.sha1(hasty).hexdigest(), hasty) if n == "inbox" else script(n)
 
