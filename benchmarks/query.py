@@ -1,13 +1,16 @@
 """What it costs to answer /api/jobs for eight hours, from the request to the JSON bytes."""
 
+import contextlib
 import json
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from collections import Counter
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import redis
 
@@ -25,6 +28,17 @@ from webui.sharing import MADE_AT_HEADER
 RECORDED_CLASSES = 20
 ROUTE = "/api/jobs?period=8h"
 CLOCKS = {"process CPU": time.process_time, "elapsed": time.perf_counter}
+PROJECT_ROOT, FIRST_RELEASE = Path(__file__).parent.parent, "885347a"
+TIMED_HOME_PAGE = """
+import os, sys, time, histostore, webui
+assert webui.__file__.startswith(os.getcwd())
+histostore.configure(sys.argv[1], namespace="classes2000", insights=True)
+browser = webui.create_app().test_client()
+for _ in sys.stdin:
+    before = time.process_time()
+    assert browser.get("/?period=8h").status_code == 200
+    print((time.process_time() - before) * 1e3, flush=True)
+"""
 
 
 def against_sidekiq(server):
@@ -45,8 +59,33 @@ def ten_times_the_classes(server):
     many, few = best_seconds(get_many, get_few, repeats=5)
     work = f"{ROUTE}, 2,000 classes against 200, process CPU"
     yield Figure(work, many * 1e3, "ms", few * 1e3, at_most=12)
-    (home,) = best_seconds(lambda: get_many("/?period=8h"), repeats=3)
-    yield Figure("the home page for 8 hours, 2,000 classes, process CPU", home * 1e3, "ms")
+    with (
+        _first_release() as folder,
+        _home_page(server, folder) as theirs,
+        _home_page(server, PROJECT_ROOT) as ours,
+    ):
+        first, *later = [(ours(), theirs()) for _ in range(10)]
+    work = "the home page for 8 hours, 2,000 classes, against the first release, process CPU"
+    ours_ms, theirs_ms = map(min, zip(*later, strict=True))
+    yield Figure(work, ours_ms, "ms", theirs_ms, at_most=0.3)
+    yield Figure("a process's first, which also checks for problems", first[0], "ms", first[1])
+
+
+@contextlib.contextmanager
+def _first_release():
+    archive = subprocess.check_output(["git", "-C", PROJECT_ROOT, "archive", FIRST_RELEASE])
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield folder
+
+
+@contextlib.contextmanager
+def _home_page(server, source_folder):
+    """Yield a function that has a process of this source load the page, and returns its CPU ms."""
+    command = [sys.executable, "-c", TIMED_HOME_PAGE, server.url]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=source_folder, bufsize=0, **pipes) as process:
+        yield lambda: process.stdin.write(b"\n") and float(process.stdout.readline())
 
 
 def ten_viewers(server):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,21 +40,27 @@ from histostore.storage.job_tables import DETAILS, SKIPS, WAITS
 from histostore.storage.rows import Rows
 from histostore.storage.single_runs import LastRuns
 from histostore.storage.store import Store
-from histostore.storage.tables import DROPS, JOBS, TREND_MINUTES
+from histostore.storage.tables import DROPS, JOBS, TREND_MINUTES, Table
 
 Select = Callable[[tuple[str, ...]], bool]
 
 
-def read_jobs(store: Store, window: Window, search: str | None, queue: str | None) -> JobsReport:
+def read_jobs(
+    store: Store,
+    window: Window,
+    search: str | None,
+    queue: str | None,
+    details: Sequence[Table] = DETAILS,
+) -> JobsReport:
     wanted = (search or "").strip().casefold()
     select = selecting(queue, lambda names: wanted in names[JOB_CLASS].casefold())
-    ranked, header = _rank(store, window, select, JOB_CLASS)
+    ranked, header = _rank(store, window, select, JOB_CLASS, details)
     jobs = tuple(make(JobSummary, figures, job_class=name) for name, figures in ranked)
     return JobsReport(jobs=jobs, **header)
 
 
 def read_queues(store: Store, window: Window) -> QueuesReport:
-    ranked, header = _rank(store, window, selecting(None), QUEUE)
+    ranked, header = _rank(store, window, selecting(None), QUEUE, DETAILS)
     rows = store.read(WAITS, window.tier, window.start, window.end, sums_only=True)
     waits = wait_figures(rows)
     queues = tuple(QueueSummary(queue=name, **each, **waits.get(name, {})) for name, each in ranked)
@@ -118,13 +125,12 @@ def selecting(queue: str | None, select: Select = lambda names: True) -> Select:
 
 
 def _rank(
-    store: Store, window: Window, select: Select, position: int
+    store: Store, window: Window, select: Select, position: int, details: Sequence[Table]
 ) -> tuple[list[tuple[str, dict[str, Any]]], dict[str, Any]]:
     """Return each class's or queue's name and figures, most total time first, and the header."""
     numbers: dict[str, int] = {}
-    groups, header = _read_groups(
-        store, window, select, lambda rows: number_names(rows, position, numbers), sums_only=True
-    )
+    keys_of = partial(number_names, position=position, numbers=numbers)
+    groups, header = _read_groups(store, window, select, keys_of, details, sums_only=True)
     named = zip(numbers, groups.figures(store.settings.insights), strict=True)
     return sorted(named, key=lambda entry: (-entry[1]["total_seconds"], entry[0])), header
 
@@ -134,6 +140,7 @@ def _read_groups(
     window: Window,
     select: Select,
     keys_of: Callable[[Rows], Integers],
+    details: Sequence[Table] = DETAILS,
     *,
     sums_only: bool = False,
 ) -> tuple[Groups, dict[str, Any]]:
@@ -141,7 +148,7 @@ def _read_groups(
     parts = []
     # Each part shrinks to its groups before the next is fetched, so memory stays flat.
     wanted = window.tier, window.start, window.end, select
-    for rows in store.read_parts(JOBS, *wanted, DETAILS, sums_only=sums_only):
+    for rows in store.read_parts(JOBS, *wanted, details, sums_only=sums_only):
         parts.append(group(rows, keys_of(rows)))
     skips = store.read(SKIPS, *wanted, sums_only=sums_only)
     groups = with_skips(combine(parts), keys_of(skips), skips.column("skipped"))

@@ -44,6 +44,7 @@ from histostore.analysis.window import (
 from histostore.errors import StoreError
 from histostore.names import check_name
 from histostore.settings import Settings, with_connection
+from histostore.storage.job_tables import FAST, SLOW
 from histostore.storage.store import Store
 
 if TYPE_CHECKING:
@@ -201,6 +202,12 @@ class Metrics:
     def prometheus(self) -> bytes:
         """Return the body of a scrape, in Prometheus's text format 0.0.4."""
         return exposition(self._store)[0]
+
+    def _jobs_without_failed_time(
+        self, queue: str | None, period: Period, end: Instant
+    ) -> JobsReport:
+        """For the home page: that one figure takes reading every kind of error."""
+        return read_jobs(self._store, self._window(period, end), None, queue, (FAST, SLOW))
 
     def _window(self, period: Period, end: Instant, default: float = HOUR_SECONDS) -> Window:
         check_range(period, end)

@@ -175,6 +175,8 @@ def merge_by_key(
     order = slice(None) if in_order else np.argsort(keys, kind="stable")
     keys = keys[order]
     starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
+    if len(starts) == len(keys):
+        return keys, {name: values[order].astype(np.int64) for name, values in columns.items()}
     return keys[starts], {
         name: (np.maximum if name in _MAXIMA else np.add).reduceat(
             values[order], starts, axis=0, dtype=np.int64

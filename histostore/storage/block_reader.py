@@ -75,9 +75,8 @@ class BlockReader:
         return blocks
 
     def _fetch(self, tier: Tier, series: Integers, numbers: Integers) -> Blocks:
-        ids = [self.series[each].id for each in series.tolist()]
-        keys = self.keys.blocks(self.table, tier, ids, numbers.tolist())
-        values = self.connection.get_all(keys, [each.shard for each in ids])
+        shards = [self.series[each].id.shard for each in series.tolist()]
+        values = self.connection.get_all(self._keys_of(tier, series, numbers), shards)
         blocks = Blocks(self.table, tier, series, numbers, values)
         for each in series[blocks.is_newer]:
             self._note("newer", each)
@@ -91,8 +90,8 @@ class BlockReader:
             return part
         step_seconds = blocks.tier.step_seconds
         spilled = np.flatnonzero(blocks.spill_counts * blocks.count_rows(window))
-        keys = map(self.keys.spill, self._keys_of(blocks, spilled))
-        replies = self.connection.fetch(("HGETALL", key) for key in keys)
+        keys = self._keys_of(blocks.tier, blocks.series[spilled], blocks.numbers[spilled])
+        replies = self.connection.fetch(("HGETALL", self.keys.spill(key)) for key in keys)
         for block, amounts in zip(spilled, map(parse_spill, replies), strict=True):
             series, first_step = blocks.series[block], int(blocks.numbers[block]) * STEPS_PER_BLOCK
             if len(amounts) < blocks.spill_counts[block]:
@@ -104,16 +103,17 @@ class BlockReader:
             )
         return part
 
-    def _keys_of(self, blocks: Blocks, chosen: Integers) -> list[str]:
-        ids = [self.series[each].id for each in blocks.series[chosen]]
-        return self.keys.blocks(self.table, blocks.tier, ids, blocks.numbers[chosen].tolist())
+    def _keys_of(self, tier: Tier, series: Integers, numbers: Integers) -> list[str]:
+        pairs = zip(series.tolist(), numbers.tolist(), strict=True)
+        return [self.keys.block(self.table, tier, self.series[n].id, number) for n, number in pairs]
 
     def _kept_since(self, tier: Tier) -> float:
         return time.time() - tier.retention_seconds(self.settings) + _CLOCK_MARGIN_SECONDS
 
     def _note_absent(self, blocks: Blocks, chosen: Integers) -> None:
         # MGET does not tell a key of another type from a missing one.
-        replies = self.connection.fetch(("GET", key) for key in self._keys_of(blocks, chosen))
+        keys = self._keys_of(blocks.tier, blocks.series[chosen], blocks.numbers[chosen])
+        replies = self.connection.fetch(("GET", key) for key in keys)
         for series, reply in zip(blocks.series[chosen], replies, strict=True):
             self._note("type" if reply is WRONG_TYPE else "gone", series)
 

@@ -52,16 +52,7 @@ class Keys:
         return re.sub(r"[*?\[\]\\]", r"\\\g<0>", self._namespace) + ":{*"
 
     def block(self, table: Table, tier: Tier, series: SeriesId, number: int) -> str:
-        return self.blocks(table, tier, [series], [number])[0]
-
-    def blocks(
-        self, table: Table, tier: Tier, series: list[SeriesId], numbers: list[int]
-    ) -> list[str]:
-        prefixes, code = self._prefixes, table.code + tier.code
-        pairs = zip(series, numbers, strict=True)
-        return [
-            f"{prefixes[shard]}{code}:{digest}:{number}" for (shard, digest, _), number in pairs
-        ]
+        return f"{self._prefixes[series.shard]}{table.code}{tier.code}:{series.digest}:{number}"
 
     @staticmethod
     def spill(block_key: str) -> str:

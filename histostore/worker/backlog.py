@@ -73,7 +73,7 @@ class Backlog:
         excess = int(max(excess - (LIMIT_ROWS if limit_rows is None else limit_rows), 0))
         dropped = 0
         for call in self.calls:
-            # Once its guard may have expired, sending a batch again could count it twice.
+            # Once its guard may be gone, sending a batch again could count it twice.
             is_stale = time.time() - call.sealed_at > GUARD_SECONDS - 2 * 3600
             if excess > 0 or is_stale:
                 # The count goes out under the batch's own number. If the batch did arrive,

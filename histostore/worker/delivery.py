@@ -108,7 +108,7 @@ class Delivery:
             self._backlog.commands += commands
 
     def free_guards(self) -> None:
-        """Have the next delivery delete the guard key, if no batch can still arrive twice."""
+        """Have the next delivery remove the guard, if no batch can still arrive twice."""
         with self.lock:
             is_settled = time.monotonic() - self._last_failure > _DELAYED_COMMAND_SECONDS
             if is_settled and not self._backlog.calls:

@@ -76,6 +76,8 @@ def test_the_table_sorts_and_filters_with_unmeasured_figures_last(insights_clien
         ("sort=name", ["Mail", "Report", "Sync"]),
         ("sort=-failure_rate", ["Sync", "Report", "Mail"]),
         ("sort=peak_memory_bytes", ["Report", "Sync", "Mail"]),
+        ("sort=failed_seconds", ["Report", "Mail", "Sync"]),
+        ("sort=-failed_seconds", ["Sync", "Report", "Mail"]),
         ("q=+REP+", ["Report"]),
         ("queue=default", ["Sync", "Mail"]),
     ]:

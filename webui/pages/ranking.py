@@ -34,7 +34,8 @@ def jobs_page(site: Site) -> str:
     sort, picked = _requested_sort(), _picked_lines()
     search, queue = optional_name("q"), optional_name("queue")
     period = Period.requested(site)
-    report = site.metrics.jobs(queue=queue, **period.query)
+    read = site.metrics.jobs if "failed_seconds" in sort else site.metrics._jobs_without_failed_time
+    report = read(queue=queue, **period.query)
     if not report.jobs and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
     # Filtered here and not by the query, because the highlights are about every class.
