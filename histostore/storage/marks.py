@@ -65,7 +65,7 @@ class ReleaseReporter:
         deploys = self._keys.deploys
         keys = [f"{deploys}:release", f"{deploys}:workers", self._keys.release(label)]
         pace = self._interval_seconds, self._grace_seconds
-        lifetimes = RELEASE_MEMORY_SECONDS, MARK_RETENTION_SECONDS
+        lifetimes = max(RELEASE_MEMORY_SECONDS, math.ceil(sum(pace))), MARK_RETENTION_SECONDS
         return _run(self._connection, "release", keys, label, self._id, phase, *pace, *lifetimes)
 
 

@@ -7,7 +7,8 @@
 -- Returns nothing, 'start' to mark the worker's start, or the instant to mark.
 
 local state_key, workers_key, known_key = KEYS[1], KEYS[2], KEYS[3]
-local release, worker, phase, interval, grace = ARGV[1], ARGV[2], ARGV[3], ARGV[4], tonumber(ARGV[5])
+local release, worker, phase = ARGV[1], ARGV[2], ARGV[3]
+local interval, grace = tonumber(ARGV[4]), tonumber(ARGV[5])
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local lapses_at = phase == 'exit' and 0 or now + interval + grace

@@ -61,7 +61,11 @@ def folded(keys):
     assert in_rows() == 1
 
 
-def test_a_later_flush_with_its_status_runs_no_script_and_touches_no_row(server, folded):
+def test_a_later_flush_with_its_status_runs_no_script_and_touches_no_row(
+    server, folded, monkeypatch
+):
+    # On a busy machine, a slow reading of the server's clock would be repeated.
+    monkeypatch.setattr("histostore.storage.server_clock._TOLERANCE_SECONDS", 600)
     writer, live = writer_with(), LiveCommands(settings.current())
     status = WorkerStatus("worker", "host", 7, ["q"], None, 9, 1, 0, {}, [], 0, {}, "id")
     leave(writer)

@@ -89,6 +89,11 @@ def test_a_forked_child_and_a_release_that_older_workers_run_mark_nothing(
     assert labels(metrics) == []
 
 
+def test_a_release_stays_known_between_the_reports_of_a_slow_worker(start, connection, namespace):
+    start("v1", flush_interval=300)
+    assert connection.client.ttl(Keys(namespace).release("v1")) > 12 * 300
+
+
 def test_a_worker_whose_clock_is_ahead_marks_the_present(start, metrics, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda ahead=time.time() + 3600: ahead)  # noqa: B008
