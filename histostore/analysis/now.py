@@ -101,7 +101,7 @@ class NowReport(Document):
 def read_now(store: Store) -> NowReport:
     reader = store.live
     now = reader.now()
-    statuses = reader.workers(silent_from=now - SILENT_LISTED_SECONDS)
+    statuses = list(reader.workers(silent_from=now - SILENT_LISTED_SECONDS))
     alive = [status for status in statuses if status.silent_at > now]
     running = _running(reader, alive, now)
     total = sum(len(status.running) + status.unlisted_runs for status in alive)
@@ -134,7 +134,7 @@ def read_vanished(store: Store, start: float, end: float) -> tuple[Worker, ...]:
     """Return the workers that went silent with runs and have no recorded crash, newest first."""
     reader = store.live
     now = reader.now()
-    statuses = reader.workers(silent_from=start)
+    statuses = list(reader.workers(silent_from=start))
     cut_off = _cut_off(reader, statuses, now)
     return tuple(
         _worker(status, now)

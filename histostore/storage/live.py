@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -222,11 +222,11 @@ class LiveReader:
         [clock] = self._ask([("EVAL", "return redis.call('TIME')", 1, self._key("workers"))])
         return time.time() if isinstance(clock, Exception) else int(clock[0]) + int(clock[1]) / 1e6
 
-    def workers(self, silent_from: float, silent_until: float = math.inf) -> list[WorkerStatus]:
-        """Return the workers that went silent in this span, or will unless they are seen again."""
+    def workers(self, silent_from: float, silent_until: float = math.inf) -> Iterator[WorkerStatus]:
+        """Yield the workers that went silent in this span, or will unless they are seen again."""
         listed = self._scored("workers", silent_from, silent_until)
         replies = self._get([f"worker:{worker_id}" for worker_id, _ in listed])
-        workers = []
+        # One at a time: a whole fleet's objects would set off a full collection in a worker.
         for (worker_id, silent_at), stored in zip(listed, replies, strict=True):
             try:
                 seen_at, _, document = stored.partition(b" ")
@@ -236,8 +236,7 @@ class LiveReader:
                 worker.seen_at, worker.is_explained = float(seen_at.lstrip(b"!")), b"!" in seen_at
             except (AttributeError, TypeError, ValueError):
                 continue
-            workers.append(worker)
-        return workers
+            yield worker
 
     def stacks(self, worker_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
         stacks = {}
