@@ -89,3 +89,6 @@ def _is_starting_fork() -> bool:
 # That is the crash loop that most needs reporting, so the reporter then runs on the way out.
 if _is_starting_fork():
     multiprocessing.util.Finalize(None, _run_late, exitpriority=0)
+    # A second signal follows the fork's first line of log, and could cut that way out short.
+    if signal.SIGTERM in signal.sigpending():
+        _run_late()
