@@ -6,8 +6,11 @@ import sys
 
 import pytest
 
+import histostore
 from tests.conftest import PROJECT_ROOT
+from tests.support.now import now_when
 from tests.support.programs import run_program
+from tests.support.waiting import wait_until
 
 RELEASED_COMMIT = "885347a"
 RUNS = 600
@@ -76,3 +79,24 @@ def test_both_write_at_once_and_both_read_exact_totals(versions):
             "deploys": ["v1"],
             "warnings": [],
         }
+
+
+def test_the_acl_of_the_first_release_is_enough(server, configure, caplog):
+    command = ["git", "-C", PROJECT_ROOT, "show", f"{RELEASED_COMMIT}:docs/redis.rst"]
+    page = subprocess.check_output(command, text=True)
+    server.client.execute_command(*page[page.index("ACL SETUSER") :].partition("\n\n")[0].split())
+    url = server.url.replace("//", "//histostore:PASSWORD@")
+    configure(url=url, namespace="histostore", flush_interval=0.05, release="v1")
+    with histostore.track("long"):
+        histostore.record("job", 1, outcome="failure", wait_seconds=2)
+        now_when(lambda now: now.running, "the worker's status")
+        wait_until(lambda: histostore.Metrics().errors().errors, "a flush in the background")
+    assert histostore.flush(30)
+    histostore.report_exit("shutdown")
+
+    metrics = histostore.Metrics()
+    report = metrics.jobs(period="8h")
+    assert {job.job_class: job.executions for job in report.jobs} == {"long": 1, "job": 1}
+    assert [deploy.label for deploy in metrics.deploys().deploys] == ["v1"]
+    now_when(lambda now: not now.workers, "the worker to leave")
+    assert report.warnings == () and "cannot write" not in caplog.text
