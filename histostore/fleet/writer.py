@@ -45,7 +45,6 @@ class FleetWriter:
             return
         start, end = span or (now, now)
         usage = mean.usage() if span else Usage()
-        # The next sample may wait for a flush.
         # Until the next sample has left the inbox, for readers that cannot fold it.
         valid_seconds = 2 * (settings.sample_interval + settings.flush_interval) + _LATENESS_SECONDS
         sample = Sample(self._id, self._supervisor, start, end, usage, now + valid_seconds, is_last)

@@ -67,8 +67,8 @@ class BlockReader:
         if blocks.is_absent.any():
             # The index names each series' newest block, and each block the one before it.
             is_newest = numbers == newest[series]
-            linked = ((series << 32) + blocks.previous_numbers)[~blocks.is_absent]
-            is_expected = is_newest | np.isin((series << 32) + numbers, linked)
+            linked = place(series, blocks.previous_numbers)[~blocks.is_absent]
+            is_expected = is_newest | np.isin(place(series, numbers), linked)
             held_at = np.where(is_newest, last_at[series], numbers * tier.block_seconds)
             is_missed = blocks.is_absent & is_expected & (held_at > self._kept_since(tier))
             self._note_absent(blocks, np.flatnonzero(is_missed))

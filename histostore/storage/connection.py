@@ -137,12 +137,18 @@ class Connection:
                 replies[position] = WRONG_TYPE
         return replies
 
+    def raise_refusal(self, replies: list[Any]) -> None:
+        """Raise for the first command that ``pipelined`` had refused, if there is one."""
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise self.explain(reply) from reply
+
     def get_all(self, keys: Sequence[str], slots: Sequence[str]) -> list[Any]:
         """Read strings; another type may give None. Keys of one hash slot share their ``slots``."""
         by_slot = defaultdict(list)
-        is_cluster = isinstance(self.client, redis.RedisCluster)
+        has_slots = is_cluster(self.client)
         for position, slot in enumerate(slots):
-            by_slot[is_cluster and slot].append(position)
+            by_slot[has_slots and slot].append(position)
         groups = [
             own[first : first + _KEYS_PER_COMMAND]
             for own in by_slot.values()
@@ -184,6 +190,10 @@ class Connection:
         remedy = remedies[0]
         cause = printable(" ".join(str(error).split()))[:200].rstrip(".") or type(error).__name__
         return StoreError(f"Cannot use Redis at {self._settings.address}: {cause}. {remedy}")
+
+
+def is_cluster(client: Any) -> bool:
+    return isinstance(client, redis.RedisCluster)
 
 
 def _client_for(target: Target) -> Any:

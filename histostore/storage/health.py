@@ -12,7 +12,7 @@ from redis.exceptions import NoScriptError
 
 from histostore.storage import fleet_tables
 from histostore.storage.batches import Row
-from histostore.storage.connection import Connection
+from histostore.storage.connection import Connection, is_cluster
 from histostore.storage.job_tables import DETAILS, SKIPS, UNSTAMPED, WAITS, WORKER_NAMES
 from histostore.storage.keys import SHARDS, Keys
 from histostore.storage.live import BACKLOG
@@ -78,13 +78,9 @@ def servers(store: Store) -> list[Server]:
     """Describe the server, or each primary of a cluster."""
     client = store.client
     with Connection(store.settings).explaining_errors():
-        if _is_cluster(client):
+        if is_cluster(client):
             return [_describe(client.get_redis_connection(node)) for node in client.get_primaries()]
         return [_describe(client)]
-
-
-def _is_cluster(client: Any) -> bool:
-    return isinstance(client, redis.RedisCluster)
 
 
 def _describe(client: Any) -> Server:
@@ -165,7 +161,7 @@ def _ask_of_each(
     client: Any, keys: list[bytes], command: tuple[str, ...], options: tuple[Any, ...]
 ) -> list[Any]:
     # Cluster clients find the key of MEMORY USAGE by asking the server, once for each command.
-    clustered, by_server = _is_cluster(client), defaultdict(list)
+    clustered, by_server = is_cluster(client), defaultdict(list)
     for key in keys:
         server = client.get_redis_connection(client.get_node_from_key(key)) if clustered else client
         by_server[server].append(key)

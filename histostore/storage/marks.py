@@ -70,7 +70,6 @@ class ReleaseReporter:
 
 
 def _run(connection: Connection, name: str, keys: list[str], *arguments: object) -> Any:
-    [reply] = connection.pipelined([scripts.run(name, keys, *arguments)])
-    if isinstance(reply, Exception):
-        raise connection.explain(reply) from reply
-    return reply
+    replies = connection.pipelined([scripts.run(name, keys, *arguments)])
+    connection.raise_refusal(replies)
+    return replies[0]

@@ -16,7 +16,7 @@ _INSTANT_BITS = 40
 
 
 def place(series: Any, at: Any) -> Any:
-    """Make one number of a series' number and an instant, which sorts as the pair does."""
+    """Make one number of a series' number and a time, which sorts as the pair does."""
     return series << _INSTANT_BITS | at
 
 

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from histostore.settings import Settings
 from histostore.storage import batches, inbox_entry
@@ -83,7 +82,7 @@ class Writer:
         # One at a time: the guard would refuse a batch that arrived after a later one.
         for call in calls:
             if self._state.is_full:
-                self._check(self.connection.pipelined(others))
+                self.connection.raise_refusal(self.connection.pipelined(others))
                 self._learn(self.inbox.fold(self._state))
                 raise self.connection.explain(OverflowError("the inbox is full"))
             stamp = Stamp(call.writer_id, call.sequence, int(now), interval_seconds)
@@ -94,13 +93,8 @@ class Writer:
                 self.inbox.progress += 1
                 stored = InboxState.read(replies[len(own) - 1], now)
                 self._state = stored.with_batch(interval_seconds)
-            self._check(replies)
-        self._check(self.connection.pipelined(others))
-
-    def _check(self, replies: list[Any]) -> None:
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise self.connection.explain(reply)
+            self.connection.raise_refusal(replies)
+        self.connection.raise_refusal(self.connection.pipelined(others))
 
     def _admit(self) -> float:
         """Return the server's time."""

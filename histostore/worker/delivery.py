@@ -17,7 +17,7 @@ from histostore.worker.buffer import Buffer
 
 log = logging.getLogger("histostore")
 
-_ROWS_PER_ROUND_TRIP = 2500
+_ROWS_SEALED_AT_ONCE = 2500
 _DAMAGE_LINES = 20
 # A command that timed out may still be on its way, and only the guard stops it.
 _DELAYED_COMMAND_SECONDS = 300
@@ -89,12 +89,12 @@ class Delivery:
         return True
 
     def _send_some(self, commands: list[Command | Dated], *, is_urgent: bool) -> bool:
-        """Make one round trip. Return whether more is left."""
+        """Send the next few batches. Return whether more is left."""
         with self.lock:
             backlog = self._backlog
             self._dropped_runs += backlog.trim(math.inf)
             if not backlog.calls:
-                backlog.calls = self.writer.seal(*backlog.take(_ROWS_PER_ROUND_TRIP))
+                backlog.calls = self.writer.seal(*backlog.take(_ROWS_SEALED_AT_ONCE))
             calls, clean_up = list(backlog.calls), list(backlog.commands)
         self.writer.send(calls, [*commands, *clean_up], is_urgent=is_urgent)
         with self.lock:

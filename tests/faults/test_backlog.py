@@ -51,7 +51,7 @@ def test_a_bulk_load_past_the_limit_loses_nothing(server, configure, monkeypatch
 
 def test_past_the_limit_the_oldest_go_and_are_counted(server, configure, caplog, monkeypatch):
     monkeypatch.setattr(backlog, "LIMIT_ROWS", 1500)
-    monkeypatch.setattr("histostore.worker.delivery._ROWS_PER_ROUND_TRIP", 250)
+    monkeypatch.setattr("histostore.worker.delivery._ROWS_SEALED_AT_ONCE", 250)
     configure(url=server.url, flush_interval="1h")
     server.stop()
     minutes = record_minutes(100, classes=20)
