@@ -18,9 +18,9 @@ import histostore
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure
 from histostore import settings
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import Role, Runtime
 from histostore.storage.live import Waiting
-from histostore.worker.live import WorkerInfo
-from histostore.worker.runtime import Role, Runtime
 from tests.support.servers import RedisServer
 from tests.support.topologies import cluster
 

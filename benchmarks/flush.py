@@ -10,9 +10,9 @@ import histostore
 from benchmarks import workload
 from benchmarks.measuring import Figure
 from histostore import settings
+from histostore.journal.buffer import Buffer
 from histostore.storage.batches import Row
 from histostore.storage.writer import Writer
-from histostore.worker.buffer import Buffer
 
 FIVE_SUCCESSES = ("success",) * 5
 

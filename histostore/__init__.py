@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from histostore.errors import StoreError
-from histostore.worker.api import configure, flush, record, record_queue, report_exit
-from histostore.worker.deploys import mark_deploy
-from histostore.worker.run import begin, current
-from histostore.worker.track import track
+from histostore.recording.api import configure, flush, record, record_queue, report_exit
+from histostore.recording.deploys import mark_deploy
+from histostore.recording.run import begin, current
+from histostore.recording.track import track
 
 if TYPE_CHECKING:
-    from histostore.analysis.metrics import Metrics
+    from histostore.metrics import Metrics
 
 __all__ = [
     "Metrics",
@@ -30,7 +30,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         # Queries need numpy, which would inflate the memory of every worker.
         if name == "Metrics":
-            from histostore.analysis.metrics import Metrics
+            from histostore.metrics import Metrics
 
             return Metrics
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,7 +6,7 @@ import pytest
 
 import histostore
 from histostore import settings
-from histostore.worker import runtime
+from histostore.process import runtime
 from tests.support.servers import RedisServer
 from tests.support.topologies import TOPOLOGIES
 
@@ -69,3 +69,14 @@ def worker_env(redis_url, namespace, tmp_path_factory):
         "PYTHONPATH": str(PROJECT_ROOT),
         "TMPDIR": str(tmp_path_factory.mktemp("worker")),
     }
+
+
+@pytest.fixture
+def metrics_with(configure):
+    """Configure with the given settings, and return a Metrics that follows them."""
+
+    def build(**settings):
+        configure(**settings)
+        return histostore.Metrics()
+
+    return build

@@ -4,7 +4,7 @@ from flask import Response, jsonify, request
 from werkzeug.exceptions import NotFound
 
 from histostore import StoreError
-from histostore.analysis.prometheus import CONTENT_TYPE
+from histostore.prometheus import CONTENT_TYPE
 from webui.view import Site
 
 # Each route is the method of Metrics with the same name, and takes these of its keywords.

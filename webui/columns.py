@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from histostore.analysis.formats import count, duration, percentile, share, size
-from histostore.analysis.results import COST_FIGURES, Summary
+from histostore.query.formats import count, duration, percentile, share, size
+from histostore.query.results import COST_FIGURES, Summary
 
 S = TypeVar("S", bound=Summary)
 

@@ -13,11 +13,11 @@ from flask import render_template, request, url_for
 from markupsafe import Markup
 
 from histostore import Metrics, StoreError
-from histostore.analysis import formats
-from histostore.analysis.problems.results import ProblemsReport
-from histostore.analysis.results import ContentsReport, Deploy, instant, iso
-from histostore.analysis.window import HOUR_SECONDS, Window, resolve
+from histostore.detect.problems.results import ProblemsReport
 from histostore.names import check_name, printable
+from histostore.query import formats
+from histostore.query.results import ContentsReport, Deploy, instant, iso
+from histostore.query.window import HOUR_SECONDS, Window, resolve
 from histostore.settings import Settings, parse_duration
 from webui import assets
 

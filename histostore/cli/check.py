@@ -9,11 +9,11 @@ import click
 from rich.text import Text
 
 from histostore import Metrics, StoreError
-from histostore.analysis.problems.results import ProblemsReport, span
 from histostore.cli import options
 from histostore.cli.notify import Target
 from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import console, print_json, print_warnings, warn
+from histostore.detect.problems.results import ProblemsReport, span
 from histostore.names import printable
 from histostore.settings import Settings, parse_duration
 

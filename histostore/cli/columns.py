@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from histostore.analysis import formats
 from histostore.cli.terminal import Document
+from histostore.query import formats
 
 
 @dataclass(frozen=True)

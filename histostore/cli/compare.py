@@ -7,11 +7,11 @@ import click
 from rich.text import Text
 
 from histostore import Metrics
-from histostore.analysis.compare_results import CompareReport
-from histostore.analysis.results import iso
 from histostore.cli import options
 from histostore.cli.terminal import console, format_instant, print_json, print_warnings
+from histostore.detect.compare_results import CompareReport
 from histostore.names import printable
+from histostore.query.results import iso
 from histostore.settings import Settings
 
 EXIT_REGRESSED = 1

@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple
 import click
 from rich.text import Text
 
-from histostore.analysis import formats
-from histostore.analysis.results import instant, iso
 from histostore.cli.options import connection_options
 from histostore.cli.terminal import console
 from histostore.cost import measurable
 from histostore.errors import StoreError
 from histostore.names import printable
+from histostore.query import formats
+from histostore.query.results import instant, iso
 from histostore.settings import Settings
 from histostore.storage import health
 from histostore.storage.job_tables import UNSTAMPED

@@ -6,11 +6,11 @@ import click
 from rich.text import Text
 
 from histostore import Metrics
-from histostore.analysis import formats
-from histostore.analysis.errors import ErrorSummary
 from histostore.cli import options
 from histostore.cli.terminal import console, format_window, print_json, print_warnings
 from histostore.names import printable
+from histostore.query import formats
+from histostore.query.errors import ErrorSummary
 from histostore.settings import Settings
 
 _LISTED_BY_DEFAULT = 20

@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from histostore import Metrics
-from histostore.analysis import formats
 from histostore.cli import options
 from histostore.cli.columns import available_columns
 from histostore.cli.terminal import (
@@ -21,6 +20,7 @@ from histostore.cli.terminal import (
     print_warnings,
 )
 from histostore.names import printable
+from histostore.query import formats
 from histostore.settings import Settings
 
 _MAX_BAR_WIDTH = 50

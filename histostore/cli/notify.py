@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from histostore.analysis.problems.results import ProblemsReport, counted, span
+from histostore.detect.problems.results import ProblemsReport, counted, span
 from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.storage.problem_state import SharedDocument

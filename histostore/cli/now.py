@@ -7,11 +7,11 @@ import click
 from rich.table import Table
 
 from histostore import Metrics
-from histostore.analysis import formats
-from histostore.analysis.now import NowReport, QueueNow, Running, Worker
 from histostore.cli import options
 from histostore.cli.terminal import console, format_destination, print_json, print_warnings
 from histostore.names import printable
+from histostore.query import formats
+from histostore.query.now import NowReport, QueueNow, Running, Worker
 from histostore.settings import Settings
 
 _LISTED = 20

@@ -11,9 +11,9 @@ from histostore import settings
 from histostore.cli.reachable import warn_if_unreachable
 from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import format_destination
-from histostore.worker.live import Broker
-from histostore.worker.queue_sampler import QueueSampler
-from histostore.worker.runtime import restart, runtime
+from histostore.process.live import Broker
+from histostore.process.queue_sampler import QueueSampler
+from histostore.process.runtime import restart, runtime
 
 
 @click.command()

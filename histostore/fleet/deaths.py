@@ -12,8 +12,8 @@ import psutil
 
 from histostore.fleet.exit_status import ExitStatus, signal_name
 from histostore.fleet.processes import has_ended, is_zombie
-from histostore.host import files, status_reader
-from histostore.host.status_reader import Status
+from histostore.journal import files, status_reader
+from histostore.journal.status_reader import Status
 from histostore.reasons import CRASHED, SHUTDOWN
 
 Crashes = Literal["replaced", "abrupt", "told"]

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from histostore.fleet.deaths import Worker
 from histostore.fleet.writer import FleetWriter
-from histostore.host import files, status_reader
-from histostore.host.status_reader import DeadOwner, Status
+from histostore.journal import files, status_reader
+from histostore.journal.status_reader import DeadOwner, Status
 from histostore.reasons import CRASHED
 
 

@@ -19,12 +19,12 @@ from histostore.fleet.previous_worker import PreviousWorkerCheck
 from histostore.fleet.processes import ProcessTree, Workers, has_ended
 from histostore.fleet.usage import UsageMean
 from histostore.fleet.writer import FleetWriter
-from histostore.host import files, status_reader
-from histostore.host.status_file import StatusFile
+from histostore.journal import files, status_reader
+from histostore.journal.status_file import StatusFile
 from histostore.names import MAX_NAME_LENGTH, check_name, printable
+from histostore.process.runtime import runtime
 from histostore.reasons import RESTART_REASONS, SHUTDOWN
 from histostore.storage.fleet_tables import Usage
-from histostore.worker.runtime import runtime
 
 _POLL_SECONDS = 0.5
 _PAUSE_PER_CPU_SECOND = 100  # so that polling takes at most 1% of a core

@@ -8,8 +8,10 @@ import uuid
 from histostore.fleet.deaths import Worker
 from histostore.fleet.suspects import suspect_of
 from histostore.fleet.usage import CoveredTime, UsageMean
-from histostore.host.status_reader import Status
+from histostore.journal.status_reader import Status
+from histostore.process.runtime import runtime
 from histostore.reasons import SHUTDOWN
+from histostore.recording.attempts import Attempts, error_of_lost_job
 from histostore.storage.fleet_tables import (
     FLEET,
     STOP_EVENTS,
@@ -20,8 +22,6 @@ from histostore.storage.fleet_tables import (
     usage_rows,
 )
 from histostore.storage.tables import Event
-from histostore.worker.attempts import Attempts, error_of_lost_job
-from histostore.worker.runtime import runtime
 
 _LATENESS_SECONDS = 2
 _MAX_RUNNING_CLASSES = 8

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from histostore.names import MAX_NAME_LENGTH
-from histostore.worker.attempts import Attempts
-from histostore.worker.runtime import runtime
+from histostore.process.runtime import runtime
+from histostore.recording.attempts import Attempts
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from histostore.host import files, status_reader
-from histostore.host.processes import starter_pid
 from histostore.integrations.common import has_insights
-from histostore.worker.attempts import Attempts, error_of_lost_job
-from histostore.worker.runtime import runtime
+from histostore.journal import files, status_reader
+from histostore.journal.processes import starter_pid
+from histostore.process.runtime import runtime
+from histostore.recording.attempts import Attempts, error_of_lost_job
 
 
 def count_jobs_of_dead_siblings() -> None:

@@ -14,9 +14,9 @@ import pytest
 from aiosmtpd.controller import Controller
 
 import histostore
-from histostore.analysis.problems.results import Checked, ProblemsReport, problem
-from histostore.analysis.results import instant
 from histostore.cli.notify import Announced
+from histostore.detect.problems.results import Checked, ProblemsReport, problem
+from histostore.query.results import instant
 from tests.cli.support import error_line
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until

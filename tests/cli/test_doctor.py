@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import histostore
 from histostore.cli.doctor import doctor
-from histostore.worker.attempts import Attempts
+from histostore.recording.attempts import Attempts
 from tests.cli.support import error_line
 from tests.support.servers import RedisServer, free_port
 from tests.support.topologies import TOPOLOGIES

@@ -110,7 +110,7 @@ def test_where_the_mark_cannot_be_reset_there_is_no_peak_and_the_reason_is_given
 
 def test_a_mark_above_the_frameworks_limit_is_left_for_it_to_see(run_jobs):
     jobs = run_jobs("""
-        from histostore.worker.runtime import become_pool_child
+        from histostore.process.runtime import become_pool_child
 
         become_pool_child(runs_one_job=False, memory_limit_bytes=resident() + 100 * MB)
         for name, size in (("under", 50 * MB), ("reset", 0), ("over", 120 * MB), ("kept", 0)):

@@ -1,9 +1,9 @@
 import time
 
 import histostore
+from histostore.journal import backlog
 from histostore.storage.tables import DROPS
 from histostore.storage.writer import GUARD_SECONDS
-from histostore.worker import backlog
 from tests.support.programs import run_program, stored_runs_by_minute
 from tests.support.proxy import LossyProxy
 from tests.support.servers import free_port
@@ -51,7 +51,7 @@ def test_a_bulk_load_past_the_limit_loses_nothing(server, configure, monkeypatch
 
 def test_past_the_limit_the_oldest_go_and_are_counted(server, configure, caplog, monkeypatch):
     monkeypatch.setattr(backlog, "LIMIT_ROWS", 1500)
-    monkeypatch.setattr("histostore.worker.delivery._ROWS_SEALED_AT_ONCE", 250)
+    monkeypatch.setattr("histostore.journal.delivery._ROWS_SEALED_AT_ONCE", 250)
     configure(url=server.url, flush_interval="1h")
     server.stop()
     minutes = record_minutes(100, classes=20)

@@ -55,8 +55,8 @@ def test_8_processes_of_8_threads_record_while_forking_and_flushing(worker_env, 
 def test_flushes_while_another_thread_starts_the_runtime_share_one_sender(worker_env, metrics):
     source = """
         import threading, histostore
-        from histostore.host.handover import Handover
-        from histostore.worker.delivery import Delivery
+        from histostore.journal.handover import Handover
+        from histostore.journal.delivery import Delivery
         is_starting, may_go_on, senders = threading.Event(), threading.Event(), set()
         Handover.sweep = lambda self: (is_starting.set(), may_go_on.wait())
         deliver = Delivery.deliver
@@ -122,8 +122,8 @@ def test_a_signal_handler_records_and_flushes(worker_env, metrics):
 def test_a_fold_may_be_interrupted_anywhere_by_another(worker_env):
     source = """
         import itertools, signal
-        from histostore.worker.buffer import Series
-        from histostore.worker.rows import count_runs
+        from histostore.journal.buffer import Series
+        from histostore.journal.rows import count_runs
         series, runs = Series('job', False), itertools.count()
 
         def add_and_fold():

@@ -95,8 +95,8 @@ def test_runs_that_waited_past_their_retention_are_counted_as_dropped(server, en
 def test_the_children_of_a_collecting_parent_leave_few_files_and_count_the_excess(env, stored):
     source = """
         import os, histostore
-        from histostore.worker import backlog
-        from histostore.worker.runtime import runtime
+        from histostore.journal import backlog
+        from histostore.process.runtime import runtime
         backlog.LIMIT_ROWS = 30
         runtime().handover.collect_from_children()
         for number in range(100):
@@ -116,7 +116,7 @@ def test_the_children_of_a_collecting_parent_leave_few_files_and_count_the_exces
 def test_a_parent_frees_the_guards_of_the_child_that_it_sends_for(server, env, stored):
     source = """
         import os, histostore
-        from histostore.worker.runtime import runtime
+        from histostore.process.runtime import runtime
         runtime().handover.collect_from_children()
         if not os.fork():
             histostore.record("job", 1)

@@ -15,7 +15,7 @@ from histostore import settings
 from histostore.storage import batches, fold, scripts
 from histostore.storage.connection import Connection
 from histostore.storage.writer import Writer
-from histostore.worker.buffer import Buffer
+from histostore.journal.buffer import Buffer
 
 # A fold then takes several pages, several calls for each shard and several passes.
 batches._WEIGHT_PER_CALL, fold._BATCHES_PER_ROUND_TRIP, fold._ROWS_PER_FOLD = 40, 2, 200

@@ -127,7 +127,7 @@ import atexit, resource
 # Registered before the import, so that it runs after histostore's own hook.
 atexit.register(lambda: print(sum(waits)))
 import histostore
-from histostore.worker.sender import _Flush
+from histostore.process.sender import _Flush
 
 # Adds up the waits that ran out, which unlike elapsed time does not depend on the machine's load.
 waits, wait = [], _Flush.wait

@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from histostore.analysis.fleet import latest_usage
 from histostore.fleet import Reporter
+from histostore.query.fleet import latest_usage
 from tests.support.waiting import wait_until
 
 SUPERVISOR = """

@@ -3,7 +3,8 @@ import time
 import pytest
 
 import histostore
-from histostore.analysis.fleet import latest_usage
+from histostore.process.runtime import runtime
+from histostore.query.fleet import latest_usage
 from histostore.storage.fleet_tables import (
     CRASH_EVENTS,
     FLEET,
@@ -14,7 +15,6 @@ from histostore.storage.fleet_tables import (
     usage_rows,
 )
 from histostore.storage.tables import Event
-from histostore.worker.runtime import runtime
 from tests.support.waiting import wait_until
 
 GB = 1 << 30

@@ -6,7 +6,7 @@ import pytest
 
 import histostore
 from histostore.fleet import Reporter
-from histostore.worker.runtime import runtime
+from histostore.process.runtime import runtime
 from tests.fleet.conftest import IDLE, in_job
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until

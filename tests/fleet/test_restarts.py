@@ -6,8 +6,8 @@ import signal
 import psutil
 import pytest
 
-from histostore.analysis.fleet import latest_usage
 from histostore.fleet import deaths
+from histostore.query.fleet import latest_usage
 from tests.fleet.conftest import IDLE, MB, in_job
 from tests.support.waiting import wait_until
 

@@ -5,12 +5,12 @@ import stat
 import psutil
 import pytest
 
-from histostore.host import status_layout, status_reader
-from histostore.host.status_reader import Job
+from histostore.journal import status_layout, status_reader
+from histostore.journal.status_reader import Job
 from tests.fleet.conftest import in_job
 from tests.support.waiting import wait_until
 
-OPEN = "from histostore.worker.runtime import runtime; status = runtime().open_status_file()\n"
+OPEN = "from histostore.process.runtime import runtime; status = runtime().open_status_file()\n"
 
 
 def wait_for_end(pid):

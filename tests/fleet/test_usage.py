@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 import histostore
-from histostore.analysis.fleet import latest_usage
 from histostore.fleet import writer
 from histostore.fleet.processes import ProcessTree
+from histostore.query.fleet import latest_usage
 from histostore.storage.fleet_tables import FLEET
 from histostore.storage.tables import TREND_MINUTES
 from tests.fleet.conftest import IDLE, MB

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import histostore
-from histostore.analysis.fleet import latest_usage
+from histostore.query.fleet import latest_usage
 from histostore.storage.fleet_tables import RESTARTS
 from histostore.storage.tables import DROPS, JOBS
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import histostore
+from histostore.process import runtime
 from histostore.storage.keys import Keys, series_id
 from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES, Event, Stream
-from histostore.worker import runtime
 
 SERIES = series_id(("job", "default"))
 

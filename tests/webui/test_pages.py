@@ -8,8 +8,8 @@ import redis
 
 import histostore
 import webui
+from histostore.process.runtime import runtime
 from histostore.storage.tables import DROPS
-from histostore.worker.runtime import runtime
 from tests.webui import scenes
 from tests.webui.scenes import figures_of, minutes_ago, row_names, text_of
 

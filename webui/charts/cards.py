@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from histostore.analysis.results import Step
+from histostore.query.results import Step
 from webui.charts.figures import COUNT, SECONDS, Figure, TimeAxis, series_colour, series_of
 
 

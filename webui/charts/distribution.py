@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from histostore.analysis.formats import bucket_labels
-from histostore.analysis.results import JobReport
+from histostore.query.formats import bucket_labels
+from histostore.query.results import JobReport
 from webui.charts.figures import Figure, TimeAxis, Trace, base_layout, literal
 
 _FEWEST_BUCKETS_SHOWN = 6

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from histostore.analysis import formats
-from histostore.analysis.results import Deploy
-from histostore.analysis.window import Window
 from histostore.names import printable
+from histostore.query import formats
+from histostore.query.results import Deploy
+from histostore.query.window import Window
 from webui.labels import short_names
 from webui.view import deploy_url
 

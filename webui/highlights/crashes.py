@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from histostore.analysis.restarts import Restart, RestartsReport
+from histostore.query.restarts import Restart, RestartsReport
 from webui.view import Period, Site
 
 # How far the reporters' last sample may lag behind the last run before they count as stopped.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from histostore.analysis.compare_results import ClassChange, DeployVerdict
+from histostore.detect.compare_results import ClassChange, DeployVerdict
 from webui.view import Period, Site
 
 

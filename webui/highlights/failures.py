@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from histostore.analysis.results import JobSummary
+from histostore.query.results import JobSummary
 
 
 @dataclass(frozen=True)

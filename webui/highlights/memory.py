@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from histostore.analysis.results import JobSummary
+from histostore.query.results import JobSummary
 
 _LEAST_BYTES = 1_000_000
 _LEAST_SHARE_OF_PEAK = 0.02

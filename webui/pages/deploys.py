@@ -5,8 +5,8 @@ from itertools import groupby
 
 from flask import request
 
-from histostore.analysis.compare_results import CompareReport, JobComparison
-from histostore.analysis.window import resolve
+from histostore.detect.compare_results import CompareReport, JobComparison
+from histostore.query.window import resolve
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart
 from webui.charts.figures import TimeAxis

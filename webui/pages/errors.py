@@ -6,8 +6,8 @@ from typing import Any
 
 from flask import request
 
-from histostore.analysis import formats
-from histostore.analysis.errors import ErrorSummary
+from histostore.query import formats
+from histostore.query.errors import ErrorSummary
 from webui.charts.cards import Chart
 from webui.charts.figures import COUNT, Series, TimeAxis, palette_places, series_colour
 from webui.view import Period, Site, element_id, optional_name, render

@@ -4,9 +4,9 @@ from typing import Any
 
 from flask import request
 
-from histostore.analysis.fleet import FleetReport, SupervisorUsage
-from histostore.analysis.restarts import RestartsReport
-from histostore.analysis.window import DAY_SECONDS
+from histostore.query.fleet import FleetReport, SupervisorUsage
+from histostore.query.restarts import RestartsReport
+from histostore.query.window import DAY_SECONDS
 from webui.charts.cards import Chart, runs_chart, wait_chart
 from webui.charts.figures import (
     BYTES,

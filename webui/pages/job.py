@@ -2,8 +2,8 @@
 
 from flask import request
 
-from histostore.analysis.results import JobReport
 from histostore.names import check_name
+from histostore.query.results import JobReport
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart, wait_chart
 from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_colour, series_of

@@ -2,7 +2,7 @@
 
 from flask import request
 
-from histostore.analysis.backlog import BacklogReport
+from histostore.query.backlog import BacklogReport
 from webui.charts.cards import Chart
 from webui.charts.figures import (
     COUNT,

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from flask import request
 
-from histostore.analysis.results import Summary
 from histostore.names import check_name
+from histostore.query.results import Summary
 from webui.charts.cards import Chart
 from webui.charts.figures import (
     PALETTE_SIZE,

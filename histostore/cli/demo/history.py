@@ -20,10 +20,10 @@ from histostore.cli.demo.scenario import (
     as_it_was,
 )
 from histostore.errors import WorkerLost
+from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED
 from histostore.storage.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
 from histostore.storage.live import BACKLOG, QueueLoad, Waiting, backlog_row
-from histostore.worker.runtime import runtime
 
 _HOURS = 25
 _HOURS_BEFORE_READY = 2

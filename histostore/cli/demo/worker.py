@@ -20,8 +20,8 @@ from histostore.cli.demo.scenario import (
     JobClass,
 )
 from histostore.cli.stopping import StopRequest
-from histostore.worker.live import WorkerInfo
-from histostore.worker.runtime import become_worker
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import become_worker
 
 _LEAKED: list[bytes] = []
 

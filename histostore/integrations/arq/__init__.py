@@ -10,7 +10,7 @@ from arq.worker import Worker
 
 from histostore.integrations.arq.worker import WorkerHooks
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import Attempts, Namer
+from histostore.recording.attempts import Attempts, Namer
 
 __all__ = ["instrument"]
 

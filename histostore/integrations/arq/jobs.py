@@ -14,8 +14,8 @@ from arq.jobs import SerializationError, deserialize_result
 from arq.worker import Retry
 
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import UNKNOWN, Attempts, outcome_of
-from histostore.worker.run import Run
+from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
+from histostore.recording.run import Run
 
 # In the result of a job whose message has expired or cannot be read.
 _NO_FUNCTION = "<unknown>"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from histostore.integrations.arq.broker import ArqBroker
 from histostore.integrations.arq.jobs import JobHooks
 from histostore.integrations.common import guarded, make_reporter
-from histostore.worker.attempts import Attempts
-from histostore.worker.live import WorkerInfo
-from histostore.worker.runtime import become_worker, runtime
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import become_worker, runtime
+from histostore.recording.attempts import Attempts
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

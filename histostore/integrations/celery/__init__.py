@@ -19,8 +19,8 @@ from histostore.integrations.celery.child import PoolChild
 from histostore.integrations.celery.messages import stamp
 from histostore.integrations.celery.tasks import TaskHooks
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import Attempts, Namer
-from histostore.worker.runtime import runtime
+from histostore.process.runtime import runtime
+from histostore.recording.attempts import Attempts, Namer
 
 if TYPE_CHECKING:
     from histostore.integrations.celery.main import MainProcess

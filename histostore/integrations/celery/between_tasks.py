@@ -10,7 +10,7 @@ import operator
 from typing import Any
 
 from histostore.integrations.common import guarded
-from histostore.worker.runtime import runtime
+from histostore.process.runtime import runtime
 
 
 class _Result(list[Any]):

@@ -15,7 +15,7 @@ from celery import signals
 
 from histostore.integrations.celery.between_tasks import BetweenTasks
 from histostore.integrations.common import guarded, has_insights, warn_once
-from histostore.worker.runtime import become_pool_child, runtime
+from histostore.process.runtime import become_pool_child, runtime
 
 
 class PoolChild:

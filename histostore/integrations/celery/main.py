@@ -17,8 +17,8 @@ from histostore.integrations.celery.pool import Children, KilledTasks
 from histostore.integrations.celery.put_back import PutBack
 from histostore.integrations.celery.tasks import TaskHooks
 from histostore.integrations.common import guarded, has_insights, make_reporter
-from histostore.worker.live import WorkerInfo
-from histostore.worker.runtime import become_worker, runtime
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import become_worker, runtime
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

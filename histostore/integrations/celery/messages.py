@@ -13,7 +13,7 @@ from celery.utils.nodenames import WORKER_DIRECT_EXCHANGE
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import UNKNOWN, Attempts
+from histostore.recording.attempts import UNKNOWN, Attempts
 
 SENT_AT_HEADER = "histostore_sent_at"
 

@@ -14,7 +14,7 @@ from celery.backends.base import Backend
 from histostore.integrations.celery.messages import destination_of, due_at, name_of, queue_of
 from histostore.integrations.celery.wrapping import call_before, connect
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import UNKNOWN, Attempts
+from histostore.recording.attempts import UNKNOWN, Attempts
 
 _FAILURES_REMEMBERED = 100
 

@@ -18,7 +18,7 @@ from celery.worker.request import Request
 from histostore.integrations.celery.messages import due_at, name_of, queue_of
 from histostore.integrations.celery.wrapping import call_before
 from histostore.integrations.common import guarded, warn_once
-from histostore.worker.attempts import Attempts, error_of_lost_job
+from histostore.recording.attempts import Attempts, error_of_lost_job
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

@@ -16,9 +16,9 @@ from histostore.integrations.celery.messages import due_at, name_of, queue_of
 from histostore.integrations.celery.never_run import NeverRun
 from histostore.integrations.celery.wrapping import call_before, connect
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import Attempts, outcome_of
-from histostore.worker.run import Run
-from histostore.worker.runtime import runtime
+from histostore.process.runtime import runtime
+from histostore.recording.attempts import Attempts, outcome_of
+from histostore.recording.run import Run
 
 # Task.replace() ends a task with Ignore too, after its work has been done.
 _GOOD_STATES = (states.SUCCESS, states.IGNORED)

@@ -13,8 +13,8 @@ from histostore.errors import NotRegistered
 from histostore.integrations.common import guarded, make_reporter
 from histostore.integrations.django.database import DatabaseQueues
 from histostore.integrations.django.tasks import TaskHooks, due_at
-from histostore.worker.live import WorkerInfo
-from histostore.worker.runtime import become_worker, runtime
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import become_worker, runtime
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

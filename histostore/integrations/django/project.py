@@ -12,8 +12,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
 from histostore import settings
-from histostore.worker.attempts import Attempts
-from histostore.worker.runtime import restart
+from histostore.process.runtime import restart
+from histostore.recording.attempts import Attempts
 
 _PREFIX = "HISTOSTORE_"
 _KNOWN = (*settings.VARIABLES.values(), "HISTOSTORE_AUTHORIZE", "HISTOSTORE_TASKS")

@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import Attempts, names_of_function, outcome_of
-from histostore.worker.run import Run, current
+from histostore.recording.attempts import Attempts, names_of_function, outcome_of
+from histostore.recording.run import Run, current
 
 # Django's own from 6.0, and the backport. A project may have both.
 _PACKAGES = ("django.tasks", "django_tasks")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dramatiq import Broker
 
 from histostore.integrations.dramatiq.middleware import Histostore
-from histostore.worker.attempts import Namer
+from histostore.recording.attempts import Namer
 
 __all__ = ["instrument"]
 

@@ -15,13 +15,13 @@ from typing import Any
 from dramatiq import Broker, Message, Middleware, RateLimitExceeded, Retry
 from dramatiq.common import q_name
 
-from histostore.host.processes import resident_kib, starter_pid
 from histostore.integrations.common import guarded, has_insights
 from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_at, held_messages
-from histostore.worker.attempts import Attempts, outcome_of
-from histostore.worker.live import WorkerInfo
-from histostore.worker.run import Run
-from histostore.worker.runtime import become_worker, runtime
+from histostore.journal.processes import resident_kib, starter_pid
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import become_worker, runtime
+from histostore.recording.attempts import Attempts, outcome_of
+from histostore.recording.run import Run
 
 # A message option, in epoch seconds.
 _DELAYED_UNTIL = "histostore_delayed_until"

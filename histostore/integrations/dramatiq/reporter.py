@@ -9,11 +9,11 @@ import threading
 
 from dramatiq.cli import import_broker, make_argument_parser
 
-from histostore.host import status_reader
-from histostore.host.processes import starter_pid
 from histostore.integrations.common import guarded, make_reporter, warn_once
-from histostore.worker.attempts import Attempts
-from histostore.worker.runtime import runtime
+from histostore.journal import status_reader
+from histostore.journal.processes import starter_pid
+from histostore.process.runtime import runtime
+from histostore.recording.attempts import Attempts
 
 _POLL_SECONDS = 0.2
 

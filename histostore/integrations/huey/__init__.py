@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from huey import Huey
 
 from histostore.integrations.huey.instance import Instrumented
-from histostore.worker.attempts import Namer
+from histostore.recording.attempts import Namer
 
 __all__ = ["instrument"]
 

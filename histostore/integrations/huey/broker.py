@@ -8,8 +8,8 @@ from huey.storage import RedisStorage
 
 from histostore.integrations.common import HEAD_LENGTH
 from histostore.integrations.huey import messages
+from histostore.process.live import waiting_of
 from histostore.storage.live import Waiting
-from histostore.worker.live import waiting_of
 
 
 class HueyBroker:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from histostore.integrations.common import guarded, has_insights, make_reporter
 from histostore.integrations.huey.broker import HueyBroker
 from histostore.integrations.siblings import count_jobs_of_dead_siblings
-from histostore.worker.attempts import Attempts
-from histostore.worker.live import WorkerInfo
-from histostore.worker.queue_sampler import QueueSampler
-from histostore.worker.runtime import become_pool_child, become_worker, runtime
+from histostore.process.live import WorkerInfo
+from histostore.process.queue_sampler import QueueSampler
+from histostore.process.runtime import become_pool_child, become_worker, runtime
+from histostore.recording.attempts import Attempts
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

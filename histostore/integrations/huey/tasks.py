@@ -12,8 +12,8 @@ from huey import exceptions, signals
 
 from histostore.integrations.common import guarded
 from histostore.integrations.huey import messages
-from histostore.worker.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
-from histostore.worker.run import Run
+from histostore.recording.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
+from histostore.recording.run import Run
 
 DUE_AT = "_histostore_due_at"  # an attribute of a task
 

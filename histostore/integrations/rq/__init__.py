@@ -16,9 +16,9 @@ from histostore.integrations.common import guarded, make_reporter
 from histostore.integrations.rq.broker import RqBroker
 from histostore.integrations.rq.horses import Horses, become_horse
 from histostore.integrations.rq.jobs import Attempt
-from histostore.worker.attempts import Attempts
-from histostore.worker.live import WorkerInfo
-from histostore.worker.runtime import become_worker, runtime
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import become_worker, runtime
+from histostore.recording.attempts import Attempts
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

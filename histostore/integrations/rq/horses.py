@@ -15,11 +15,11 @@ from rq.job import Job, JobStatus
 from rq.version import VERSION
 
 from histostore import settings
-from histostore.host import files, status_reader
 from histostore.integrations.common import guarded
 from histostore.integrations.rq.jobs import due_at, job_class_of, runs_again
-from histostore.worker.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
-from histostore.worker.runtime import become_pool_child, runtime
+from histostore.journal import files, status_reader
+from histostore.process.runtime import become_pool_child, runtime
+from histostore.recording.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
 
 if TYPE_CHECKING:
     from resource import struct_rusage

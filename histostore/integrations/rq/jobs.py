@@ -17,8 +17,8 @@ from rq.utils import import_attribute
 
 from histostore.errors import NotRegistered
 from histostore.integrations.common import guarded
-from histostore.worker.attempts import UNKNOWN, Attempts, outcome_of
-from histostore.worker.run import Run
+from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
+from histostore.recording.run import Run
 
 # RQ's alarm raises the job's timeout at whatever line is running, which may be one of ours.
 _guarded_in_job = functools.partial(guarded, passing=(BaseTimeoutException,))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from taskiq import AsyncBroker
 
 from histostore.integrations.taskiq.middleware import Histostore, follow_receivers
-from histostore.worker.attempts import Namer
+from histostore.recording.attempts import Namer
 
 __all__ = ["instrument"]
 

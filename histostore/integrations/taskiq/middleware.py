@@ -11,7 +11,7 @@ from taskiq.receiver import Receiver
 from histostore.integrations.taskiq.messages import stamp
 from histostore.integrations.taskiq.tasks import current_attempt
 from histostore.integrations.taskiq.worker import WorkerProcess
-from histostore.worker.attempts import Attempts
+from histostore.recording.attempts import Attempts
 
 
 class Histostore(TaskiqMiddleware):

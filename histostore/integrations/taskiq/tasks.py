@@ -17,9 +17,9 @@ from taskiq.exceptions import NoResultError
 
 from histostore.integrations.common import guarded
 from histostore.integrations.taskiq.messages import SENT_AT, due_at, queue_of, stamp
-from histostore.worker.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
-from histostore.worker.run import Run
-from histostore.worker.track import TRACKED_AS
+from histostore.recording.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
+from histostore.recording.run import Run
+from histostore.recording.track import TRACKED_AS
 
 
 class Attempt:

@@ -10,16 +10,16 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from histostore.host.processes import starter_pid
 from histostore.integrations.common import guarded, make_reporter
 from histostore.integrations.siblings import count_jobs_of_dead_siblings
 from histostore.integrations.taskiq.broker import TaskiqBroker, rest_of_batch
 from histostore.integrations.taskiq.messages import served_queues
 from histostore.integrations.taskiq.tasks import TaskHooks, notice_sending
+from histostore.journal.processes import starter_pid
+from histostore.process.live import WorkerInfo, waiting_of
+from histostore.process.runtime import become_worker, runtime
+from histostore.recording.attempts import UNKNOWN, Attempts
 from histostore.storage.live import Waiting
-from histostore.worker.attempts import UNKNOWN, Attempts
-from histostore.worker.live import WorkerInfo, waiting_of
-from histostore.worker.runtime import become_worker, runtime
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

@@ -49,7 +49,7 @@ def test_arguments_beat_the_settings_which_beat_the_environment(project, namespa
     """)
     script = """
         from django.test import override_settings
-        from histostore.worker.runtime import runtime
+        from histostore.process.runtime import runtime
         own = runtime().settings
         print(own.max_series, own.namespace, own.retention, own.release)
         with override_settings(HISTOSTORE_ENABLED=False):

@@ -13,7 +13,7 @@ from dramatiq import middleware
 
 import histostore
 from histostore.integrations.dramatiq import instrument
-from histostore.worker import attempts
+from histostore.recording import attempts
 from tests.integrations import workloads
 from tests.integrations.dramatiq.brokers import make_broker
 

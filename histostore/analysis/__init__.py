@@ -1,1 +1,0 @@
-"""Queries over the stored rows. Only `histostore.Metrics` is public."""

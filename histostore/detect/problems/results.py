@@ -1,0 +1,85 @@
+"""What a check returns."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from urllib.parse import urlencode
+
+from histostore.alerts import Kind
+from histostore.query import formats
+from histostore.query.results import Document, instant
+
+# The subject of one problem that stands for most classes.
+MANY = "(many)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem(Document):
+    kind: Kind
+    subject: str
+    since: datetime
+    text: str
+
+    @property
+    def path(self) -> str:
+        """The page that explains it, relative to the UI's root."""
+        if self.kind == "crashing":
+            return "fleet"
+        if self.kind in ("no_workers", "backlog", "stuck") or self.subject == MANY:
+            return "now"
+        return "job?" + urlencode({"job_class": self.subject})
+
+
+def problem(kind: Kind, subject: str, since: float, text: str) -> Problem:
+    return Problem(kind=kind, subject=subject, since=instant(int(since)), text=f"{subject}: {text}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked(Document):
+    """How many classes, queues and live workers were looked at."""
+
+    classes: int
+    queues: int
+    workers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProblemsReport(Document):
+    """Worst first. Without `has_recent_data`, an empty list does not mean that all is well."""
+
+    at: datetime
+    problems: tuple[Problem, ...]
+    checked: Checked
+    has_recent_data: bool
+    last_run_at: datetime | None
+    warnings: tuple[str, ...] = ()
+    # The kind and subject of problems that still hold, but that a listed one explains.
+    _explained: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
+
+    @property
+    def text(self) -> str:
+        """One sentence for a report with no problem."""
+        if not self.has_recent_data:
+            last = self.last_run_at and (self.at - self.last_run_at).total_seconds()
+            runs = f"the last run ended {span(last)} ago" if last else "no run is recorded"
+            return f"No recent data: no worker is reporting, and {runs}."
+        parts = (
+            counted(self.checked.classes, "class", "classes"),
+            counted(self.checked.queues, "queue"),
+            counted(self.checked.workers, "live worker"),
+        )
+        return f"No problems in {parts[0]}, {parts[1]} and {parts[2]}."
+
+
+def counted(number: int, singular: str, many: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else many or singular + 's'}"
+
+
+def span(seconds: float) -> str:
+    """Format a length of time that needs no precision."""
+    if seconds >= 2 * 86_400:
+        return f"{seconds / 86_400:.0f} days"
+    if seconds < 1:
+        return formats.duration(seconds)
+    unit = 1800 if seconds >= 7200 else 60 if seconds >= 60 else 1
+    rounded = round(seconds / unit) * unit
+    return f"{rounded // 60} min" if 60 <= rounded < 7200 else formats.duration(rounded)

@@ -1,0 +1,233 @@
+"""`Metrics`, the query API: one method for each JSON route."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from histostore.detect.compare import compare
+from histostore.detect.compare_history import DeployHistory
+from histostore.detect.compare_results import CompareReport, VerdictsReport
+from histostore.detect.problems.report import read_problems
+from histostore.detect.problems.results import ProblemsReport
+from histostore.errors import StoreError
+from histostore.names import check_name
+from histostore.prometheus import exposition
+from histostore.query.backlog import BacklogReport, read_backlog
+from histostore.query.contents import read_contents
+from histostore.query.errors import ErrorsReport, read_errors
+from histostore.query.fleet import FleetReport, read_fleet
+from histostore.query.jobs import read_job, read_jobs, read_queues, read_series
+from histostore.query.now import NowReport, read_now
+from histostore.query.restarts import RestartsReport, read_restarts
+from histostore.query.results import (
+    ContentsReport,
+    Deploy,
+    DeploysReport,
+    JobReport,
+    JobsReport,
+    QueuesReport,
+    SeriesReport,
+    instant,
+)
+from histostore.query.timeline import timelines
+from histostore.query.window import (
+    DAY_SECONDS,
+    HOUR_SECONDS,
+    Instant,
+    Period,
+    Window,
+    check_range,
+    parse_instant,
+    resolve,
+)
+from histostore.settings import Settings, with_connection
+from histostore.storage.job_tables import FAST, SLOW
+from histostore.storage.store import Store
+
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
+
+
+class Metrics:
+    """Read-only queries over what the workers recorded. Safe to share among threads.
+
+    The arguments, where given, replace those of `configure()` and the environment.
+
+    Every `period` is a duration (``"8h"``, seconds or a timedelta) that finishes now, or at
+    `end` (ISO 8601 text, epoch seconds or an aware datetime). A wrong argument raises
+    `ValueError` or `TypeError`; trouble with Redis raises `StoreError`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        client: Redis | RedisCluster | None = None,
+        namespace: str | None = None,
+    ) -> None:
+        self._store = Store(with_connection(url=url, client=client, namespace=namespace))
+        self._deploy_history = DeployHistory(self._store)
+
+    @property
+    def settings(self) -> Settings:
+        """The settings in force, with what the latest query learned from the store."""
+        return self._store.settings
+
+    def ping(self) -> None:
+        """Raise `StoreError` unless Redis answers."""
+        self._store.ping()
+
+    def contents(self, *, period: Period = None, end: Instant = None) -> ContentsReport:
+        """Say what the store holds: insights, retentions, queues and the latest writes."""
+        return read_contents(self._store, self._window(period, end))
+
+    def now(self) -> NowReport:
+        """Return the workers, their running jobs and each queue's backlog, as they are now."""
+        return read_now(self._store)
+
+    def backlog(
+        self, *, queue: str | None = None, period: Period = None, end: Instant = None
+    ) -> BacklogReport:
+        """Return each queue's depth, oldest age and busy share in each step."""
+        queue = _filter(queue, "queue")
+        return read_backlog(self._store, self._window(period, end), queue)
+
+    def problems(self) -> ProblemsReport:
+        """Say what is wrong right now, worst first."""
+        self._store.refresh()
+        return read_problems(self._store)
+
+    def jobs(
+        self,
+        *,
+        period: Period = None,
+        end: Instant = None,
+        q: str | None = None,
+        queue: str | None = None,
+    ) -> JobsReport:
+        """Summarise each class whose name contains `q` in any case, most total time first."""
+        q, queue = _filter(q, "q"), _filter(queue, "queue")
+        return read_jobs(self._store, self._window(period, end), q, queue)
+
+    def queues(self, *, period: Period = None, end: Instant = None) -> QueuesReport:
+        """Summarise each queue, most total time first."""
+        return read_queues(self._store, self._window(period, end))
+
+    def job(
+        self,
+        job_class: str,
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        end: Instant = None,
+    ) -> JobReport:
+        """Return one class's summary, histogram and steps; all empty if it did not run."""
+        job_class, queue = check_name(job_class, "job_class"), _filter(queue, "queue")
+        return read_job(self._store, self._window(period, end), job_class, queue)
+
+    def series(
+        self, *, queue: str | None = None, period: Period = None, end: Instant = None
+    ) -> SeriesReport:
+        """Summarise each step that has runs, over all classes, oldest first."""
+        queue = _filter(queue, "queue")
+        return read_series(self._store, self._window(period, end), queue)
+
+    def errors(
+        self,
+        job_class: str | None = None,
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        end: Instant = None,
+    ) -> ErrorsReport:
+        """Group the failures and retries by class, exception and place, most frequent first."""
+        job_class, queue = _filter(job_class, "job_class"), _filter(queue, "queue")
+        return read_errors(self._store, self._window(period, end), job_class, queue)
+
+    def deploys(self, *, period: Period = None, end: Instant = None) -> DeploysReport:
+        """List the deploy marks, oldest first. The period ``"all"`` takes every mark kept."""
+        is_all = isinstance(period, str) and period.strip().lower() == "all"
+        window = self._window(None if is_all else period, end)
+        if is_all:
+            window = replace(window, start=0, end=window.end if end else time.time() + DAY_SECONDS)
+        marks = self._store.deploys(window.start, window.end)
+        deploys = tuple(Deploy(at=instant(at), label=label) for at, label in marks)
+        return DeploysReport(deploys=deploys, **window.header())
+
+    def compare(self, deploy: str | None = None, *, at: Instant = None) -> CompareReport:
+        """Compare each class before and after a deploy; `LookupError` if there is none.
+
+        `deploy` is a label or its prefix, by default the latest. `at` chooses among marks
+        that share a label.
+        """
+        deploy, at = _filter(deploy, "deploy"), parse_instant(at, "at")
+        self._store.refresh()
+        return compare(self._store, deploy, at)
+
+    def verdicts(
+        self, *, q: str | None = None, job_class: str | None = None, end: Instant = None
+    ) -> VerdictsReport:
+        """List each deploy's verdict and changes, newest first, and say which still stand."""
+        wanted = _filter(q, "q"), _filter(job_class, "job_class"), parse_instant(end, "end")
+        self._store.refresh()
+        return self._deploy_history.read(*wanted)
+
+    def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
+        """Return the workers' memory and CPU in each step; `LookupError` with insights off."""
+        return read_fleet(self._store, self._insights_window(period, end))
+
+    def restarts(self, *, period: Period = None, end: Instant = None) -> RestartsReport:
+        """Return how often workers were replaced, and why; `LookupError` with insights off."""
+        return read_restarts(self._store, self._insights_window(period, end))
+
+    def timelines(
+        self,
+        by: Literal["job_class", "queue"],
+        names: Iterable[str],
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        end: Instant = None,
+    ) -> dict[str, dict[int, float]]:
+        """Return each class's or queue's total seconds, by the epoch second of each step."""
+        if by not in ("job_class", "queue"):
+            raise ValueError(f"by must be job_class or queue, not {by!r}")
+        queue, window = _filter(queue, "queue"), self._window(period, end)
+        lines = timelines(self._store, window, by, names, queue)
+        return {name: dict(zip(window.steps, line, strict=True)) for name, line in lines.items()}
+
+    def prometheus(self) -> bytes:
+        """Return the body of a scrape, in Prometheus's text format 0.0.4."""
+        return exposition(self._store)[0]
+
+    def _jobs_without_failed_time(
+        self, queue: str | None, period: Period, end: Instant
+    ) -> JobsReport:
+        """For the home page: that one figure takes reading every kind of error."""
+        return read_jobs(self._store, self._window(period, end), None, queue, (FAST, SLOW))
+
+    def _window(self, period: Period, end: Instant, default: float = HOUR_SECONDS) -> Window:
+        check_range(period, end)
+        try:
+            self._store.refresh()
+        except StoreError:
+            # A period that the last known retention rules out is refused, Redis or not.
+            resolve(self._store.settings, period, end, default)
+            raise
+        return resolve(self._store.settings, period, end, default)
+
+    def _insights_window(self, period: Period, end: Instant) -> Window:
+        window = self._window(period, end, DAY_SECONDS)
+        if not self._store.settings.insights:
+            raise LookupError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
+        return window
+
+
+def _filter(value: str | None, what: str) -> str | None:
+    # A form sends a field that was left blank as an empty string.
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return None
+    return check_name(value, what)

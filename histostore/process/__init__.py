@@ -1,0 +1,1 @@
+"""The runtime and the sender of one process."""

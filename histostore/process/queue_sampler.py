@@ -1,0 +1,93 @@
+"""Measures the queues, on a thread of its own, so that a slow broker delays no job and no flush."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from histostore.errors import StoreError
+from histostore.names import MAX_NAME_LENGTH
+from histostore.process.live import MAX_QUEUES, Broker
+from histostore.settings import Settings
+from histostore.storage.connection import Connection
+from histostore.storage.live import (
+    BACKLOG,
+    LiveCommands,
+    LiveReader,
+    add_up,
+    backlog_row,
+    queue_loads,
+)
+from histostore.storage.tables import Table
+
+log = logging.getLogger("histostore")
+
+# In a large fleet somebody is always about to ask, so those who lose a turn can ask less often.
+_LARGE_FLEET_WORKERS = 50
+_LOSERS_WAIT_INTERVALS = 4
+
+AddRow = Callable[[Table, tuple[str, ...], float, dict[str, int]], None]
+
+
+class QueueSampler:
+    """Every worker has one. For each queue and interval, the first to claim it asks the broker."""
+
+    def __init__(self, settings: Settings, broker: Broker, add_row: AddRow) -> None:
+        self._settings = settings
+        self._broker = broker
+        self._add_row = add_row
+        self._connection = Connection(settings)
+        self._commands = LiveCommands(settings)
+        self._stopping = threading.Event()
+        self._is_failing = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="histostore-queues", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _run(self) -> None:
+        # The worker's first status, with the jobs that it has prefetched, comes first.
+        pause_seconds = min(self._settings.sample_interval, 1)
+        while not self._stopping.wait(pause_seconds):
+            pause_seconds = self._settings.sample_interval
+            try:
+                if not self.sample():
+                    pause_seconds *= _LOSERS_WAIT_INTERVALS
+                self._is_failing = False
+            except StoreError:
+                self._connection.close()  # the sender logs trouble with Redis
+            except Exception as error:
+                if not self._is_failing:
+                    # The error's text may quote the broker's URL, with its password.
+                    log.warning("histostore cannot measure the queues: %s", type(error).__name__)
+                self._is_failing = True
+        self._connection.close()
+
+    def sample(self) -> bool:
+        """Measure the queues that nobody else has within this interval.
+
+        False means that others have them all, and that there are many others.
+        """
+        names = {name for name in self._broker.queue_names() if len(name) <= MAX_NAME_LENGTH}
+        queues = sorted(names)[:MAX_QUEUES]
+        claims = map(self._commands.claim_measuring, queues)
+        *replies, is_large = self._connection.pipelined(
+            [*claims, self._commands.ask_if_larger(_LARGE_FLEET_WORKERS)]
+        )
+        claimed = [queue for queue, reply in zip(queues, replies, strict=True) if reply is True]
+        measured = self._broker.measure(claimed) if claimed else {}
+        if not measured:
+            return bool(claimed) or not is_large or isinstance(is_large, Exception)
+        reader = LiveReader(self._connection, self._settings.namespace)
+        loads = queue_loads(reader.workers(silent_from=reader.now()))
+        commands = []
+        for queue, in_broker in measured.items():
+            waiting = add_up([in_broker, *loads[queue].held])
+            commands.append(self._commands.reading(queue, waiting))
+            self._add_row(BACKLOG, (queue,), time.time(), backlog_row(waiting, loads[queue]))
+        self._connection.pipelined(commands)
+        return True

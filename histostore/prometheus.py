@@ -1,0 +1,244 @@
+"""The whole fleet's figures in Prometheus's text format, read from the running totals."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
+from histostore.detect.problems.report import read_problems
+from histostore.query.fleet import latest_usage
+from histostore.query.now import read_now
+from histostore.query.summaries import group
+from histostore.storage.fleet_tables import RESTARTS
+from histostore.storage.index import Names
+from histostore.storage.job_tables import ERRORS, SKIPS, WAITS
+from histostore.storage.store import Store
+from histostore.storage.tables import DROPS, JOBS, MINUTES
+
+# Every Prometheus reads this version, and our names need nothing newer.
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PEAK_WINDOW_SECONDS = 600
+
+_JOB_LABELS = ("job_class", "queue")
+_BOUNDS = (*map(str, UPPER_EDGES_SECONDS), "+Inf")
+
+Totals = Sequence[tuple[Names, Mapping[str, int]]]
+
+
+def exposition(store: Store) -> tuple[bytes, str]:
+    """Return the body of a scrape and its content type."""
+    store.refresh()
+    return generate_latest(_Scrape(store)), CONTENT_TYPE
+
+
+@dataclass(frozen=True)
+class _Scrape(Collector):
+    store: Store
+
+    def collect(self) -> Iterable[Metric]:
+        jobs = self.store.totals(JOBS)
+        families = [
+            *_runs(jobs),
+            _skips(self.store, jobs),
+            _errors(self.store),
+            _problems(self.store),
+            _waits(self.store),
+            *_now(self.store),
+            *_housekeeping(self.store),
+        ]
+        if self.store.settings.insights:
+            families += [*_job_cost(self.store, jobs), *_workers(self.store)]
+        return [family for family in families if family.samples]
+
+
+def _runs(jobs: Totals) -> Iterator[Metric]:
+    attempts = CounterMetricFamily(
+        "histostore_jobs", "Attempts that ended, by outcome.", labels=(*_JOB_LABELS, "outcome")
+    )
+    durations = HistogramMetricFamily(
+        "histostore_job_duration_seconds", "Run time of successful attempts.", labels=_JOB_LABELS
+    )
+    for names, total in jobs:
+        counts = list(accumulate(total[f"bucket_{bucket}"] for bucket in range(BUCKET_COUNT)))
+        # All three from the start: rate() cannot see the step from no series to one failure.
+        attempts.add_metric((*names, "success"), counts[-1])
+        attempts.add_metric((*names, "failure"), total["failures"])
+        attempts.add_metric((*names, "retry"), total["retries"])
+        buckets = list(zip(_BOUNDS, counts, strict=True))
+        durations.add_metric(names, buckets, total["total_us"] / 1e6)
+    yield attempts
+    yield durations
+    yield _summary(jobs, "wait", "Time from when a job was due until it started.")
+
+
+def _skips(store: Store, jobs: Totals) -> Metric:
+    """Not an outcome of ``histostore_jobs``, whose sum people divide by."""
+    family = CounterMetricFamily(
+        "histostore_skipped_jobs", "Jobs that were dropped before they ran.", labels=_JOB_LABELS
+    )
+    skipped = {names: 0 for names, _ in jobs}
+    skipped |= {names: total["skipped"] for names, total in store.totals(SKIPS)}
+    for names, count in skipped.items():
+        family.add_metric(names, count)
+    return family
+
+
+def _errors(store: Store) -> Metric:
+    family = CounterMetricFamily(
+        "histostore_job_errors",
+        "Failures and retries, by the type of the exception.",
+        labels=(*_JOB_LABELS, "error_type"),
+    )
+    counts: Counter[Names] = Counter()
+    for (job_class, queue, error_type, *_), total in store.totals(ERRORS):
+        counts[job_class, queue, error_type or "(unknown)"] += total["count"]
+    for names, count in counts.items():
+        family.add_metric(names, count)
+    return family
+
+
+def _problems(store: Store) -> Metric:
+    family = GaugeMetricFamily(
+        "histostore_problem", "1 for as long as the problem lasts.", labels=("kind", "subject")
+    )
+    for problem in read_problems(store).problems:
+        family.add_metric((problem.kind, problem.subject), 1)
+    return family
+
+
+def _waits(store: Store) -> Metric:
+    family = HistogramMetricFamily(
+        "histostore_queue_wait_seconds",
+        "Time from when a job was due until it started.",
+        labels=("queue",),
+    )
+    bounds = (*map(str, FINE_EDGES_SECONDS), "+Inf")
+    for names, total in store.totals(WAITS):
+        counts = accumulate(total[f"bucket_{bucket}"] for bucket in range(len(bounds)))
+        # Waits are measured between two hosts' clocks, so bounds under 20 ms would say little.
+        buckets = list(zip(bounds, counts, strict=True))[FAST_BUCKETS[-1] :]
+        family.add_metric(names, buckets, total["total_us"] / 1e6)
+    return family
+
+
+def _summary(jobs: Totals, figure: str, meaning: str) -> Metric:
+    family = SummaryMetricFamily(f"histostore_job_{figure}_seconds", meaning, labels=_JOB_LABELS)
+    for names, total in jobs:
+        if measured_runs := total[f"{figure}_count"]:
+            family.add_metric(names, measured_runs, total[f"{figure}_us"] / 1e6)
+    return family
+
+
+def _now(store: Store) -> Iterator[Metric]:
+    report = read_now(store)
+    for figure, name, meaning in (
+        ("depth", "depth", "Jobs that are due and have not started."),
+        ("scheduled", "scheduled", "Jobs that are due later."),
+        ("oldest_age_seconds", "oldest_age_seconds", "How long the oldest due job has waited."),
+        ("workers", "workers", "Live workers that serve the queue."),
+        ("slots", "slots", "Runs that those workers can hold at once."),
+        ("busy", "busy_slots", "Runs that those workers hold, of whichever queue."),
+    ):
+        values = [((each.queue,), getattr(each, figure)) for each in report.queues]
+        yield _gauge(f"histostore_queue_{name}", meaning, ("queue",), values)
+    yield _gauge(
+        "histostore_queue_measured_timestamp_seconds",
+        "When the queue's depth and age were last measured.",
+        ("queue",),
+        [((q.queue,), q.measured_at.timestamp()) for q in report.queues if q.measured_at],
+    )
+    states = Counter(worker.state for worker in report.workers)
+    yield _gauge(
+        "histostore_live_workers",
+        "Workers that report their status, by state.",
+        ("state",),
+        [((state,), states[state]) for state in ("alive", "silent") if report.queues or states],
+    )
+    ages = {run.job_class: run.age_seconds for run in reversed(report.running)}
+    yield _gauge(
+        "histostore_oldest_running_job_age_seconds",
+        "How long the class's oldest running job has run.",
+        ("job_class",),
+        [((job_class,), age) for job_class, age in ages.items()],
+    )
+
+
+def _housekeeping(store: Store) -> Iterator[Metric]:
+    yield CounterMetricFamily(
+        "histostore_dropped_runs",
+        "Runs that workers discarded because they could not write them to Redis.",
+        sum(total["runs"] for _, total in store.totals(DROPS)),
+    )
+    yield _gauge(
+        "histostore_last_deploy_timestamp_seconds",
+        "When the latest deploy was marked.",
+        (),
+        [((), at) for at, _ in store.deploys(0, time.time())[-1:]],
+    )
+
+
+def _job_cost(store: Store, jobs: Totals) -> Iterator[Metric]:
+    yield _summary(jobs, "cpu", "CPU time of the successful attempts in which it was measured.")
+    now = time.time()
+    rows = store.read(JOBS, MINUTES, (now - PEAK_WINDOW_SECONDS) // 60 * 60, now)
+    recent = dict(zip(rows.names, group(rows, rows.series).figures(insights=True), strict=True))
+    yield _gauge(
+        "histostore_job_peak_memory_bytes",
+        "Highest resident memory of a worker during a job, in the last 10 minutes.",
+        _JOB_LABELS,
+        [(names, figures["peak_memory_bytes"]) for names, figures in recent.items()],
+    )
+    # A total of zero may mean that nothing was measured, so a recent row must show that it was.
+    sampled = {names for names, each in recent.items() if each["heap_growth_bytes"] is not None}
+    yield _gauge(
+        "histostore_job_heap_growth_bytes",
+        "Running sum of what jobs left allocated; a sampled estimate that can fall.",
+        _JOB_LABELS,
+        [
+            (names, total["heap_bytes"])
+            for names, total in jobs
+            if total["heap_bytes"] or names in sampled
+        ],
+    )
+
+
+def _workers(store: Store) -> Iterator[Metric]:
+    usages = latest_usage(store)
+    for name, figure, meaning in (
+        ("worker_memory_bytes", "memory_bytes", "Resident memory of all worker processes."),
+        ("worker_cpu_cores", "cpu_cores", "Cores in use by all worker processes."),
+        ("workers", "workers", "Worker processes that are running."),
+        ("supervisor_memory_bytes", "supervisor_memory_bytes", "Supervisors' own resident memory."),
+    ):
+        values = [((usage.supervisor,), getattr(usage, figure)) for usage in usages]
+        yield _gauge(f"histostore_{name}", meaning, ("supervisor",), values)
+    restarts = CounterMetricFamily(
+        "histostore_worker_restarts",
+        "Workers that died and were replaced.",
+        labels=("supervisor", "queue_group", "reason"),
+    )
+    for names, total in store.totals(RESTARTS):
+        restarts.add_metric(names, total["count"])
+    yield restarts
+
+
+def _gauge(
+    name: str, meaning: str, labels: Names, values: Iterable[tuple[Names, float | None]]
+) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=labels)
+    for names, value in values:
+        if value is not None:
+            family.add_metric(names, value)
+    return family

@@ -1,0 +1,24 @@
+"""What a store holds, so that readers need not be told how its workers are set up."""
+
+from histostore.query.results import ContentsReport, optional_instant
+from histostore.query.summaries import QUEUE
+from histostore.query.window import Window
+from histostore.storage.fleet_tables import FLEET, RESTARTS
+from histostore.storage.job_tables import SKIPS
+from histostore.storage.store import Store
+from histostore.storage.tables import JOBS
+
+
+def read_contents(store: Store, window: Window) -> ContentsReport:
+    state = store.refresh()
+    last_run_at, last_sample_at = state.written_at(JOBS, SKIPS), state.written_at(FLEET, RESTARTS)
+    series = [names for table in (JOBS, SKIPS) for names in store.series_names(table, window.start)]
+    return ContentsReport(
+        insights=store.settings.insights,
+        retention_seconds=store.settings.retention,
+        trend_retention_seconds=store.settings.trend_retention,
+        queues=tuple(sorted({names[QUEUE] for names in series})),
+        last_run_at=optional_instant(last_run_at),
+        last_sample_at=optional_instant(last_sample_at),
+        **window.header(),
+    )

@@ -1,0 +1,233 @@
+"""The fleet's memory and CPU, step by step: in total and for each supervisor."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from histostore.query.results import Document, Report, instant
+from histostore.query.window import Window
+from histostore.storage.fleet_tables import (
+    FLEET,
+    MINUTE_MS,
+    SAMPLE_EVENTS,
+    STOP_EVENTS,
+    Sample,
+    usage_rows,
+)
+from histostore.storage.store import Store
+from histostore.storage.tables import TREND_MINUTES
+
+# A grid has a line for each minute and a column for each field of FLEET.
+Grid = NDArray[np.int64]
+
+_IS_MAXIMUM = np.array([field.merge == "max" for field in FLEET.fields])
+_LONGEST_VALIDITY_SECONDS = 2 * 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetPoint(Document):
+    """Means over one step. A step without a sample has None throughout."""
+
+    at: datetime
+    memory_bytes: int | None
+    cpu_cores: float | None
+    supervisor_memory_bytes: int | None
+    workers: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatestUsage(Document):
+    """The latest samples of a supervisor's running reporters, added up."""
+
+    supervisor: str
+    memory_bytes: int
+    cpu_cores: float
+    supervisor_memory_bytes: int | None
+    workers: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisorUsage(Document):
+    """``state`` is as of now, whatever the window: ``running``, with its ``current`` usage; or
+    ``stopped`` or ``silent``, ``since`` its last sample."""
+
+    supervisor: str
+    state: str
+    since: datetime | None
+    current: LatestUsage | None
+    points: tuple[FleetPoint, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetReport(Report):
+    points: tuple[FleetPoint, ...]
+    supervisors: tuple[SupervisorUsage, ...]
+
+
+def last_instant(window: Window) -> float:
+    """Return the end of the window's last step, which is shown whole, as for jobs."""
+    return window.steps[-1] + window.step_seconds - 0.001
+
+
+def read_fleet(store: Store, window: Window) -> FleetReport:
+    rows = store.read(FLEET, TREND_MINUTES, window.start, last_instant(window))
+    shape = (len(window.steps) * window.step_seconds // 60, len(FLEET.fields))
+    grids: dict[str, Grid] = defaultdict(lambda: np.zeros(shape, np.int64))
+    values = np.column_stack([rows.column(field.name) for field in FLEET.fields])
+    minutes = (rows.at - window.start) // 60
+    for series, (supervisor,) in enumerate(rows.names):
+        own = slice(*np.searchsorted(rows.series, [series, series + 1]))
+        grids[supervisor][minutes[own]] = values[own]
+    warnings = list(rows.problems)
+    _redo_unfinished_minutes(grids, store, window, warnings)
+
+    total = np.zeros(shape, np.int64)
+    for grid in grids.values():
+        total = _merged(total, grid)
+    instants = [instant(at) for at in window.steps]
+    states = _states(store, window.start, set(grids))
+    return FleetReport(
+        **window.header(warnings),
+        points=_points(total, instants),
+        supervisors=tuple(
+            SupervisorUsage(supervisor=name, points=_points(grids[name], instants), **states[name])
+            for name in sorted(grids)
+        ),
+    )
+
+
+def _states(store: Store, start: float, supervisors: set[str]) -> dict[str, dict[str, Any]]:
+    now = time.time()
+    states: dict[str, dict[str, Any]] = {
+        usage.supervisor: {"state": "running", "since": None, "current": usage}
+        for usage in latest_usage(store)
+    }
+    if not (ended := supervisors - states.keys()):
+        return states
+    rows = store.read(FLEET, TREND_MINUTES, start, now + 60, lambda names: names[0] in ended)
+    watched_until = (rows.at + rows.column("start_to_last_ms") / 1000).tolist()
+    # Rows and events are in time order, so each name keeps its latest.
+    last = {rows.names[n][0]: at for n, at in zip(rows.series, watched_until, strict=True)}
+    stopped = {name: at for at, name in store.events(STOP_EVENTS, start, now + 60)}
+    for name in ended:
+        last_at = last.get(name, start)
+        state = "stopped" if stopped.get(name, 0) >= last_at - 1 else "silent"
+        states[name] = {"state": state, "since": instant(int(last_at)), "current": None}
+    return states
+
+
+def latest_usage(store: Store) -> tuple[LatestUsage, ...]:
+    """Return what each supervisor uses now. One with no running reporter is absent."""
+    usages = defaultdict(list)
+    for sample in _running_reporters(store, time.time(), []):
+        usages[sample.supervisor].append(sample.usage)
+    return tuple(
+        LatestUsage(
+            supervisor=supervisor,
+            memory_bytes=round(sum(usage.memory_bytes for usage in each)),
+            cpu_cores=round(sum(usage.cpu_cores for usage in each), 4),
+            supervisor_memory_bytes=round(sum(u.supervisor_memory_bytes for u in each)) or None,
+            workers=round(sum(usage.workers for usage in each), 2),
+        )
+        for supervisor, each in sorted(usages.items())
+    )
+
+
+def _samples(store: Store, valid_at: float, warnings: list[str]) -> list[Sample]:
+    samples = []
+    for at, text in store.events(SAMPLE_EVENTS, valid_at, valid_at + _LONGEST_VALIDITY_SECONDS):
+        try:
+            samples.append(Sample.parse(at, text))
+        except (ValueError, TypeError):
+            warnings.append("A fleet sample is damaged in Redis, so the newest step may be low.")
+    return samples
+
+
+def _latest_of_running(samples: list[Sample], now: float) -> list[Sample]:
+    latest = {sample.reporter: sample for sample in samples}
+    return [
+        sample for sample in latest.values() if sample.valid_until >= now and not sample.is_last
+    ]
+
+
+def _running_reporters(store: Store, now: float, warnings: list[str]) -> list[Sample]:
+    return _latest_of_running(_samples(store, now, warnings), now)
+
+
+def _redo_unfinished_minutes(
+    grids: dict[str, Grid], store: Store, window: Window, warnings: list[str]
+) -> None:
+    """Keep the newest step from dipping while some reporters have yet to send their share.
+
+    Each running reporter is taken to hold its latest usage up to the newest sample of any. Those
+    minutes are built from the samples alone: rows and samples are not read at one instant, and
+    adding to the rows could count a span twice.
+    """
+    now = time.time()
+    running = _running_reporters(store, now, warnings)
+    if not running:
+        return
+    oldest_kept = now - SAMPLE_EVENTS.retention_seconds(store.settings) + 60
+    first_minute = int(max(min(sample.end for sample in running), oldest_kept) // 60) * 60
+    if first_minute > last_instant(window):
+        return
+    samples = _samples(store, first_minute, warnings)
+    running = _latest_of_running(samples, now)
+    supervisors = {sample.supervisor for sample in running}
+    newest = min(max((sample.end for sample in samples), default=now), now)
+    spans = [(sample, sample.start, min(sample.end, newest)) for sample in samples]
+    spans += [(sample, sample.end, newest) for sample in running]
+
+    since = max(first_minute, window.start)
+    for supervisor in supervisors:
+        grids[supervisor][(since - window.start) // 60 :] = 0
+    for sample, start, end in spans:
+        if sample.supervisor in supervisors:
+            grid = grids[sample.supervisor]
+            for at, row in usage_rows(max(start, since), end, sample.usage):
+                if (minute := (at - window.start) // 60) < len(grid):
+                    grid[minute] = _merged(grid[minute], [row[f.name] for f in FLEET.fields])
+
+
+def _merged(one: Grid, other: Grid | list[int]) -> Grid:
+    return np.where(_IS_MAXIMUM, np.maximum(one, other), one + other)
+
+
+def _points(grid: Grid, instants: list[datetime]) -> tuple[FleetPoint, ...]:
+    """Divide what was held by the time that anyone watched, not by the number of reporters.
+
+    So two hosts side by side add up, and one that takes over from another does not.
+    """
+    column = {field.name: grid[:, position] for position, field in enumerate(FLEET.fields)}
+    watched = np.maximum(column["first_to_end_ms"] + column["start_to_last_ms"] - MINUTE_MS, 0)
+    watched_ms = watched.reshape(len(instants), -1).sum(axis=1)
+
+    def mean(field: str, scale: float, digits: int | None = None) -> list[Any]:
+        held = column[field].reshape(len(instants), -1).sum(axis=1, dtype=np.float64) * scale
+        pairs = zip(held.tolist(), watched_ms.tolist(), strict=True)
+        return [round(amount / ms, digits) if ms else None for amount, ms in pairs]
+
+    return tuple(
+        FleetPoint(
+            at=at,
+            memory_bytes=memory,
+            cpu_cores=cores,
+            supervisor_memory_bytes=supervisor_memory or None,
+            workers=workers,
+        )
+        for at, memory, cores, supervisor_memory, workers in zip(
+            instants,
+            mean("memory_kib_ms", 1024),
+            mean("cpu_us", 0.001, 4),
+            mean("supervisor_kib_ms", 1024),
+            mean("worker_ms", 1, 2),
+            strict=True,
+        )
+    )

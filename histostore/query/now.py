@@ -1,0 +1,254 @@
+"""What is happening now: workers, their running jobs, and the backlog of each queue."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+from histostore.query.errors import Frame
+from histostore.query.results import Document, instant
+from histostore.storage.live import (
+    SILENT_LISTED_SECONDS,
+    LiveReader,
+    QueueLoad,
+    QueueReading,
+    RunningJob,
+    WorkerStatus,
+    queue_loads,
+)
+from histostore.storage.store import Store
+
+MAX_RUNNING = 200
+MAX_STACKS = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class LastRun(Document):
+    job_class: str
+    queue: str
+    job_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker(Document):
+    """``slots`` is None where no integration tells it. ``last_running`` is a silent worker's."""
+
+    name: str
+    host: str
+    pid: int
+    queues: tuple[str, ...]
+    release: str | None
+    started_at: datetime
+    seen_at: datetime
+    state: str
+    slots: int | None
+    busy: int
+    last_running: tuple[LastRun, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Running(Document):
+    """``location`` is the innermost frame of the stack in the application's own code."""
+
+    job_class: str
+    queue: str
+    job_id: str | None
+    worker: str
+    pid: int
+    started_at: datetime
+    age_seconds: float
+    stack: tuple[Frame, ...] | None
+    location: Frame | None
+    frames_left_out: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueNow(Document):
+    """``slots``, ``busy`` and ``busy_classes`` are those of the workers that serve it."""
+
+    queue: str
+    depth: int | None = None
+    scheduled: int | None = None
+    oldest_age_seconds: float | None = None
+    workers: int
+    drain_seconds: float | None = None
+    measured_at: datetime | None = None
+    slots: int | None
+    busy: int
+    busy_classes: Mapping[str, int]
+    waiting_classes: Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NowReport(Document):
+    """``at`` is by Redis's clock, like every instant in the report.
+
+    ``store_outage`` says that workers may be silent only because Redis did not take their writes.
+    """
+
+    at: datetime
+    queues: tuple[QueueNow, ...]
+    running: tuple[Running, ...]
+    running_left_out: int
+    workers: tuple[Worker, ...]
+    store_outage: bool
+    warnings: tuple[str, ...]
+
+
+def read_now(store: Store) -> NowReport:
+    reader = store.live
+    now = reader.now()
+    statuses = list(reader.workers(silent_from=now - SILENT_LISTED_SECONDS))
+    alive = [status for status in statuses if status.silent_at > now]
+    running = _running(reader, alive, now)
+    total = sum(len(status.running) + status.unlisted_runs for status in alive)
+    left_out = total - len(running)
+    is_outage = bool(_cut_off(reader, statuses, now))
+    warnings = []
+    if is_outage:
+        warnings.append("Redis has not been taking writes, so a silent worker may be alive.")
+    if left_out:
+        warnings.append(f"The list of running jobs is cut: it has {len(running):,} of {total:,}.")
+
+    loads, readings = queue_loads(alive), {each.queue: each for each in reader.readings()}
+    names = {*loads, *readings, *(queue for status in statuses for queue in status.queues)}
+    queues = [_queue(name, loads[name], readings.get(name)) for name in names]
+    workers = [_worker(status, now) for status in statuses]
+    return NowReport(
+        at=instant(now),
+        queues=tuple(
+            sorted(queues, key=lambda q: (-(q.oldest_age_seconds or 0), -(q.depth or 0), q.queue))
+        ),
+        running=running,
+        running_left_out=left_out,
+        workers=tuple(sorted(workers, key=lambda w: (w.state == "alive", w.name, w.pid))),
+        store_outage=is_outage,
+        warnings=tuple(warnings),
+    )
+
+
+def read_vanished(store: Store, start: float, end: float) -> tuple[Worker, ...]:
+    """Return the workers that went silent with runs and have no recorded crash, newest first."""
+    reader = store.live
+    now = reader.now()
+    statuses = list(reader.workers(silent_from=start))
+    cut_off = _cut_off(reader, statuses, now)
+    return tuple(
+        _worker(status, now)
+        for status in reversed(statuses)
+        if status.silent_at <= now and status.seen_at <= end
+        if status.running and not status.is_explained and status.id not in cut_off
+    )
+
+
+def _cut_off(reader: LiveReader, statuses: list[WorkerStatus], now: float) -> set[str]:
+    """Find the silent workers that were alive when an outage began, and have had no time since."""
+    silent = [status for status in statuses if status.silent_at <= now]
+    if not silent:
+        return set()
+    began_at, ended_at = reader.outage(now)
+    began_at = began_at or max(status.seen_at for status in statuses)
+    return {
+        status.id
+        for status in silent
+        if began_at <= status.silent_at
+        and status.seen_at <= ended_at
+        and now < ended_at + status.silent_at - status.seen_at
+    }
+
+
+def _worker(status: WorkerStatus, now: float) -> Worker:
+    is_alive = status.silent_at > now
+    last_runs = () if is_alive else status.running
+    return Worker(
+        name=status.name,
+        host=status.host,
+        pid=status.pid,
+        queues=tuple(status.queues),
+        release=status.release,
+        started_at=instant(round(status.seen_at - status.uptime_seconds, 3)),
+        seen_at=instant(status.seen_at),
+        state="alive" if is_alive else "silent",
+        slots=status.slots,
+        busy=status.busy if is_alive else 0,
+        last_running=tuple(LastRun(job_class=r[0], queue=r[1], job_id=r[2]) for r in last_runs),
+    )
+
+
+def _running(reader: LiveReader, alive: list[WorkerStatus], now: float) -> tuple[Running, ...]:
+    """List the oldest runs and, whatever its place, the oldest of each class."""
+    runs = [(status.seen_at - run[4], run, status) for status in alive for run in status.running]
+    runs.sort(key=lambda each: each[0])
+    listed: list[tuple[float, RunningJob, WorkerStatus]] = []
+    classes = set()
+    for started_at, run, status in runs:
+        if len(listed) < MAX_RUNNING or run[0] not in classes:
+            listed.append((started_at, RunningJob(*run[:6]), status))
+            classes.add(run[0])
+    with_stack = [(run, status) for _, run, status in listed if run.stack_key][:MAX_STACKS]
+    stored = reader.stacks(list({status.id for _, status in with_stack}))
+    stacks = {id(run): stored.get(s.id, {}).get(run.stack_key or "") for run, s in with_stack}
+    return tuple(
+        Running(
+            job_class=run.job_class,
+            queue=run.queue,
+            job_id=run.job_id,
+            worker=status.name,
+            pid=run.pid,
+            started_at=instant(round(started_at, 3)),
+            age_seconds=round(max(now - started_at, 0), 3),
+            **_stack(stacks.get(id(run))),
+        )
+        for started_at, run, status in listed
+    )
+
+
+def _stack(stored: Sequence[Any] | None) -> dict[str, Any]:
+    frames, location, left_out = stored or ((), None, 0)
+    return {
+        "stack": tuple(map(_frame, frames)) or None,
+        "location": location and _frame(location),
+        "frames_left_out": left_out,
+    }
+
+
+def _frame(stored: Sequence[Any]) -> Frame:
+    return Frame(file=stored[0], line=stored[1] or None, function=stored[2])
+
+
+def _queue(name: str, load: QueueLoad, reading: QueueReading | None) -> QueueNow:
+    measured: dict[str, Any] = {"waiting_classes": {}}
+    if reading is not None:
+        measured = {
+            "depth": reading.waiting.depth,
+            "scheduled": reading.waiting.scheduled,
+            "oldest_age_seconds": reading.waiting.oldest_age_seconds,
+            "drain_seconds": drain_seconds(reading.trend),
+            "measured_at": instant(reading.measured_at),
+            "waiting_classes": reading.waiting.classes,
+        }
+    return QueueNow(
+        queue=name,
+        workers=load.workers,
+        slots=load.slots,
+        busy=load.busy,
+        busy_classes=dict(load.busy_classes.most_common(5)),
+        **measured,
+    )
+
+
+def drain_seconds(trend: Sequence[tuple[float, int]]) -> float | None:
+    """Extend the later half of the depth's fall since its peak. None if it is not falling there."""
+    peak = max(range(len(trend)), key=lambda n: (trend[n][1], n), default=0)
+    falling = trend[peak:]
+    if len(falling) < 3:
+        return None  # one step down is what any steady queue shows half of the time
+    later = falling[(len(falling) - 1) // 2 :]
+    (earlier_at, earlier_depth), (last_at, depth) = later[0], later[-1]
+    rises = sum(max(after[1] - before[1], 0) for before, after in pairwise(falling))
+    if not depth or earlier_depth - depth <= rises:
+        return None
+    return round(depth * (last_at - earlier_at) / (earlier_depth - depth), 1)

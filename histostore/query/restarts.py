@@ -1,0 +1,206 @@
+"""Worker restarts: counts by reason, the latest ones, and the jobs that were running in crashes."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+
+from histostore.query.fleet import last_instant
+from histostore.query.now import Worker, read_vanished
+from histostore.query.results import Document, Report, instant
+from histostore.query.window import Window
+from histostore.reasons import RESTART_REASONS
+from histostore.storage.fleet_tables import (
+    CRASH_EVENTS,
+    HEAP_OBSTACLE_EVENTS,
+    KILLERS,
+    RECYCLE_EVENTS,
+    RESTARTS,
+    SUSPECT_EVENTS,
+    SUSPECTS,
+    RestartEvent,
+    Suspect,
+)
+from histostore.storage.rows import Rows
+from histostore.storage.store import Store
+from histostore.storage.tables import TREND_MINUTES, Stream
+
+RECENT_OF_EACH_KIND = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartCount(Document):
+    supervisor: str
+    queue_group: str
+    reason: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartPoint(Document):
+    at: datetime
+    memory: int
+    max_jobs: int
+    max_time: int
+    timeout: int
+    lost_connection: int
+    crashed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySuspect(Document):
+    """A class that explains the memory of ``count`` restarted workers of one supervisor.
+
+    With the cause ``leak``, ``memory_bytes`` is the most that it kept in one worker. With ``peak``,
+    it is the highest that one run took a worker.
+    """
+
+    supervisor: str
+    job_class: str
+    cause: str
+    count: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restart(Document):
+    """``job_class`` is None if the worker was idle, or ran several classes: see ``running``."""
+
+    at: datetime
+    supervisor: str
+    queue_group: str
+    reason: str
+    job_class: str | None
+    running: tuple[str, ...]
+    signal: str | None
+    memory_bytes: int | None
+    suspect: MemorySuspect | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Killer(Document):
+    """A job class, and how many workers crashed while they ran it."""
+
+    job_class: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartsReport(Report):
+    """``recent`` has the newest first, and the counts the largest."""
+
+    counts: tuple[RestartCount, ...]
+    points: tuple[RestartPoint, ...]
+    recent: tuple[Restart, ...]
+    killers: tuple[Killer, ...]
+    vanished: tuple[Worker, ...]
+    suspects: tuple[MemorySuspect, ...] = ()
+    heap_not_measured: tuple[str, ...] = ()
+
+
+def read_restarts(store: Store, window: Window) -> RestartsReport:
+    restarts = store.read(RESTARTS, TREND_MINUTES, window.start, last_instant(window))
+    killers = store.read(KILLERS, TREND_MINUTES, window.start, last_instant(window))
+    suspects = store.read(SUSPECTS, TREND_MINUTES, window.start, last_instant(window))
+    warnings = [*restarts.problems, *killers.problems, *suspects.problems]
+    events = [
+        event
+        for stream in (CRASH_EVENTS, RECYCLE_EVENTS)
+        for event in _latest_events(store, stream, window, warnings)
+    ]
+    events.sort(key=lambda event: -event.at)
+    by_restart = _suspects_since(store, events[-1].at, window) if events else {}
+    obstacles = store.events(HEAP_OBSTACLE_EVENTS, window.start, last_instant(window))
+    return RestartsReport(
+        **window.header(warnings),
+        counts=tuple(
+            RestartCount(supervisor=supervisor, queue_group=queue_group, reason=reason, count=count)
+            for (supervisor, queue_group, reason), count in _ranked(restarts)
+        ),
+        points=_points(restarts, window),
+        vanished=read_vanished(store, window.start, last_instant(window)),
+        recent=tuple(_restart(event, by_restart.get(event.id)) for event in events),
+        suspects=_suspects(suspects),
+        heap_not_measured=tuple(sorted({reason for _, reason in obstacles})),
+        killers=tuple(Killer(job_class=name, count=count) for (name,), count in _ranked(killers)),
+    )
+
+
+def _ranked(rows: Rows) -> list[tuple[tuple[str, ...], int]]:
+    counts = np.bincount(rows.series, rows.column("count"), len(rows.names)).astype(np.int64)
+    totals = [(names, count) for names, count in zip(rows.names, counts.tolist(), strict=True)]
+    return sorted(totals, key=lambda total: (-total[1], total[0]))
+
+
+def _suspects(rows: Rows) -> tuple[MemorySuspect, ...]:
+    most_bytes = np.zeros(len(rows.names), np.int64)
+    np.maximum.at(most_bytes, rows.series, rows.column("most_bytes"))
+    sizes = dict(zip(rows.names, most_bytes.tolist(), strict=True))
+    return tuple(
+        _suspect(names[0], Suspect(names[1], names[2], sizes[names]), count)
+        for names, count in _ranked(rows)
+    )
+
+
+def _suspect(supervisor: str, suspect: Suspect, count: int) -> MemorySuspect:
+    return MemorySuspect(
+        supervisor=supervisor,
+        job_class=suspect.job_class,
+        cause=suspect.cause,
+        count=count,
+        memory_bytes=suspect.size_bytes,
+    )
+
+
+def _suspects_since(store: Store, start: float, window: Window) -> dict[str, Suspect]:
+    suspects = {}
+    for _, text in store.events(SUSPECT_EVENTS, start, last_instant(window)):
+        with suppress(ValueError, TypeError):
+            restart_id, suspect = Suspect.parse(text)
+            suspects[restart_id] = suspect
+    return suspects
+
+
+def _points(rows: Rows, window: Window) -> tuple[RestartPoint, ...]:
+    step = (rows.at - window.start) // window.step_seconds
+    reason_of_row = np.array([names[2] for names in rows.names], dtype=object)[rows.series]
+    counts = {
+        reason: np.bincount(
+            step, rows.column("count") * (reason_of_row == reason), len(window.steps)
+        ).tolist()
+        for reason in RESTART_REASONS
+    }
+    return tuple(
+        RestartPoint(at=instant(at), **{reason: int(counts[reason][n]) for reason in counts})
+        for n, at in enumerate(window.steps)
+    )
+
+
+def _latest_events(
+    store: Store, stream: Stream, window: Window, warnings: list[str]
+) -> list[RestartEvent]:
+    events = []
+    stored = store.events(stream, window.start, last_instant(window))
+    for at, text in stored[-RECENT_OF_EACH_KIND:]:
+        try:
+            events.append(RestartEvent.parse(at, text))
+        except (ValueError, TypeError):
+            warnings.append("A recent restart is damaged in Redis and is left out of the list.")
+    return events
+
+
+def _restart(event: RestartEvent, suspect: Suspect | None) -> Restart:
+    return Restart(
+        at=instant(int(event.at)),
+        supervisor=event.supervisor,
+        queue_group=event.queue_group,
+        reason=event.reason,
+        job_class=event.job_class,
+        running=event.running,
+        signal=event.signal,
+        memory_bytes=event.memory_bytes,
+        suspect=suspect and _suspect(event.supervisor, suspect, 1),
+    )

@@ -1,0 +1,35 @@
+"""Total run time in each step, for the lines of the home chart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+
+from histostore.query.jobs import selecting
+from histostore.query.summaries import JOB_CLASS, QUEUE, number_names
+from histostore.query.window import Window
+from histostore.storage.store import Store
+from histostore.storage.tables import JOBS
+
+
+def timelines(
+    store: Store,
+    window: Window,
+    by: Literal["job_class", "queue"],
+    names: Iterable[str],
+    queue: str | None = None,
+) -> dict[str, list[float]]:
+    """Return, for each name in the order given, its total seconds in each of `window.steps`."""
+    position = JOB_CLASS if by == "job_class" else QUEUE
+    lines = {name: line for line, name in enumerate(dict.fromkeys(names))}
+    select = selecting(queue, lambda series: series[position] in lines)
+    step_count = len(window.steps)
+    totals_us = np.zeros(len(lines) * step_count)
+    for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select):
+        step = (rows.at - window.start) // window.step_seconds
+        cell = number_names(rows, position, lines) * step_count + step
+        totals_us += np.bincount(cell, rows.column("total_us"), len(totals_us))
+    seconds = (totals_us / 1e6).reshape(len(lines), step_count)
+    return dict(zip(lines, seconds.tolist(), strict=True))

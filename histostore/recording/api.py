@@ -1,0 +1,119 @@
+"""configure, record, record_queue, flush and report_exit."""
+
+import math
+from datetime import datetime
+from time import time
+from typing import Any
+
+from histostore import settings as _settings
+from histostore.journal.checks import (
+    LONGEST_SECONDS,
+    check_amount,
+    check_error,
+    check_instant,
+    check_job_id,
+    check_outcome,
+    check_wait,
+)
+from histostore.names import check_name
+from histostore.process.runtime import PROCESS, open_series, restart, runtime
+from histostore.reasons import EXIT_REASONS
+from histostore.storage.live import BACKLOG, QueueLoad, Waiting, backlog_row
+
+_LARGEST_BYTES = 2.0**47
+_LARGEST_DEPTH = 10**12
+
+
+def configure(url: str | None = None, **settings: Any) -> None:
+    """Set where and how to record. An argument beats the environment.
+
+    Each call states the whole configuration: a setting that it leaves out comes from the
+    environment or the default. Runs recorded before the call go where they were bound.
+    """
+    _settings.set_current(_settings.load(url=url, **settings))
+    restart()
+
+
+def record(
+    job_class: str,
+    seconds: float,
+    *,
+    queue: str = "default",
+    outcome: str = "success",
+    wait_seconds: float | None = None,
+    cpu_seconds: float | None = None,
+    peak_memory_bytes: int | None = None,
+    heap_growth_bytes: int | None = None,
+    at: float | datetime | None = None,
+    job_id: object = None,
+    error: BaseException | None = None,
+) -> None:
+    """Record one run that ended now, or at ``at``. It touches only memory.
+
+    ``outcome`` is ``success``, ``failure``, ``retry`` or ``skipped``, and ``error`` the exception
+    behind a failure or a retry. A wrong argument stores nothing, and raises ValueError or
+    TypeError.
+    """
+    if type(seconds) is not float or not 0.0 <= seconds <= LONGEST_SECONDS:
+        seconds = check_amount(seconds, "seconds", 0, LONGEST_SECONDS)
+    if outcome != "success":
+        check_outcome(outcome)
+        check_error(error)
+    ended_at = time() if at is None else check_instant(at)
+    if wait_seconds is not None:
+        wait_seconds = check_wait(wait_seconds)
+    if job_id is not None:
+        job_id = check_job_id(job_id)
+    peak = growth = None
+    if cpu_seconds is not None:
+        cpu_seconds = check_amount(cpu_seconds, "cpu_seconds", 0, LONGEST_SECONDS)
+    if peak_memory_bytes is not None:
+        peak = check_amount(peak_memory_bytes, "peak_memory_bytes", 0, _LARGEST_BYTES)
+    if heap_growth_bytes is not None:
+        limit = _LARGEST_BYTES
+        growth = check_amount(heap_growth_bytes, "heap_growth_bytes", -limit, limit)
+    try:
+        series = PROCESS["runtime"].series[queue][job_class]
+    except (KeyError, TypeError):
+        series = None
+    if series is None and (series := open_series(job_class, queue)) is None:
+        return
+    if growth is not None and outcome == "success":
+        series.add_growth(ended_at, growth)
+    series.add(ended_at, seconds, outcome, wait_seconds, cpu_seconds, peak, job_id, error)
+
+
+def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = None) -> None:
+    """Say how many jobs are due and have not started. It touches only memory.
+
+    The latest call for a queue stands, from whichever process: depths do not add up.
+    """
+    queue = check_name(queue, "queue")
+    count = check_amount(depth, "depth", 0, _LARGEST_DEPTH)
+    if not count.is_integer():
+        raise ValueError(f"depth must be a whole number, not {depth}")
+    if oldest_age_seconds is not None:
+        # A negative age comes from skewed clocks, like a negative wait.
+        age = check_amount(oldest_age_seconds, "oldest_age_seconds", -math.inf, LONGEST_SECONDS)
+        oldest_age_seconds = max(age, 0.0)
+    own = runtime()
+    if own.settings.enabled and own.settings.live:
+        waiting = own.live.readings[queue] = Waiting(int(count), None, oldest_age_seconds)
+        own.add_row(BACKLOG, (queue,), time(), backlog_row(waiting, QueueLoad()))
+
+
+def flush(timeout: float = 5.0) -> bool:
+    """Wait until all that was recorded is in Redis. False means that the time ran out first."""
+    return runtime().flush(check_amount(timeout, "timeout", 0, math.inf))
+
+
+def report_exit(reason: str) -> None:
+    """Say why this worker is about to end, and flush.
+
+    The reason is ``memory``, ``max_jobs``, ``max_time``, ``timeout``, ``lost_connection``, or
+    ``shutdown`` for a planned stop, which is not recorded as a restart.
+    """
+    if reason not in EXIT_REASONS:
+        raise ValueError(f"reason must be one of {', '.join(EXIT_REASONS)}, not {reason!r}")
+    runtime().write_exit_reason(reason)
+    runtime().finish()

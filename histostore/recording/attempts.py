@@ -1,0 +1,184 @@
+"""What every integration's jobs have in common: their names, and how their ends count."""
+
+from __future__ import annotations
+
+import fnmatch
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import time
+from typing import Any
+
+from histostore.errors import NotRegistered, TimeLimitExceeded, WorkerLost
+from histostore.journal.checks import LONGEST_SECONDS
+from histostore.journal.errors import clean
+from histostore.names import MAX_NAME_LENGTH, check_name
+from histostore.process.runtime import runtime
+from histostore.recording.api import record
+from histostore.recording.run import Run, begin
+from histostore.recording.track import TRACKED_AS
+from histostore.storage.job_tables import UNSTAMPED
+from histostore.storage.tables import Event
+
+log = logging.getLogger("histostore")
+
+# Stands for a job class or a queue that the framework does not tell.
+UNKNOWN = "(unknown)"
+
+# The option ``name``: given a job's usual name, args and kwargs, another name or None.
+Namer = Callable[[str, tuple[Any, ...], dict[str, Any]], str | None]
+ReadArguments = Callable[[], tuple[Sequence[Any] | None, Mapping[str, Any] | None]]
+
+
+class Attempts:
+    """The options of one ``instrument`` call, and the way in for its jobs.
+
+    An ignored job is never counted, however it ends. It still occupies its process: other jobs
+    overlap it, a ``track`` inside it is a step of it, and a crash during it names it.
+    """
+
+    def __init__(self) -> None:
+        self.supervisor: str | None = None
+        self._ignored: re.Pattern[str] | None = None
+        self._namer: Namer | None = None
+        self._has_warned = False
+        self._unstamped: tuple[float, set[str]] = (
+            0,
+            set(),
+        )  # a minute, and the classes noted in it
+
+    def set_options(
+        self, supervisor: str | None, ignore: str | Iterable[str] | None, name: Namer | None = None
+    ) -> None:
+        """Change the options that are given. ``ignore`` is shell-style patterns, or just one."""
+        if supervisor is not None:
+            self.supervisor = check_name(supervisor, "supervisor")
+        if name is not None:
+            if not callable(name):
+                raise TypeError(f"name takes a function of (job_class, args, kwargs), not {name!r}")
+            self._namer = name
+        if ignore is not None:
+            patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+            for pattern in patterns:
+                if not isinstance(pattern, str):
+                    raise TypeError(
+                        f"ignore takes name patterns such as 'reports.*', not {pattern!r}"
+                    )
+            # A name such as "sync[eu]" is meant literally too.
+            forms = [form(each) for each in patterns for form in (re.escape, fnmatch.translate)]
+            self._ignored = re.compile("|".join(forms)) if forms else None
+
+    def is_ignored(self, job_class: str) -> bool:
+        return self._ignored is not None and self._ignored.fullmatch(job_class) is not None
+
+    def name_of(self, job_class: str, read_arguments: ReadArguments) -> str:
+        """Apply the option ``name``. Without it, the arguments are not read."""
+        if self._namer is None or self.is_ignored(job_class):
+            return job_class
+        try:
+            args, kwargs = read_arguments()
+            # Copies, so that a pop() in there does not take an argument from the job.
+            name = self._namer(job_class, tuple(args or ()), dict(kwargs or {}))
+            if name is None:
+                return job_class
+            return check_name(name[:MAX_NAME_LENGTH] if isinstance(name, str) else name, "a name")
+        except Exception:
+            if not self._has_warned:
+                self._has_warned = True
+                message = "histostore's name option failed for %r; such jobs keep their usual name"
+                log.warning(message, job_class, exc_info=True)
+            return job_class
+
+    def begin(
+        self,
+        job_class: str,
+        queue: str | None,
+        job_id: object,
+        due_at: float | None,
+        function: object = None,
+    ) -> Run:
+        """Start a job's run.
+
+        A `due_at` of None tells ``doctor`` that the producer did not stamp the job; NaN is a wait
+        that is unknown for another reason. A ``track`` that has the job's name, or is on its
+        `function`, is this run too.
+        """
+        if due_at is None:
+            self._note_unstamped(job_class)
+        run = begin(
+            job_class[:MAX_NAME_LENGTH],
+            queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
+            wait_seconds=_wait_seconds(due_at, time()),
+            job_id=job_id,
+        )
+        if self.is_ignored(job_class):
+            run.ignore()
+        else:
+            run.tracked_as = job_class, *names_of_function(function)
+        return run
+
+    def _note_unstamped(self, job_class: str) -> None:
+        now = time()
+        minute, noted = self._unstamped
+        if now // 60 != minute:
+            self._unstamped = minute, noted = now // 60, set[str]()
+        if job_class not in noted and len(noted) < UNSTAMPED.cap_per_hour:
+            noted.add(job_class)
+            if not self.is_ignored(job_class):
+                runtime().add_item(Event(UNSTAMPED, now, clean(job_class, MAX_NAME_LENGTH)))
+
+    def record_ended(
+        self,
+        job_class: str,
+        queue: str | None,
+        job_id: object,
+        *,
+        outcome: str = "failure",
+        error: BaseException | None = None,
+        seconds: float = 0.0,
+        due_at: float | None = None,
+    ) -> None:
+        """Record an attempt that has just ended in another process, which could not record it."""
+        if not self.is_ignored(job_class):
+            record(
+                job_class[:MAX_NAME_LENGTH],
+                max(seconds, 0.0),
+                queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
+                outcome=outcome,
+                wait_seconds=_wait_seconds(due_at, time() - seconds),
+                job_id=job_id,
+                error=error,
+            )
+
+    def record_skipped(self, job_class: str, queue: str | None) -> None:
+        """Count a job that was dropped before it ran: expired, revoked, or locked out."""
+        self.record_ended(job_class, queue, None, outcome="skipped")
+
+    def record_unregistered(
+        self, job_class: object, queue: str | None, job_id: object, due_at: float | None = None
+    ) -> None:
+        """Count a failure for a message that names no job of this worker's, or none at all."""
+        name = job_class if isinstance(job_class, str) and job_class.strip() else UNKNOWN
+        self.record_ended(name, queue, job_id, error=NotRegistered(), due_at=due_at)
+
+
+def names_of_function(function: object) -> tuple[object, ...]:
+    """Return what a ``track`` on a job's function, or around it, would call it."""
+    return getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
+
+
+def outcome_of(*, failed: bool, runs_again: bool) -> str:
+    """An attempt that the framework repeats is a retry, whether or not it raised."""
+    return "retry" if runs_again else "failure" if failed else "success"
+
+
+def error_of_lost_job(restart_reason: str | None = None) -> BaseException:
+    """Name the error of a job whose process ended under it."""
+    return TimeLimitExceeded() if restart_reason == "timeout" else WorkerLost()
+
+
+def _wait_seconds(due_at: float | None, started_at: float) -> float | None:
+    """An absurd stamp costs a run only its wait."""
+    if due_at is None or not abs(started_at - due_at) <= LONGEST_SECONDS:
+        return None
+    return started_at - due_at

@@ -1,0 +1,114 @@
+"""`track`: a run as a with-block or as a decorator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+from histostore.journal.checks import check_job_id, check_wait
+from histostore.names import check_name
+from histostore.process.runtime import PROCESS
+from histostore.recording.run import Run
+
+Job = TypeVar("Job", bound=Callable[..., Any])
+
+# The attribute in which a decorated function has its name. functools.wraps passes it on.
+TRACKED_AS = "_histostore_job_class"
+
+
+class TrackedRun(Run):
+    """A run that starts when its with-block does, and ends with it."""
+
+    __slots__ = ()
+    _is_block = True
+
+    __enter__ = Run._start
+    __exit__ = Run._end
+
+    async def __aenter__(self) -> Run:
+        return self._start()
+
+    async def __aexit__(
+        self, error_type: object, error: BaseException | None, traceback: object
+    ) -> None:
+        self._end(error_type, error, traceback)
+
+    def discard(self) -> None:
+        """Record nothing for this run, however its block ends."""
+        self.ignore()
+
+    def __call__(self, function: Job) -> Job:
+        """Track each call of a plain or async function."""
+        if isinstance(function, staticmethod | classmethod):
+            return cast(Job, type(function)(self(function.__func__)))
+        if not callable(function):
+            raise TypeError(f"track decorates a function, not {type(function).__name__}")
+        target: Any = function
+        while isinstance(target, functools.partial):
+            target = target.func
+        bodies = (target, type(target).__call__)
+        if any(inspect.isgeneratorfunction(b) or inspect.isasyncgenfunction(b) for b in bodies):
+            raise TypeError(
+                "track cannot time a generator, whose work is done after the call returns; "
+                "put a with-block around the code that consumes it"
+            )
+        named = target if hasattr(target, "__qualname__") else type(target)
+        job_class = self.job_class or f"{named.__module__}.{named.__qualname__}"
+        check_name(job_class, "job_class")
+        queue, wait_seconds, job_id = self.queue, self._wait, self.job_id
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with track(job_class, queue=queue, wait_seconds=wait_seconds, job_id=job_id):
+                return function(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            block = track(job_class, queue=queue, wait_seconds=wait_seconds, job_id=job_id)
+            with block:
+                return await block.drive(function(*args, **kwargs))
+
+        is_async = any(map(inspect.iscoroutinefunction, bodies))
+        tracked = functools.wraps(function)(call_async if is_async else call)
+        setattr(tracked, TRACKED_AS, job_class)
+        return cast(Job, tracked)
+
+
+@overload
+def track(
+    job_class: str | None = None,
+    *,
+    queue: str = "default",
+    wait_seconds: float | None = None,
+    job_id: object = None,
+) -> TrackedRun: ...
+@overload
+def track(
+    job_class: Job,
+    *,
+    queue: str = "default",
+    wait_seconds: float | None = None,
+    job_id: object = None,
+) -> Job: ...
+def track(
+    job_class: Any = None, *, queue: str = "default", wait_seconds: Any = None, job_id: Any = None
+) -> Any:
+    """Time a job and record it; with insights on, measure its cost too.
+
+    As a with-block it needs a name, and yields the run. As a decorator of a plain or async
+    function, bare or called, the name defaults to `module.qualname`. An exception counts as a
+    failure and passes through unchanged. `wait_seconds` is how long the job stood in its queue.
+    """
+    try:
+        PROCESS["runtime"].series[queue][job_class]  # names that have a series have been checked
+    except (KeyError, TypeError):
+        if callable(job_class) or isinstance(job_class, classmethod):
+            return track(queue=queue, wait_seconds=wait_seconds, job_id=job_id)(job_class)
+        queue = check_name(queue, "queue")
+        job_class = "" if job_class is None else check_name(job_class, "job_class")
+    run = TrackedRun()
+    run.job_class = job_class
+    run.queue = queue
+    run.job_id = None if job_id is None else check_job_id(job_id)
+    run._wait = None if wait_seconds is None else check_wait(wait_seconds)
+    return run

@@ -1,0 +1,223 @@
+import json
+import subprocess
+import time
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import histostore
+from histostore import settings
+from histostore.buckets import UPPER_EDGES_SECONDS, bucket_of
+from histostore.process.runtime import runtime
+from histostore.prometheus import exposition
+from histostore.storage.fleet_tables import RESTARTS, Sample, Usage
+from histostore.storage.store import Store
+from histostore.storage.tables import DROPS
+from tests.cli.support import announced_url, fetch, fetch_json
+from tests.integrations.harness import WorkerCommand
+from tests.support.servers import RedisServer, free_port
+from tests.support.waiting import wait_until
+
+DOCS = Path(__file__).parents[2] / "docs"
+ODD_NAME = 'a"b\\c\nd\r{x} Привет 🚀'
+ALWAYS = {
+    "histostore_jobs",
+    "histostore_skipped_jobs",
+    "histostore_job_duration_seconds",
+    "histostore_job_wait_seconds",
+    "histostore_job_errors",
+    "histostore_queue_wait_seconds",
+    "histostore_dropped_runs",
+    "histostore_last_deploy_timestamp_seconds",
+}
+
+
+def scrape():
+    """A scrape by a new reader, as after a restart of the web process."""
+    assert histostore.flush(timeout=60)
+    store = Store(settings.current())
+    try:
+        return exposition(store)[0].decode()
+    finally:
+        store.close()
+
+
+def values(text):
+    """Map (name, label values in the order of their names) to each sample's value."""
+    return {
+        (sample.name.removeprefix("histostore_"), *map(sample.labels.get, sorted(sample.labels))): (
+            sample.value
+        )
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def record_everything():
+    cost = {"cpu_seconds": 0.01, "peak_memory_bytes": 5000, "heap_growth_bytes": -30}
+    for seconds in (0.015, 0.025, 0.05, 400):
+        histostore.record("mail", seconds, queue="q", wait_seconds=2, **cost)
+    for outcome in ("failure", "retry", "retry"):
+        histostore.record("mail", 9, queue="q", outcome=outcome)
+    histostore.record(ODD_NAME, 1)
+    histostore.mark_deploy("v1", at=time.time() - 600)
+    now, recorder = time.time(), runtime()
+    recorder.add_row(DROPS, (), now, {"runs": 7})
+    recorder.add_row(RESTARTS, ("celery", "q", "crashed"), now, {"count": 2})
+    for host in "ab":
+        usage = Usage(memory_bytes=1000, cpu_cores=0.75, supervisor_memory_bytes=50, workers=4)
+        recorder.add_item(Sample(host, "celery", now - 10, now, usage, now + 600).to_event())
+
+
+def test_counts_histogram_wait_drops_and_deploy_are_what_was_recorded(configure):
+    configure()
+    record_everything()
+    marked_at = int(time.time())
+    histostore.mark_deploy("v2", at=marked_at)
+    found = values(scrape())
+    outcomes = [found["jobs_total", "mail", each, "q"] for each in ("success", "failure", "retry")]
+    buckets = [
+        (key[2], count)
+        for key, count in found.items()
+        if key[:2] == ("job_duration_seconds_bucket", "mail")
+    ]
+    assert outcomes == [4, 1, 2]
+    assert [float(bound) for bound, _ in buckets] == [*UPPER_EDGES_SECONDS, float("inf")]
+    assert [count for _, count in buckets] == [1, 2, 2, *[3] * 22, 4]
+    assert found["job_duration_seconds_sum", "mail", "q"] == pytest.approx(400.09)
+    assert found["job_wait_seconds_sum", "mail", "q"] == 8
+    assert found["job_wait_seconds_count", "mail", "q"] == 4
+    assert found["dropped_runs_total",] == 7
+    assert found["last_deploy_timestamp_seconds",] == marked_at
+    assert found["jobs_total", ODD_NAME, "failure", "default"] == 0
+
+
+def test_insights_add_cost_fleet_and_restarts_with_no_host_or_pid(configure):
+    configure(insights=True)
+    record_everything()
+    histostore.record("tidy", 1, heap_growth_bytes=0)
+    text = scrape()
+    found = values(text)
+    assert found["job_cpu_seconds_sum", "mail", "q"] == 0.04
+    assert found["job_peak_memory_bytes", "mail", "q"] == 5000
+    assert found["job_heap_growth_bytes", "mail", "q"] == -120
+    assert found["job_heap_growth_bytes", "tidy", "default"] == 0
+    assert found["worker_memory_bytes", "celery"] == 2000
+    assert found["worker_cpu_cores", "celery"] == 1.5
+    assert found["worker_restarts_total", "q", "crashed", "celery"] == 2
+    unmeasured = {key[0] for key in found if ODD_NAME in key}
+    assert all(name.startswith(("jobs_total", "job_duration", "skipped")) for name in unmeasured)
+
+    families = list(text_string_to_metric_families(text))
+    labels = {label for family in families for each in family.samples for label in each.labels}
+    assert labels == {
+        "job_class",
+        "queue",
+        "outcome",
+        "le",
+        "supervisor",
+        "queue_group",
+        "reason",
+        "error_type",
+    }
+    page = (DOCS / "prometheus.rst").read_text()
+    assert [family.name for family in families if family.name not in page] == []
+
+    configure(insights=False)
+    assert {family.name for family in text_string_to_metric_families(scrape())} == ALWAYS
+
+
+def test_an_empty_store_has_only_its_count_of_dropped_runs(configure):
+    configure(insights=True)
+    assert values(scrape()) == {("dropped_runs_total",): 0}
+
+
+def test_counters_hold_when_rows_expire(configure):
+    with RedisServer() as server:
+        configure(url=server.url, retention="1m", trend_retention="1m")
+        histostore.record("mail", 1)
+        before = values(scrape())
+        # Whatever would expire within the hour expires now.
+        rows = [key for key in server.client.scan_iter() if server.client.ttl(key) < 3600]
+        assert server.client.delete(*rows) >= 2
+        assert histostore.Metrics().jobs().jobs == ()
+        assert values(scrape()) == before
+        histostore.record("mail", 1)
+        assert values(scrape())["jobs_total", "mail", "success", "default"] == 2
+        configure()
+
+
+def test_a_scrape_needs_only_permission_to_read(configure):
+    with RedisServer() as server:
+        configure(url=server.url, insights=True)
+        record_everything()
+        expected = scrape()
+        server.client.execute_command("ACL SETUSER reader on >secret ~* +@read +@connection")
+        configure(url=server.url.replace("//", "//reader:secret@"), insights=True)
+        assert scrape() == expected
+        configure()
+
+
+def promtool(*arguments, text=""):
+    result = subprocess.run(["promtool", *arguments], input=text.encode(), capture_output=True)
+    assert result.returncode == 0, (result.stdout + result.stderr).decode()
+
+
+def test_promtool_accepts_the_output(configure):
+    configure(insights=True)
+    record_everything()
+    promtool("check", "metrics", text=scrape())
+
+
+def test_the_alert_rules_pass_their_promtool_tests():
+    promtool("test", "rules", DOCS / "alerts-test.yml")
+
+
+def test_a_real_prometheus_finds_p95_in_the_same_bucket(metrics, worker_env, tmp_path):
+    for number in range(1, 401):
+        histostore.record(ODD_NAME, number**2 / 50_000, queue="ab"[number % 2])
+    assert histostore.flush(timeout=60)
+    query = (
+        "histogram_quantile(0.95, sum by (job_class, le) (histostore_job_duration_seconds_bucket))"
+    )
+    web_command = ["-m", "histostore", "web", "--bind", "127.0.0.1:0"]
+    with WorkerCommand(web_command, worker_env | {"HISTOSTORE_AUTH": "me:pw"}, tmp_path) as web:
+        target = announced_url(web).removeprefix("http://")
+        job = {
+            "job_name": "histostore",
+            "scrape_interval": "2s",
+            "basic_auth": {"username": "me", "password": "pw"},
+            "static_configs": [{"targets": [target]}],
+        }
+        config = {"scrape_configs": [job], "rule_files": [str(DOCS / "alerts.yml")]}
+        (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+        address = f"127.0.0.1:{free_port()}"
+        server = subprocess.Popen(
+            [
+                "prometheus",
+                "--config.file=prometheus.yml",
+                f"--web.listen-address={address}",
+                f"--storage.tsdb.path={tmp_path / 'data'}",
+            ],
+            cwd=tmp_path,
+        )
+
+        def answer():
+            assert server.poll() is None
+            try:
+                is_ready = fetch(f"http://{address}/-/ready")[0] == 200
+            except OSError:
+                return None
+            url = f"http://{address}/api/v1/query?{urlencode({'query': query})}"
+            return is_ready and fetch_json(url)["data"]["result"]
+
+        try:
+            (series,) = wait_until(answer, "Prometheus to scrape", timeout=120)
+        finally:
+            server.kill()
+            server.wait()
+    ours = metrics.job(ODD_NAME).p95_seconds
+    assert series["metric"] == {"job_class": ODD_NAME}
+    assert bucket_of(float(series["value"][1])) == bucket_of(ours) == bucket_of(380**2 / 50_000)
