@@ -5,7 +5,7 @@ import time
 import pytest
 
 import histostore
-from tests.query.test_compare import AFTER, BEFORE, mark, run, step_start
+from tests.detect.test_compare import AFTER, BEFORE, mark, run, step_start
 from tests.webui.scenes import figures_of, text_of
 
 
