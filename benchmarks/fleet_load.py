@@ -20,7 +20,7 @@ from benchmarks.measuring import Figure
 from histostore import settings
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import Role, Runtime
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 from tests.support.servers import RedisServer
 from tests.support.topologies import cluster
 

@@ -11,8 +11,8 @@ from benchmarks import workload
 from benchmarks.measuring import Figure
 from histostore import settings
 from histostore.journal.buffer import Buffer
-from histostore.storage.batches import Row
-from histostore.storage.writer import Writer
+from histostore.storage.write.batches import Row
+from histostore.storage.write.writer import Writer
 
 FIVE_SUCCESSES = ("success",) * 5
 

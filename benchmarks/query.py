@@ -19,10 +19,11 @@ import webui
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure, best_seconds
 from histostore.storage.connection import Connection
-from histostore.storage.job_tables import DETAILS
-from histostore.storage.keys import SHARDS, Keys, series_id
-from histostore.storage.live import LiveCommands, WorkerStatus
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.job_tables import DETAILS
+from histostore.storage.schema.keys import SHARDS, Keys, series_id
+from histostore.storage.schema.live import WorkerStatus
+from histostore.storage.schema.tables import JOBS
+from histostore.storage.write.live import LiveCommands
 from webui.sharing import MADE_AT_HEADER
 
 RECORDED_CLASSES = 20

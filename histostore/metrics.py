@@ -44,8 +44,8 @@ from histostore.query.window import (
     resolve,
 )
 from histostore.settings import Settings, with_connection
-from histostore.storage.job_tables import FAST, SLOW
-from histostore.storage.store import Store
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import FAST, SLOW
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster

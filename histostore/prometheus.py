@@ -21,11 +21,11 @@ from histostore.detect.problems.report import read_problems
 from histostore.query.fleet import latest_usage
 from histostore.query.now import read_now
 from histostore.query.summaries import group
-from histostore.storage.fleet_tables import RESTARTS
-from histostore.storage.index import Names
-from histostore.storage.job_tables import ERRORS, SKIPS, WAITS
-from histostore.storage.store import Store
-from histostore.storage.tables import DROPS, JOBS, MINUTES
+from histostore.storage.read.index import Names
+from histostore.storage.read.store import Store
+from histostore.storage.schema.fleet_tables import RESTARTS
+from histostore.storage.schema.job_tables import ERRORS, SKIPS, WAITS
+from histostore.storage.schema.tables import DROPS, JOBS, MINUTES
 
 # Every Prometheus reads this version, and our names need nothing newer.
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -29,7 +29,7 @@ for number in range({RUNS}):
 """
 READER = """
 import json, histostore
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.tables import JOBS
 metrics = histostore.Metrics()
 report, totals = metrics.jobs(), metrics._store.totals(JOBS)
 figures = "successes failures retries total_seconds max_seconds mean_cpu_seconds".split()

@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.simulation.week import DAY, LONGEST_US, RETRIES
-from histostore.storage.keys import identify
-from histostore.storage.live import Waiting, WorkerStatus
+from histostore.storage.schema.keys import identify
+from histostore.storage.schema.live import Waiting, WorkerStatus
 
 _PODS = 3
 _LONG_RUN_US = 300_000_000

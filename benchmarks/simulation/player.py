@@ -14,9 +14,9 @@ import numpy as np
 import histostore
 from benchmarks.simulation.week import EPOCH, FAILURES, FAST, LONGEST_US
 from histostore.buckets import BUCKET_COUNT
-from histostore.storage import job_tables
-from histostore.storage.keys import Keys, series_id
-from histostore.storage.tables import FORMAT_VERSION, JOBS, STEPS_PER_BLOCK
+from histostore.storage.schema import job_tables
+from histostore.storage.schema.keys import Keys, series_id
+from histostore.storage.schema.tables import FORMAT_VERSION, JOBS, STEPS_PER_BLOCK
 
 
 class Player:

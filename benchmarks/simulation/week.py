@@ -11,7 +11,7 @@ from histostore.buckets import (
     FINE_EDGES_MICROSECONDS,
     UPPER_EDGES_MICROSECONDS,
 )
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.tables import JOBS
 
 DAY, WEEK = 1440, 7 * 1440
 # Minute 0 is midnight before a Monday.

@@ -5,7 +5,7 @@ import click
 from histostore.cli import options
 from histostore.cli.terminal import format_destination
 from histostore.settings import Settings
-from histostore.storage.store import Store
+from histostore.storage.read.store import Store
 
 
 @click.command()

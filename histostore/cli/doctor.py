@@ -16,9 +16,9 @@ from histostore.names import printable
 from histostore.query import formats
 from histostore.query.results import instant, iso
 from histostore.settings import Settings
-from histostore.storage import health
-from histostore.storage.job_tables import UNSTAMPED
-from histostore.storage.store import Store
+from histostore.storage.read import health
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import UNSTAMPED
 
 EXIT_PROBLEM = 1
 OLDEST_VERSION = (6, 2)

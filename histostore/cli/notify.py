@@ -13,7 +13,7 @@ from histostore.detect.problems.results import ProblemsReport, counted, span
 from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.storage.problem_state import SharedDocument
-from histostore.storage.store import Store
+from histostore.storage.read.store import Store
 
 log = logging.getLogger("histostore")
 

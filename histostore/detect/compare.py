@@ -25,8 +25,8 @@ from histostore.detect.compare_verdicts import FEWEST_RUNS_TO_JUDGE, Judgement, 
 from histostore.detect.steps import Steps
 from histostore.query.results import Deploy, instant
 from histostore.query.window import DAY_SECONDS
-from histostore.storage.store import Store
-from histostore.storage.tables import MINUTES, TEN_MINUTES
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import MINUTES, TEN_MINUTES
 
 # Workers send a minute's last runs some time after it ends.
 SETTLING_SECONDS = 120

@@ -8,8 +8,8 @@ from histostore.detect.compare_spans import Spans
 from histostore.detect.compare_verdicts import FEWEST_RUNS_TO_JUDGE
 from histostore.query.errors import ErrorSummary, read_errors
 from histostore.query.window import Window
-from histostore.storage.store import Store
-from histostore.storage.tables import TEN_MINUTES
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import TEN_MINUTES
 
 _CLASSES_EXPLAINED = 12
 

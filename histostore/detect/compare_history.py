@@ -26,8 +26,8 @@ from histostore.detect.evidence import SMALLEST_FAILURE_RATE_GAP
 from histostore.detect.steps import Side, Steps, runs_of, steps_holding, take
 from histostore.query.summaries import JOB_CLASS, Groups, combine
 from histostore.query.window import DAY_SECONDS
-from histostore.storage.store import Store
-from histostore.storage.tables import MINUTES, TEN_MINUTES
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import MINUTES, TEN_MINUTES
 
 # After this, a call leaves the older deploys that have no verdict yet to the next call.
 _WORK_SECONDS = 2.0

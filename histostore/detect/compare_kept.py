@@ -13,8 +13,8 @@ from histostore.query.errors import Frame
 from histostore.query.results import Deploy, Document, Summary, instant
 from histostore.query.window import parse_instant
 from histostore.storage import verdicts
-from histostore.storage.store import Store
-from histostore.storage.tables import MINUTES, TEN_MINUTES
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import MINUTES, TEN_MINUTES
 
 _CLASSES_IN_BRIEF = 50
 _NESTED: dict[str, type[Document]] = {

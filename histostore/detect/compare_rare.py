@@ -21,8 +21,8 @@ from histostore.detect.steps import Floats, Side, Steps, runs_of, steps_holding,
 from histostore.query import formats
 from histostore.query.results import Summary
 from histostore.query.summaries import JOB_CLASS, Groups, combine
-from histostore.storage.store import Store
-from histostore.storage.tables import TEN_MINUTES
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import TEN_MINUTES
 
 _RUNS_BEFORE, _STEPS_BEFORE = 200, 30
 _RUNS_AFTER, _STEPS_AFTER = 30, 10

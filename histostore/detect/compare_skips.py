@@ -8,9 +8,9 @@ import numpy as np
 
 from histostore.detect.compare_results import CompareReport
 from histostore.query.summaries import JOB_CLASS, number_names
-from histostore.storage.job_tables import SKIPS
-from histostore.storage.store import Store
-from histostore.storage.tables import Tier
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import SKIPS
+from histostore.storage.schema.tables import Tier
 
 
 def add_skips(store: Store, tier: Tier, report: CompareReport) -> CompareReport:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from histostore.names import check_name
 from histostore.settings import Settings
-from histostore.storage.tables import MINUTES, TEN_MINUTES, Tier
+from histostore.storage.schema.tables import MINUTES, TEN_MINUTES, Tier
 
 LONGEST_SPAN_SECONDS = 30 * 60
 # In less time than this, a slowdown cannot be told from warm-up.

@@ -15,9 +15,9 @@ from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, S
 from histostore.query.jobs import Select
 from histostore.query.results import Summary
 from histostore.query.summaries import JOB_CLASS, Groups, Integers, combine, group, number_names
-from histostore.storage.job_tables import DETAILS
-from histostore.storage.store import Store
-from histostore.storage.tables import JOBS, Tier
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import DETAILS
+from histostore.storage.schema.tables import JOBS, Tier
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]

@@ -24,7 +24,7 @@ from histostore.journal.status_file import StatusFile
 from histostore.names import MAX_NAME_LENGTH, check_name, printable
 from histostore.process.runtime import runtime
 from histostore.reasons import RESTART_REASONS, SHUTDOWN
-from histostore.storage.fleet_tables import Usage
+from histostore.storage.schema.fleet_tables import Usage
 
 _POLL_SECONDS = 0.5
 _PAUSE_PER_CPU_SECOND = 100  # so that polling takes at most 1% of a core

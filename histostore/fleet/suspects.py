@@ -2,7 +2,7 @@
 
 from histostore.fleet.deaths import Worker
 from histostore.reasons import CRASHED
-from histostore.storage.fleet_tables import Suspect
+from histostore.storage.schema.fleet_tables import Suspect
 
 _LEAST_BYTES = 1_000_000
 

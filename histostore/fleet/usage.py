@@ -6,7 +6,7 @@ import os
 from collections import deque
 from dataclasses import astuple
 
-from histostore.storage.fleet_tables import Usage
+from histostore.storage.schema.fleet_tables import Usage
 
 # The two clocks are not read at one instant, and the wall clock is slewed.
 _CLOCK_TOLERANCE_SECONDS = 0.25

@@ -12,7 +12,7 @@ from histostore.journal.status_reader import Status
 from histostore.process.runtime import runtime
 from histostore.reasons import SHUTDOWN
 from histostore.recording.attempts import Attempts, error_of_lost_job
-from histostore.storage.fleet_tables import (
+from histostore.storage.schema.fleet_tables import (
     FLEET,
     STOP_EVENTS,
     SUSPECTS,
@@ -21,7 +21,7 @@ from histostore.storage.fleet_tables import (
     Usage,
     usage_rows,
 )
-from histostore.storage.tables import Event
+from histostore.storage.schema.tables import Event
 
 _LATENESS_SECONDS = 2
 _MAX_RUNNING_CLASSES = 8

@@ -9,7 +9,7 @@ from typing import Any
 from redis.asyncio import ConnectionPool, Redis
 
 from histostore.integrations.common import BROKER_TIMEOUT_SECONDS
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 
 
 def measure_on_own_loop(

@@ -5,12 +5,12 @@ import time
 from collections import defaultdict, deque
 
 from histostore.journal.rows import count_runs
-from histostore.storage.batches import Batch, Row
 from histostore.storage.connection import Command
-from histostore.storage.inbox_entry import dump_batch, load_batch
-from histostore.storage.job_tables import SKIPS
-from histostore.storage.tables import DROPS, JOBS, Event, Stream, Table
-from histostore.storage.writer import GUARD_SECONDS, Call
+from histostore.storage.schema.job_tables import SKIPS
+from histostore.storage.schema.tables import DROPS, JOBS, Event, Stream, Table
+from histostore.storage.write.batches import Batch, Row
+from histostore.storage.write.inbox_entry import dump_batch, load_batch
+from histostore.storage.write.writer import GUARD_SECONDS, Call
 
 # An hour of 200 classes that run every minute is 12,000 job rows, and fewer that add to them.
 LIMIT_ROWS = 25_000

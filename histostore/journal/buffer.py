@@ -18,8 +18,7 @@ from histostore.journal.errors import Failure, Kind
 from histostore.journal.rows import SLOWEST, SUMMARISERS, Rows
 from histostore.names import printable
 from histostore.settings import Settings, current
-from histostore.storage.batches import Row
-from histostore.storage.job_tables import (
+from histostore.storage.schema.job_tables import (
     ERRORS,
     MAX_ERROR_KINDS,
     WAITS,
@@ -28,7 +27,8 @@ from histostore.storage.job_tables import (
     SlowRun,
     worker_digest,
 )
-from histostore.storage.tables import JOBS, OTHER, Event, SparseRow, Table
+from histostore.storage.schema.tables import JOBS, OTHER, Event, SparseRow, Table
+from histostore.storage.write.batches import Row
 
 log = logging.getLogger("histostore")
 

@@ -12,8 +12,8 @@ from histostore.journal.buffer import Buffer
 from histostore.journal.handover import Handover
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
-from histostore.storage.damage import Damage, describe
-from histostore.storage.writer import Writer
+from histostore.storage.schema.damage import Damage, describe
+from histostore.storage.write.writer import Writer
 
 log = logging.getLogger("histostore")
 

@@ -7,7 +7,7 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
-from histostore.storage.job_tables import Frame
+from histostore.storage.schema.job_tables import Frame
 
 MAX_FRAMES = 40
 _MAX_MESSAGE_LENGTH = 500

@@ -11,8 +11,8 @@ from histostore.buckets import (
     SLOW_BUCKETS,
 )
 from histostore.journal.errors import Kind
-from histostore.storage.job_tables import ERRORS, FAST, SKIPS, SLOW, WAITS, pack_instant
-from histostore.storage.tables import JOBS, SparseRow, Table
+from histostore.storage.schema.job_tables import ERRORS, FAST, SKIPS, SLOW, WAITS, pack_instant
+from histostore.storage.schema.tables import JOBS, SparseRow, Table
 
 # By table, and by the names that it adds to the class and queue.
 Rows = dict[tuple[Table, tuple[str, ...]], SparseRow]

@@ -26,7 +26,8 @@ from histostore.journal.status_reader import Job
 from histostore.process.stacks import frames_of
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
-from histostore.storage.live import LiveCommands, RunningJob, Waiting, WorkerStatus, add_up
+from histostore.storage.schema.live import RunningJob, Waiting, WorkerStatus, add_up
+from histostore.storage.write.live import LiveCommands
 
 if TYPE_CHECKING:
     from histostore.recording.run import Run

@@ -12,15 +12,10 @@ from histostore.names import MAX_NAME_LENGTH
 from histostore.process.live import MAX_QUEUES, Broker
 from histostore.settings import Settings
 from histostore.storage.connection import Connection
-from histostore.storage.live import (
-    BACKLOG,
-    LiveCommands,
-    LiveReader,
-    add_up,
-    backlog_row,
-    queue_loads,
-)
-from histostore.storage.tables import Table
+from histostore.storage.read.live import LiveReader
+from histostore.storage.schema.live import BACKLOG, add_up, backlog_row, queue_loads
+from histostore.storage.schema.tables import Table
+from histostore.storage.write.live import LiveCommands
 
 log = logging.getLogger("histostore")
 

@@ -23,10 +23,10 @@ from histostore.process.live import LiveStatus, WorkerInfo, default_name
 from histostore.process.queue_sampler import QueueSampler
 from histostore.process.sender import Sender
 from histostore.settings import Settings
-from histostore.storage.batches import Row
-from histostore.storage.fleet_tables import HEAP_OBSTACLE_EVENTS
-from histostore.storage.tables import Event, Table
-from histostore.storage.writer import store_key
+from histostore.storage.schema.fleet_tables import HEAP_OBSTACLE_EVENTS
+from histostore.storage.schema.tables import Event, Table
+from histostore.storage.write.batches import Row
+from histostore.storage.write.writer import store_key
 
 if TYPE_CHECKING:
     from histostore.recording.run import Run

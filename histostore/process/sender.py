@@ -14,7 +14,7 @@ from histostore.process.live import LiveStatus
 from histostore.process.signal_safe_queue import SignalSafeQueue
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
-from histostore.storage.marks import ReleaseReporter
+from histostore.storage.write.marks import ReleaseReporter
 
 log = logging.getLogger("histostore")
 

@@ -10,9 +10,9 @@ import numpy as np
 from histostore.query.fleet import last_instant
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
-from histostore.storage.live import BACKLOG
-from histostore.storage.store import Store
-from histostore.storage.tables import TREND_MINUTES
+from histostore.storage.read.store import Store
+from histostore.storage.schema.live import BACKLOG
+from histostore.storage.schema.tables import TREND_MINUTES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 from histostore.query.results import ContentsReport, optional_instant
 from histostore.query.summaries import QUEUE
 from histostore.query.window import Window
-from histostore.storage.fleet_tables import FLEET, RESTARTS
-from histostore.storage.job_tables import SKIPS
-from histostore.storage.store import Store
-from histostore.storage.tables import JOBS
+from histostore.storage.read.store import Store
+from histostore.storage.schema.fleet_tables import FLEET, RESTARTS
+from histostore.storage.schema.job_tables import SKIPS
+from histostore.storage.schema.tables import JOBS
 
 
 def read_contents(store: Store, window: Window) -> ContentsReport:

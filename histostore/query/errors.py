@@ -12,11 +12,11 @@ from histostore.query.jobs import report_header, selecting
 from histostore.query.results import Document, Report, instant
 from histostore.query.summaries import JOB_CLASS, Integers
 from histostore.query.window import Window
-from histostore.storage.index import Names
-from histostore.storage.job_tables import ERRORS, Example
-from histostore.storage.rows import Rows
-from histostore.storage.store import Store
-from histostore.storage.tables import JOBS
+from histostore.storage.read.index import Names
+from histostore.storage.read.rows import Rows
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import ERRORS, Example
+from histostore.storage.schema.tables import JOBS
 
 _NO_EXCEPTION = ("", "", "")
 

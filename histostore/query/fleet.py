@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
-from histostore.storage.fleet_tables import (
+from histostore.storage.read.store import Store
+from histostore.storage.schema.fleet_tables import (
     FLEET,
     MINUTE_MS,
     SAMPLE_EVENTS,
@@ -21,8 +22,7 @@ from histostore.storage.fleet_tables import (
     Sample,
     usage_rows,
 )
-from histostore.storage.store import Store
-from histostore.storage.tables import TREND_MINUTES
+from histostore.storage.schema.tables import TREND_MINUTES
 
 # A grid has a line for each minute and a column for each field of FLEET.
 Grid = NDArray[np.int64]

@@ -36,11 +36,11 @@ from histostore.query.summaries import (
 )
 from histostore.query.waits import wait_figures
 from histostore.query.window import Window
-from histostore.storage.job_tables import DETAILS, SKIPS, WAITS
-from histostore.storage.rows import Rows
-from histostore.storage.single_runs import LastRuns
-from histostore.storage.store import Store
-from histostore.storage.tables import DROPS, JOBS, TREND_MINUTES, Table
+from histostore.storage.read.rows import Rows
+from histostore.storage.read.single_runs import LastRuns
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import DETAILS, SKIPS, WAITS
+from histostore.storage.schema.tables import DROPS, JOBS, TREND_MINUTES, Table
 
 Select = Callable[[tuple[str, ...]], bool]
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from histostore.query.errors import Frame
 from histostore.query.results import Document, instant
-from histostore.storage.live import (
+from histostore.storage.read.live import LiveReader
+from histostore.storage.read.store import Store
+from histostore.storage.schema.live import (
     SILENT_LISTED_SECONDS,
-    LiveReader,
     QueueLoad,
     QueueReading,
     RunningJob,
     WorkerStatus,
     queue_loads,
 )
-from histostore.storage.store import Store
 
 MAX_RUNNING = 200
 MAX_STACKS = 50

@@ -13,7 +13,9 @@ from histostore.query.now import Worker, read_vanished
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
 from histostore.reasons import RESTART_REASONS
-from histostore.storage.fleet_tables import (
+from histostore.storage.read.rows import Rows
+from histostore.storage.read.store import Store
+from histostore.storage.schema.fleet_tables import (
     CRASH_EVENTS,
     HEAP_OBSTACLE_EVENTS,
     KILLERS,
@@ -24,9 +26,7 @@ from histostore.storage.fleet_tables import (
     RestartEvent,
     Suspect,
 )
-from histostore.storage.rows import Rows
-from histostore.storage.store import Store
-from histostore.storage.tables import TREND_MINUTES, Stream
+from histostore.storage.schema.tables import TREND_MINUTES, Stream
 
 RECENT_OF_EACH_KIND = 50
 

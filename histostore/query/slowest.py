@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from histostore.query.results import JobStep, Run, instant
 from histostore.query.window import HOUR_SECONDS, Window
-from histostore.storage.index import Names
-from histostore.storage.job_tables import WORKER_NAMES, SlowRun, worker_digest
-from histostore.storage.store import Store
+from histostore.storage.read.index import Names
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import WORKER_NAMES, SlowRun, worker_digest
 
 SLOWEST_LISTED = 10
 

@@ -16,9 +16,9 @@ from histostore.query.percentiles import (
     FINE_BOUNDS_US,
     estimate_seconds,
 )
-from histostore.storage.job_tables import ERRORS, FAST, SLOW
-from histostore.storage.rows import Rows
-from histostore.storage.tables import JOBS
+from histostore.storage.read.rows import Rows
+from histostore.storage.schema.job_tables import ERRORS, FAST, SLOW
+from histostore.storage.schema.tables import JOBS
 
 Integers = NDArray[np.int64]
 

@@ -10,8 +10,8 @@ import numpy as np
 from histostore.query.jobs import selecting
 from histostore.query.summaries import JOB_CLASS, QUEUE, number_names
 from histostore.query.window import Window
-from histostore.storage.store import Store
-from histostore.storage.tables import JOBS
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import JOBS
 
 
 def timelines(

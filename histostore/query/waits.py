@@ -5,7 +5,7 @@ from typing import Any
 from histostore.buckets import FINE_BUCKET_COUNT
 from histostore.query.percentiles import FINE_BOUNDS_US, estimate_seconds
 from histostore.query.summaries import merge_by_key, name_keys
-from histostore.storage.rows import Rows
+from histostore.storage.read.rows import Rows
 
 
 def wait_figures(rows: Rows) -> dict[str, dict[str, Any]]:

@@ -13,7 +13,7 @@ from typing import Any
 from histostore.names import epoch_seconds
 from histostore.query.results import instant
 from histostore.settings import LONGEST_RETENTION_SECONDS, Settings, parse_duration
-from histostore.storage.tables import MINUTES, TEN_MINUTES, Tier
+from histostore.storage.schema.tables import MINUTES, TEN_MINUTES, Tier
 
 Period = str | float | timedelta | None
 Instant = str | float | datetime | None

@@ -18,7 +18,7 @@ from histostore.journal.checks import (
 from histostore.names import check_name
 from histostore.process.runtime import PROCESS, open_series, restart, runtime
 from histostore.reasons import EXIT_REASONS
-from histostore.storage.live import BACKLOG, QueueLoad, Waiting, backlog_row
+from histostore.storage.schema.live import BACKLOG, QueueLoad, Waiting, backlog_row
 
 _LARGEST_BYTES = 2.0**47
 _LARGEST_DEPTH = 10**12

@@ -17,8 +17,8 @@ from histostore.process.runtime import runtime
 from histostore.recording.api import record
 from histostore.recording.run import Run, begin
 from histostore.recording.track import TRACKED_AS
-from histostore.storage.job_tables import UNSTAMPED
-from histostore.storage.tables import Event
+from histostore.storage.schema.job_tables import UNSTAMPED
+from histostore.storage.schema.tables import Event
 
 log = logging.getLogger("histostore")
 

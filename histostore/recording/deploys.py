@@ -7,9 +7,9 @@ from datetime import datetime
 from histostore import settings
 from histostore.journal.checks import check_instant
 from histostore.names import MAX_NAME_LENGTH, check_name
-from histostore.storage import marks
 from histostore.storage.connection import Connection
-from histostore.storage.keys import Keys
+from histostore.storage.schema.keys import Keys
+from histostore.storage.write import marks
 
 
 def mark_deploy(label: str | None = None, *, at: float | datetime | None = None) -> str:

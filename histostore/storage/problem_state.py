@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from histostore.storage.job_tables import LAST_RUN_SECONDS
-from histostore.storage.keys import SHARDS, identify
-from histostore.storage.store import Store
+from histostore.storage.read.store import Store
+from histostore.storage.schema.job_tables import LAST_RUN_SECONDS
+from histostore.storage.schema.keys import SHARDS, identify
 
 # Longer than a delivery can take, with its timeouts and its second try.
 _LOCK_SECONDS = 60

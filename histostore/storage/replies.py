@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from histostore.storage.tables import STEPS_PER_BLOCK
+from histostore.storage.schema.tables import STEPS_PER_BLOCK
 
 # Stands for the reply to a command whose key holds another type.
 WRONG_TYPE = object()

@@ -6,10 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+_FOLDER = Path(__file__).parent / "write"
+
 
 @cache
 def _script(name: str) -> tuple[str, bytes]:
-    source = Path(__file__).with_name(f"{name}.lua").read_bytes()
+    source = (_FOLDER / f"{name}.lua").read_bytes()
     return hashlib.sha1(source, usedforsecurity=False).hexdigest(), source
 
 
@@ -20,5 +22,5 @@ def run(name: str, keys: Sequence[str], *arguments: object) -> tuple[Any, ...]:
 
 def source_of(sha1: str) -> bytes:
     """A script of another release, in a file that its process left on the host, does nothing."""
-    scripts = dict(_script(path.stem) for path in Path(__file__).parent.glob("*.lua"))
+    scripts = dict(_script(path.stem) for path in _FOLDER.glob("*.lua"))
     return scripts.get(sha1, b"return")

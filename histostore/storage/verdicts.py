@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from histostore.errors import StoreError
-from histostore.storage.keys import Keys, identify
-from histostore.storage.marks import MARK_RETENTION_SECONDS
-from histostore.storage.store import Store
+from histostore.storage.read.store import Store
+from histostore.storage.schema.keys import Keys, identify
+from histostore.storage.write.marks import MARK_RETENTION_SECONDS
 
 # A `report` has every class. A `verdict` has only those that changed, and lives as long as a mark.
 Kind = Literal["report", "verdict"]

@@ -2,8 +2,8 @@ import time
 
 import histostore
 from histostore.journal import backlog
-from histostore.storage.tables import DROPS
-from histostore.storage.writer import GUARD_SECONDS
+from histostore.storage.schema.tables import DROPS
+from histostore.storage.write.writer import GUARD_SECONDS
 from tests.support.programs import run_program, stored_runs_by_minute
 from tests.support.proxy import LossyProxy
 from tests.support.servers import free_port

@@ -5,8 +5,8 @@ import time
 import pytest
 
 import histostore
-from histostore.storage.keys import Keys, series_id
-from histostore.storage.tables import JOBS, MINUTES
+from histostore.storage.schema.keys import Keys, series_id
+from histostore.storage.schema.tables import JOBS, MINUTES
 from webui import create_app
 
 VICTIM = series_id(("victim", "default"))
@@ -37,7 +37,7 @@ def renumber(client, key):
 @pytest.fixture
 def keys(server, configure, namespace, monkeypatch):
     # These tests harm blocks of minutes. tests/storage/test_sums.py reads both tiers.
-    monkeypatch.setattr("histostore.storage.store._SUMMED_FROM_MINUTES", 10_000)
+    monkeypatch.setattr("histostore.storage.read.store._SUMMED_FROM_MINUTES", 10_000)
     configure(url=server.url)
     return Keys(namespace)
 

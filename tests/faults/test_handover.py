@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import histostore
-from histostore.storage.tables import DROPS
+from histostore.storage.schema.tables import DROPS
 from tests.faults.test_outages import frozen, out_of_memory, stopped
 from tests.support.programs import run_program
 from tests.support.proxy import LossyProxy

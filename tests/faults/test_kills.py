@@ -5,16 +5,18 @@ from collections import Counter
 
 import pytest
 
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.tables import JOBS
 from tests.support.programs import run_program
 from tests.support.waiting import wait_until
 
 WRITERS = """
 import hashlib, json, os, random, signal, time
 from histostore import settings
-from histostore.storage import batches, fold, scripts
+from histostore.storage.write import batches
+from histostore.storage.write import fold
+from histostore.storage import scripts
 from histostore.storage.connection import Connection
-from histostore.storage.writer import Writer
+from histostore.storage.write.writer import Writer
 from histostore.journal.buffer import Buffer
 
 # A fold then takes several pages, several calls for each shard and several passes.

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import histostore
-from histostore.storage import writer
+from histostore.storage.write import writer
 from tests.webui.scenes import flush, raised
 
 

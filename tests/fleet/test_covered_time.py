@@ -1,5 +1,5 @@
 from histostore.fleet.usage import CoveredTime, UsageMean
-from histostore.storage.fleet_tables import Usage
+from histostore.storage.schema.fleet_tables import Usage
 
 
 def test_spans_meet_although_the_clocks_drift():

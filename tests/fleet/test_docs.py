@@ -6,7 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from histostore.storage.fleet_tables import FLEET, KILLERS, RESTARTS, SUSPECTS
+from histostore.storage.schema.fleet_tables import FLEET, KILLERS, RESTARTS, SUSPECTS
 from tests.conftest import PROJECT_ROOT
 from tests.fleet.conftest import IDLE
 from tests.support.waiting import wait_until

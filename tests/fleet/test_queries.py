@@ -5,7 +5,7 @@ import pytest
 import histostore
 from histostore.process.runtime import runtime
 from histostore.query.fleet import latest_usage
-from histostore.storage.fleet_tables import (
+from histostore.storage.schema.fleet_tables import (
     CRASH_EVENTS,
     FLEET,
     SAMPLE_EVENTS,
@@ -14,7 +14,7 @@ from histostore.storage.fleet_tables import (
     Usage,
     usage_rows,
 )
-from histostore.storage.tables import Event
+from histostore.storage.schema.tables import Event
 from tests.support.waiting import wait_until
 
 GB = 1 << 30

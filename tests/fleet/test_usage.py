@@ -11,8 +11,8 @@ import histostore
 from histostore.fleet import writer
 from histostore.fleet.processes import ProcessTree
 from histostore.query.fleet import latest_usage
-from histostore.storage.fleet_tables import FLEET
-from histostore.storage.tables import TREND_MINUTES
+from histostore.storage.schema.fleet_tables import FLEET
+from histostore.storage.schema.tables import TREND_MINUTES
 from tests.fleet.conftest import IDLE, MB
 from tests.support.waiting import wait_until
 

@@ -8,7 +8,7 @@ import pytest
 
 import histostore
 from histostore.process.runtime import runtime
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.tables import JOBS
 from tests.webui.scenes import flush, minutes_ago, raised
 
 THIS_FILE = "tests/query/test_errors.py"

@@ -6,7 +6,7 @@ import pytest
 
 import histostore
 from histostore.process.runtime import runtime
-from histostore.storage.tables import DROPS
+from histostore.storage.schema.tables import DROPS
 
 
 def record(*arguments, **keywords):

@@ -5,7 +5,7 @@ import pytest
 
 import histostore
 from histostore.process.runtime import runtime
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.tables import JOBS
 from tests.query.model import bucket
 from tests.webui.scenes import flush, minutes_ago
 

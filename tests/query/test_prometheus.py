@@ -12,9 +12,9 @@ from histostore import settings
 from histostore.buckets import UPPER_EDGES_SECONDS, bucket_of
 from histostore.process.runtime import runtime
 from histostore.prometheus import exposition
-from histostore.storage.fleet_tables import RESTARTS, Sample, Usage
-from histostore.storage.store import Store
-from histostore.storage.tables import DROPS
+from histostore.storage.read.store import Store
+from histostore.storage.schema.fleet_tables import RESTARTS, Sample, Usage
+from histostore.storage.schema.tables import DROPS
 from tests.cli.support import announced_url, fetch, fetch_json
 from tests.integrations.harness import WorkerCommand
 from tests.support.servers import RedisServer, free_port

@@ -16,7 +16,7 @@ from histostore.process.live import waiting_of
 from histostore.process.queue_sampler import QueueSampler
 from histostore.process.runtime import runtime
 from histostore.query.now import drain_seconds
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 from tests.support.now import functions_of, now_when, queue_in
 from tests.support.waiting import wait_until
 

@@ -8,8 +8,8 @@ import pytest
 
 import histostore
 from histostore.query.fleet import latest_usage
-from histostore.storage.fleet_tables import RESTARTS
-from histostore.storage.tables import DROPS, JOBS
+from histostore.storage.schema.fleet_tables import RESTARTS
+from histostore.storage.schema.tables import DROPS, JOBS
 
 DUMP = json.loads(Path(__file__).with_name("format_1.json").read_text(encoding="utf-8"))
 NOW = DUMP["read_at"]

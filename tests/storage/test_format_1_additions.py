@@ -8,7 +8,7 @@ import pytest
 
 import histostore
 from histostore.cli.notify import Target
-from histostore.storage.job_tables import ERRORS, SKIPS, UNSTAMPED, WAITS
+from histostore.storage.schema.job_tables import ERRORS, SKIPS, UNSTAMPED, WAITS
 
 DUMP = json.loads(Path(__file__).with_name("format_1_additions.json").read_text(encoding="utf-8"))
 NOW = DUMP["read_at"]

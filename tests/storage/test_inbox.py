@@ -8,13 +8,14 @@ import pytest
 
 import histostore
 from histostore import settings
-from histostore.storage import batches, fold, inbox
-from histostore.storage.batches import Row
-from histostore.storage.keys import Keys
-from histostore.storage.live import LiveCommands, WorkerStatus
-from histostore.storage.server_clock import ServerClock
-from histostore.storage.tables import JOBS, MINUTES
-from histostore.storage.writer import Writer
+from histostore.storage.schema.keys import Keys
+from histostore.storage.schema.live import WorkerStatus
+from histostore.storage.schema.tables import JOBS, MINUTES
+from histostore.storage.write import batches, fold, inbox
+from histostore.storage.write.batches import Row
+from histostore.storage.write.live import LiveCommands
+from histostore.storage.write.server_clock import ServerClock
+from histostore.storage.write.writer import Writer
 from tests.support.waiting import wait_until
 
 
@@ -65,7 +66,7 @@ def test_a_later_flush_with_its_status_runs_no_script_and_touches_no_row(
     server, folded, monkeypatch
 ):
     # On a busy machine, a slow reading of the server's clock would be repeated.
-    monkeypatch.setattr("histostore.storage.server_clock._TOLERANCE_SECONDS", 600)
+    monkeypatch.setattr("histostore.storage.write.server_clock._TOLERANCE_SECONDS", 600)
     writer, live = writer_with(), LiveCommands(settings.current())
     status = WorkerStatus("worker", "host", 7, ["q"], None, 9, 1, 0, {}, [], 0, {}, "id")
     leave(writer)

@@ -8,8 +8,8 @@ import pytest
 import histostore
 from histostore import settings
 from histostore.storage.connection import Connection
-from histostore.storage.keys import Keys
-from histostore.storage.marks import ReleaseReporter
+from histostore.storage.schema.keys import Keys
+from histostore.storage.write.marks import ReleaseReporter
 from tests.support.waiting import wait_until
 
 

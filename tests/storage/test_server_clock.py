@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from histostore.storage import server_clock
+from histostore.storage.write import server_clock
 
 
 @pytest.fixture

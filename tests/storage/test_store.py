@@ -6,8 +6,8 @@ import pytest
 
 import histostore
 from histostore.process import runtime
-from histostore.storage.keys import Keys, series_id
-from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES, Event, Stream
+from histostore.storage.schema.keys import Keys, series_id
+from histostore.storage.schema.tables import JOBS, MINUTES, TEN_MINUTES, Event, Stream
 
 SERIES = series_id(("job", "default"))
 

@@ -6,9 +6,9 @@ import time
 import pytest
 
 import histostore
-from histostore.storage import store
-from histostore.storage.keys import Keys, series_id
-from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES
+from histostore.storage.read import store
+from histostore.storage.schema.keys import Keys, series_id
+from histostore.storage.schema.tables import JOBS, MINUTES, TEN_MINUTES
 from tests.webui.scenes import flush, raised
 
 

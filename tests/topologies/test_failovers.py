@@ -1,6 +1,6 @@
 from redis.crc import key_slot
 
-from histostore.storage.keys import SHARDS
+from histostore.storage.schema.keys import SHARDS
 from tests.support import topologies
 from tests.support.programs import SteadyWorker, stored_runs_by_minute
 from tests.support.topologies import cluster_command

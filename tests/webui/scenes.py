@@ -8,7 +8,7 @@ import time
 
 import histostore
 from histostore.process.runtime import runtime
-from histostore.storage.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
+from histostore.storage.schema.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
 
 DEPLOY = "d0f12ab3 Add foo to bar"
 MARKUP_NAMES = (

@@ -4,8 +4,13 @@ import time
 
 import histostore
 from histostore.process.runtime import runtime
-from histostore.storage.fleet_tables import HEAP_OBSTACLE_EVENTS, SUSPECTS, RestartEvent, Suspect
-from histostore.storage.tables import Event
+from histostore.storage.schema.fleet_tables import (
+    HEAP_OBSTACLE_EVENTS,
+    SUSPECTS,
+    RestartEvent,
+    Suspect,
+)
+from histostore.storage.schema.tables import Event
 from tests.webui import scenes
 from tests.webui.test_pages import text_of
 

@@ -8,7 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import histostore
 from histostore import settings
 from histostore.fleet import Reporter
-from histostore.storage.live import LiveCommands, Waiting, WorkerStatus
+from histostore.storage.schema.live import Waiting, WorkerStatus
+from histostore.storage.write.live import LiveCommands
 from tests.support.now import now_when
 from tests.support.waiting import wait_until
 from tests.webui import scenes

@@ -9,7 +9,7 @@ import redis
 import histostore
 import webui
 from histostore.process.runtime import runtime
-from histostore.storage.tables import DROPS
+from histostore.storage.schema.tables import DROPS
 from tests.webui import scenes
 from tests.webui.scenes import figures_of, minutes_ago, row_names, text_of
 

@@ -22,8 +22,8 @@ from histostore.cli.demo.scenario import (
 from histostore.errors import WorkerLost
 from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED
-from histostore.storage.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
-from histostore.storage.live import BACKLOG, QueueLoad, Waiting, backlog_row
+from histostore.storage.schema.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
+from histostore.storage.schema.live import BACKLOG, QueueLoad, Waiting, backlog_row
 
 _HOURS = 25
 _HOURS_BEFORE_READY = 2

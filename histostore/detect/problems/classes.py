@@ -14,9 +14,9 @@ from histostore.detect.problems.stopped import SHORTEST_SILENCE_SECONDS, learn_h
 from histostore.errors import StoreError
 from histostore.query.window import DAY_SECONDS
 from histostore.storage.problem_state import SharedDocument
-from histostore.storage.single_runs import LastRuns
-from histostore.storage.store import Store
-from histostore.storage.tables import MINUTES, TEN_MINUTES
+from histostore.storage.read.single_runs import LastRuns
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import MINUTES, TEN_MINUTES
 
 _KINDS: tuple[Kind, ...] = ("failing", "slow", "stopped")
 RECENT_SECONDS = 15 * 60

@@ -12,9 +12,9 @@ import numpy as np
 from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
 from histostore.detect.steps import Floats
 from histostore.query.summaries import JOB_CLASS, QUEUE, number_names
-from histostore.storage.rows import Rows
-from histostore.storage.store import Store
-from histostore.storage.tables import JOBS, Tier
+from histostore.storage.read.rows import Rows
+from histostore.storage.read.store import Store
+from histostore.storage.schema.tables import JOBS, Tier
 
 _EDGES = np.log(UPPER_EDGES_SECONDS)
 _LOG_MIDDLES = np.array([_EDGES[0] - 0.4, *(_EDGES[1:] + _EDGES[:-1]) / 2, _EDGES[-1] + 0.2])

@@ -16,10 +16,10 @@ from histostore.query.results import Summary
 from histostore.query.summaries import JOB_CLASS, Groups
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 from histostore.reasons import CRASHED
-from histostore.storage.fleet_tables import RESTARTS
-from histostore.storage.live import BACKLOG
-from histostore.storage.store import Store
-from histostore.storage.tables import TEN_MINUTES, TREND_MINUTES
+from histostore.storage.read.store import Store
+from histostore.storage.schema.fleet_tables import RESTARTS
+from histostore.storage.schema.live import BACKLOG
+from histostore.storage.schema.tables import TEN_MINUTES, TREND_MINUTES
 
 _NO_WORKERS_SECONDS, _BACKLOG_SECONDS, _STUCK_SECONDS = 120, 300, 300
 _CRASHES, _CRASH_WINDOW_SECONDS = 3, 600

@@ -9,7 +9,7 @@ from histostore.detect.problems.classes import RECENT_SECONDS, Classes
 from histostore.detect.problems.live import Live
 from histostore.detect.problems.results import MANY, Checked, Problem, ProblemsReport, span
 from histostore.query.results import instant
-from histostore.storage.store import Store
+from histostore.storage.read.store import Store
 
 _RECENT_DATA_SECONDS = 15 * 60
 _FEWEST_STOPPED_AS_ONE = 5

@@ -12,7 +12,7 @@ from histostore.detect.problems.history import Series
 from histostore.detect.problems.results import Problem, counted, problem, span
 from histostore.detect.steps import Flags, Floats, steps_holding
 from histostore.query import formats
-from histostore.storage.single_runs import LastRuns
+from histostore.storage.read.single_runs import LastRuns
 
 # The shorter window is quick to see a busy class, and the longer has enough of a quiet one.
 _WINDOW_MINUTES = (5, 10)

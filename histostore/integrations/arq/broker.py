@@ -16,7 +16,7 @@ from redis.asyncio.sentinel import SentinelConnectionPool
 from histostore.integrations.async_redis import client_like, measure_on_own_loop
 from histostore.integrations.common import HEAD_LENGTH
 from histostore.process.live import waiting_of
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 
 _PAGE_LENGTH = 200
 

@@ -17,7 +17,7 @@ from celery.utils.nodenames import WORKER_DIRECT_EXCHANGE
 from histostore.integrations.celery.messages import due_at, queue_of
 from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, HEAD_LENGTH
 from histostore.process.live import waiting_of
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 
 
 class CeleryBroker:

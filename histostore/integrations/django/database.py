@@ -14,7 +14,7 @@ from django.utils import timezone
 from django_tasks_db.compat import task_backends
 from django_tasks_db.models import DBTaskResult, get_date_max
 
-from histostore.storage.live import Waiting, add_up
+from histostore.storage.schema.live import Waiting, add_up
 
 
 class DatabaseQueues:

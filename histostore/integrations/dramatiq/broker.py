@@ -12,7 +12,7 @@ from dramatiq.common import dq_name, q_name
 
 from histostore.integrations.common import HEAD_LENGTH
 from histostore.process.live import waiting_of
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 
 # A message option, in epoch seconds. Dramatiq's own timestamp is that of the message's creation,
 # which for a retry or a step of a pipeline is long before it is due.

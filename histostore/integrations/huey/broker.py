@@ -9,7 +9,7 @@ from huey.storage import RedisStorage
 from histostore.integrations.common import HEAD_LENGTH
 from histostore.integrations.huey import messages
 from histostore.process.live import waiting_of
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 
 
 class HueyBroker:

@@ -15,7 +15,7 @@ from rq.utils import as_text, utcparse
 from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, HEAD_LENGTH
 from histostore.integrations.rq.jobs import epoch_seconds_of
 from histostore.process.live import waiting_of
-from histostore.storage.live import Waiting, add_up
+from histostore.storage.schema.live import Waiting, add_up
 
 # RQ describes a job as a call, arguments included. Any other description is the user's text.
 _CALLED_FUNCTION = re.compile(r"(\w+(?:\.\w+)+)\(")

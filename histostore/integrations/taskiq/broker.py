@@ -8,7 +8,7 @@ from histostore.integrations.async_redis import client_like, measure_on_own_loop
 from histostore.integrations.common import HEAD_LENGTH
 from histostore.integrations.taskiq.messages import due_at, queue_of, served_queues
 from histostore.process.live import waiting_of
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 
 
 class TaskiqBroker:

@@ -19,7 +19,7 @@ from histostore.journal.processes import starter_pid
 from histostore.process.live import WorkerInfo, waiting_of
 from histostore.process.runtime import become_worker, runtime
 from histostore.recording.attempts import UNKNOWN, Attempts
-from histostore.storage.live import Waiting
+from histostore.storage.schema.live import Waiting
 
 if TYPE_CHECKING:
     from histostore.fleet import Reporter

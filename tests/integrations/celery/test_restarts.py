@@ -5,7 +5,7 @@ import textwrap
 
 import redis
 
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.tables import JOBS
 from tests.integrations.celery.app import MEGABYTE
 from tests.support.brokers import only_on_redis
 

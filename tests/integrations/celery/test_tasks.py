@@ -12,7 +12,7 @@ from kombu import Exchange
 
 from histostore.cli.doctor import doctor
 from histostore.integrations.celery.messages import SENT_AT_HEADER, stamp
-from histostore.storage.tables import JOBS
+from histostore.storage.schema.tables import JOBS
 from tests.integrations.celery.app import MEGABYTE
 from tests.integrations.figures import errors_of
 from tests.support.brokers import IS_RABBITMQ, only_on_redis

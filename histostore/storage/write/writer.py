@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from histostore.settings import Settings
-from histostore.storage import batches, inbox_entry
-from histostore.storage.batches import Batch, Row
 from histostore.storage.connection import Command, Connection, Dated
-from histostore.storage.damage import Damage
-from histostore.storage.inbox import Inbox, InboxState
-from histostore.storage.inbox_entry import Stamp
-from histostore.storage.server_clock import ServerClock
-from histostore.storage.tables import Event
+from histostore.storage.schema.damage import Damage
+from histostore.storage.schema.tables import Event
+from histostore.storage.write import batches, inbox_entry
+from histostore.storage.write.batches import Batch, Row
+from histostore.storage.write.inbox import Inbox, InboxState
+from histostore.storage.write.inbox_entry import Stamp
+from histostore.storage.write.server_clock import ServerClock
 
 # As in inbox.lua.
 GUARD_SECONDS = 6 * 3600

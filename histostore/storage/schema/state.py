@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from histostore.settings import Settings
-from histostore.storage.tables import Table
+from histostore.storage.schema.tables import Table
 
 _SETTINGS_FIELD = re.compile(r"settings:([01]):(\d{1,9}):(\d{1,9})", re.ASCII)
 

@@ -11,16 +11,16 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from histostore.settings import Settings
-from histostore.storage.job_tables import (
+from histostore.storage.schema.job_tables import (
     ERRORS,
     LAST_RUN_SECONDS,
     MAX_ERROR_KINDS,
     SLOWEST_TIERS,
     rank_of,
 )
-from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, series_id
-from histostore.storage.state import settings_field
-from histostore.storage.tables import OTHER, TOTALS_IDLE_SECONDS, Event, SparseRow, Table
+from histostore.storage.schema.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, series_id
+from histostore.storage.schema.state import settings_field
+from histostore.storage.schema.tables import OTHER, TOTALS_IDLE_SECONDS, Event, SparseRow, Table
 
 _ROWS_PER_BATCH = 500
 # A row costs Redis about as much as ten fields more. The limit keeps a call well under 10 ms.

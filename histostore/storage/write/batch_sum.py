@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from itertools import groupby
 
-from histostore.storage.batches import Batch, Row
-from histostore.storage.keys import series_id, shard_of
-from histostore.storage.tables import Event, SparseRow, Table
+from histostore.storage.schema.keys import series_id, shard_of
+from histostore.storage.schema.tables import Event, SparseRow, Table
+from histostore.storage.write.batches import Batch, Row
 
 # A row's minute, owner, table and names.
 _Key = tuple[int, tuple[str, ...], str, tuple[str, ...]]

@@ -8,7 +8,7 @@ from typing import Any
 from histostore.settings import Settings
 from histostore.storage import scripts
 from histostore.storage.connection import Connection
-from histostore.storage.keys import Keys
+from histostore.storage.schema.keys import Keys
 
 MARK_RETENTION_SECONDS = 90 * 86_400
 RELEASE_MEMORY_SECONDS = 600

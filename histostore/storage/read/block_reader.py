@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from histostore.settings import Settings
-from histostore.storage.blocks import Blocks
 from histostore.storage.connection import Connection
-from histostore.storage.damage import Damage
-from histostore.storage.index import Series
-from histostore.storage.keys import Keys
+from histostore.storage.read.blocks import Blocks
+from histostore.storage.read.index import Series
+from histostore.storage.read.rows import Integers, Part, Rows, Spill, place
 from histostore.storage.replies import WRONG_TYPE, parse_spill
-from histostore.storage.rows import Integers, Part, Rows, Spill, place
-from histostore.storage.tables import MINUTES, STEPS_PER_BLOCK, TEN_MINUTES, Table, Tier
+from histostore.storage.schema.damage import Damage
+from histostore.storage.schema.keys import Keys
+from histostore.storage.schema.tables import MINUTES, STEPS_PER_BLOCK, TEN_MINUTES, Table, Tier
 
 # A key this near its expiry may be gone by the server's clock, and that is no damage.
 _CLOCK_MARGIN_SECONDS = 600

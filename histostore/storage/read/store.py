@@ -12,20 +12,20 @@ from typing import Any
 
 from histostore.errors import StoreError
 from histostore.settings import Settings
-from histostore.storage import marks
-from histostore.storage.batches import index_seconds
-from histostore.storage.block_reader import BlockReader
 from histostore.storage.connection import Connection
-from histostore.storage.damage import Damage, describe, names_in
-from histostore.storage.inbox import Inbox
-from histostore.storage.index import Index, Names, Series, find
-from histostore.storage.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId
-from histostore.storage.live import LiveReader
+from histostore.storage.read.block_reader import BlockReader
+from histostore.storage.read.index import Index, Names, Series, find
+from histostore.storage.read.live import LiveReader
+from histostore.storage.read.rows import Rows
+from histostore.storage.read.single_runs import SingleRuns
 from histostore.storage.replies import numbers_in, scored
-from histostore.storage.rows import Rows
-from histostore.storage.single_runs import SingleRuns
-from histostore.storage.state import State
-from histostore.storage.tables import MINUTES, Stream, Table, Tier
+from histostore.storage.schema.damage import Damage, describe, names_in
+from histostore.storage.schema.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId
+from histostore.storage.schema.state import State
+from histostore.storage.schema.tables import MINUTES, Stream, Table, Tier
+from histostore.storage.write import marks
+from histostore.storage.write.batches import index_seconds
+from histostore.storage.write.inbox import Inbox
 
 # A few megabytes: a part stays in the processor's cache, and the next one reuses its memory.
 _SERIES_PER_PART = 100

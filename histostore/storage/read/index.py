@@ -6,10 +6,10 @@ from functools import lru_cache
 from itertools import islice
 
 from histostore.storage.connection import Command, Connection
-from histostore.storage.damage import Damage, commonest_pattern, names_in
-from histostore.storage.keys import SHARDS, Keys, SeriesId, identify, series_id
 from histostore.storage.replies import WRONG_TYPE, numbers_in, pairs
-from histostore.storage.tables import DROPS, FORMAT_VERSION, Table
+from histostore.storage.schema.damage import Damage, commonest_pattern, names_in
+from histostore.storage.schema.keys import SHARDS, Keys, SeriesId, identify, series_id
+from histostore.storage.schema.tables import DROPS, FORMAT_VERSION, Table
 
 Names = tuple[str, ...]
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, astuple, dataclass, field
 from typing import NamedTuple
 
 from histostore.reasons import CRASHED
-from histostore.storage.tables import TREND_MINUTES, Event, Field, Stream, Table
+from histostore.storage.schema.tables import TREND_MINUTES, Event, Field, Stream, Table
 
 MINUTE_MS = 60_000
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from histostore.storage.index import Series
-from histostore.storage.tables import Table
+from histostore.storage.read.index import Series
+from histostore.storage.schema.tables import Table
 
 Integers = NDArray[np.int64]
 

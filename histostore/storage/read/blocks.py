@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from histostore.storage.rows import Integers, Part, place
-from histostore.storage.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Table, Tier
+from histostore.storage.read.rows import Integers, Part, place
+from histostore.storage.schema.tables import FORMAT_VERSION, STEPS_PER_BLOCK, Table, Tier
 
 _HEADER_BYTES = 5
 _HEAD_BYTES = _HEADER_BYTES + STEPS_PER_BLOCK

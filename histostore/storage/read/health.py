@@ -10,15 +10,15 @@ from typing import Any
 import redis
 from redis.exceptions import NoScriptError
 
-from histostore.storage import fleet_tables
-from histostore.storage.batches import Row
 from histostore.storage.connection import Connection, is_cluster
-from histostore.storage.job_tables import DETAILS, SKIPS, UNSTAMPED, WAITS, WORKER_NAMES
-from histostore.storage.keys import SHARDS, Keys
-from histostore.storage.live import BACKLOG
-from histostore.storage.store import Store
-from histostore.storage.tables import DROPS, JOBS, MINUTES
-from histostore.storage.writer import Writer
+from histostore.storage.read.store import Store
+from histostore.storage.schema import fleet_tables
+from histostore.storage.schema.job_tables import DETAILS, SKIPS, UNSTAMPED, WAITS, WORKER_NAMES
+from histostore.storage.schema.keys import SHARDS, Keys
+from histostore.storage.schema.live import BACKLOG
+from histostore.storage.schema.tables import DROPS, JOBS, MINUTES
+from histostore.storage.write.batches import Row
+from histostore.storage.write.writer import Writer
 
 _TABLES = (
     JOBS,

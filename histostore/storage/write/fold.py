@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from histostore.storage import batches, inbox_entry, scripts
-from histostore.storage.batch_sum import BatchSum
-from histostore.storage.batches import Batch
+from histostore.storage import scripts
 from histostore.storage.connection import Command, Connection
-from histostore.storage.inbox_entry import WriterSettings
-from histostore.storage.keys import SHARDS, Keys
 from histostore.storage.replies import pairs
+from histostore.storage.schema.keys import SHARDS, Keys
+from histostore.storage.write import batches, inbox_entry
+from histostore.storage.write.batch_sum import BatchSum
+from histostore.storage.write.batches import Batch
+from histostore.storage.write.inbox_entry import WriterSettings
 
 # Counted after merging, which bounds both the memory of a turn and its script calls.
 _ROWS_PER_FOLD = 10_000

@@ -8,7 +8,7 @@ import zlib
 from typing import NamedTuple
 
 from histostore.buckets import FAST_BUCKETS, FINE_BUCKET_COUNT, SLOW_BUCKETS
-from histostore.storage.tables import JOBS, MINUTES, TEN_MINUTES, Field, Stream, Table, Tier
+from histostore.storage.schema.tables import JOBS, MINUTES, TEN_MINUTES, Field, Stream, Table, Tier
 
 MAX_ERROR_KINDS = 20
 LAST_RUN_SECONDS = 35 * 86_400

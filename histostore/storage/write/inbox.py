@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from histostore.storage import scripts
 from histostore.storage.connection import Command, Connection
-from histostore.storage.damage import Damage
-from histostore.storage.fold import Fold
-from histostore.storage.keys import Keys
+from histostore.storage.schema.damage import Damage
+from histostore.storage.schema.keys import Keys
+from histostore.storage.write.fold import Fold
 
 # Workers fold once this many rows wait, or the last fold is this many flush intervals old.
 _DUE_ROWS = 100_000

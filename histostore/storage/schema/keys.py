@@ -7,7 +7,7 @@ import re
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from histostore.storage.tables import Stream, Table, Tier
+from histostore.storage.schema.tables import Stream, Table, Tier
 
 # One hash tag in each sixteenth of Redis Cluster's slots, so that any even split shares them out.
 SHARDS = (

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from histostore.settings import Settings
 from histostore.storage import fleet_tables, live  # noqa: F401  (every table)
-from histostore.storage.batches import Batch, Row
-from histostore.storage.tables import Event, SparseRow, Stream, Table
+from histostore.storage.schema.tables import Event, SparseRow, Stream, Table
+from histostore.storage.write.batches import Batch, Row
 
 # What decides how a batch is stored, whoever folds it.
 _WRITER_SETTINGS = ("insights", "retention", "trend_retention", "max_series")

@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from histostore.settings import Settings
-from histostore.storage.damage import names_in
-from histostore.storage.index import Names
-from histostore.storage.job_tables import ERRORS, LAST_RUN_SECONDS, SLOWEST_TIERS, Example, SlowRun
-from histostore.storage.keys import SHARDS, Keys, SeriesId
+from histostore.storage.read.index import Names
 from histostore.storage.replies import WRONG_TYPE, scored
-from histostore.storage.tables import JOBS, Table, Tier
+from histostore.storage.schema.damage import names_in
+from histostore.storage.schema.job_tables import (
+    ERRORS,
+    LAST_RUN_SECONDS,
+    SLOWEST_TIERS,
+    Example,
+    SlowRun,
+)
+from histostore.storage.schema.keys import SHARDS, Keys, SeriesId
+from histostore.storage.schema.tables import JOBS, Table, Tier
 
 _LAST_RUNS = ("last_success", "last_failure")
 

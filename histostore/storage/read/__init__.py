@@ -1,0 +1,1 @@
+"""Reading a namespace. Workers import from here too, so this file imports nothing."""

@@ -1,0 +1,101 @@
+"""Reading workers' statuses and queues' readings."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from histostore.storage.connection import Command, Connection
+from histostore.storage.replies import scored
+from histostore.storage.schema.keys import Keys
+from histostore.storage.schema.live import (
+    QueueReading,
+    Waiting,
+    WorkerStatus,
+)
+
+# BITFIELD counts as a write, so a server that refuses workers' writes refuses it too.
+_SERVER_STATE = """
+local info, write = redis.pcall('INFO', 'server'), redis.pcall('BITFIELD', KEYS[1], 'GET', 'u8', 0)
+local uptime = type(info) == 'string' and info:match('uptime_in_seconds:(%d+)')
+return {uptime or '', write.err or ''}
+"""
+
+
+class LiveReader:
+    """Each method raises StoreError when Redis cannot be used. A damaged entry is left out."""
+
+    def __init__(self, connection: Connection, namespace: str) -> None:
+        self._connection = connection
+        self._fetch, self._ask = connection.fetch, connection.pipelined
+        self._key = Keys(namespace).live
+
+    def now(self) -> float:
+        """Read the clock of the server that holds these keys, if this user may."""
+        [clock] = self._ask([("EVAL", "return redis.call('TIME')", 1, self._key("workers"))])
+        return time.time() if isinstance(clock, Exception) else int(clock[0]) + int(clock[1]) / 1e6
+
+    def workers(self, silent_from: float, silent_until: float = math.inf) -> Iterator[WorkerStatus]:
+        """Yield the workers that went silent in this span, or will unless they are seen again."""
+        listed = self._scored("workers", silent_from, silent_until)
+        replies = self._get([f"worker:{worker_id}" for worker_id, _ in listed])
+        # One at a time: a whole fleet's objects would set off a full collection in a worker.
+        for (worker_id, silent_at), stored in zip(listed, replies, strict=True):
+            try:
+                seen_at, _, document = stored.partition(b" ")
+                # A later release may add fields at the end.
+                worker = WorkerStatus(*json.loads(document)[:12])
+                worker.id, worker.silent_at = worker_id, silent_at
+                worker.seen_at, worker.is_explained = float(seen_at.lstrip(b"!")), b"!" in seen_at
+            except (AttributeError, TypeError, ValueError):
+                continue
+            yield worker
+
+    def stacks(self, worker_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+        stacks = {}
+        replies = self._get([f"stacks:{each}" for each in worker_ids])
+        for worker_id, stored in zip(worker_ids, replies, strict=True):
+            with suppress(TypeError, ValueError):
+                stacks[worker_id] = dict(json.loads(stored))
+        return stacks
+
+    def readings(self) -> list[QueueReading]:
+        commands: list[Command] = []
+        for digest, _ in self._scored("queues", 0, math.inf):
+            commands.append(("GET", self._key(f"queue:{digest}")))
+            commands.append(("ZRANGEBYSCORE", self._key(f"depths:{digest}"), 0, "+inf"))
+        replies, readings = self._fetch(commands), []
+        for stored, depths in zip(replies[::2], replies[1::2], strict=True):
+            with suppress(AttributeError, TypeError, ValueError):
+                at, _, document = stored.partition(b" ")
+                queue, *waiting = json.loads(document)[:5]
+                trend = [(float(at), int(depth)) for at, depth in map(bytes.split, depths)]
+                readings.append(QueueReading(queue, float(at), Waiting(*waiting), trend))
+        return readings
+
+    def outage(self, now: float) -> tuple[float | None, float]:
+        """Return when the latest time began and ended in which workers could not write.
+
+        The beginning is None if only the server's own state tells of it, and the end 0 if nothing
+        does. A reader cannot see an outage of the network between the workers and Redis.
+        """
+        key = self._key("outage")
+        state, stored = self._ask([("EVAL", _SERVER_STATE, 1, key), ("GET", key)])
+        uptime, refusal = (b"", b"") if isinstance(state, Exception) else state
+        if any(word in refusal for word in (b"OOM", b"READONLY", b"MISCONF", b"NOREPLICAS")):
+            return None, now
+        restarted_at = now - int(uptime) if uptime else 0.0
+        with suppress(AttributeError, ValueError):
+            began_at, ended_at = map(float, stored.split())
+            if ended_at >= restarted_at - 1:
+                return began_at, ended_at
+        return None, restarted_at
+
+    def _get(self, names: list[str]) -> list[Any]:
+        return self._connection.get_all([*map(self._key, names)], ["live"] * len(names))
+
+    def _scored(self, name: str, low: float, high: float) -> list[tuple[str, float]]:
+        [reply] = self._fetch([("ZRANGEBYSCORE", self._key(name), low, high, "WITHSCORES")])
+        return scored(reply)

@@ -1,0 +1,125 @@
+"""What is happening now: each worker's status and each queue's latest reading.
+
+Both are dated by Redis's clock, and hold only ages, so no host's clock matters.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from histostore.storage.schema.tables import TREND_MINUTES, Field, Table
+
+SILENT_LISTED_SECONDS = 600
+
+# Series: (queue,). The maxima are one too high, so that zero can mean "not measured".
+BACKLOG = Table(
+    code="b",
+    fields=(
+        Field("depth", 40, merge="max"),
+        Field("oldest_age_ms", 40, merge="max"),
+        Field("busy", 32),
+        Field("slots", 32),
+    ),
+    tiers=(TREND_MINUTES,),
+    totals=False,
+    is_bounded=True,
+)
+
+
+class RunningJob(NamedTuple):
+    job_class: str
+    queue: str
+    job_id: str | None
+    pid: int
+    age_seconds: float
+    stack_key: str | None  # its name among the worker's stacks, if it has one
+
+
+class Waiting(NamedTuple):
+    """Jobs of one queue that have not started, in the broker or held by a worker."""
+
+    depth: int
+    scheduled: int | None = None
+    oldest_age_seconds: float | None = None
+    classes: dict[str, int] = {}  # noqa: RUF012  (of those that were looked at)
+
+
+@dataclass
+class WorkerStatus:
+    """As its worker sends it. A reader gets the last four fields too."""
+
+    name: str
+    host: str
+    pid: int
+    queues: Sequence[str]
+    release: str | None
+    uptime_seconds: float
+    slots: int | None
+    busy: int
+    busy_classes: dict[str, int]
+    # Oldest first. The lists are plain ones after reading, which is quicker for a large fleet.
+    running: Sequence[Sequence[Any]]
+    unlisted_runs: int
+    held: dict[str, Sequence[Any]]
+    id: str = ""
+    seen_at: float = 0.0
+    silent_at: float = 0.0
+    is_explained: bool = False  # its end is recorded as a restart
+
+
+class QueueReading(NamedTuple):
+    queue: str
+    measured_at: float
+    waiting: Waiting
+    trend: list[tuple[float, int]]  # instants and depths, oldest first
+
+
+@dataclass
+class QueueLoad:
+    """The living workers that serve a queue. ``slots`` is None unless all of theirs are known."""
+
+    workers: int = 0
+    busy: int = 0
+    slots: int | None = 0
+    busy_classes: Counter[str] = field(default_factory=Counter)
+    held: list[Waiting] = field(default_factory=list)
+
+
+def queue_loads(workers: Iterable[WorkerStatus]) -> dict[str, QueueLoad]:
+    loads: dict[str, QueueLoad] = defaultdict(QueueLoad)
+    for worker in workers:
+        for queue in worker.queues:
+            load = loads[queue]
+            load.workers += 1
+            load.busy += worker.busy
+            known = load.slots is not None and worker.slots is not None
+            load.slots = (load.slots or 0) + (worker.slots or 0) if known else None
+            for job_class, count in worker.busy_classes.items():
+                load.busy_classes[job_class] += count
+        for queue, held in worker.held.items():
+            loads[queue].held.append(Waiting(*held))
+    return loads
+
+
+def add_up(parts: Sequence[Waiting]) -> Waiting:
+    """The first part decides which figures are known."""
+    first = parts[0]
+    ages = [part.oldest_age_seconds for part in parts if part.oldest_age_seconds is not None]
+    classes = sum((Counter(part.classes) for part in parts), Counter[str]())
+    return Waiting(
+        sum(part.depth for part in parts),
+        None if first.scheduled is None else sum(part.scheduled or 0 for part in parts),
+        max(ages, default=None),
+        dict(classes.most_common(5)),
+    )
+
+
+def backlog_row(waiting: Waiting, load: QueueLoad) -> dict[str, int]:
+    age_seconds = waiting.oldest_age_seconds if waiting.depth else 0
+    return {
+        "depth": waiting.depth + 1,
+        "oldest_age_ms": 0 if age_seconds is None else round(age_seconds * 1000) + 1,
+        "busy": min(load.busy, load.slots or 0),
+        "slots": load.slots or 0,
+    }

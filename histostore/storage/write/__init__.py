@@ -1,0 +1,1 @@
+"""How batches, statuses and marks get into Redis."""

@@ -1,0 +1,90 @@
+"""The writes of workers' statuses and queues' readings."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from histostore.settings import Settings
+from histostore.storage import scripts
+from histostore.storage.connection import Command, Dated
+from histostore.storage.schema.keys import Keys, identify
+from histostore.storage.schema.live import (
+    SILENT_LISTED_SECONDS,
+    Waiting,
+    WorkerStatus,
+)
+
+_MISSING_BEATS = 3
+_LATENESS_SECONDS = 0.5
+_DAY_SECONDS = 86_400
+_TREND_SECONDS = 300
+_TREND_LENGTH = 100
+
+
+class LiveCommands:
+    """Builds the writes. Each is safe to repeat, so it needs no guard."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._key = Keys(settings.namespace).live
+
+    def status(
+        self, status: WorkerStatus, stacks: dict[str, Any], cut_off_seconds: float, *, is_new: bool
+    ) -> Dated:
+        """``cut_off_seconds`` is how long the worker has been unable to write, or 0."""
+        silence_seconds = _MISSING_BEATS * self._settings.flush_interval + _LATENESS_SECONDS
+        listed = math.ceil(silence_seconds) + SILENT_LISTED_SECONDS
+        longest = listed + round(self._settings.trend_retention)
+        index, document = self._key("workers"), _dumps([*vars(status).values()][:-4])
+        commands: list[Command] = []
+        if is_new or cut_off_seconds:
+            cut_off = math.ceil(cut_off_seconds)
+            commands.append(self._run(("workers", "outage"), "join", status.id, longest, cut_off))
+        if stacks:
+            commands.append(("SET", self._key(f"stacks:{status.id}"), _dumps(stacks), "EX", listed))
+        return lambda now: [
+            ("SET", self._key(f"worker:{status.id}"), f"{now:.6f} {document}", "EX", longest),
+            *commands,
+            # A small sorted set parses all its scores at each ZADD, unless they are whole.
+            ("ZADD", index, math.ceil(now + silence_seconds), status.id),
+            ("EXPIRE", index, longest),
+        ]
+
+    def leave(self, worker_id: str) -> list[Command]:
+        return [
+            ("DEL", self._key(f"worker:{worker_id}")),
+            ("DEL", self._key(f"stacks:{worker_id}")),
+            # The documented ACL has no ZREM.
+            ("ZADD", self._key("workers"), "XX", 0, worker_id),
+            ("ZREMRANGEBYSCORE", self._key("workers"), 0, 0),
+        ]
+
+    def explain(self, worker_id: str) -> Command:
+        return self._run(("workers", f"worker:{worker_id}"), "explain", worker_id)
+
+    def reading(self, queue: str, waiting: Waiting) -> Command:
+        digest, interval = identify(queue).digest, math.ceil(self._settings.sample_interval)
+        # A backlog that nobody measures any more stays in sight, with its age.
+        keep_seconds = 2 * interval + (_DAY_SECONDS if waiting.depth else SILENT_LISTED_SECONDS)
+        keys = "queues", f"queue:{digest}", f"depths:{digest}"
+        trend = waiting.depth, max(_TREND_SECONDS, 4 * interval), _TREND_LENGTH
+        document = _dumps([queue, *waiting])
+        return self._run(keys, "queue", digest, document, keep_seconds, 2 * _DAY_SECONDS, *trend)
+
+    def claim_measuring(self, queue: str) -> Command:
+        """The reply is true for one of all those who ask within a ``sample_interval``."""
+        lease_ms = max(round(self._settings.sample_interval * 950), 1)
+        return "SET", self._key(f"measuring:{identify(queue).digest}"), 1, "NX", "PX", lease_ms
+
+    def ask_if_larger(self, workers: int) -> Command:
+        """The reply is true if more than this many workers are alive."""
+        return "ZRANGEBYSCORE", self._key("workers"), int(time.time()), "+inf", "LIMIT", workers, 1
+
+    def _run(self, names: Sequence[str], *arguments: object) -> Command:
+        return scripts.run("live", [*map(self._key, names)], *arguments)
+
+
+def _dumps(document: object) -> str:
+    return json.dumps(document, separators=(",", ":"))
