@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from histostore.settings import Settings
-from histostore.storage import fleet_tables, live  # noqa: F401  (every table)
+from histostore.storage.schema import fleet_tables, live  # noqa: F401  (every table)
 from histostore.storage.schema.tables import Event, SparseRow, Stream, Table
 from histostore.storage.write.batches import Batch, Row
 
