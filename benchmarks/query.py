@@ -34,7 +34,7 @@ TIMED_HOME_PAGE = """
 import os, sys, time, histostore, webui
 assert webui.__file__.startswith(os.getcwd())
 histostore.configure(sys.argv[1], namespace="classes2000", insights=True)
-browser = webui.create_app().test_client()
+browser = webui.create_app(authorize=lambda: True).test_client()
 for _ in sys.stdin:
     before = time.process_time()
     assert browser.get("/?period=8h").status_code == 200
@@ -92,7 +92,7 @@ def _home_page(server, source_folder):
 def ten_viewers(server):
     """Each refreshes the home page every 10 s, as its script does, at a moment of its own."""
     _filled_app(server, 200)
-    browser = webui.create_app().test_client()
+    browser = webui.create_app(authorize=lambda: True).test_client()
     megabytes = []
     for viewers in (10, 1):
         shown = [browser.get("/?period=8h") for _ in range(viewers)]
@@ -149,7 +149,7 @@ def at_the_series_limit(server):
             workload.record_with_cost(runs)
         workload.flush()
     histostore.mark_deploy("v2", at=time.time() - 120)
-    browser = webui.create_app().test_client()
+    browser = webui.create_app(authorize=lambda: True).test_client()
     for path in (
         "/",
         "/errors",
@@ -180,7 +180,7 @@ def _filled_app(server, class_count):
     workload.flush()
     _copy_classes(server.client, Keys(namespace), names)
     workload.check_stored((class_count + class_count // 2) * 480, "9h")
-    browser = webui.create_app().test_client()
+    browser = webui.create_app(authorize=lambda: True).test_client()
 
     def get(path=ROUTE):
         response = browser.get(path)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from histostore.errors import StoreError
+from histostore.errors import QueryError, StoreError
 from histostore.recording.api import configure, flush, record, record_queue, report_exit
 from histostore.recording.deploys import mark_deploy
 from histostore.recording.run import begin, current
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Metrics",
+    "QueryError",
     "StoreError",
     "begin",
     "configure",

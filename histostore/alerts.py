@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, get_args
 
+from histostore.errors import QueryError
+
 # Worst first.
 Kind = Literal["no_workers", "crashing", "backlog", "stuck", "failing", "stopped", "slow"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -84,21 +86,24 @@ def _parse_rule(key: str, limit: object, name: str, parse_duration: ParseDuratio
     if kind not in KINDS:
         near = difflib.get_close_matches(kind, KINDS, 1)
         hint = f"did you mean {near[0]}?" if near else f"the kinds are {', '.join(KINDS)}"
-        raise ValueError(f"{where} names no kind of problem; {hint}")
+        raise QueryError(f"{where} names no kind of problem; {hint}")
     text = str(limit).strip().lower()
     if not text or (colon and not subject) or re.search(r"=\S+\s", key):
-        raise ValueError(f"{where} must be KIND=LIMIT or KIND:SUBJECT=LIMIT, with commas between")
+        raise QueryError(f"{where} must be KIND=LIMIT or KIND:SUBJECT=LIMIT, with commas between")
     if text in ("off", "false", "no", "none"):
         number = math.inf
     elif kind == "crashing":
         if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-            raise ValueError(f"{where} must be a number of workers, such as 5, or off")
+            raise QueryError(f"{where} must be a number of workers, such as 5, or off")
         number = int(text)
     elif kind == "failing":
         share = re.fullmatch(r"([0-9]*\.?[0-9]+) *(%?)", text)
         number = float(share[1]) / (100 if share[2] else 1) if share else math.nan
         if not 0 < number <= 1:
-            raise ValueError(f"{where} must be a share of runs, such as 20%, or off")
+            raise QueryError(f"{where} must be a share of runs, such as 20%, or off")
+    elif re.fullmatch(r"[0-9.]+", text):
+        # People mean a number of jobs or a factor by it as often as seconds.
+        raise QueryError(f"{where} has no unit; it takes a duration, such as {text}s or {text}m")
     else:
         number = parse_duration(limit, where)
     return Rule(kind, subject or None, number)

@@ -12,7 +12,7 @@ from histostore.detect.compare_history import DeployHistory
 from histostore.detect.compare_results import CompareReport, VerdictsReport
 from histostore.detect.problems.report import read_problems
 from histostore.detect.problems.results import ProblemsReport
-from histostore.errors import StoreError
+from histostore.errors import NotFoundError, QueryError, StoreError
 from histostore.names import check_name
 from histostore.prometheus import exposition
 from histostore.query.backlog import BacklogReport, read_backlog
@@ -43,7 +43,7 @@ from histostore.query.window import (
     parse_instant,
     resolve,
 )
-from histostore.settings import Settings, with_connection
+from histostore.settings import Settings, for_reader
 from histostore.storage.read.store import Store
 from histostore.storage.schema.job_tables import FAST, SLOW
 
@@ -58,7 +58,7 @@ class Metrics:
 
     Every `period` is a duration (``"8h"``, seconds or a timedelta) that finishes now, or at
     `end` (ISO 8601 text, epoch seconds or an aware datetime). A wrong argument raises
-    `ValueError` or `TypeError`; trouble with Redis raises `StoreError`.
+    `QueryError` or `TypeError`; trouble with Redis raises `StoreError`.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Metrics:
         client: Redis | RedisCluster | None = None,
         namespace: str | None = None,
     ) -> None:
-        self._store = Store(with_connection(url=url, client=client, namespace=namespace))
+        self._store = Store(for_reader(url=url, client=client, namespace=namespace))
         self._deploy_history = DeployHistory(self._store)
 
     @property
@@ -163,7 +163,9 @@ class Metrics:
         `deploy` is a label or its prefix, by default the latest. `at` chooses among marks
         that share a label.
         """
-        deploy, at = _filter(deploy, "deploy"), parse_instant(at, "at")
+        # An empty label is a variable that a pipeline forgot to set, not a wish for the latest.
+        deploy = None if deploy is None else check_name(deploy, "deploy")
+        at = parse_instant(at, "at")
         self._store.refresh()
         return compare(self._store, deploy, at)
 
@@ -194,7 +196,9 @@ class Metrics:
     ) -> dict[str, dict[int, float]]:
         """Return each class's or queue's total seconds, by the epoch second of each step."""
         if by not in ("job_class", "queue"):
-            raise ValueError(f"by must be job_class or queue, not {by!r}")
+            raise QueryError(f"by must be job_class or queue, not {by!r}")
+        if isinstance(names, str):
+            raise QueryError(f"names must be a list of names, such as [{names!r}]")
         queue, window = _filter(queue, "queue"), self._window(period, end)
         lines = timelines(self._store, window, by, names, queue)
         return {name: dict(zip(window.steps, line, strict=True)) for name, line in lines.items()}
@@ -222,7 +226,7 @@ class Metrics:
     def _insights_window(self, period: Period, end: Instant) -> Window:
         window = self._window(period, end, DAY_SECONDS)
         if not self._store.settings.insights:
-            raise LookupError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
+            raise NotFoundError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
         return window
 
 

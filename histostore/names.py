@@ -5,6 +5,8 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+from histostore.errors import QueryError
+
 MAX_NAME_LENGTH = 512
 _YEAR_9999_SECONDS = 253_370_764_800
 
@@ -14,14 +16,14 @@ def check_name(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a string, not {type(value).__name__}")
     if len(value) > MAX_NAME_LENGTH:
-        raise ValueError(f"{what} has {len(value):,} characters; the limit is {MAX_NAME_LENGTH}")
+        raise QueryError(f"{what} has {len(value):,} characters; the limit is {MAX_NAME_LENGTH}")
     if not value.strip():
-        raise ValueError(f"{what} must not be empty")
+        raise QueryError(f"{what} must not be empty")
     try:
         # The round trip also turns a str subclass, such as an enum member, into its text.
         return value.encode().decode()
     except UnicodeEncodeError:
-        raise ValueError(f"{what} is not valid Unicode: {value!a}") from None
+        raise QueryError(f"{what} is not valid Unicode: {value!a}") from None
 
 
 def is_number(value: object) -> bool:
@@ -37,7 +39,7 @@ def epoch_seconds(instant: object, what: str) -> float:
     seconds: Any
     if isinstance(instant, datetime):
         if instant.utcoffset() is None:
-            raise ValueError(f"{what} has no time zone; pass an aware datetime or epoch seconds")
+            raise QueryError(f"{what} has no time zone; pass an aware datetime or epoch seconds")
         seconds = instant.timestamp()
     elif is_number(instant):
         seconds = instant
@@ -46,7 +48,7 @@ def epoch_seconds(instant: object, what: str) -> float:
             f"{what} must be epoch seconds or an aware datetime, not {type(instant).__name__}"
         )
     if seconds != seconds or not 0 <= seconds < _YEAR_9999_SECONDS:
-        raise ValueError(f"{what} must be from 1970 to 9998 (seconds, not ms), not {instant!r:.40}")
+        raise QueryError(f"{what} must be from 1970 to 9998 (seconds, not ms), not {instant!r:.40}")
     return float(seconds)
 
 

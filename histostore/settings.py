@@ -1,17 +1,22 @@
 """One set of settings for workers, scripts, command line and UI."""
 
+import logging
 import math
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import pairwise
 from typing import Any
 
 from histostore import urls
 from histostore.alerts import Alerts, parse_alerts
+from histostore.errors import QueryError
 from histostore.names import check_name, is_number
+
+log = logging.getLogger("histostore")
 
 URL_SCHEMES = ("redis", "rediss", "unix", "redis+cluster", "rediss+cluster", "redis+sentinel")
 
@@ -48,7 +53,9 @@ class Settings:
     sample_interval: float = 10.0
     retention: float = 8 * 3600.0
     trend_retention: float = 72 * 3600.0
+    history_retention: float = 15 * 86_400.0
     max_series: int = 5000
+    expected_errors: tuple[str, ...] = ()
     error_messages: bool = False
     job_url: str | None = None
     alerts: Alerts = field(default_factory=Alerts)
@@ -57,6 +64,8 @@ class Settings:
     auth: str | None = field(default=None, repr=False)
     # The settings that the user set. A reader takes the others from the store, where it has them.
     explicit: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    # What is wrong with each variable that was set and could not be read, by its setting's name.
+    mistakes: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     # The arguments that these were loaded with.
     overrides: Mapping[str, object] = field(default_factory=dict, repr=False, compare=False)
 
@@ -79,6 +88,8 @@ def parse_duration(value: Any, name: str) -> float:
     elif is_number(value):
         seconds = value if isinstance(value, int) else float(value)
     elif isinstance(value, str) and len(value) <= _LONGEST_DURATION_TEXT:
+        if re.fullmatch(r"\s*[1-3] *M\s*", value):
+            raise QueryError(f"{name} {_months_or_minutes(value)}")
         text = value.strip().lower()
         parts = _DURATION_PART.findall(text)
         bare_unit = "s" if len(parts) == 1 else ""
@@ -89,18 +100,41 @@ def parse_duration(value: Any, name: str) -> float:
             )
     if not 0 < seconds < sys.float_info.max:
         shown = repr(value)[:_LONGEST_DURATION_TEXT]
-        raise ValueError(f"{name} must be a positive duration such as 90s, 30m or 8h, not {shown}")
+        raise QueryError(f"{name} must be a positive duration such as 90s, 30m or 8h, not {shown}")
     return float(seconds)
 
 
-def _duration_between(shortest: float, longest: float, limits: str) -> Callable[[Any, str], float]:
-    def parse(value: object, name: str) -> float:
-        seconds = parse_duration(value, name)
-        if not shortest <= seconds <= longest:
-            raise ValueError(f"{name} must be from {limits}, not {value!r}")
-        return seconds
+def _months_or_minutes(text: str) -> str:
+    return f"is {text.strip()}, which may mean months or minutes; write d for days, m for minutes"
 
-    return parse
+
+def _parse_interval(value: object, name: str) -> float:
+    seconds = parse_duration(value, name)
+    if not 0.01 <= seconds <= 3600:
+        raise QueryError(f"{name} must be from 10ms to 1h, not {value!r}")
+    return seconds
+
+
+def _parse_retention(value: object, name: str) -> float:
+    seconds = parse_duration(value, name)
+    # Text that would expire everything within the hour is taken only with a unit beyond doubt.
+    if isinstance(value, str) and seconds < 3600:
+        if not (unit := (text := value.strip()).lstrip("0123456789. ")):
+            raise QueryError(f"{name} has no unit; write {text}h for hours, or {text}s for seconds")
+        if unit == "M":
+            raise QueryError(f"{name} {_months_or_minutes(text)}")
+    if not 60 <= seconds <= LONGEST_RETENTION_SECONDS:
+        raise QueryError(f"{name} must be from 1m to 90d, not {value!r}")
+    return seconds
+
+
+def _parse_patterns(value: object, name: str) -> tuple[str, ...]:
+    patterns = re.split(r"[,;\s]+", value) if isinstance(value, str) else value
+    if not isinstance(patterns, list | tuple | set | frozenset) or not all(
+        isinstance(each, str) and re.fullmatch(r"[\w.*?<>]*", each) for each in patterns
+    ):
+        raise QueryError(f"{name} must list names of exceptions, such as Timeout, shop.errors.*")
+    return tuple(filter(None, patterns))
 
 
 def _parse_boolean(value: object, name: str) -> bool:
@@ -109,7 +143,7 @@ def _parse_boolean(value: object, name: str) -> bool:
         return True
     if text in ("false", "0", "no", "off"):
         return False
-    raise ValueError(f"{name} must be true or false (or 1/0, yes/no, on/off), not {value!r}")
+    raise QueryError(f"{name} must be true or false (or 1/0, yes/no, on/off), not {value!r}")
 
 
 def _parse_share(value: object, name: str) -> float:
@@ -119,7 +153,7 @@ def _parse_share(value: object, name: str) -> float:
     except ValueError:
         share = 0.0 if text in ("false", "no", "off") else math.nan
     if not 0 <= share <= 1:
-        raise ValueError(f"{name} must be a share from 0 to 1, such as 0.01 or 1%, not {value!r}")
+        raise QueryError(f"{name} must be a share from 0 to 1, such as 0.01 or 1%, not {value!r}")
     return share
 
 
@@ -128,14 +162,14 @@ def _parse_url(value: object, name: str) -> str:
     if not separator or scheme.lower() not in URL_SCHEMES:
         # The value is not shown: it may hold a password.
         schemes = ", ".join(f"{known}://" for known in URL_SCHEMES)
-        raise ValueError(f"{name} must start with one of {schemes}")
+        raise QueryError(f"{name} must start with one of {schemes}")
     url = f"{scheme.lower()}://{rest}"
     try:
         urls.read_url(url)
     except urls.GarbledURL:
         pass  # explained at the first connection, without quoting it
     except ValueError as error:
-        raise ValueError(f"{name} {error}") from None
+        raise QueryError(f"{name} {error}") from None
     return url
 
 
@@ -143,7 +177,7 @@ def _parse_client(value: Any, name: str) -> Any:
     if not hasattr(value, "pipeline") or type(value).__module__.startswith("redis.asyncio"):
         raise TypeError(f"{name} must be a synchronous redis-py client, not {type(value)}")
     if value.get_encoder().decode_responses:
-        raise ValueError(
+        raise QueryError(
             f"{name} has decode_responses=True, but histograms are bytes; "
             "pass a client without that option, or pass url= instead"
         )
@@ -153,21 +187,21 @@ def _parse_client(value: Any, name: str) -> Any:
 def _parse_namespace(value: object, name: str) -> str:
     text = check_name(value, name).strip()
     if len(text) > 100 or not text.isprintable() or re.search(r"[{} ]", text):
-        raise ValueError(f"{name} must have at most 100 characters, and no spaces or braces")
+        raise QueryError(f"{name} must have at most 100 characters, and no spaces or braces")
     return text
 
 
 def _parse_max_series(value: object, name: str) -> int:
     text = re.sub("[,_]", "", str(value).strip())
     if not re.fullmatch(r"\d{1,7}", text, re.ASCII) or not 16 <= int(text) <= 1_000_000:
-        raise ValueError(f"{name} must be a whole number from 16 to 1,000,000, not {value!r:.40}")
+        raise QueryError(f"{name} must be a whole number from 16 to 1,000,000, not {value!r:.40}")
     return int(text)
 
 
 def _parse_job_url(value: object, name: str) -> str:
     text = re.sub("(?i)%7Bjob_id%7D", "{job_id}", str(value).strip())
     if not re.match("(?i)https?://|/", text) or "{job_id}" not in text:
-        raise ValueError(
+        raise QueryError(
             f"{name} must be a URL with {{job_id}} in it, such as https://logs.example.org/?q={{job_id}}"
         )
     return text
@@ -177,14 +211,14 @@ def _parse_public_url(value: object, name: str) -> str:
     text = str(value).strip().rstrip("/")
     if not re.fullmatch(r"https?://[^\s@?#<>]+", text, re.IGNORECASE):
         # The value is not shown: it may hold a password.
-        raise ValueError(f"{name} must be an http(s) URL with no user, query or fragment")
+        raise QueryError(f"{name} must be an http(s) URL with no user, query or fragment")
     return text
 
 
 def _parse_auth(value: object, name: str) -> str:
     user, _, password = str(value).partition(":")
     if not user or not password:
-        raise ValueError(f"{name} must be user:password")
+        raise QueryError(f"{name} must be user:password")
     return str(value)
 
 
@@ -197,11 +231,13 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "live": _parse_boolean,
     "skip_first_job": _parse_boolean,
     "heap_sampling": _parse_share,
-    "flush_interval": _duration_between(0.01, 3600, "10ms to 1h"),
-    "sample_interval": _duration_between(0.01, 3600, "10ms to 1h"),
-    "retention": _duration_between(60, LONGEST_RETENTION_SECONDS, "1m to 90d"),
-    "trend_retention": _duration_between(60, LONGEST_RETENTION_SECONDS, "1m to 90d"),
+    "flush_interval": _parse_interval,
+    "sample_interval": _parse_interval,
+    "retention": _parse_retention,
+    "trend_retention": _parse_retention,
+    "history_retention": _parse_retention,
     "max_series": _parse_max_series,
+    "expected_errors": _parse_patterns,
     "error_messages": _parse_boolean,
     "job_url": _parse_job_url,
     "alerts": lambda value, name: parse_alerts(value, name, parse_duration),
@@ -212,53 +248,95 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
 
 VARIABLES = {name: f"HISTOSTORE_{name.upper()}" for name in _PARSERS if name != "client"}
 
+# Each is at least as long as the one before it.
+_RETENTIONS = ("retention", "trend_retention", "history_retention")
+_READERS_ONLY = {"job_url", "alerts", "public_url", "auth"}
+# With a mistake in one of these, the default would send runs to the wrong place.
+_DESTINATION = ("url", "namespace")
+
 _configured: Settings | None = None
 # What a Django project's settings say. It stands between the arguments and the environment.
-_project: dict[str, Any] = {}
+_project: dict[str, object] = {}
 
 
 def load(**overrides: object) -> Settings:
-    """Read the project's settings, then the environment. An override that is not None wins."""
+    """Read the project's settings, then the environment. An override that is not None wins.
+
+    A bad override raises. A bad variable is left among the `mistakes`, since whether it matters
+    depends on who asks: see `for_worker` and `for_reader`.
+    """
     for name in overrides.keys() - _PARSERS.keys():
-        raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(_PARSERS)}")
-    values = _project | _parse_given(overrides)
-    for name, own_variable in VARIABLES.items():
-        if name in values or (name == "url" and "client" in values):
-            continue
-        for variable in (own_variable, *(["REDIS_URL"] if name == "url" else [])):
-            if text := os.environ.get(variable, "").strip():
-                values[name] = _PARSERS[name](text, variable)
-                break
-    values["explicit"] = frozenset(values)
-    # A long retention carries the trend tier with it, unless that is set too.
-    values.setdefault("trend_retention", max(Settings.trend_retention, values.get("retention", 0)))
-    values.setdefault("retention", min(Settings.retention, values["trend_retention"]))
-    if values["trend_retention"] < values["retention"]:
-        raise ValueError("trend_retention must not be shorter than retention")
-    return Settings(**values, overrides=overrides)
+        raise TypeError(f"unknown setting {name!r:.60}; the settings are {', '.join(_PARSERS)}")
+    values, mistakes = _parse_given(overrides), {}
+    for name in VARIABLES:
+        is_given = name in values or (name == "url" and "client" in values)
+        if not is_given and (found := _variable(name)):
+            try:
+                values[name] = _parse(name, *found)
+            except (QueryError, TypeError) as error:
+                mistakes[name] = str(error)
+    stated = [name for name in _RETENTIONS if name in values]
+    for shorter, longer in pairwise(stated):
+        if values[longer] < values[shorter]:
+            message = f"{longer} must not be shorter than {shorter}"
+            if all(overrides.get(name) is not None for name in (shorter, longer)):
+                raise QueryError(message)
+            mistakes[longer], values[longer] = message, values[shorter]
+    explicit = frozenset(values)
+    _complete_retentions(values)
+    return Settings(**values, explicit=explicit, mistakes=mistakes, overrides=overrides)
+
+
+def _variable(name: str) -> tuple[object, str] | None:
+    """Return the value that the project or the environment has for a setting, and its variable."""
+    own = VARIABLES[name]
+    found = [(_project.get(own), own), (os.environ.get(own), own)]
+    if name == "url":
+        found.append((os.environ.get("REDIS_URL"), "REDIS_URL"))
+    for value, variable in found:
+        if value is not None and (text := str(value).strip()):
+            return text if isinstance(value, str) or is_number(value) else value, variable
+    return None
+
+
+def _parse(name: str, value: object, label: str) -> Any:
+    if (
+        name != "release"
+        and isinstance(value, str)
+        and re.fullmatch(r"""\s*(["']).*\1\s*""", value)
+    ):
+        raise QueryError(f"{label} is wrapped in quotes, as some env files leave them; remove them")
+    return _PARSERS[name](value, label)
+
+
+def _parse_given(given: Mapping[str, object]) -> dict[str, Any]:
+    if given.get("url") is not None and given.get("client") is not None:
+        raise QueryError("pass url or client, not both")
+    return {name: _parse(name, value, name) for name, value in given.items() if value is not None}
+
+
+def _complete_retentions(values: dict[str, Any]) -> None:
+    """Move the retentions that are not set as far as those that are set require."""
+    if "trend_retention" in values:
+        values.setdefault("history_retention", values["trend_retention"])
+    shortest = values.get("retention", 0)
+    history = values.setdefault("history_retention", max(Settings.history_retention, shortest))
+    trend = values.setdefault(
+        "trend_retention", min(max(Settings.trend_retention, shortest), history)
+    )
+    values.setdefault("retention", min(Settings.retention, trend))
 
 
 def set_project(variables: Mapping[str, object]) -> bool:
     """Take a project's settings, by variable name. Return whether they differ from the last."""
     global _project
-    given = {name: variables.get(variable) for name, variable in VARIABLES.items()}
     earlier, _project = (
         _project,
-        {
-            name: _PARSERS[name](value, VARIABLES[name])
-            for name, value in given.items()
-            if value is not None and str(value).strip()
-        },
+        {name: each for name, each in variables.items() if each is not None},
     )
     if _configured is not None and _project != earlier:
         set_current(load(**_configured.overrides))
     return _project != earlier
-
-
-def _parse_given(given: dict[str, object]) -> dict[str, Any]:
-    if given.get("url") is not None and given.get("client") is not None:
-        raise ValueError("pass url or client, not both")
-    return {name: _PARSERS[name](value, name) for name, value in given.items() if value is not None}
 
 
 def current() -> Settings:
@@ -271,13 +349,37 @@ def set_current(settings: Settings | None) -> None:
     _configured = settings
 
 
-def with_connection(
+def for_worker() -> Settings:
+    """Return the settings to record with. A mistake is logged, since it must not fail a job."""
+    own = current()
+    for name, mistake in own.mistakes.items():
+        if name in _DESTINATION:
+            log.error("histostore records nothing: %s", mistake)
+        elif name not in _READERS_ONLY:
+            log.error("histostore ignores a setting: %s", mistake)
+    is_lost = any(name in own.mistakes for name in _DESTINATION)
+    return replace(own, enabled=own.enabled and not is_lost, mistakes={})
+
+
+def for_writer(url: str | None = None, namespace: str | None = None) -> Settings:
+    """Return the settings of a call or command that writes. It refuses a bad URL or namespace."""
+    return _checked(_DESTINATION, url=url, namespace=namespace)
+
+
+def for_reader(
     url: str | None = None, client: Any = None, namespace: str | None = None
 ) -> Settings:
-    """Return the current settings, pointed at another server or namespace."""
-    if _configured is None:
-        return load(url=url, client=client, namespace=namespace)
-    changes = _parse_given({"url": url, "client": client, "namespace": namespace})
-    if url is not None:
+    """Return the current settings, pointed at another server or namespace. Any mistake raises."""
+    return _checked(VARIABLES, url=url, client=client, namespace=namespace)
+
+
+def _checked(names: Collection[str], **destination: object) -> Settings:
+    changes = _parse_given(destination)
+    if "url" in changes:
         changes["client"] = None
-    return replace(_configured, **changes)
+    own = current()
+    replaced = {"url" if name == "client" else name for name in changes}
+    mistakes = {name: text for name, text in own.mistakes.items() if name not in replaced}
+    for name in mistakes.keys() & names:
+        raise QueryError(mistakes[name])
+    return replace(own, **changes, mistakes=mistakes)

@@ -100,6 +100,8 @@ def _read_options(query: str, kind: str, *, uses_tls: bool) -> dict[str, Any]:
                 raise ValueError(f"has {name} without TLS. Start it with rediss://")
     elif options.get("ssl_cert_reqs") == "none":
         options["ssl_check_hostname"] = False
+    else:
+        options.setdefault("ssl_check_hostname", True)  # redis-py does so only from version 6
     return options
 
 

@@ -8,6 +8,7 @@
 CHECKOUT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$CHECKOUT/.venv
 TOOLS=$CHECKOUT/.tools
+CONSTRAINTS=$CHECKOUT/scripts/constraints.txt
 ARQ_PYTHON=$TOOLS/arq/bin/python
 # The tests mostly wait for other processes, so four at a time suit even two cores.
 PARALLEL=(--numprocesses 4 --dist worksteal)
@@ -26,22 +27,34 @@ setup_python() {
     [ -x "$VENV/bin/pip" ] || make_venv
     # Installed again when the requirements change or the checkout moves.
     local stamp=$VENV/.installed-${extras:-base} wanted
-    wanted="$CHECKOUT $(cksum <"$CHECKOUT/setup.cfg")"
+    wanted="$CHECKOUT $(cat "$CHECKOUT/setup.cfg" "$CONSTRAINTS" | cksum)"
     if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
         say "Installing histostore${extras:+[$extras]} and its dependencies into $VENV"
-        "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check \
-            --editable "$CHECKOUT${extras:+[$extras]}" >&2 ||
-            fail "pip could not install the project; its reason is above."
+        install_pinned "$VENV/bin/python" "$extras"
         printf '%s\n' "$wanted" >"$stamp"
     fi
     export PATH=$VENV/bin:$PATH:$TOOLS/bin
 }
 
+# install_pinned PYTHON EXTRAS [REQUIREMENT...]. A NAME==VERSION there replaces the pinned one.
+install_pinned() {
+    local python=$1 extras=$2 pins requirement
+    shift 2
+    pins=$(cat "$CONSTRAINTS")
+    for requirement in "$@"; do
+        [[ $requirement != *==* ]] || pins=$(grep -v "^${requirement%%==*}==" <<<"$pins" || true)
+    done
+    printf '%s\n' "$pins" >"${python%/*}/constraints.txt"
+    "$python" -m pip install --quiet --disable-pip-version-check --editable "$CHECKOUT${extras:+[$extras]}" \
+        --constraint "${python%/*}/constraints.txt" "$@" >&2 ||
+        fail "pip could not install the project; its reason is above."
+}
+
 setup_arq() {
     [ -x "$ARQ_PYTHON" ] || "$VENV/bin/python" -m venv "$TOOLS/arq"
     say "Installing histostore[arq] and what its tests need into $TOOLS/arq"
-    "$ARQ_PYTHON" -m pip install --quiet --disable-pip-version-check --editable "$CHECKOUT[arq]" \
-        docutils httpx pytest pytest-timeout pytest-xdist sentry-sdk >&2
+    install_pinned "$ARQ_PYTHON" arq arq==0.28.0 redis==5.3.1 \
+        docutils httpx pytest pytest-timeout pytest-xdist sentry-sdk
     "$ARQ_PYTHON" -c 'import arq'  # without it, its tests would be skipped
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.support import announced_url, fetch, fetch_json
+from tests.cli.support import announced_url, error_line, fetch, fetch_json
 from tests.conftest import PROJECT_ROOT
 from tests.integrations.harness import WorkerCommand
 from tests.support.waiting import wait_until
@@ -18,6 +18,19 @@ pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1200)]
 
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 EXEC = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
+CONSTRAINTS = PROJECT_ROOT / "scripts" / "constraints.txt"
+LEAN_WORKER = """
+import importlib.util
+import histostore, histostore.fleet
+import histostore.integrations.celery, histostore.integrations.dramatiq, histostore.integrations.rq
+import histostore.integrations.huey, histostore.integrations.taskiq
+
+assert not any(map(importlib.util.find_spec, ("numpy", "plotly", "flask")))
+for _ in range(3):
+    with histostore.track("job"):
+        pass
+assert histostore.flush(60)
+"""
 
 
 def run(*command):
@@ -49,27 +62,37 @@ def check_demo(*command, cwd, env=ENV):
         return demo.log
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_works_when_installed_outside_the_checkout(clone, tmp_path, source):
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)
-        (requirement,) = (tmp_path / "dist").glob("*.whl")
-    else:
-        requirement = f"git+file://{clone}"
+def test_the_wheel_serves_a_lean_worker_and_then_the_demo(clone, tmp_path, worker_env, metrics):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    shutil.rmtree(clone)
     programs = tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "pip", "install", "--quiet", requirement)
-    shutil.rmtree(clone)
+    pip = programs / "pip", "install", "--quiet", "--constraint", CONSTRAINTS
+    page = (PROJECT_ROOT / "docs" / "production.rst").read_text()
+    for line in re.findall(r"^ +pip install (.*)", page, re.MULTILINE):
+        run(*pip, *(wheel if word == "./histostore" else word for word in line.split()))
+    env = {name: value for name, value in worker_env.items() if name != "PYTHONPATH"}
+
+    def lean(program, *arguments):
+        options = {"env": env | {"HISTOSTORE_INSIGHTS": "true"}, "cwd": tmp_path, "text": True}
+        return subprocess.run([programs / program, *arguments], capture_output=True, **options)
+
+    for arguments in (["--help"], ["doctor"], ["mark-deploy", "v1"]):
+        assert (result := lean("histostore", *arguments)).returncode == 0, result
+    for command in ("top", "web"):
+        assert "pip install" in error_line(lean("histostore", command))
+    run(*pip, "celery", "dramatiq", "huey", "rq", "taskiq")
+    assert (result := lean("python", "-c", LEAN_WORKER)).returncode == 0, result
+    job = metrics.job("job")
+    assert job.successes == 3 and job.peak_memory_bytes > 0
+    assert [mark.label for mark in metrics.deploys().deploys] == ["v1"]
+
+    run(*pip, wheel)
     check_demo(programs / "histostore", "demo", cwd=tmp_path)
 
 
-def test_the_script_sets_up_a_fresh_clone_once(clone, tmp_path):
-    assert "Installing histostore" in check_demo(clone / "scripts" / "demo", cwd=tmp_path)
-    assert "Installing" not in check_demo(clone / "scripts" / "demo", cwd=tmp_path)
-    assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=clone)
-
-
-def test_the_script_fetches_a_redis_server_into_the_checkout_when_none_is_on_path(clone, tmp_path):
+def test_the_script_sets_up_a_fresh_clone_once_with_a_redis_server_of_its_own(clone, tmp_path):
     assert any(map(shutil.which, ["micromamba", "mamba", "conda"])), "this test needs conda-forge"
     programs = tmp_path / "bin"
     programs.mkdir()
@@ -82,5 +105,7 @@ def test_the_script_fetches_a_redis_server_into_the_checkout_when_none_is_on_pat
                 (programs / program.name).symlink_to(program)
     env = ENV | {"PATH": str(programs)}
     log = check_demo(clone / "scripts" / "demo", cwd=tmp_path, env=env)
-    assert "Installing redis-server from conda-forge" in log
+    assert "Installing histostore" in log and "Installing redis-server from conda-forge" in log
     assert (clone / ".tools" / "bin" / "redis-server").exists()
+    assert "Installing" not in check_demo(clone / "scripts" / "demo", cwd=tmp_path, env=env)
+    assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=clone)

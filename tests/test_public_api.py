@@ -55,6 +55,7 @@ def test_a_released_call_still_fits(function):
 def test_the_package_exports_only_the_contract():
     assert sorted(histostore.__all__) == [
         "Metrics",
+        "QueryError",
         "StoreError",
         "begin",
         "configure",

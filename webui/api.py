@@ -1,40 +1,45 @@
 """The routes that programs read: JSON, Prometheus and health."""
 
+import inspect
+from collections.abc import Callable
+
 from flask import Response, jsonify, request
 from werkzeug.exceptions import NotFound
 
-from histostore import StoreError
+from histostore import QueryError, StoreError
 from histostore.prometheus import CONTENT_TYPE
 from webui.view import Site
 
-# Each route is the method of Metrics with the same name, and takes these of its keywords.
-_PARAMETERS = {
-    "contents": ("period", "end"),
-    "now": (),
-    "backlog": ("period", "end", "queue"),
-    "jobs": ("period", "end", "q", "queue"),
-    "queues": ("period", "end"),
-    "job": ("period", "end", "job_class", "queue"),
-    "series": ("period", "end", "queue"),
-    "errors": ("period", "end", "job_class", "queue"),
-    "deploys": ("period", "end"),
-    "compare": ("deploy", "at"),
-    "verdicts": ("q", "job_class", "end"),
-    "problems": (),
-    "fleet": ("period", "end"),
-    "restarts": ("period", "end"),
-}
+# Each route is the method of Metrics with the same name, and takes its parameters.
+ROUTES = (
+    *("contents", "now", "backlog", "jobs", "queues", "job", "series", "errors", "deploys"),
+    *("compare", "verdicts", "problems", "fleet", "restarts"),
+)
 
 
 def document(site: Site, name: str) -> Response:
-    if name not in _PARAMETERS:
-        raise NotFound(f"The routes under /api/ are {', '.join(_PARAMETERS)}.")
-    arguments = {key: request.args.get(key, "") for key in _PARAMETERS[name]}
-    return jsonify(getattr(site.metrics, name)(**arguments).to_dict())
+    if name not in ROUTES:
+        raise NotFound(f"The routes under /api/ are {', '.join(ROUTES)}.")
+    method = getattr(site.metrics, name)
+    return jsonify(method(**_arguments(method)).to_dict())
 
 
 def prometheus(site: Site) -> Response:
-    return Response(site.metrics.prometheus(), content_type=CONTENT_TYPE)
+    method = site.metrics.prometheus
+    return Response(method(**_arguments(method)), content_type=CONTENT_TYPE)
+
+
+def _arguments(method: Callable[..., object]) -> dict[str, str]:
+    """A filter that was silently dropped would pass the whole fleet off as one class."""
+    parameters = inspect.signature(method).parameters
+    for name, values in request.args.lists():
+        if name not in parameters:
+            taken = ", ".join(parameters) or "none"
+            raise QueryError(f"This route has no parameter {name!r}; it takes {taken}")
+        if len(set(values)) > 1:
+            raise QueryError(f"{name} may be given only once")
+    required = {name: "" for name, each in parameters.items() if each.default is each.empty}
+    return required | request.args.to_dict()
 
 
 def health(site: Site) -> Response:

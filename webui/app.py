@@ -7,6 +7,7 @@ from flask import Blueprint, Flask
 from werkzeug.exceptions import HTTPException
 
 from histostore import Metrics, StoreError
+from histostore.errors import NotFoundError, QueryError
 from webui import access, api, assets, responses
 from webui.pages import deploys, errors, fleet, job, now, ranking
 from webui.sharing import SharedPages
@@ -30,13 +31,12 @@ def create_blueprint(
 
     `authorize` runs before every request but those for ``/healthz``. It returns True to let the
     request in, False to refuse it, or a response such as a redirect to a login page. It may take
-    the request as its one argument. With neither `authorize` nor ``HISTOSTORE_AUTH``, the UI
-    answers only on loopback. `metrics` is what to show; by default, ``histostore.Metrics()``.
+    the request as its one argument. With neither `authorize` nor ``HISTOSTORE_AUTH``, it lets
+    nobody in. `metrics` is what to show; by default, ``histostore.Metrics()``.
     """
     metrics = metrics or Metrics()
-    open_to_all = os.environ.get("HISTOSTORE_WEB_ANY_HOST") == "1"
     blueprint = unguarded_blueprint(metrics)
-    blueprint.before_request(partial(access.check, metrics.settings.auth, authorize, open_to_all))
+    blueprint.before_request(partial(access.check, metrics.settings.auth, authorize))
     return blueprint
 
 
@@ -44,7 +44,8 @@ def unguarded_blueprint(metrics: Metrics) -> Blueprint:
     site = Site(metrics, notice=os.environ.get("HISTOSTORE_WEB_NOTICE"))
     blueprint = Blueprint("histostore", __name__, template_folder="templates")
     blueprint.after_request(responses.finish)
-    for error in (ValueError, LookupError, StoreError, HTTPException):
+    # Any other exception is ours. Flask logs it, and hands it on as an HTTPException.
+    for error in (QueryError, NotFoundError, StoreError, HTTPException):
         blueprint.register_error_handler(error, partial(responses.explain, site))
 
     shared = SharedPages()

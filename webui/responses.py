@@ -4,7 +4,7 @@ import gzip
 from typing import NoReturn
 
 from flask import Response, jsonify, make_response, request
-from werkzeug.exceptions import HTTPException, NotFound
+from werkzeug.exceptions import HTTPException, InternalServerError, NotFound
 
 from histostore import StoreError
 from webui.view import Site, render
@@ -65,10 +65,10 @@ def explain(site: Site, error: Exception) -> Response:
 
 
 def _status_and_reason(error: Exception) -> tuple[int, str]:
+    if isinstance(error, InternalServerError):
+        return 500, "This is a fault in histostore, not in your request. The server's log has it."
     if isinstance(error, HTTPException):
         return error.code or 500, error.description or error.name
     if isinstance(error, StoreError):
         return 503, str(error)
-    if isinstance(error, KeyError | IndexError):
-        raise error  # A bug, which must reach the log rather than pass for a missing deploy.
     return (404 if isinstance(error, LookupError) else 400), str(error)

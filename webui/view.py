@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import quote, quote_plus
 
 from cachetools import TLRUCache
-from flask import render_template, request, url_for
+from flask import current_app, g, render_template, request, url_for
 from markupsafe import Markup
 
-from histostore import Metrics, StoreError
+from histostore import Metrics, QueryError, StoreError
 from histostore.detect.problems.results import ProblemsReport
 from histostore.names import check_name, printable
 from histostore.query import formats
@@ -22,6 +22,7 @@ from histostore.settings import Settings, parse_duration
 from webui import assets
 
 T = TypeVar("T")
+Fallback = TypeVar("Fallback")
 
 _CACHED_SECONDS_PER_CPU_SECOND = 30
 _LONGEST_CACHED_SECONDS = 60
@@ -56,7 +57,7 @@ class Site:
     def problems(self) -> ProblemsReport | None:
         """What is wrong right now: listed on the home page, and counted on every page."""
         try:
-            return self.cached("problems", self.metrics.problems)
+            return part("Problems", lambda: self.cached("problems", self.metrics.problems), None)
         except StoreError:
             return None
 
@@ -71,6 +72,18 @@ class Site:
             with self._cache_lock:
                 self._cache[key] = cached
         return cast(T, cached.result)
+
+
+def part(title: str, build: Callable[[], T], fallback: Fallback) -> T | Fallback:
+    """Build one part of a page. After a fault of ours the page says so, and shows the others."""
+    try:
+        return build()
+    except (QueryError, StoreError):
+        raise
+    except Exception:
+        current_app.logger.exception("histostore could not build a part of a page: %s", title)
+        g.setdefault("histostore_failed_parts", []).append(title)
+        return fallback
 
 
 @dataclass(frozen=True)
@@ -224,6 +237,7 @@ def render(site: Site, template: str, **context: Any) -> str:
         version=assets.current_version(),
         # An error page must not wait for Redis again.
         problems=None if template == "error" else site.problems(),
+        failed_parts=g.get("histostore_failed_parts", ()),
         now=instant(int(time.time())),
         **_HELPERS,
         **context,

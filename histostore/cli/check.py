@@ -15,7 +15,7 @@ from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import console, print_json, print_warnings, warn
 from histostore.detect.problems.results import ProblemsReport, span
 from histostore.names import printable
-from histostore.settings import Settings, parse_duration
+from histostore.settings import parse_duration
 
 EXIT_PROBLEMS = 1
 # A problem has ended, or Redis is down, once that has held for this many checks or this long.
@@ -36,9 +36,9 @@ _VERDICT_SECONDS = 600
 @click.option("--test", "is_test", is_flag=True, help="Send a trial message, and check nothing.")
 @click.argument("stray", nargs=-1, metavar="")
 @options.json_option
-@options.connection_options
+@options.metrics_options
 def check(
-    settings: Settings,
+    metrics: Metrics,
     every: str | None,
     urls: tuple[str, ...],
     is_test: bool,
@@ -52,7 +52,6 @@ def check(
     if stray:  # Click's own message would repeat it, and it may be a secret URL.
         raise click.UsageError("check takes no arguments; give each URL its own --notify.")
     seconds = None if every is None else parse_duration(every, "--every")
-    metrics = Metrics(settings.url, namespace=settings.namespace)
     unique = dict.fromkeys(url.strip() for url in urls)
     targets = [Target(metrics._store, url, place) for place, url in enumerate(unique, 1)]
     if is_test:

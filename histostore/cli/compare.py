@@ -12,7 +12,6 @@ from histostore.cli.terminal import console, format_instant, print_json, print_w
 from histostore.detect.compare_results import CompareReport
 from histostore.names import printable
 from histostore.query.results import iso
-from histostore.settings import Settings
 
 EXIT_REGRESSED = 1
 _MOST_LISTED = 10
@@ -24,8 +23,8 @@ _CHANGE_STYLES = {"regressed": "bold red", "improved": "bold green"}
 @click.argument("label", required=False)
 @click.option("--deploy", metavar="LABEL", help="The same as LABEL.")
 @options.json_option
-@options.connection_options
-def compare(settings: Settings, label: str | None, deploy: str | None, as_json: bool) -> None:
+@options.metrics_options
+def compare(metrics: Metrics, label: str | None, deploy: str | None, as_json: bool) -> None:
     """Say what a deploy changed.
 
     LABEL is a deploy's label or the start of it; the default is the latest deploy.
@@ -33,7 +32,6 @@ def compare(settings: Settings, label: str | None, deploy: str | None, as_json: 
     """
     if label is not None and deploy is not None:
         raise click.UsageError("Give LABEL or --deploy, not both.")
-    metrics = Metrics(settings.url, namespace=settings.namespace)
     report = metrics.compare(deploy=deploy if label is None else label)
     document = report.to_dict()
     if as_json:

@@ -11,7 +11,6 @@ from histostore.cli.terminal import console, format_window, print_json, print_wa
 from histostore.names import printable
 from histostore.query import formats
 from histostore.query.errors import ErrorSummary
-from histostore.settings import Settings
 
 _LISTED_BY_DEFAULT = 20
 
@@ -30,9 +29,9 @@ _LISTED_BY_DEFAULT = 20
     help=f"Only the first N.  [default: {_LISTED_BY_DEFAULT}; all with --json]",
 )
 @options.json_option
-@options.connection_options
+@options.metrics_options
 def errors(
-    settings: Settings,
+    metrics: Metrics,
     job_class: str | None,
     period: str | None,
     end: str | None,
@@ -42,7 +41,6 @@ def errors(
     as_json: bool,
 ) -> None:
     """List errors, most frequent first."""
-    metrics = Metrics(settings.url, namespace=settings.namespace)
     report = metrics.errors(job_class, queue=queue, period=period, end=end)
     listed = report.errors[: limit or (None if as_json else _LISTED_BY_DEFAULT)]
     document = replace(report, errors=listed).to_dict()

@@ -19,9 +19,9 @@ from histostore.cli.terminal import (
     print_json,
     print_warnings,
 )
+from histostore.errors import NotFoundError
 from histostore.names import printable
 from histostore.query import formats
-from histostore.settings import Settings
 
 _MAX_BAR_WIDTH = 50
 _WIDTH_BESIDE_BARS = 32
@@ -34,9 +34,9 @@ _MAX_SUGGESTIONS = 3
 @options.end_option
 @options.queue_option
 @options.json_option
-@options.connection_options
+@options.metrics_options
 def job(
-    settings: Settings,
+    metrics: Metrics,
     name: str,
     period: str | None,
     end: str | None,
@@ -44,7 +44,6 @@ def job(
     as_json: bool,
 ) -> None:
     """Draw the histogram of one job class."""
-    metrics = Metrics(settings.url, namespace=settings.namespace)
     document = metrics.job(name, queue=queue, period=period, end=end).to_dict()
     if as_json:
         print_json(document)
@@ -52,7 +51,7 @@ def job(
     print_warnings(document)
     if not (document["executions"] or document["skipped"]):
         known = [entry.job_class for entry in metrics.jobs(period=period, end=end).jobs]
-        raise LookupError(
+        raise NotFoundError(
             f"No runs of {name!r} from {format_window(document)}. {_remedy(name, queue, known)}"
         )
     output = console()

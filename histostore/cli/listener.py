@@ -10,10 +10,12 @@ import socket
 
 import click
 
+from histostore.errors import QueryError
+
 _HIGHEST_PORT = 65535
 
 
-def listen(bind: str, *, remedy_if_public: str | None) -> socket.socket:
+def listen(bind: str, *, remedy_if_public: str | None = None) -> socket.socket:
     """Listen on ``HOST:PORT``. A bare port means loopback.
 
     Given ``remedy_if_public``, any address but loopback is refused with that advice.
@@ -37,7 +39,7 @@ def listen(bind: str, *, remedy_if_public: str | None) -> socket.socket:
 def _split(bind: str) -> tuple[str, int]:
     host, _, port = bind.strip().removeprefix("http://").rstrip("/").rpartition(":")
     if not port.isdecimal() or int(port) > _HIGHEST_PORT:
-        raise ValueError(f"--bind takes HOST:PORT, such as 127.0.0.1:8000, not {bind!r}.")
+        raise QueryError(f"--bind takes HOST:PORT, such as 127.0.0.1:8000, not {bind!r}.")
     return host.strip("[]") or "127.0.0.1", int(port)
 
 

@@ -10,41 +10,60 @@ from typing import NoReturn
 import click
 
 from histostore.cli.terminal import complain
-from histostore.errors import StoreError
+from histostore.errors import NotFoundError, QueryError, StoreError
 
 # Status 1 is kept for findings (a regression), so that a pipeline can tell them from trouble.
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 
-_COMMAND_MODULES = {
-    "demo": "demo.command",
-    "web": "web",
-    "now": "now",
-    "check": "check",
-    "top": "top",
-    "job": "job",
-    "errors": "errors",
-    "mark-deploy": "mark_deploy",
-    "compare": "compare",
-    "watch": "watch",
-    "probe": "probe",
-    "doctor": "doctor",
-    "clear": "clear",
+# What each does is said here, so that ``--help`` imports none of them.
+_SUMMARIES = {
+    "demo": "Try it out, with real workers and a private Redis.",
+    "web": "Serve the charts, the JSON API and /metrics.",
+    "now": "Show the queues, running jobs and workers.",
+    "check": "Say what is wrong right now.",
+    "top": "List job classes, most total time first.",
+    "job": "Show one class's figures and histogram.",
+    "errors": "List failures by exception and place.",
+    "mark-deploy": "Mark a deploy on every chart.",
+    "compare": "Say what a deploy changed.",
+    "watch": "Report a supervisor's worker memory, CPU and restarts.",
+    "probe": "Measure the queues, for a fleet that scales to zero.",
+    "doctor": "Check the server, the stored data and this platform.",
+    "clear": "Delete a namespace's data.",
 }
+# What a worker's image may leave out, by the names of the modules.
+_READING_PACKAGES = (
+    "cachetools",
+    "cattrs",
+    "flask",
+    "gunicorn",
+    "numpy",
+    "plotly",
+    "prometheus_client",
+    "rich",
+    "werkzeug",
+)
 
 
 class _Commands(click.Group):
     """Imports only the command that runs: a long-lived ``watch`` should not carry numpy."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMAND_MODULES)
+        return list(_SUMMARIES)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_SUMMARIES.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module_name = _COMMAND_MODULES.get(cmd_name.replace("_", "-"))
-        if module_name is None:
+        if cmd_name.replace("_", "-") not in _SUMMARIES:
             return None
-        module = importlib.import_module(f"histostore.cli.{module_name}")
-        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        name = cmd_name.replace("-", "_")
+        module = importlib.import_module(
+            f"histostore.cli.{'demo.command' if name == 'demo' else name}"
+        )
+        command: click.Command = getattr(module, name)
         return command
 
 
@@ -74,9 +93,17 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except click.UsageError as error:
         command_path = error.ctx.command_path if error.ctx else "histostore"
         complain(f"{error.format_message()} See '{command_path} --help'.")
-    except (click.ClickException, StoreError, ValueError, LookupError, OSError) as error:
+    except (click.ClickException, StoreError, QueryError, NotFoundError, OSError) as error:
         complain(str(error))
-    except Exception:
-        # A bug of ours. Left to Python it would exit 1, which reads as a regression.
-        traceback.print_exc()
+    except Exception as error:
+        package = isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0]
+        if package in _READING_PACKAGES:
+            complain(
+                f"This command needs {package}, which a worker's image leaves out. Install "
+                "histostore with its dependencies: pip install PATH_OF_ITS_CLONE."
+            )
+        else:
+            # Left to Python it would exit 1, which reads as a regression.
+            traceback.print_exc()
+            complain("This is a fault in histostore, not in what you typed; see above.")
     sys.exit(EXIT_ERROR)

@@ -11,7 +11,7 @@ from histostore.settings import Settings
 
 @click.command("mark-deploy")
 @click.argument("label", nargs=-1, metavar="[LABEL]")
-@options.connection_options
+@options.writer_options
 def mark_deploy(settings: Settings, label: tuple[str, ...]) -> None:
     """Mark a deploy on every chart.
 
@@ -20,6 +20,5 @@ def mark_deploy(settings: Settings, label: tuple[str, ...]) -> None:
     if not settings.enabled:
         warn("No deploy was marked, because HISTOSTORE_ENABLED is off.")
         return
-    histostore.configure(settings.url, namespace=settings.namespace)
     marked = histostore.mark_deploy(" ".join(label) if label else None)
     click.echo(f'Marked deploy "{printable(marked)}" in {format_destination(settings)}.')

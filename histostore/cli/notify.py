@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from histostore.detect.problems.results import ProblemsReport, counted, span
-from histostore.errors import StoreError
+from histostore.errors import QueryError, StoreError
 from histostore.names import printable
 from histostore.storage.problem_state import SharedDocument
 from histostore.storage.read.store import Store
@@ -74,14 +74,12 @@ class Target:
         try:
             import apprise
         except ImportError:
-            raise ValueError(
-                "--notify needs the extra 'notify': pip install 'histostore[notify]'"
-            ) from None
+            raise QueryError("--notify needs Apprise: pip install apprise") from None
         for library in ("apprise", "urllib3"):  # Both log URLs.
             logging.getLogger(library).setLevel(logging.CRITICAL + 1)
         self._apprise = apprise.Apprise()
         if not self._apprise.add(url):
-            raise ValueError(
+            raise QueryError(
                 f"--notify URL number {place} is not one that Apprise knows. A plain webhook "
                 "is json://HOST/PATH or jsons://HOST/PATH."
             )

@@ -12,7 +12,6 @@ from histostore.cli.terminal import console, format_destination, print_json, pri
 from histostore.names import printable
 from histostore.query import formats
 from histostore.query.now import NowReport, QueueNow, Running, Worker
-from histostore.settings import Settings
 
 _LISTED = 20
 _STALE_SECONDS = 30
@@ -21,16 +20,16 @@ _STALE_SECONDS = 30
 @click.command()
 @click.option("--stack", is_flag=True, help="Show each running job's stack.")
 @options.json_option
-@options.connection_options
-def now(settings: Settings, stack: bool, as_json: bool) -> None:
+@options.metrics_options
+def now(metrics: Metrics, stack: bool, as_json: bool) -> None:
     """Show queues, running jobs and workers, as they are now."""
-    report = Metrics(settings.url, namespace=settings.namespace).now()
+    report = metrics.now()
     if as_json:
         print_json(report.to_dict())
         return
     print_warnings({"warnings": report.warnings})
     if not report.workers:
-        console().print(f"No worker is running in {format_destination(settings)}.")
+        console().print(f"No worker is running in {format_destination(metrics.settings)}.")
     queue_headings = "Queue >Waiting >Oldest >Drains >Busy >Workers >Scheduled Measured"
     _print_table(queue_headings, [_queue_row(each, report) for each in report.queues])
     run_rows = [_run_row(each, stack) for each in report.running]

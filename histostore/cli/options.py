@@ -6,30 +6,49 @@ from typing import Any
 
 import click
 
-from histostore.settings import with_connection
+import histostore
+from histostore import settings
+from histostore.process.runtime import restart
 
 Command = Callable[..., Any]
 
 
-def connection_options(command: Command) -> Command:
-    """Add ``--url`` and ``--namespace``; the command receives them resolved, as ``settings``."""
+def _destination_options(
+    keyword: str, resolve: Callable[..., object]
+) -> Callable[[Command], Command]:
+    """Add ``--url`` and ``--namespace``. The command receives what `resolve` makes of them."""
 
-    @click.option(
-        "--url",
-        metavar="URL",
-        help="Redis URL.  [default: HISTOSTORE_URL, REDIS_URL or redis://localhost:6379/0]",
-    )
-    @click.option(
-        "--namespace",
-        metavar="NAME",
-        help="Prefix of every key.  [default: HISTOSTORE_NAMESPACE or histostore]",
-    )
-    @functools.wraps(command)
-    def with_settings(url: str | None, namespace: str | None, **arguments: Any) -> Any:
-        return command(settings=with_connection(url=url, namespace=namespace), **arguments)
+    def decorate(command: Command) -> Command:
+        @click.option(
+            "--url",
+            metavar="URL",
+            help="Redis URL. Give one with a password in HISTOSTORE_URL, where ps does not show it."
+            "  [default: HISTOSTORE_URL, REDIS_URL or redis://localhost:6379/0]",
+        )
+        @click.option(
+            "--namespace",
+            metavar="NAME",
+            help="Prefix of every key.  [default: HISTOSTORE_NAMESPACE or histostore]",
+        )
+        @functools.wraps(command)
+        def resolved(url: str | None, namespace: str | None, **arguments: Any) -> Any:
+            return command(**{keyword: resolve(url=url, namespace=namespace)}, **arguments)
 
-    return with_settings
+        return resolved
 
+    return decorate
+
+
+def _configure_writer(url: str | None, namespace: str | None) -> settings.Settings:
+    settings.set_current(own := settings.for_writer(url, namespace))
+    restart()
+    return own
+
+
+connection_options = _destination_options("settings", settings.for_reader)
+writer_options = _destination_options("settings", _configure_writer)
+# Looked up late, since importing Metrics loads numpy.
+metrics_options = _destination_options("metrics", lambda **where: histostore.Metrics(**where))
 
 period_option = click.option(
     "--period", metavar="DURATION", help="How far to look back: 15m, 8h, 3d.  [default: 1h]"

@@ -32,7 +32,7 @@ def probe(target: str, url: str | None, namespace: str | None) -> None:
     stop = StopRequest()
     broker = _broker_of(_load(target), target)
     # After the import, since the application may call configure().
-    settings.set_current(settings.with_connection(url=url, namespace=namespace))
+    settings.set_current(settings.for_writer(url=url, namespace=namespace))
     restart()
     own = runtime()
     if not (own.settings.enabled and own.settings.live):

@@ -5,13 +5,16 @@ import re
 import sys
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich.console import Console
 
+from histostore.errors import shortened
 from histostore.names import printable
 from histostore.settings import Settings
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 Document = Mapping[str, Any]
 
@@ -20,8 +23,10 @@ _UNLIMITED_WIDTH = 10_000
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]*:|\bpassword=)(?:\S+(?=@)|(?<==)[^\s&'\")]+)")
 
 
-def console() -> Console:
+def console() -> "Console":
     """A console that takes names literally, and does not wrap what goes to a file or pipe."""
+    from rich.console import Console  # a worker's image does without it
+
     width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
@@ -35,7 +40,7 @@ def warn(message: str) -> None:
 
 
 def _write_to_stderr(message: str) -> None:
-    click.echo(printable(_URL_PASSWORD.sub(r"\1***", message)), err=True)
+    click.echo(printable(shortened(_URL_PASSWORD.sub(r"\1***", message))), err=True)
 
 
 def print_warnings(document: Document) -> None:

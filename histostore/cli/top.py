@@ -23,9 +23,9 @@ from histostore.cli.terminal import (
     print_warnings,
     warn,
 )
-from histostore.errors import StoreError
+from histostore.errors import QueryError, StoreError
 from histostore.names import printable
-from histostore.settings import Settings, parse_duration
+from histostore.settings import parse_duration
 
 # In a narrow terminal whole columns go, in this order, so that no figure is ever cut short.
 _FIRST_TO_HIDE = ("failed", "successes", "max", "cpu%", "p99", "wait", "retries", "p50", "cpu",
@@ -119,10 +119,10 @@ def _sort_column(typed: str, insights: bool) -> Column | None:
     for column in COLUMNS:
         if wanted in (column.heading, column.key):
             if column.needs_insights and not insights:
-                raise ValueError(f"Sorting by {column.heading} needs HISTOSTORE_INSIGHTS=true.")
+                raise QueryError(f"Sorting by {column.heading} needs HISTOSTORE_INSIGHTS=true.")
             return column
     headings = ", ".join(column.heading for column in available_columns(insights))
-    raise ValueError(f"There is no column {typed!r}. Sort by one of: name, {headings}.")
+    raise QueryError(f"There is no column {typed!r}. Sort by one of: name, {headings}.")
 
 
 def _watch(
@@ -177,9 +177,9 @@ def _watch(
     "--interval", metavar="DURATION", default="5s", show_default=True, help="For --watch."
 )
 @options.json_option
-@options.connection_options
+@options.metrics_options
 def top(
-    settings: Settings,
+    metrics: Metrics,
     period: str | None,
     end: str | None,
     queue: str | None,
@@ -195,7 +195,6 @@ def top(
     """List job classes, most total time first."""
     if by_queue and (queue or text):
         raise click.UsageError("--by-queue lists every queue; leave out --queue and --filter.")
-    metrics = Metrics(settings.url, namespace=settings.namespace)
     insights = metrics.contents(period=period, end=end).insights
     listing = _Listing(
         list_key="queues" if by_queue else "jobs",

@@ -2,7 +2,6 @@
 
 import click
 
-import histostore
 from histostore.cli import options
 from histostore.cli.reachable import warn_if_unreachable
 from histostore.cli.stopping import StopRequest
@@ -34,14 +33,13 @@ _CHECK_SECONDS = 0.5
     multiple=True,
     help="The queues that it serves, to label its restarts.",
 )
-@options.connection_options
+@options.writer_options
 def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]) -> None:
     """Report a supervisor's worker memory, CPU and restarts.
 
     Runs until the supervisor ends, or until Ctrl-C or SIGTERM.
     """
     stop = StopRequest()
-    histostore.configure(settings.url, namespace=settings.namespace)
     try:
         reporter = Reporter(supervisor, pid=pid, queues=",".join(queues))
     except ValueError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import secrets
 import socket
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -17,7 +18,8 @@ from histostore.cli import options
 from histostore.cli.listener import browser_url, listen
 from histostore.cli.reachable import warn_if_unreachable
 from histostore.cli.terminal import format_destination, warn
-from histostore.settings import Settings
+from histostore.errors import QueryError
+from webui.token_guard import TokenGuard
 
 if TYPE_CHECKING:
     from _typeshed.wsgi import StartResponse, WSGIApplication, WSGIEnvironment
@@ -69,7 +71,8 @@ def _under(prefix: str, app: WSGIApplication) -> WSGIApplication:
         path = environ["PATH_INFO"]
         if f"{path}/".startswith(f"{prefix}/"):
             path = path.removeprefix(prefix) or "/"
-        return app(environ | {"SCRIPT_NAME": prefix, "PATH_INFO": path}, start_response)
+        environ.update(SCRIPT_NAME=prefix, PATH_INFO=path)
+        return app(environ, start_response)
 
     return call if prefix else app
 
@@ -77,13 +80,13 @@ def _under(prefix: str, app: WSGIApplication) -> WSGIApplication:
 def _read_prefix(text: str) -> str:
     path = text.strip().strip("/")
     if path and not re.fullmatch(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", path, re.ASCII):
-        raise ValueError(f"--prefix takes a path such as /jobs, not {text!r}.")
+        raise QueryError(f"--prefix takes a path such as /jobs, not {text!r}.")
     return path and f"/{path}"
 
 
 @click.command()
 @options.bind_option
-@click.option("--no-auth", is_flag=True, help="Allow any address without HISTOSTORE_AUTH.")
+@click.option("--no-auth", is_flag=True, help="Ask for no token: something else guards it.")
 @click.option(
     "--workers",
     type=click.IntRange(min=1),
@@ -97,18 +100,21 @@ def _read_prefix(text: str) -> str:
     envvar="SCRIPT_NAME",
     help="The path at which a proxy shows the UI, such as /jobs.",
 )
-@options.connection_options
-def web(settings: Settings, bind: str, no_auth: bool, workers: int | None, prefix: str) -> None:
-    """Serve the charts, the JSON API and /metrics."""
+@options.metrics_options
+def web(metrics: Metrics, bind: str, no_auth: bool, workers: int | None, prefix: str) -> None:
+    """Serve the charts, the JSON API and /metrics.
+
+    Without HISTOSTORE_AUTH, it lets in whoever has the link that it prints.
+    """
     prefix = _read_prefix(prefix)
     os.environ.pop("SCRIPT_NAME", None)  # gunicorn would answer 500 to any path outside it
-    refusal = "Set HISTOSTORE_AUTH=user:password, or pass --no-auth if something else guards it."
-    listener = listen(bind, remedy_if_public=None if settings.auth or no_auth else refusal)
-    if no_auth:
-        os.environ["HISTOSTORE_WEB_ANY_HOST"] = "1"
+    settings, listener = metrics.settings, listen(bind)
     warn_if_unreachable(settings)
-    metrics = Metrics(settings.url, namespace=settings.namespace)
-    app = _under(prefix, webui.create_app(metrics=metrics))
+    # Only the password or the token stands in the way.
+    app: WSGIApplication = webui.create_app(metrics=metrics, authorize=lambda: True)
     url = f"{browser_url(listener).rstrip('/')}{prefix}/"
+    if not (settings.auth or no_auth):
+        token = secrets.token_hex(24)
+        app, url = TokenGuard(app, token, listener.getsockname()[1]), f"{url}?token={token}"
     click.echo(f"Serving {url} from {format_destination(settings)}.")
-    _Server(app, listener, workers).run()
+    _Server(_under(prefix, app), listener, workers).run()

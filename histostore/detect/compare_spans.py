@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from histostore.errors import NotFoundError
 from histostore.names import check_name
 from histostore.settings import Settings
 from histostore.storage.schema.tables import MINUTES, TEN_MINUTES, Tier
@@ -64,7 +65,7 @@ def find_mark(marks: Sequence[Mark], deploy: str | None, at: float | None) -> Ma
     blank = deploy is None or (isinstance(deploy, str) and not deploy.strip())
     wanted = "" if blank else check_name(deploy, "deploy").strip()
     if not marks:
-        raise LookupError("no deploy has been marked; mark one with `histostore mark-deploy`")
+        raise NotFoundError("no deploy has been marked; mark one with `histostore mark-deploy`")
     found = [
         (marked_at, label)
         for marked_at, label in marks
@@ -73,7 +74,7 @@ def find_mark(marks: Sequence[Mark], deploy: str | None, at: float | None) -> Ma
     if not found:
         named = f" has a label that starts with {wanted!r}" if wanted else " was marked"
         when = "" if at is None else " at that instant"
-        raise LookupError(f"no deploy{named}{when}; the latest is {marks[-1][1]!r}")
+        raise NotFoundError(f"no deploy{named}{when}; the latest is {marks[-1][1]!r}")
     return ([mark for mark in found if mark[1].strip() == wanted] or found)[-1]
 
 

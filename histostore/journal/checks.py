@@ -4,6 +4,7 @@ import math
 from time import time
 from typing import Any
 
+from histostore.errors import QueryError
 from histostore.names import epoch_seconds, is_number
 
 OUTCOMES = ("success", "failure", "retry", "skipped")
@@ -15,7 +16,7 @@ _FURTHEST_AHEAD_SECONDS = 3600
 
 def check_outcome(outcome: str) -> str:
     if outcome not in OUTCOMES:
-        raise ValueError(f"outcome must be one of {', '.join(OUTCOMES)}, not {outcome!r}")
+        raise QueryError(f"outcome must be one of {', '.join(OUTCOMES)}, not {outcome!r}")
     return outcome
 
 
@@ -34,7 +35,7 @@ def check_job_id(job_id: object) -> str:
 def check_instant(at: object) -> float:
     instant = epoch_seconds(at, "at")
     if instant > time() + _FURTHEST_AHEAD_SECONDS:
-        raise ValueError(f"at is more than an hour ahead: {at!r}")
+        raise QueryError(f"at is more than an hour ahead: {at!r}")
     return instant
 
 
@@ -51,5 +52,5 @@ def check_amount(value: Any, name: str, lowest: float, highest: float) -> float:
     amount = float(value) if not isinstance(value, int) else value
     if not lowest <= amount <= highest:
         limit = f"at most {highest:,.0f}" if amount > highest else f"at least {lowest:,.0f}"
-        raise ValueError(f"{name} must be {limit if amount == amount else 'a number'}, not {value}")
+        raise QueryError(f"{name} must be {limit if amount == amount else 'a number'}, not {value}")
     return float(amount)

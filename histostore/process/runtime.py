@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import sys
 import threading
@@ -30,8 +29,6 @@ from histostore.storage.write.writer import store_key
 
 if TYPE_CHECKING:
     from histostore.recording.run import Run
-
-log = logging.getLogger("histostore")
 
 
 @dataclass(frozen=True)
@@ -233,11 +230,7 @@ _lasting = _Lasting()
 def runtime() -> Runtime:
     if existing := PROCESS.get("runtime"):
         return existing
-    try:
-        settings = _settings.current()
-    except ValueError as error:
-        log.error("histostore records nothing: %s", error)
-        settings = Settings(enabled=False)
+    settings = _settings.for_worker()
     return PROCESS.setdefault("runtime", Runtime(settings, _lasting.role, _lasting.status_file))
 
 

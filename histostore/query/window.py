@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
+from histostore.errors import QueryError
 from histostore.names import epoch_seconds
 from histostore.query.results import instant
 from histostore.settings import LONGEST_RETENTION_SECONDS, Settings, parse_duration
@@ -24,6 +25,8 @@ _JUST_BEFORE_SECONDS = 2**-10
 _MAX_TEXT_LENGTH = 64
 _UTC_SUFFIX = re.compile(r" *(UTC|GMT)$")
 _EPOCH_TEXT = re.compile(r"\d{9,}(\.\d+)?")
+# Python would read the offset as a time of day in UTC.
+_DATE_WITH_OFFSET = re.compile(r"(\d{4}-\d\d-\d\d|\d{8})[+-].*")
 # An unescaped "+" in a query string arrives as a space.
 _OFFSET_AFTER_SPACE = re.compile(r"([T ]\d\d:\d\d[\d:.]*) (\d\d:?\d\d)$")
 
@@ -60,10 +63,10 @@ def check_range(period: Period, end: Instant) -> tuple[float | None, float | Non
     """Return the period and the end in seconds, or raise if no store could answer for them."""
     length = None if period is None or period == "" else parse_duration(period, "period")
     if length is not None and length > LONGEST_RETENTION_SECONDS:
-        raise ValueError("period must be at most trend_retention, which is never over 90d")
+        raise QueryError("period must be at most trend_retention, which is never over 90d")
     last = parse_instant(end, "end")
     if last is not None and not (length or DAY_SECONDS) <= last <= time.time() + DAY_SECONDS:
-        raise ValueError("end must be after 1970 and at most a day ahead; numbers are in seconds")
+        raise QueryError("end must be after 1970 and at most a day ahead; numbers are in seconds")
     return length, last
 
 
@@ -75,7 +78,7 @@ def resolve(
     length, last = check_range(period, end)
     length = length or min(default, settings.trend_retention)
     if length > settings.trend_retention:
-        raise ValueError(
+        raise QueryError(
             f"period must be at most {settings.trend_retention / HOUR_SECONDS:g}h, "
             "which is how long data is kept (trend_retention)"
         )
@@ -93,18 +96,20 @@ def parse_instant(value: Instant, what: str) -> float | None:
     if not isinstance(value, str):
         return None if value is None else epoch_seconds(value, what)
     if len(value) > _MAX_TEXT_LENGTH:
-        raise ValueError(f"{what} is longer than {_MAX_TEXT_LENGTH} characters")
+        raise QueryError(f"{what} is longer than {_MAX_TEXT_LENGTH} characters")
     text = _UTC_SUFFIX.sub("Z", value.strip().upper())
     if not text:
         return None
     if _EPOCH_TEXT.fullmatch(text):
         return float(text)
+    if _DATE_WITH_OFFSET.fullmatch(text):
+        raise QueryError(f"{what} has an offset but no time; write it as 2026-03-01T00:00+01:00")
     try:
         moment = datetime.fromisoformat(
             _OFFSET_AFTER_SPACE.sub(r"\1+\2", text).replace("Z", "+00:00")
         )
     except ValueError:
-        raise ValueError(
+        raise QueryError(
             f"{what} must be an ISO 8601 instant such as 2026-03-01T14:30:00Z, "
             f"or epoch seconds, not {value!r}"
         ) from None

@@ -6,6 +6,7 @@ from time import time
 from typing import Any
 
 from histostore import settings as _settings
+from histostore.errors import QueryError
 from histostore.journal.checks import (
     LONGEST_SECONDS,
     check_amount,
@@ -91,7 +92,7 @@ def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = N
     queue = check_name(queue, "queue")
     count = check_amount(depth, "depth", 0, _LARGEST_DEPTH)
     if not count.is_integer():
-        raise ValueError(f"depth must be a whole number, not {depth}")
+        raise QueryError(f"depth must be a whole number, not {depth}")
     if oldest_age_seconds is not None:
         # A negative age comes from skewed clocks, like a negative wait.
         age = check_amount(oldest_age_seconds, "oldest_age_seconds", -math.inf, LONGEST_SECONDS)
@@ -114,6 +115,6 @@ def report_exit(reason: str) -> None:
     ``shutdown`` for a planned stop, which is not recorded as a restart.
     """
     if reason not in EXIT_REASONS:
-        raise ValueError(f"reason must be one of {', '.join(EXIT_REASONS)}, not {reason!r}")
+        raise QueryError(f"reason must be one of {', '.join(EXIT_REASONS)}, not {reason!r}")
     runtime().write_exit_reason(reason)
     runtime().finish()

@@ -5,6 +5,7 @@ import time
 from datetime import datetime
 
 from histostore import settings
+from histostore.errors import QueryError
 from histostore.journal.checks import check_instant
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.storage.connection import Connection
@@ -21,8 +22,8 @@ def mark_deploy(label: str | None = None, *, at: float | datetime | None = None)
     label = git_label() if label is None else check_name(label, "label").strip()
     instant = time.time() if at is None else check_instant(at)
     if instant < time.time() - marks.MARK_RETENTION_SECONDS:
-        raise ValueError(f"at is older than the 90 days for which marks are kept: {at!r}")
-    chosen = settings.current()
+        raise QueryError(f"at is older than the 90 days for which marks are kept: {at!r}")
+    chosen = settings.for_writer()
     if chosen.enabled:
         connection = Connection(chosen)
         try:
@@ -39,8 +40,8 @@ def git_label() -> str:
     try:
         git = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     except OSError as error:
-        raise ValueError(f"No label was given, and git cannot be run. {remedy}") from error
+        raise QueryError(f"No label was given, and git cannot be run. {remedy}") from error
     if git.returncode:
         cause = git.stderr.strip().partition("\n")[0].removeprefix("fatal: ")
-        raise ValueError(f"No label was given, and git says: {cause}. {remedy}")
+        raise QueryError(f"No label was given, and git says: {cause}. {remedy}")
     return git.stdout.strip()[:MAX_NAME_LENGTH]

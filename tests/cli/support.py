@@ -42,7 +42,7 @@ def fetch_json(url):
 def announced_url(command):
     """The address that a WorkerCommand running `web` or `demo` prints."""
     command.wait_for_log("http://")
-    return re.search(r"http://\S+(?=/\s)", command.log)[0]
+    return re.search(r"http://\S+(?=/[\s?])", command.log)[0]
 
 
 class Terminal:

@@ -56,10 +56,13 @@ def test_a_url_typed_in_the_wrong_place_loses_its_password(cli, url):
         (["top", "--period", "soon"], {}, "period"),
         (["top", "--url", "localhost:6379"], {}, "redis://"),
         (["top"], {"HISTOSTORE_INSIGHTS": "maybe"}, "HISTOSTORE_INSIGHTS"),
+        (["compare", ""], {}, "must not be empty"),
+        (["top", "--limit", "x" * 100_000], {}, "--limit"),
     ],
 )
 def test_bad_input_is_one_line_that_names_the_cause(cli, arguments, variables, cause):
-    assert cause in error_line(cli(*arguments, **variables))
+    line = error_line(cli(*arguments, **variables))
+    assert cause in line and len(line) < 600
 
 
 def test_options_beat_the_environment(cli, shop, redis_url, namespace):

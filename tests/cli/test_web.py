@@ -11,12 +11,22 @@ import pytest
 
 from tests.cli.support import announced_url, error_line, fetch, fetch_json
 from tests.integrations.harness import WorkerCommand
+from tests.support.browser import chromium, watched_page
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
 
 def web(env, *arguments, cwd=None):
+    return guarded_web(env, "--no-auth", *arguments, cwd=cwd)
+
+
+def guarded_web(env, *arguments, cwd=None):
     return WorkerCommand(["-m", "histostore", "web", "--workers", "1", *arguments], env, cwd)
+
+
+def token_of(server):
+    server.wait_for_log("?token=")
+    return re.search(r"token=(\w+)", server.log)[1]
 
 
 def test_it_serves_the_namespace_it_is_given_whatever_other_apps_left_around(
@@ -29,7 +39,6 @@ def test_it_serves_the_namespace_it_is_given_whatever_other_apps_left_around(
         url = announced_url(server)
         assert len(fetch_json(f"{url}/api/jobs")["jobs"]) == 3
         assert fetch(f"{url}/api/job?job_class={'%F0%9F%8E%89' * 512}")[0] == 200
-        assert fetch(url, {"Host": "example.com"})[0] in (400, 403)
         sockets = psutil.Process(server.pid).net_connections("all")
         assert [s.laddr for s in sockets if s.laddr] == [("127.0.0.1", port)]
         workers = server.children()
@@ -41,24 +50,13 @@ def test_the_default_address_is_loopback(cli):
     assert "127.0.0.1:8000" in cli("web", "--help").stdout
 
 
-def test_another_address_is_refused_without_auth(cli):
-    line = error_line(cli("web", "--bind", "0.0.0.0:0"))
-    assert "HISTOSTORE_AUTH" in line and "--no-auth" in line
-
-
-def test_with_auth_another_address_is_served_and_asks_for_the_password(worker_env):
-    with web(worker_env | {"HISTOSTORE_AUTH": "ops:s3cret"}, "--bind", "0.0.0.0:0") as server:
-        url = announced_url(server).replace("0.0.0.0", "127.0.0.1")
+def test_a_password_takes_the_place_of_the_token(worker_env):
+    with guarded_web(worker_env | {"HISTOSTORE_AUTH": "ops:s3cret"}, "--bind", "0") as server:
+        url = announced_url(server)
         credentials = {"Authorization": f"Basic {base64.b64encode(b'ops:s3cret').decode()}"}
         assert (fetch(url)[0], fetch(url, credentials)[0]) == (401, 200)
         assert fetch(f"{url}/healthz")[0] == 200
-        assert "s3cret" not in server.log
-
-
-def test_no_auth_allows_another_address_and_any_host_name(worker_env):
-    with web(worker_env, "--bind", "0.0.0.0:0", "--no-auth") as server:
-        url = announced_url(server).replace("0.0.0.0", "127.0.0.1")
-        assert fetch(url, {"Host": "metrics.example.com"})[0] == 200
+        assert "s3cret" not in server.log and "token" not in server.log
 
 
 def test_it_starts_while_redis_is_down_with_a_warning_and_answers_503(worker_env):
@@ -132,3 +130,48 @@ def test_it_needs_no_temporary_folder(worker_env, tmp_path):
     env = worker_env | {"PYTHONPATH": f"{tmp_path}:{worker_env.get('PYTHONPATH', '')}"}
     with web(env, "--bind", "0") as server:
         assert fetch(announced_url(server))[0] == 200
+
+
+def test_behind_plain_nginx_only_the_token_lets_anyone_in(shop, worker_env, tmp_path):
+    with guarded_web(worker_env, "--bind", "0", "--prefix", "/jobs") as server:
+        direct, token = announced_url(server).removesuffix("/jobs"), token_of(server)
+        with nginx(tmp_path, f"location /jobs/ {{ proxy_pass {direct}; }}") as proxy:
+            for path in ("", "api/jobs", "metrics", "now?token=wrong", "?token=", "?token=%FF"):
+                status, text = fetch(f"{proxy}/jobs/{path}", {"Authorization": "Bearer wrong"})
+                assert status == 401 and "link that histostore web printed" in text
+            assert fetch(f"{proxy}/jobs/healthz")[0] == 200
+            status, text = fetch(f"{proxy}/jobs/api/jobs", {"Authorization": f"Bearer {token}"})
+            assert status == 200 and "shop.ping" in text
+
+
+def test_a_browser_signs_in_and_no_log_or_referer_gets_the_token(shop, worker_env, tmp_path):
+    env = worker_env | {"GUNICORN_CMD_ARGS": "--access-logfile -"}
+    with guarded_web(env, "--bind", "0", "--prefix", "/jobs") as server, chromium() as browser:
+        url, token = announced_url(server), token_of(server)
+        direct, referers = url.removesuffix("/jobs"), []
+        with watched_page(browser, direct) as page:
+            page.on("request", lambda request: referers.append(request.headers.get("referer")))
+            page.goto(f"{url}/?period=5m&token={token}")
+            assert page.url == f"{url}/?period=5m" and "shop.ping" in page.content()
+            [cookie] = page.context.cookies()
+            assert (cookie["httpOnly"], cookie["sameSite"], cookie["path"]) == (
+                True,
+                "Lax",
+                "/jobs",
+            )
+            assert cookie["name"].endswith(direct.rpartition(":")[2])
+        assert any(referers) and token not in str(referers)
+
+        location = f"access_log {tmp_path}/access; location /jobs/ {{ proxy_pass {direct}; }}"
+        with (
+            nginx(tmp_path, location) as proxy,
+            watched_page(browser, proxy, tolerate="40") as page,
+        ):
+            page.goto("/jobs/now")
+            page.get_by_label("Token").fill(token)
+            page.keyboard.press("Enter")
+            page.get_by_role("link", name="Jobs", exact=True).click()
+            page.get_by_role("link", name="shop.ping").first.wait_for()
+        server.wait_for_log("POST /jobs/now")
+        assert "POST /jobs/now" in (proxy_log := (tmp_path / "access").read_text())
+        assert token not in proxy_log and server.log.count(token) == 1

@@ -10,8 +10,8 @@ def alerts(value):
 
 
 def test_text_as_people_type_it_equals_the_mapping():
-    typed = alerts(" Stuck = 10m, slow:App::Job=OFF;\nfailing:a b=20 %, no-workers=90, crashing=5,")
-    mapping = {"stuck": 600, "slow:App::Job": False, "failing:a b": 0.2, "no_workers": "90s"}
+    typed = alerts(" Stuck = 10m,, slow:App::Job=OFF;\nfailing:a b=20 %,no-workers=90s,crashing=5")
+    mapping = {"stuck": "600s", "slow:App::Job": False, "failing:a b": 0.2, "no_workers": "90s"}
     assert typed == alerts({**mapping, "crashing": 5})
 
 
@@ -32,13 +32,15 @@ def test_the_most_specific_rule_wins_and_only_a_subjects_stands_alone():
         "stuck:=5m",
         "failing=20",
         "crashing=0",
+        "backlog:mail=500",
+        "slow=2",
         "slow:a=1s slow:b=2s",
     ],
 )
 def test_a_bad_value_names_its_entry(entry, monkeypatch):
     monkeypatch.setenv("HISTOSTORE_ALERTS", f"backlog=1h, {entry}")
     with pytest.raises(ValueError, match=f"HISTOSTORE_ALERTS entry '{entry}'"):
-        settings.load()
+        settings.for_reader()
 
 
 def test_a_public_url_with_a_password_is_refused_without_showing_it():

@@ -117,7 +117,7 @@ def test_a_queue_without_ages_is_judged_by_how_long_it_has_had_jobs(configure, m
 
 def test_a_real_worker_hangs_and_is_killed(configure, worker_env):
     configure(alerts="stuck:<b>hang=0.1s, no_workers=1s")
-    client = webui.create_app().test_client()
+    client = webui.create_app(authorize=lambda: True).test_client()
     source = (
         "import histostore, time; run = histostore.begin('<b>hang', queue='mail'); time.sleep(600)"
     )
@@ -141,4 +141,6 @@ def test_the_home_page_is_calm_only_with_recent_data(configure):
     for at, words in ((time.time() - 7200, "No recent data"), (None, "No problems in 1 class")):
         histostore.record("job", 1, at=at)
         assert histostore.flush(timeout=60)
-        assert text_of(webui.create_app().test_client().get("/"), "problems").startswith(words)
+        assert text_of(
+            webui.create_app(authorize=lambda: True).test_client().get("/"), "problems"
+        ).startswith(words)

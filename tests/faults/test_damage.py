@@ -140,7 +140,7 @@ def test_a_newer_format_in_the_state_is_named(server, keys):
 def test_no_key_can_block_a_batch_or_break_a_page(harm, server, configure, namespace):
     configure(url=server.url, insights=True, release="v1")
     record_both(time.time())
-    browser = create_app().test_client()
+    browser = create_app(authorize=lambda: True).test_client()
     for number, key in enumerate(sorted(server.client.keys())):
         harm(server.client, key)
         for path in ("/", "/job?job_class=victim", "/deploys", "/fleet", "/metrics"):

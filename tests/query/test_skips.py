@@ -58,7 +58,7 @@ def test_prometheus_keeps_them_out_of_the_attempts(metrics, skips):
 
 
 def test_pages_show_them_where_there_are_any(skips):
-    client = webui.create_app().test_client()
+    client = webui.create_app(authorize=lambda: True).test_client()
 
     for path in ("/", "/?sort=-skipped", "/queues", "/job?job_class=stale"):
         page = client.get(path).text

@@ -207,7 +207,7 @@ def test_import_is_idle_and_a_worker_stays_light(worker_env):
 
 @pytest.mark.parametrize(
     ("variable", "text", "log"),
-    [("HISTOSTORE_ENABLED", "off", ""), ("HISTOSTORE_RETENTION", "long", "HISTOSTORE_RETENTION")],
+    [("HISTOSTORE_ENABLED", "off", ""), ("HISTOSTORE_NAMESPACE", "a b", "HISTOSTORE_NAMESPACE")],
 )
 def test_switched_off_or_misconfigured_it_records_nothing(variable, text, log, worker_env, metrics):
     source = """

@@ -61,3 +61,13 @@ def test_a_bad_password_is_explained_and_not_shown(password, cause):
         with pytest.raises(histostore.StoreError, match=cause) as raised:
             histostore.Metrics(f"redis://:{password}@127.0.0.1:{server.port}").jobs()
         assert "hunter2" not in str(raised.value)
+
+
+def test_a_trusted_certificate_for_another_host_is_refused():
+    with TOPOLOGIES["tls"]() as servers:
+        url = servers.url.replace("//127.0.0.1", "//localhost")
+        with pytest.raises(
+            histostore.StoreError, match="name that the server's certificate is for"
+        ):
+            histostore.Metrics(url).ping()
+        histostore.Metrics(f"{url}&ssl_check_hostname=false").ping()

@@ -30,28 +30,15 @@ def test_a_password_guards_every_route_but_health(configure, monkeypatch):
     assert client.get("/healthz").status_code == 200
 
 
-@pytest.mark.parametrize("host", ["localhost:8000", "LOCALHOST", "127.0.0.1:1", "[::1]:8000"])
-def test_without_a_password_loopback_is_let_in(client, host):
-    assert client.get("/", headers={"Host": host}).status_code == 200
-
-
-@pytest.mark.parametrize("host", ["jobs.example", "localhost.example", "127.0.0.1.example", "[x"])
-def test_without_a_password_a_foreign_host_is_refused(client, host):
-    for path in GUARDED:
-        assert client.get(path, headers={"Host": host}).status_code in (400, 403)
-
-
-def test_without_a_password_another_machine_is_refused_and_told_the_remedy(client):
-    response = client.get("/", environ_base={"REMOTE_ADDR": "192.0.2.1"})
-    assert response.status_code == 403
-    assert "HISTOSTORE_AUTH" in response.text
-
-
-def test_no_auth_lifts_the_host_check(configure, monkeypatch):
-    monkeypatch.setenv("HISTOSTORE_WEB_ANY_HOST", "1")
+def test_without_a_guard_not_even_loopback_is_let_in_and_the_remedy_is_told(configure):
     configure()
-    client = webui.create_app().test_client()
-    assert client.get("/", headers={"Host": "jobs.example"}).status_code == 200
+    blueprint = host_app(webui.create_blueprint()), "/admin/jobs"
+    for client, prefix in (blueprint, (webui.create_app().test_client(), "")):
+        for path in GUARDED[:-1]:
+            response = client.get(prefix + path)
+            assert response.status_code == 403
+            assert "HISTOSTORE_AUTH" in response.text and "authorize=" in response.text
+        assert client.get(f"{prefix}/healthz").status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -82,10 +69,3 @@ def test_a_faulty_authorize_lets_nobody_in_and_shows_nothing(configure, authoriz
     response = host_app(webui.create_blueprint(authorize=authorize)).get("/admin/jobs/api/jobs")
     assert response.status_code == 500
     assert "private detail" not in response.text
-
-
-def test_a_blueprint_without_authorize_is_closed_outside_loopback(configure):
-    configure()
-    client = host_app(webui.create_blueprint())
-    assert client.get("/admin/jobs/").status_code == 200
-    assert client.get("/admin/jobs/", headers={"Host": "jobs.example"}).status_code == 403

@@ -65,7 +65,7 @@ def stopped_redis(configure):
     with RedisServer() as server:
         configure(url=server.url.replace("//", "//default:s3cret@"))
         server.stop()
-        yield webui.create_app().test_client()
+        yield webui.create_app(authorize=lambda: True).test_client()
 
 
 def test_bad_input_gets_400_before_redis_is_asked(stopped_redis):

@@ -28,7 +28,7 @@ def visit(browser):
     with contextlib.ExitStack() as stack:
 
         def open_page(path="/", app=None, **options):
-            origin = stack.enter_context(serving(app or webui.create_app()))
+            origin = stack.enter_context(serving(app or webui.create_app(authorize=lambda: True)))
             page = stack.enter_context(watched_page(browser, origin, **options))
             page.goto(path)
             return page
@@ -65,7 +65,7 @@ def drag_across(page, chart):
 
 def test_from_home_to_a_class_to_its_deploy_under_a_prefix(bad_deploy, visit):
     app = flask.Flask("host")
-    app.register_blueprint(webui.create_blueprint(), url_prefix="/ops/jobs")
+    app.register_blueprint(webui.create_blueprint(authorize=lambda: True), url_prefix="/ops/jobs")
     page = visit("/ops/jobs/", app)
     expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(3)
     rows(page).get_by_text("Report").click()

@@ -182,7 +182,7 @@ def test_with_insights_off_cost_is_hidden_behind_one_line(configure):
     scenes.record_a_bad_deploy()
     scenes.record_usage("main", 400e6, 1.5)
     configure(insights=False)
-    client = webui.create_app().test_client()
+    client = webui.create_app(authorize=lambda: True).test_client()
     for path in PAGES:
         text = text_of(client.get(path))
         assert not re.search("Peak memory|Heap growth|Worker memory|Restarts", text)
@@ -219,7 +219,9 @@ def test_under_a_prefix_every_link_stays_inside_it_and_leads_somewhere(configure
     scenes.record_a_bad_deploy()
     scenes.record_restart("crashed", "Report")
     app = flask.Flask("host")
-    app.register_blueprint(webui.create_blueprint(), url_prefix="/a/b", name="renamed")
+    app.register_blueprint(
+        webui.create_blueprint(authorize=lambda: True), url_prefix="/a/b", name="renamed"
+    )
     client = app.test_client()
     markup = "".join(client.get(f"/a/b{path}").text for path in PAGES)
     links = {html.unescape(url) for url in re.findall(r'(?:href|src)="(/[^"]*)"', markup)}
@@ -233,7 +235,7 @@ def test_the_period_picker_offers_only_what_is_kept(configure):
     configure(retention="1h", trend_retention="3h")
     histostore.record("Report", 1.0)
     scenes.flush()
-    page = webui.create_app().test_client().get("/?period=90m")
+    page = webui.create_app(authorize=lambda: True).test_client().get("/?period=90m")
     assert "‹ 5m 15m 1h 90m 3h ›" in text_of(page)
 
 
@@ -253,7 +255,7 @@ def test_no_key_of_the_wrong_type_breaks_a_page(insights_client, redis_url, name
 def test_a_reader_follows_the_workers_settings_unless_it_sets_its_own(configure):
     def contents(**settings):
         configure(**settings)
-        found = webui.create_app().test_client().get("/api/contents").json
+        found = webui.create_app(authorize=lambda: True).test_client().get("/api/contents").json
         return found["insights"], found["retention_seconds"], found["trend_retention_seconds"]
 
     configure(insights=True, retention="24h", trend_retention="10d")
@@ -272,7 +274,7 @@ def test_crashes_that_nobody_watches_for_are_not_measured_rather_than_absent(con
     configure()
     histostore.record("Mail", 1)
     configure(insights=True)
-    client = webui.create_app().test_client()
+    client = webui.create_app(authorize=lambda: True).test_client()
     card = text_of(client.get("/"), "crash-highlight")
     assert "Crashes are not measured" in card and "HISTOSTORE_INSIGHTS=true" in card
     assert "No restart recorded" not in text_of(client.get("/fleet"))

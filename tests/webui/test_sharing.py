@@ -5,7 +5,7 @@ from webui.sharing import MADE_AT_HEADER
 
 
 def test_refreshes_share_a_copy_but_never_get_their_own_or_an_older_one(metrics):
-    browser = create_app().test_client()
+    browser = create_app(authorize=lambda: True).test_client()
 
     def refresh(shown, path="/"):
         return browser.get(path, headers={MADE_AT_HEADER: shown.headers[MADE_AT_HEADER]})

@@ -6,6 +6,7 @@ from itertools import groupby
 from flask import request
 
 from histostore.detect.compare_results import CompareReport, JobComparison
+from histostore.errors import NotFoundError
 from histostore.query.window import resolve
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart
@@ -33,9 +34,9 @@ _NOTICE_TITLES = {
 def deploys_page(site: Site) -> str:
     label, at = request.args.get("deploy"), request.args.get("at")
     try:
-        report = site.metrics.compare(label, at=at)
-    except LookupError as error:
-        if label or at or type(error) is not LookupError:
+        report = site.metrics.compare(label or None, at=at)
+    except NotFoundError:
+        if label or at:
             raise
         return render(site, "no_deploys")
     verdicts = all_verdicts(site, q=request.args.get("q"))

@@ -1,8 +1,11 @@
 """One class: how its run times are spread, how that moved, and what it costs."""
 
+from collections.abc import Sequence
+
 from flask import request
 
 from histostore.names import check_name
+from histostore.query.errors import ErrorSummary
 from histostore.query.results import JobReport
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart, wait_chart
@@ -10,7 +13,7 @@ from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_c
 from webui.columns import visible_columns
 from webui.highlights import crashes, deploys
 from webui.pages.errors import error_list
-from webui.view import Period, Site, render
+from webui.view import Period, Site, part, render
 
 
 def job_page(site: Site) -> str:
@@ -20,12 +23,17 @@ def job_page(site: Site) -> str:
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
     charts = _time_charts(job, axis, period.step)
     queues = site.metrics.job(name, **period.query).queues if job.queue else job.queues
-    killers = []
-    has_errors = job.failures or job.retries
-    errors = site.metrics.errors(name, queue=queue, **period.query).errors if has_errors else ()
+    killers: Sequence[crashes.Killer] = ()
+    errors: Sequence[ErrorSummary] = ()
+    if job.failures or job.retries:
+        errors = part(
+            "Errors", lambda: site.metrics.errors(name, queue=queue, **period.query).errors, ()
+        )
     if site.settings.insights:
         charts += _cost_charts(job, axis, period.step)
-        killers = crashes.killers(site.metrics.restarts(**period.query))
+        killers = part(
+            "Crashes", lambda: crashes.killers(site.metrics.restarts(**period.query)), ()
+        )
     return render(
         site,
         "job",
@@ -34,7 +42,7 @@ def job_page(site: Site) -> str:
         queues=sorted({*queues, *filter(None, [job.queue])}),
         warnings=job.warnings,
         columns=visible_columns(site.settings.insights),
-        deploys=deploys.highlight(site, period),
+        deploys=part("Deploys", lambda: deploys.highlight(site, period), None),
         killer=next((each for each in killers if each.job_class == name), None),
         charts=charts,
         **error_list(errors, axis, period, names_class=False),

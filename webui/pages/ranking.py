@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from flask import request
 
+from histostore.errors import QueryError
 from histostore.names import check_name
 from histostore.query.results import Summary
 from webui.charts.cards import Chart
@@ -20,7 +21,7 @@ from webui.columns import COLUMNS, cells, ordered, table_columns
 from webui.highlights import crashes, deploys, failures
 from webui.labels import short_names
 from webui.pages.now import backlog_charts
-from webui.view import Period, Site, links_by, optional_name, render
+from webui.view import Period, Site, links_by, optional_name, part, render
 
 NameField = Literal["job_class", "queue"]
 
@@ -47,8 +48,8 @@ def jobs_page(site: Site) -> str:
         warnings=report.warnings,
         queue=queue,
         queues=sorted({*period.contents.queues, *filter(None, [queue])}),
-        deploys=deploys.highlight(site, period),
-        crash_highlight=crashes.highlight(site, period),
+        deploys=part("Deploys", lambda: deploys.highlight(site, period), None),
+        crash_highlight=part("Crashes", lambda: crashes.highlight(site, period), None),
         failures=failures.highlight(report.jobs),
         **_ranking(site, period, matching, "job_class", sort, picked, queue),
     )
@@ -65,7 +66,7 @@ def queues_page(site: Site) -> str:
     matching = _matching(report.queues, "queue", search)
     ranking = _ranking(site, period, matching, "queue", sort, picked, None)
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
-    charts = backlog_charts(backlog, axis, period.step)
+    charts = part("Backlog", lambda: backlog_charts(backlog, axis, period.step), ())
     warnings = [*report.warnings, *backlog.warnings]
     return render(site, "queues", warnings=warnings, backlog_charts=charts, **ranking)
 
@@ -73,7 +74,7 @@ def queues_page(site: Site) -> str:
 def _requested_sort() -> str:
     sort = request.args.get("sort", "").strip().lower() or _DEFAULT_SORT
     if sort.removeprefix("-") not in ("name", *COLUMNS):
-        raise ValueError(f"sort must be name or one of {', '.join(COLUMNS)}, with - to reverse")
+        raise QueryError(f"sort must be name or one of {', '.join(COLUMNS)}, with - to reverse")
     return sort
 
 
@@ -81,7 +82,7 @@ def _picked_lines() -> list[str]:
     """The names to draw, in the order of the palette. An empty one holds a place."""
     picked = request.args.getlist("show")
     if len(picked) > PALETTE_SIZE:
-        raise ValueError(f"show may be given at most {PALETTE_SIZE} times")
+        raise QueryError(f"show may be given at most {PALETTE_SIZE} times")
     return [name and check_name(name, "show") for name in picked]
 
 

@@ -41,7 +41,7 @@ def demo(bind: str, no_auth: bool) -> None:
         history = children.start_module(
             "sample data", "histostore.cli.demo.history", str(started_at), stdout=subprocess.PIPE
         )
-        web_arguments = ["web", "--bind", bind, "--workers", "1", *["--no-auth"] * no_auth]
+        web_arguments = ["web", "--bind", bind, "--workers", "1", "--no-auth"]
         web = children.start_module("UI", "histostore", *web_arguments, stdout=subprocess.PIPE)
         for supervisor in SUPERVISORS:
             children.start_module("supervisor", "histostore.cli.demo.supervisor", supervisor.name)

@@ -22,11 +22,7 @@ _TASK_OPTIONS = ("supervisor", "ignore", "name")
 
 def apply_settings() -> None:
     values = {name: getattr(django_settings, name, None) for name in settings.VARIABLES.values()}
-    try:
-        has_changed = settings.set_project(values)
-    except (TypeError, ValueError) as error:
-        raise ImproperlyConfigured(str(error)) from None
-    if has_changed:
+    if settings.set_project(values):
         restart()
 
 
@@ -66,9 +62,10 @@ def task_options() -> Attempts:
 
 
 def check_names(**_: Any) -> list[Any]:
-    """Django's system check for a misspelt setting."""
+    """Django's system check for a misspelt setting or a bad value. An error would stop workers."""
     given = [name for name in dir(django_settings) if name.startswith(_PREFIX.rstrip("_"))]
-    return [
+    mistakes = settings.current().mistakes.values()
+    return [checks.Warning(mistake, id="histostore.W002") for mistake in mistakes] + [
         checks.Warning(
             f"{name} is not a setting of histostore, and has no effect.",
             hint=f"Did you mean {difflib.get_close_matches(name, _KNOWN, 1, cutoff=0)[0]}?",

@@ -1,5 +1,6 @@
 """How each end of a task counts. Huey's own ``execute`` runs it, as in a consumer's worker."""
 
+import contextlib
 import datetime
 import json
 import pickle
@@ -105,14 +106,16 @@ def test_the_steps_behind_a_failure_are_skipped_once(huey):
 
 
 @pytest.mark.parametrize(
-    ("body", "escaping"), [(lambda: (n for n in ()), TypeError), (lambda: exit(3), SystemExit)]
+    ("body", "error"), [(lambda: (n for n in ()), TypeError), (lambda: exit(3), SystemExit)]
 )
-def test_an_error_that_escapes_huey_is_a_failure_and_ends_the_run(huey, body, escaping):
+def test_an_error_outside_the_task_is_a_failure_and_ends_the_run(huey, metrics, body, error):
     huey.task(name="job")(body)()
-    with pytest.raises(escaping):
+    # Up to 3.6.0, Huey also lets out the error of a result that cannot be pickled.
+    with contextlib.suppress(error):
         work_off(huey)
     assert histostore.current() is None
     assert work_off(huey) == {"job": (0, 1, 0, 0)}
+    assert [each.error_type for each in metrics.errors().errors] == [error.__name__]
 
 
 def test_a_message_without_a_task_fails_when_it_is_taken_and_not_when_it_is_listed(huey, metrics):
