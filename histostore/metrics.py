@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import time
+import copy
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from histostore.detect.compare import compare
 from histostore.detect.compare_history import DeployHistory
 from histostore.detect.compare_results import CompareReport, VerdictsReport
 from histostore.detect.problems.report import read_problems
 from histostore.detect.problems.results import ProblemsReport
-from histostore.errors import NotFoundError, QueryError, StoreError
+from histostore.errors import NotFoundError, QueryError
 from histostore.names import check_name
 from histostore.prometheus import exposition
 from histostore.query.backlog import BacklogReport, read_backlog
@@ -44,8 +43,8 @@ from histostore.query.window import (
     resolve,
 )
 from histostore.settings import Settings, for_reader
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
-from histostore.storage.schema.job_tables import FAST, SLOW
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
@@ -70,35 +69,48 @@ class Metrics:
     ) -> None:
         self._store = Store(for_reader(url=url, client=client, namespace=namespace))
         self._deploy_history = DeployHistory(self._store)
+        self._is_frozen = False
+        self._snapshot: Snapshot | None = None
+
+    def snapshot(self) -> Metrics:
+        """Return a `Metrics` whose queries all keep the time and the settings of its first."""
+        frozen = copy.copy(self)
+        frozen._is_frozen = True
+        return frozen
 
     @property
     def settings(self) -> Settings:
         """The settings in force, with what the latest query learned from the store."""
-        return self._store.settings
+        return (self._snapshot or self._store).settings
 
     def ping(self) -> None:
         """Raise `StoreError` unless Redis answers."""
         self._store.ping()
 
+    def window(
+        self, *, period: Period = None, end: Instant = None, default_seconds: float = HOUR_SECONDS
+    ) -> Window:
+        """Return the steps that a query for this period would cover."""
+        return self._open(period, end, default_seconds)[1]
+
     def contents(self, *, period: Period = None, end: Instant = None) -> ContentsReport:
         """Say what the store holds: insights, retentions, queues and the latest writes."""
-        return read_contents(self._store, self._window(period, end))
+        return read_contents(*self._open(period, end))
 
     def now(self) -> NowReport:
         """Return the workers, their running jobs and each queue's backlog, as they are now."""
-        return read_now(self._store)
+        return read_now(cast(Any, self._take()))
 
     def backlog(
         self, *, queue: str | None = None, period: Period = None, end: Instant = None
     ) -> BacklogReport:
         """Return each queue's depth, oldest age and busy share in each step."""
         queue = _filter(queue, "queue")
-        return read_backlog(self._store, self._window(period, end), queue)
+        return read_backlog(*self._open(period, end), queue)
 
     def problems(self) -> ProblemsReport:
         """Say what is wrong right now, worst first."""
-        self._store.refresh()
-        return read_problems(self._store)
+        return read_problems(cast(Any, self._take()))
 
     def jobs(
         self,
@@ -110,11 +122,11 @@ class Metrics:
     ) -> JobsReport:
         """Summarise each class whose name contains `q` in any case, most total time first."""
         q, queue = _filter(q, "q"), _filter(queue, "queue")
-        return read_jobs(self._store, self._window(period, end), q, queue)
+        return read_jobs(*self._open(period, end), q, queue)
 
     def queues(self, *, period: Period = None, end: Instant = None) -> QueuesReport:
         """Summarise each queue, most total time first."""
-        return read_queues(self._store, self._window(period, end))
+        return read_queues(*self._open(period, end))
 
     def job(
         self,
@@ -126,14 +138,14 @@ class Metrics:
     ) -> JobReport:
         """Return one class's summary, histogram and steps; all empty if it did not run."""
         job_class, queue = check_name(job_class, "job_class"), _filter(queue, "queue")
-        return read_job(self._store, self._window(period, end), job_class, queue)
+        return read_job(*self._open(period, end), job_class, queue)
 
     def series(
         self, *, queue: str | None = None, period: Period = None, end: Instant = None
     ) -> SeriesReport:
         """Summarise each step that has runs, over all classes, oldest first."""
         queue = _filter(queue, "queue")
-        return read_series(self._store, self._window(period, end), queue)
+        return read_series(*self._open(period, end), queue)
 
     def errors(
         self,
@@ -145,15 +157,16 @@ class Metrics:
     ) -> ErrorsReport:
         """Group the failures and retries by class, exception and place, most frequent first."""
         job_class, queue = _filter(job_class, "job_class"), _filter(queue, "queue")
-        return read_errors(self._store, self._window(period, end), job_class, queue)
+        return read_errors(*self._open(period, end), job_class, queue)
 
     def deploys(self, *, period: Period = None, end: Instant = None) -> DeploysReport:
         """List the deploy marks, oldest first. The period ``"all"`` takes every mark kept."""
         is_all = isinstance(period, str) and period.strip().lower() == "all"
-        window = self._window(None if is_all else period, end)
+        snapshot, window = self._open(None if is_all else period, end)
         if is_all:
-            window = replace(window, start=0, end=window.end if end else time.time() + DAY_SECONDS)
-        marks = self._store.deploys(window.start, window.end)
+            last = window.end if end else snapshot.now + DAY_SECONDS
+            window = Window(0, last, window.step_seconds, window.tier)
+        marks = snapshot.deploys(window.start, window.end)
         deploys = tuple(Deploy(at=instant(at), label=label) for at, label in marks)
         return DeploysReport(deploys=deploys, **window.header())
 
@@ -166,24 +179,23 @@ class Metrics:
         # An empty label is a variable that a pipeline forgot to set, not a wish for the latest.
         deploy = None if deploy is None else check_name(deploy, "deploy")
         at = parse_instant(at, "at")
-        self._store.refresh()
-        return compare(self._store, deploy, at)
+        return compare(cast(Any, self._take()), deploy, at)
 
     def verdicts(
         self, *, q: str | None = None, job_class: str | None = None, end: Instant = None
     ) -> VerdictsReport:
         """List each deploy's verdict and changes, newest first, and say which still stand."""
         wanted = _filter(q, "q"), _filter(job_class, "job_class"), parse_instant(end, "end")
-        self._store.refresh()
+        self._take()
         return self._deploy_history.read(*wanted)
 
     def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
         """Return the workers' memory and CPU in each step; `LookupError` with insights off."""
-        return read_fleet(self._store, self._insights_window(period, end))
+        return read_fleet(*self._open_insights(period, end))
 
     def restarts(self, *, period: Period = None, end: Instant = None) -> RestartsReport:
         """Return how often workers were replaced, and why; `LookupError` with insights off."""
-        return read_restarts(self._store, self._insights_window(period, end))
+        return read_restarts(*self._open_insights(period, end))
 
     def timelines(
         self,
@@ -199,35 +211,33 @@ class Metrics:
             raise QueryError(f"by must be job_class or queue, not {by!r}")
         if isinstance(names, str):
             raise QueryError(f"names must be a list of names, such as [{names!r}]")
-        queue, window = _filter(queue, "queue"), self._window(period, end)
-        lines = timelines(self._store, window, by, names, queue)
+        queue = _filter(queue, "queue")
+        snapshot, window = self._open(period, end)
+        lines = timelines(snapshot, window, by, names, queue)
         return {name: dict(zip(window.steps, line, strict=True)) for name, line in lines.items()}
 
     def prometheus(self) -> bytes:
         """Return the body of a scrape, in Prometheus's text format 0.0.4."""
-        return exposition(self._store)[0]
+        return exposition(self._take())[0]
 
-    def _jobs_without_failed_time(
-        self, queue: str | None, period: Period, end: Instant
-    ) -> JobsReport:
-        """For the home page: that one figure takes reading every kind of error."""
-        return read_jobs(self._store, self._window(period, end), None, queue, (FAST, SLOW))
+    def _take(self) -> Snapshot:
+        snapshot = self._snapshot or self._store.snapshot()
+        if self._is_frozen:
+            self._snapshot = snapshot
+        return snapshot
 
-    def _window(self, period: Period, end: Instant, default: float = HOUR_SECONDS) -> Window:
-        check_range(period, end)
-        try:
-            self._store.refresh()
-        except StoreError:
-            # A period that the last known retention rules out is refused, Redis or not.
-            resolve(self._store.settings, period, end, default)
-            raise
-        return resolve(self._store.settings, period, end, default)
+    def _open(
+        self, period: Period, end: Instant, default: float = HOUR_SECONDS
+    ) -> tuple[Snapshot, Window]:
+        check_range(period, end)  # a mistake is named even while Redis is down
+        snapshot = self._take()
+        return snapshot, resolve(snapshot.settings, period, end, default, snapshot.state)
 
-    def _insights_window(self, period: Period, end: Instant) -> Window:
-        window = self._window(period, end, DAY_SECONDS)
-        if not self._store.settings.insights:
+    def _open_insights(self, period: Period, end: Instant) -> tuple[Snapshot, Window]:
+        snapshot, window = self._open(period, end, DAY_SECONDS)
+        if not snapshot.settings.insights:
             raise NotFoundError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
-        return window
+        return snapshot, window
 
 
 def _filter(value: str | None, what: str) -> str | None:

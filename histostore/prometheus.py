@@ -1,10 +1,10 @@
 """The whole fleet's figures in Prometheus's text format, read from the running totals."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any, cast
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -21,10 +21,11 @@ from histostore.detect.problems.report import read_problems
 from histostore.query.fleet import latest_usage
 from histostore.query.now import read_now
 from histostore.query.summaries import group
+from histostore.storage.read.counters import read_counters
 from histostore.storage.read.index import Names
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.fleet_tables import RESTARTS
-from histostore.storage.schema.job_tables import ERRORS, SKIPS, WAITS
+from histostore.storage.schema.job_tables import ERRORS, EXPECTED, SKIPS, WAITS
 from histostore.storage.schema.tables import DROPS, JOBS, MINUTES
 
 # Every Prometheus reads this version, and our names need nothing newer.
@@ -37,29 +38,29 @@ _BOUNDS = (*map(str, UPPER_EDGES_SECONDS), "+Inf")
 Totals = Sequence[tuple[Names, Mapping[str, int]]]
 
 
-def exposition(store: Store) -> tuple[bytes, str]:
+def exposition(snapshot: Snapshot) -> tuple[bytes, str]:
     """Return the body of a scrape and its content type."""
-    store.refresh()
-    return generate_latest(_Scrape(store)), CONTENT_TYPE
+    return generate_latest(_Scrape(snapshot)), CONTENT_TYPE
 
 
 @dataclass(frozen=True)
 class _Scrape(Collector):
-    store: Store
+    snapshot: Snapshot
 
     def collect(self) -> Iterable[Metric]:
-        jobs = self.store.totals(JOBS)
+        jobs = read_counters(self.snapshot, JOBS)
         families = [
             *_runs(jobs),
-            _skips(self.store, jobs),
-            _errors(self.store),
-            _problems(self.store),
-            _waits(self.store),
-            *_now(self.store),
-            *_housekeeping(self.store),
+            _skips(self.snapshot, jobs),
+            _errors(self.snapshot),
+            _expected(self.snapshot),
+            _problems(self.snapshot),
+            _waits(self.snapshot),
+            *_now(self.snapshot),
+            *_housekeeping(self.snapshot),
         ]
-        if self.store.settings.insights:
-            families += [*_job_cost(self.store, jobs), *_workers(self.store)]
+        if self.snapshot.settings.insights:
+            families += [*_job_cost(self.snapshot, jobs), *_workers(self.snapshot)]
         return [family for family in families if family.samples]
 
 
@@ -83,49 +84,60 @@ def _runs(jobs: Totals) -> Iterator[Metric]:
     yield _summary(jobs, "wait", "Time from when a job was due until it started.")
 
 
-def _skips(store: Store, jobs: Totals) -> Metric:
+def _skips(snapshot: Snapshot, jobs: Totals) -> Metric:
     """Not an outcome of ``histostore_jobs``, whose sum people divide by."""
     family = CounterMetricFamily(
         "histostore_skipped_jobs", "Jobs that were dropped before they ran.", labels=_JOB_LABELS
     )
     skipped = {names: 0 for names, _ in jobs}
-    skipped |= {names: total["skipped"] for names, total in store.totals(SKIPS)}
+    skipped |= {
+        names: total["skipped"] for names, total in read_counters(snapshot, SKIPS, shown=skipped)
+    }
     for names, count in skipped.items():
         family.add_metric(names, count)
     return family
 
 
-def _errors(store: Store) -> Metric:
+def _errors(snapshot: Snapshot) -> Metric:
     family = CounterMetricFamily(
         "histostore_job_errors",
         "Failures and retries, by the type of the exception.",
         labels=(*_JOB_LABELS, "error_type"),
     )
-    counts: Counter[Names] = Counter()
-    for (job_class, queue, error_type, *_), total in store.totals(ERRORS):
-        counts[job_class, queue, error_type or "(unknown)"] += total["count"]
-    for names, count in counts.items():
-        family.add_metric(names, count)
+    for (*names, error_type), total in read_counters(snapshot, ERRORS, label_count=3):
+        family.add_metric((*names, error_type or "(unknown)"), total["count"])
     return family
 
 
-def _problems(store: Store) -> Metric:
+def _expected(snapshot: Snapshot) -> Metric:
+    family = CounterMetricFamily(
+        "histostore_job_expected",
+        "Those of the failures and retries that the application expects.",
+        labels=(*_JOB_LABELS, "outcome"),
+    )
+    for names, total in read_counters(snapshot, EXPECTED):
+        family.add_metric((*names, "failure"), total["failures"])
+        family.add_metric((*names, "retry"), total["retries"])
+    return family
+
+
+def _problems(snapshot: Snapshot) -> Metric:
     family = GaugeMetricFamily(
         "histostore_problem", "1 for as long as the problem lasts.", labels=("kind", "subject")
     )
-    for problem in read_problems(store).problems:
+    for problem in read_problems(cast(Any, snapshot)).problems:
         family.add_metric((problem.kind, problem.subject), 1)
     return family
 
 
-def _waits(store: Store) -> Metric:
+def _waits(snapshot: Snapshot) -> Metric:
     family = HistogramMetricFamily(
         "histostore_queue_wait_seconds",
         "Time from when a job was due until it started.",
         labels=("queue",),
     )
     bounds = (*map(str, FINE_EDGES_SECONDS), "+Inf")
-    for names, total in store.totals(WAITS):
+    for names, total in read_counters(snapshot, WAITS):
         counts = accumulate(total[f"bucket_{bucket}"] for bucket in range(len(bounds)))
         # Waits are measured between two hosts' clocks, so bounds under 20 ms would say little.
         buckets = list(zip(bounds, counts, strict=True))[FAST_BUCKETS[-1] :]
@@ -141,8 +153,8 @@ def _summary(jobs: Totals, figure: str, meaning: str) -> Metric:
     return family
 
 
-def _now(store: Store) -> Iterator[Metric]:
-    report = read_now(store)
+def _now(snapshot: Snapshot) -> Iterator[Metric]:
+    report = read_now(cast(Any, snapshot))
     for figure, name, meaning in (
         ("depth", "depth", "Jobs that are due and have not started."),
         ("scheduled", "scheduled", "Jobs that are due later."),
@@ -175,24 +187,24 @@ def _now(store: Store) -> Iterator[Metric]:
     )
 
 
-def _housekeeping(store: Store) -> Iterator[Metric]:
+def _housekeeping(snapshot: Snapshot) -> Iterator[Metric]:
     yield CounterMetricFamily(
         "histostore_dropped_runs",
         "Runs that workers discarded because they could not write them to Redis.",
-        sum(total["runs"] for _, total in store.totals(DROPS)),
+        sum(total["runs"] for _, total in read_counters(snapshot, DROPS, shown=[()])),
     )
     yield _gauge(
         "histostore_last_deploy_timestamp_seconds",
         "When the latest deploy was marked.",
         (),
-        [((), at) for at, _ in store.deploys(0, time.time())[-1:]],
+        [((), at) for at, _ in snapshot.deploys(0, snapshot.now)[-1:]],
     )
 
 
-def _job_cost(store: Store, jobs: Totals) -> Iterator[Metric]:
+def _job_cost(snapshot: Snapshot, jobs: Totals) -> Iterator[Metric]:
     yield _summary(jobs, "cpu", "CPU time of the successful attempts in which it was measured.")
-    now = time.time()
-    rows = store.read(JOBS, MINUTES, (now - PEAK_WINDOW_SECONDS) // 60 * 60, now)
+    now = snapshot.now
+    rows = snapshot.read(JOBS, MINUTES, (now - PEAK_WINDOW_SECONDS) // 60 * 60, now)
     recent = dict(zip(rows.names, group(rows, rows.series).figures(insights=True), strict=True))
     yield _gauge(
         "histostore_job_peak_memory_bytes",
@@ -214,8 +226,8 @@ def _job_cost(store: Store, jobs: Totals) -> Iterator[Metric]:
     )
 
 
-def _workers(store: Store) -> Iterator[Metric]:
-    usages = latest_usage(store)
+def _workers(snapshot: Snapshot) -> Iterator[Metric]:
+    usages = latest_usage(snapshot)
     for name, figure, meaning in (
         ("worker_memory_bytes", "memory_bytes", "Resident memory of all worker processes."),
         ("worker_cpu_cores", "cpu_cores", "Cores in use by all worker processes."),
@@ -229,7 +241,7 @@ def _workers(store: Store) -> Iterator[Metric]:
         "Workers that died and were replaced.",
         labels=("supervisor", "queue_group", "reason"),
     )
-    for names, total in store.totals(RESTARTS):
+    for names, total in read_counters(snapshot, RESTARTS):
         restarts.add_metric(names, total["count"])
     yield restarts
 

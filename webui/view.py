@@ -4,12 +4,12 @@ import hashlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import quote, quote_plus
 
 from cachetools import TLRUCache
-from flask import current_app, g, render_template, request, url_for
+from flask import current_app, g, has_request_context, render_template, request, url_for
 from markupsafe import Markup
 
 from histostore import Metrics, QueryError, StoreError
@@ -17,18 +17,19 @@ from histostore.detect.problems.results import ProblemsReport
 from histostore.names import check_name, printable
 from histostore.query import formats
 from histostore.query.results import ContentsReport, Deploy, instant, iso
-from histostore.query.window import HOUR_SECONDS, Window, resolve
+from histostore.query.window import HOUR_SECONDS, STEP_NAMES, Window, parse_instant
 from histostore.settings import Settings, parse_duration
 from webui import assets
 
 T = TypeVar("T")
 Fallback = TypeVar("Fallback")
 
+WEEK_SECONDS = 7 * 86_400
 _CACHED_SECONDS_PER_CPU_SECOND = 30
 _LONGEST_CACHED_SECONDS = 60
-_PERIOD_MINUTES = (5, 15, 60, 240, 480, 1440, 4320)
+_PERIOD_MINUTES = (5, 15, 60, 240, 480, 1440, 4320, 7 * 1440, 14 * 1440)
 # What every link carries on. The last two name classes, except on the queues and deploys pages.
-_VIEW_PARAMETERS = ("period", "end", "tz", "queue", "sort", "q", "show")
+_VIEW_PARAMETERS = ("period", "end", "versus", "tz", "queue", "sort", "q", "show")
 _PAGE_PARAMETERS = (*_VIEW_PARAMETERS, "job_class", "deploy", "at", "rows", "error")
 
 
@@ -45,10 +46,19 @@ class Site:
     """One mounted UI."""
 
     def __init__(self, metrics: Metrics, notice: str | None) -> None:
-        self.metrics = metrics
+        self._metrics = metrics
         self.notice = notice
         self._cache: TLRUCache[Hashable, _Cached] = TLRUCache(maxsize=64, ttu=_expiry)
         self._cache_lock = threading.Lock()
+
+    @property
+    def metrics(self) -> Metrics:
+        """A request reads through one snapshot, however many queries it makes."""
+        if not has_request_context():
+            return self._metrics
+        return cast(
+            Metrics, request.environ.setdefault("histostore.metrics", self._metrics.snapshot())
+        )
 
     @property
     def settings(self) -> Settings:
@@ -94,69 +104,79 @@ class Period:
     end: str | None
     window: Window
     contents: ContentsReport
+    query: dict[str, Any]  # the keywords that ask `Metrics` for this period
+    week_earlier: dict[str, Any] | None = None  # and for the one to show beside it
 
     @classmethod
     def requested(cls, site: Site, default_seconds: float = HOUR_SECONDS) -> "Period":
         text, end = (request.args.get(name, "").strip() or None for name in ("period", "end"))
         contents = site.metrics.contents(period=text, end=end)
-        longest = contents.trend_retention_seconds
-        window = resolve(site.settings, text, end, default_seconds)
+        longest = contents.history_retention_seconds
+        window = site.metrics.window(period=text, end=end, default_seconds=default_seconds)
         seconds = parse_duration(text, "period") if text else min(default_seconds, longest)
-        return cls(seconds, end, window, contents)
+        query = {"period": seconds, "end": end}
+        return cls(seconds, end, window, contents, query)
+
+    @classmethod
+    def comparable(cls, site: Site) -> "Period":
+        """With ``versus=week``, widen the period to the steps that are kept of a week earlier."""
+        period, versus = cls.requested(site), request.args.get("versus", "").strip().lower()
+        if versus not in ("", "week"):
+            raise QueryError("versus must be week")
+        if not (versus and period.has_week_earlier):
+            return period
+        end = parse_instant(period.end, "end") or period.window.now
+        week_earlier = {"period": period.seconds, "end": end - WEEK_SECONDS}
+        then = site.metrics.window(**week_earlier)
+        stop = then.stop + WEEK_SECONDS if period.end else None
+        seconds = (stop or period.window.now - 0.01) - then.start - WEEK_SECONDS
+        query: dict[str, Any] = {"period": min(seconds, period.longest_seconds), "end": stop}
+        window = site.metrics.window(**query)
+        return replace(period, window=window, query=query, week_earlier=week_earlier)
+
+    @property
+    def has_week_earlier(self) -> bool:
+        return self.longest_seconds > WEEK_SECONDS
 
     @property
     def longest_seconds(self) -> float:
-        return self.contents.trend_retention_seconds
-
-    @property
-    def query(self) -> dict[str, Any]:
-        """The keywords that ask `Metrics` for this period."""
-        return {"period": self.seconds, "end": self.end}
+        return self.contents.history_retention_seconds
 
     @property
     def step(self) -> str:
-        return "minute" if self.window.step_seconds == 60 else "10 minutes"
+        return STEP_NAMES[self.window.tier]
 
     @property
     def label(self) -> str:
-        return _period_label(self.seconds)
+        return formats.period(self.seconds)
 
     @property
     def choices(self) -> list[str]:
         usual = {minutes * 60 for minutes in _PERIOD_MINUTES}
-        every = sorted({*usual, self.seconds, self.longest_seconds})
-        return [_period_label(seconds) for seconds in every if seconds <= self.longest_seconds]
+        # A retention that is only a little longer than a usual period gets no button of its own.
+        is_apart = all(not 0 < self.longest_seconds - each < each / 10 for each in usual)
+        every = sorted({*usual, self.seconds, *[self.longest_seconds] * is_apart})
+        return [formats.period(seconds) for seconds in every if seconds <= self.longest_seconds]
 
     @property
     def earlier_url(self) -> str | None:
-        now, end = time.time(), self.window.start
-        if end <= now - self.longest_seconds:
-            return None
-        if end - self.seconds < now - self.contents.retention_seconds:
-            end -= end % 600  # or its last ten-minute step would reach into this window
-        return same_page(end=_minute(end))
+        end = self.window.start
+        return same_page(end=_minute(end)) if end > self.window.now - self.longest_seconds else None
 
     @property
     def later_url(self) -> str | None:
         end = self.window.stop + self.seconds
-        return self.end and same_page(end=_minute(end) if end < time.time() - 120 else None)
+        return self.end and same_page(end=_minute(end) if end < self.window.now - 120 else None)
 
     @property
     def pinned_url(self) -> str:
         window = self.window
         seconds = min(window.stop - window.start, self.longest_seconds)
-        return same_page(end=_minute(window.stop), period=_period_label(seconds))
+        return same_page(end=_minute(window.stop), period=formats.period(seconds))
 
 
 def _minute(at: float) -> str:
     return iso(instant(at // 60 * 60))
-
-
-def _period_label(seconds: float) -> str:
-    unit, length = next(
-        (each for each in (("h", HOUR_SECONDS), ("m", 60)) if seconds % each[1] == 0), ("s", 1)
-    )
-    return f"{seconds / length:.10g}{unit}"
 
 
 def link(endpoint: str, **parameters: Any) -> str:
@@ -222,7 +242,7 @@ _HELPERS: Mapping[str, Any] = {
     "same_page": same_page,
     "deploy_url": deploy_url,
     "moment": _moment,
-    "period_label": _period_label,
+    "period_label": formats.period,
     "plural": plural,
     "printable": printable,
 }

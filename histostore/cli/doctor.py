@@ -1,15 +1,12 @@
 """``histostore doctor``: whether this Redis and this platform can do the job."""
 
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Literal, NamedTuple
 
 import click
-from rich.text import Text
 
 from histostore.cli.options import connection_options
-from histostore.cli.terminal import console
 from histostore.cost import measurable
 from histostore.errors import StoreError
 from histostore.names import printable
@@ -17,8 +14,10 @@ from histostore.query import formats
 from histostore.query.results import instant, iso
 from histostore.settings import Settings
 from histostore.storage.read import health
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
 from histostore.storage.schema.job_tables import UNSTAMPED
+from histostore.storage.schema.state import Stated
 
 EXIT_PROBLEM = 1
 OLDEST_VERSION = (6, 2)
@@ -27,12 +26,12 @@ NEARLY_FULL = 0.9
 CLASSES_NAMED = 5
 
 Status = Literal["ok", "note", "unknown", "warning", "problem"]
-_STYLES: dict[Status, str] = {
+_COLOURS: dict[Status, str] = {
     "ok": "green",
-    "note": "dim",
+    "note": "bright_black",
     "unknown": "yellow",
-    "warning": "bold yellow",
-    "problem": "bold red",
+    "warning": "bright_yellow",
+    "problem": "bright_red",
 }
 
 
@@ -50,19 +49,19 @@ def doctor(settings: Settings) -> None:
     Writes a few runs to a scratch namespace, reads them back and deletes them.
     Exits 1 if runs cannot be recorded, and 2 if Redis cannot be reached.
     """
-    output, statuses = console(), set()
+    statuses = set()
     with closing(Store(settings)) as store:
         for status, subject, text in _findings(store):
             statuses.add(status)
-            badge = (f"{status:<9}", _STYLES[status])
-            output.print(Text.assemble(badge, f"{subject:<13}", printable(text)), soft_wrap=True)
+            badge = click.style(f"{status:<9}", fg=_COLOURS[status])
+            click.echo(f"{badge}{subject:<13}{printable(text)}")
     if "problem" in statuses:
         raise click.exceptions.Exit(EXIT_PROBLEM)
 
 
 def _findings(store: Store) -> Iterator[Finding]:
-    servers = health.servers(store)
-    server = _server(store.settings, servers)
+    own, servers = store.settings, health.servers(store)
+    server = _server(own, servers)
     yield server
     yield Finding("ok", "Namespace", store.settings.namespace)
     if server.status != "problem":
@@ -71,14 +70,16 @@ def _findings(store: Store) -> Iterator[Finding]:
             yield _permission(subject, refusal)
         if not any(refusals.values()):
             yield _trial(store)
-        yield max(map(_eviction, servers), key=lambda each: list(_STYLES).index(each.status))
+        yield max(map(_eviction, servers), key=lambda each: list(_COLOURS).index(each.status))
         skews = [server.clock_ahead_seconds for server in servers]
         skew = max((each for each in skews if each is not None), key=abs, default=None)
         yield _clock(skew)
-        yield _memory(health.footprint(store))
-        yield _last_write(store.last_write_at(), time.time() + (skew or 0))
-        yield from _unstamped(store)
-    yield from _cost_figures(store.settings)
+        snapshot = store.snapshot()
+        yield from _settings(snapshot)
+        yield _memory(health.footprint(snapshot))
+        yield _last_write(snapshot.state.last_write_at, snapshot.now)
+        yield from _unstamped(snapshot)
+    yield from _cost_figures(own)
 
 
 def _server(settings: Settings, servers: list[health.Server]) -> Finding:
@@ -147,8 +148,25 @@ def _clock(ahead_seconds: float | None) -> Finding:
         "warning",
         "Clock",
         f"the server is {formats.duration(abs(ahead_seconds))} {side} this machine, so runs "
-        "can land in the wrong minute or expire at the wrong time. Run NTP on both.",
+        "from here are moved to the server's time, by whole minutes. Run NTP on both.",
     )
+
+
+def _settings(snapshot: Snapshot) -> Iterator[Finding]:
+    """Show the limits in force, and who stated others in the last day of writing."""
+    in_force, statements = Stated.of(snapshot.settings), snapshot.state.in_force
+    source = "" if statements else " (this process's own: no writer has stated any)"
+    yield Finding("ok", "Settings", _limits(in_force) + source)
+    if len({each.stated[1:] for each in statements}) > 1:
+        for each in sorted(statements, key=lambda each: each.stated[1:], reverse=True):
+            who = "a worker of an earlier release" if not each.host else each.host
+            when = f"{instant(each.last_at):%b %d, %H:%M} UTC"
+            yield Finding("note", "Stated", f"{_limits(each.stated)}, last by {who} at {when}")
+
+
+def _limits(stated: Stated) -> str:
+    retentions = [f"{name} {formats.period(getattr(stated, name))}" for name in Stated._fields[1:4]]
+    return ", ".join([*retentions, f"max_series {stated.max_series:,}"])
 
 
 def _memory(held: health.Footprint) -> Finding:
@@ -166,9 +184,9 @@ def _last_write(at: float | None, server_now: float) -> Finding:
     return Finding("ok", "Last write", f"{age} ago, at {iso(instant(at))}")
 
 
-def _unstamped(store: Store) -> Iterator[Finding]:
-    now = time.time()
-    if events := sorted(store.events(UNSTAMPED, now - 3600, now + 3600), reverse=True):
+def _unstamped(snapshot: Snapshot) -> Iterator[Finding]:
+    now = snapshot.now
+    if events := sorted(snapshot.events(UNSTAMPED, now - 3600, now + 3600), reverse=True):
         classes = list(dict.fromkeys(job_class for _, job_class in events))
         named = ", ".join(classes[:CLASSES_NAMED])
         if len(classes) > CLASSES_NAMED:

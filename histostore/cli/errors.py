@@ -7,7 +7,8 @@ from rich.text import Text
 
 from histostore import Metrics
 from histostore.cli import options
-from histostore.cli.terminal import console, format_window, print_json, print_warnings
+from histostore.cli.terminal import console, print_json, print_warnings
+from histostore.cli.windows import describe_window, no_runs
 from histostore.names import printable
 from histostore.query import formats
 from histostore.query.errors import ErrorSummary
@@ -51,7 +52,7 @@ def errors(
     output = console()
     if not listed:
         whose = f" of {printable(job_class)}" if job_class else ""
-        output.print(f"No failure or retry{whose} from {format_window(document)}.")
+        output.print(no_runs(document, f"failure or retry{whose}"))
         return
     for error in listed:
         name = printable(formats.error_type(error.error_type))
@@ -59,7 +60,8 @@ def errors(
         output.print(Text.assemble((heading, "bold"), f"  {printable(error.job_class)}"))
         for line in _details(error, stack):
             output.print(f"{'':9}{printable(line)}", soft_wrap=True)
-    output.print(f"{len(listed)} of {len(report.errors):,}, {format_window(document)}", style="dim")
+    footer = f"{len(listed)} of {len(report.errors):,}, {describe_window(document)}"
+    output.print(footer, style="dim")
 
 
 def _details(error: ErrorSummary, with_stack: bool) -> list[str]:

@@ -10,18 +10,18 @@ from rich.text import Text
 
 from histostore import Metrics
 from histostore.cli import options
-from histostore.cli.columns import available_columns
 from histostore.cli.terminal import (
     Document,
     console,
     format_instant,
-    format_window,
     print_json,
     print_warnings,
 )
+from histostore.cli.windows import describe_window, no_runs
 from histostore.errors import NotFoundError
 from histostore.names import printable
 from histostore.query import formats
+from histostore.query.columns import terminal_columns
 
 _MAX_BAR_WIDTH = 50
 _WIDTH_BESIDE_BARS = 32
@@ -51,12 +51,10 @@ def job(
     print_warnings(document)
     if not (document["executions"] or document["skipped"]):
         known = [entry.job_class for entry in metrics.jobs(period=period, end=end).jobs]
-        raise NotFoundError(
-            f"No runs of {name!r} from {format_window(document)}. {_remedy(name, queue, known)}"
-        )
+        raise NotFoundError(no_runs(document, f"runs of {name!r}", _remedy(name, queue, known)))
     output = console()
     title = name if queue is None else f"{name} in queue {queue}"
-    output.print(Text.assemble((printable(title), "bold"), f", {format_window(document)}\n"))
+    output.print(Text.assemble((printable(title), "bold"), f", {describe_window(document)}\n"))
     output.print(_figures(document, metrics.settings.insights), "")
     if any(document["histogram"]):
         bar_width = max(1, min(_MAX_BAR_WIDTH, output.width - _WIDTH_BESIDE_BARS))
@@ -91,8 +89,8 @@ def _near_names(typed: str, known: Sequence[str]) -> list[str]:
 
 def _figures(document: Document, insights: bool) -> Table:
     grid = Table.grid(padding=(0, 2))
-    for column in available_columns(insights):
-        grid.add_row(Text(column.heading, style="dim"), column.cell(document, formats.NOT_MEASURED))
+    for column in terminal_columns(insights):
+        grid.add_row(Text(column.short, style="dim"), column.text(document, formats.NOT_MEASURED))
     return grid
 
 

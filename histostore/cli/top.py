@@ -14,23 +14,23 @@ from rich.text import Text
 
 from histostore import Metrics
 from histostore.cli import options
-from histostore.cli.columns import COLUMNS, Column, available_columns
 from histostore.cli.terminal import (
     Document,
     console,
-    format_window,
     print_json,
     print_warnings,
     warn,
 )
+from histostore.cli.windows import describe_window, no_runs
 from histostore.errors import QueryError, StoreError
 from histostore.names import printable
+from histostore.query.columns import Column, terminal_columns
 from histostore.settings import parse_duration
 
 # In a narrow terminal whole columns go, in this order, so that no figure is ever cut short.
-_FIRST_TO_HIDE = ("failed", "successes", "max", "cpu%", "p99", "wait", "retries", "p50", "cpu",
-                  "growth", "peak", "mean", "skipped", "failures", "runs", "p95",
-                  "total")  # fmt: skip
+_FIRST_TO_HIDE = ("failed", "total", "successes", "max", "cpu%", "p99", "wait", "retries", "p50",
+                  "cpu", "growth", "peak", "mean", "skipped", "failures", "runs", "p95",
+                  "busy")  # fmt: skip
 _NAME_WIDTH_WORTH_KEEPING = 36
 _COLUMN_GAP = 2
 
@@ -53,10 +53,7 @@ class _Listing:
                 rows, key=lambda row: row[self.name_key].casefold(), reverse=self.reverse
             )
         else:
-            key = self.sort_column.key
-            measured = [row for row in rows if row[key] is not None]
-            ordered = sorted(measured, key=lambda row: row[key], reverse=not self.reverse)
-            ordered += [row for row in rows if row[key] is None]
+            ordered = self.sort_column.ordered(rows, descending=not self.reverse)
         return ordered[: self.limit]
 
     def arranged(self, document: Document) -> Document:
@@ -65,18 +62,22 @@ class _Listing:
     def render(self, document: Document, width: int) -> RenderableType:
         rows = self.rows(document)
         if not rows:
-            return Text(f"No runs from {format_window(document)}. Try a longer --period.")
+            return Text(
+                no_runs(
+                    document, "runs", "" if document["kept_since"] else "Try a longer --period."
+                )
+            )
         names = [printable(row[self.name_key]) for row in rows]
         name_width = min(max(map(cell_len, [self.name_key, *names])), _NAME_WIDTH_WORTH_KEEPING)
         has_skips = any(row["skipped"] for row in rows)
         wanted = [
-            c for c in self.columns if c.key != "skipped" or has_skips or c is self.sort_column
+            c for c in self.columns if c.figure != "skipped" or has_skips or c is self.sort_column
         ]
         columns = self._columns_that_fit(wanted, rows, width - name_width)
 
         # Laid out here, because rich's Table takes two milliseconds for each row.
         cells = [
-            [cell.rjust(size) for cell in (column.heading, *map(column.cell, rows))]
+            [cell.rjust(size) for cell in (column.short, *(column.text(r, "-") for r in rows))]
             for column, size in columns.items()
         ]
         figures = ["".join(line) for line in zip(*cells, strict=True)] or [""] * (len(rows) + 1)
@@ -89,12 +90,12 @@ class _Listing:
         heading = Text(lines[0], style="bold")
         if self.sort_column is not None:
             heading.highlight_regex(
-                f"(?<= ){re.escape(self.sort_column.heading)}(?= |$)", "underline"
+                f"(?<= ){re.escape(self.sort_column.short)}(?= |$)", "underline"
             )
         table = Group(heading, Text("\n".join(lines[1:]), no_wrap=True))
 
-        footer = f"{len(rows)} of {len(document[self.list_key])}, {format_window(document)}"
-        if hidden := [column.heading for column in wanted if column not in columns]:
+        footer = f"{len(rows)} of {len(document[self.list_key])}, {describe_window(document)}"
+        if hidden := [column.short for column in wanted if column not in columns]:
             footer += f"\nToo narrow for: {', '.join(hidden)}"
         return Group(table, Text(footer, style="dim"))
 
@@ -102,10 +103,10 @@ class _Listing:
         self, columns: list[Column], rows: list[Document], width: int
     ) -> dict[Column, int]:
         widths = {
-            column: _COLUMN_GAP + max(len(column.heading), *(len(column.cell(r)) for r in rows))
+            column: _COLUMN_GAP + max(len(column.short), *(len(column.text(r, "-")) for r in rows))
             for column in columns
         }
-        for column in sorted(columns, key=lambda each: _FIRST_TO_HIDE.index(each.heading)):
+        for column in sorted(columns, key=lambda each: _FIRST_TO_HIDE.index(each.short)):
             if sum(widths.values()) > width and column is not self.sort_column:
                 del widths[column]
         return widths
@@ -116,12 +117,12 @@ def _sort_column(typed: str, insights: bool) -> Column | None:
     wanted = typed.strip().lower().replace("-", "_").replace(" ", "_")
     if wanted in ("name", "job_class", "queue"):
         return None
-    for column in COLUMNS:
-        if wanted in (column.heading, column.key):
-            if column.needs_insights and not insights:
-                raise QueryError(f"Sorting by {column.heading} needs HISTOSTORE_INSIGHTS=true.")
+    for column in terminal_columns(insights=True):
+        if wanted in (column.short, column.figure):
+            if column not in terminal_columns(insights):
+                raise QueryError(f"Sorting by {column.short} needs HISTOSTORE_INSIGHTS=true.")
             return column
-    headings = ", ".join(column.heading for column in available_columns(insights))
+    headings = ", ".join(column.short for column in terminal_columns(insights))
     raise QueryError(f"There is no column {typed!r}. Sort by one of: name, {headings}.")
 
 
@@ -166,9 +167,9 @@ def _watch(
 @click.option(
     "--sort",
     metavar="COLUMN",
-    default="total",
+    default="busy",
     show_default=True,
-    help=f"One of: name, {', '.join(column.heading for column in COLUMNS)}.",
+    help=f"One of: name, {', '.join(column.short for column in terminal_columns(insights=True))}.",
 )
 @click.option("--reverse", is_flag=True, help="Smallest first.")
 @click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
@@ -192,14 +193,14 @@ def top(
     interval: str,
     as_json: bool,
 ) -> None:
-    """List job classes, most total time first."""
+    """List job classes, the busiest first."""
     if by_queue and (queue or text):
         raise click.UsageError("--by-queue lists every queue; leave out --queue and --filter.")
     insights = metrics.contents(period=period, end=end).insights
     listing = _Listing(
         list_key="queues" if by_queue else "jobs",
         name_key="queue" if by_queue else "job_class",
-        columns=available_columns(insights),
+        columns=terminal_columns(insights),
         sort_column=_sort_column(sort, insights),
         reverse=reverse,
         limit=limit,

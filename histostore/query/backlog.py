@@ -7,12 +7,10 @@ from datetime import datetime
 
 import numpy as np
 
-from histostore.query.fleet import last_instant
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.live import BACKLOG
-from histostore.storage.schema.tables import TREND_MINUTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +36,8 @@ class BacklogReport(Report):
     queues: tuple[QueueBacklog, ...]
 
 
-def read_backlog(store: Store, window: Window, queue: str | None) -> BacklogReport:
-    span = window.start, last_instant(window)
-    rows = store.read(BACKLOG, TREND_MINUTES, *span, lambda names: queue in (None, names[0]))
+def read_backlog(snapshot: Snapshot, window: Window, queue: str | None) -> BacklogReport:
+    rows = window.read(snapshot, BACKLOG, lambda names: queue in (None, names[0]))
     step_at = rows.at - (rows.at - window.start) % window.step_seconds
     starts = np.flatnonzero(np.diff(step_at, prepend=-1) | np.diff(rows.series, prepend=-1))
     merged = [

@@ -3,20 +3,23 @@
 from histostore.query.results import ContentsReport, optional_instant
 from histostore.query.summaries import QUEUE
 from histostore.query.window import Window
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.fleet_tables import FLEET, RESTARTS
 from histostore.storage.schema.job_tables import SKIPS
 from histostore.storage.schema.tables import JOBS
 
 
-def read_contents(store: Store, window: Window) -> ContentsReport:
-    state = store.refresh()
+def read_contents(snapshot: Snapshot, window: Window) -> ContentsReport:
+    state = snapshot.state
     last_run_at, last_sample_at = state.written_at(JOBS, SKIPS), state.written_at(FLEET, RESTARTS)
-    series = [names for table in (JOBS, SKIPS) for names in store.series_names(table, window.start)]
+    series = [
+        names for table in (JOBS, SKIPS) for names in snapshot.series_names(table, window.start)
+    ]
     return ContentsReport(
-        insights=store.settings.insights,
-        retention_seconds=store.settings.retention,
-        trend_retention_seconds=store.settings.trend_retention,
+        insights=snapshot.settings.insights,
+        retention_seconds=snapshot.settings.retention,
+        trend_retention_seconds=snapshot.settings.trend_retention,
+        history_retention_seconds=snapshot.settings.history_retention,
         queues=tuple(sorted({names[QUEUE] for names in series})),
         last_run_at=optional_instant(last_run_at),
         last_sample_at=optional_instant(last_sample_at),

@@ -14,7 +14,7 @@ from histostore.query.summaries import JOB_CLASS, Integers
 from histostore.query.window import Window
 from histostore.storage.read.index import Names
 from histostore.storage.read.rows import Rows
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import ERRORS, Example
 from histostore.storage.schema.tables import JOBS
 
@@ -50,6 +50,7 @@ class ErrorSummary(Document):
     job_class: str
     error_type: str | None
     location: Frame | None
+    expected: bool = False
     count: int
     first_at: datetime
     last_at: datetime
@@ -69,21 +70,22 @@ class _Tally:
 
 
 def read_errors(
-    store: Store, window: Window, job_class: str | None, queue: str | None
+    snapshot: Snapshot, window: Window, job_class: str | None, queue: str | None
 ) -> ErrorsReport:
     select = selecting(queue, lambda names: job_class in (None, names[JOB_CLASS]))
     tallies: dict[Names, _Tally] = defaultdict(_Tally)
-    for jobs in store.read_parts(JOBS, window.tier, window.start, window.end, select, [ERRORS]):
+    span = max(window.step_seconds, ERRORS.fields[-1].span_seconds)
+    for jobs in snapshot.read_parts(JOBS, window.tier, window.start, window.end, select, [ERRORS]):
         errors, matches = jobs.details[ERRORS]
-        counts, ten_minutes = errors.column("count") * (matches >= 0), errors.at // 600 * 600
-        first_at = ten_minutes + 600 - errors.column("first_to_end")
-        _add(tallies, errors, counts, first_at, ten_minutes + errors.column("start_to_last"))
+        counts, span_at = errors.column("count") * (matches >= 0), errors.at // span * span
+        first_at = span_at + span - errors.column("first_to_end")
+        _add(tallies, errors, counts, first_at, span_at + errors.column("start_to_last"))
         # Older workers count a failure without a row here. Only its step is known.
         rest = jobs.column("failures") + jobs.column("retries")
         np.subtract.at(rest, matches, counts)
         _add(tallies, jobs, rest, jobs.at, jobs.at)
 
-    found = store.runs.examples(select, window.start)
+    found = snapshot.runs.examples(select, window.start)
     examples = {_kind(names): each for names, each in sorted(found, key=lambda pair: pair[1].at)}
     instants = {at: instant(at) for at in window.steps}
     summaries = [
@@ -91,7 +93,7 @@ def read_errors(
     ]
     return ErrorsReport(
         errors=tuple(sorted(summaries, key=lambda each: -each.count)),
-        **report_header(store, window, jobs.problems),
+        **report_header(snapshot, window, jobs.problems),
     )
 
 
@@ -124,6 +126,7 @@ def _summary(
         job_class=job_class,
         error_type=error_type or None,
         location=Frame(file=file, line=line, function=function) if file else None,
+        expected=bool(example and example.is_expected),
         count=tally.counts.total(),
         first_at=instant(min(tally.instants)),
         last_at=instant(max(tally.instants)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,22 +12,23 @@ from numpy.typing import NDArray
 
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.fleet_tables import (
     FLEET,
-    MINUTE_MS,
     SAMPLE_EVENTS,
     STOP_EVENTS,
     Sample,
     usage_rows,
 )
-from histostore.storage.schema.tables import TREND_MINUTES
+from histostore.storage.schema.tables import HOURS, OTHER, TREND_MINUTES, Tier
 
-# A grid has a line for each minute and a column for each field of FLEET.
+# A grid has a line for each minute, or each hour, and a column for each field of FLEET.
 Grid = NDArray[np.int64]
 
 _IS_MAXIMUM = np.array([field.merge == "max" for field in FLEET.fields])
 _LONGEST_VALIDITY_SECONDS = 2 * 3600
+# The rest add up under (other), since each has a point for every step.
+SUPERVISORS_LISTED = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,51 +71,54 @@ class FleetReport(Report):
     supervisors: tuple[SupervisorUsage, ...]
 
 
-def last_instant(window: Window) -> float:
-    """Return the end of the window's last step, which is shown whole, as for jobs."""
-    return window.steps[-1] + window.step_seconds - 0.001
-
-
-def read_fleet(store: Store, window: Window) -> FleetReport:
-    rows = store.read(FLEET, TREND_MINUTES, window.start, last_instant(window))
-    shape = (len(window.steps) * window.step_seconds // 60, len(FLEET.fields))
+def read_fleet(snapshot: Snapshot, window: Window) -> FleetReport:
+    tier, rows = window.tier_of(FLEET), window.read(snapshot, FLEET)
+    shape = (len(window.steps) * window.step_seconds // tier.step_seconds, len(FLEET.fields))
     grids: dict[str, Grid] = defaultdict(lambda: np.zeros(shape, np.int64))
     values = np.column_stack([rows.column(field.name) for field in FLEET.fields])
-    minutes = (rows.at - window.start) // 60
+    lines = (rows.at - window.start) // tier.step_seconds
+    largest_first = np.argsort(-np.bincount(rows.series, values[:, 0]), kind="stable")
+    unlisted = {rows.names[series][0] for series in largest_first[SUPERVISORS_LISTED:]}
     for series, (supervisor,) in enumerate(rows.names):
         own = slice(*np.searchsorted(rows.series, [series, series + 1]))
-        grids[supervisor][minutes[own]] = values[own]
+        grid = grids[OTHER if supervisor in unlisted else supervisor]
+        grid[lines[own]] = _merged(grid[lines[own]], values[own])
     warnings = list(rows.problems)
-    _redo_unfinished_minutes(grids, store, window, warnings)
+    if tier is TREND_MINUTES:
+        _redo_unfinished_minutes(grids, snapshot, window, warnings)
 
     total = np.zeros(shape, np.int64)
     for grid in grids.values():
         total = _merged(total, grid)
     instants = [instant(at) for at in window.steps]
-    states = _states(store, window.start, set(grids))
+    states = _states(snapshot, window, set(grids))
     return FleetReport(
         **window.header(warnings),
-        points=_points(total, instants),
+        points=_points(total, instants, tier),
         supervisors=tuple(
-            SupervisorUsage(supervisor=name, points=_points(grids[name], instants), **states[name])
+            SupervisorUsage(
+                supervisor=name, points=_points(grids[name], instants, tier), **states[name]
+            )
             for name in sorted(grids)
         ),
     )
 
 
-def _states(store: Store, start: float, supervisors: set[str]) -> dict[str, dict[str, Any]]:
-    now = time.time()
+def _states(snapshot: Snapshot, window: Window, supervisors: set[str]) -> dict[str, dict[str, Any]]:
+    start, now, tier = window.start, snapshot.now, window.tier_of(FLEET)
     states: dict[str, dict[str, Any]] = {
         usage.supervisor: {"state": "running", "since": None, "current": usage}
-        for usage in latest_usage(store)
+        for usage in latest_usage(snapshot)
     }
+    if unlisted := [own["current"] for name, own in states.items() if name not in supervisors]:
+        states[OTHER] = {"state": "running", "since": None, "current": _added(OTHER, unlisted)}
     if not (ended := supervisors - states.keys()):
         return states
-    rows = store.read(FLEET, TREND_MINUTES, start, now + 60, lambda names: names[0] in ended)
-    watched_until = (rows.at + rows.column("start_to_last_ms") / 1000).tolist()
+    rows = snapshot.read(FLEET, tier, start, now + 60, lambda names: names[0] in ended)
+    watched_until = (rows.at + rows.column("start_to_last_ms") * _edge_ms(tier) / 1000).tolist()
     # Rows and events are in time order, so each name keeps its latest.
     last = {rows.names[n][0]: at for n, at in zip(rows.series, watched_until, strict=True)}
-    stopped = {name: at for at, name in store.events(STOP_EVENTS, start, now + 60)}
+    stopped = {name: at for at, name in snapshot.events(STOP_EVENTS, start, now + 60)}
     for name in ended:
         last_at = last.get(name, start)
         state = "stopped" if stopped.get(name, 0) >= last_at - 1 else "silent"
@@ -123,26 +126,27 @@ def _states(store: Store, start: float, supervisors: set[str]) -> dict[str, dict
     return states
 
 
-def latest_usage(store: Store) -> tuple[LatestUsage, ...]:
+def latest_usage(snapshot: Snapshot) -> tuple[LatestUsage, ...]:
     """Return what each supervisor uses now. One with no running reporter is absent."""
     usages = defaultdict(list)
-    for sample in _running_reporters(store, time.time(), []):
+    for sample in _running_reporters(snapshot, snapshot.now, []):
         usages[sample.supervisor].append(sample.usage)
-    return tuple(
-        LatestUsage(
-            supervisor=supervisor,
-            memory_bytes=round(sum(usage.memory_bytes for usage in each)),
-            cpu_cores=round(sum(usage.cpu_cores for usage in each), 4),
-            supervisor_memory_bytes=round(sum(u.supervisor_memory_bytes for u in each)) or None,
-            workers=round(sum(usage.workers for usage in each), 2),
-        )
-        for supervisor, each in sorted(usages.items())
+    return tuple(_added(supervisor, each) for supervisor, each in sorted(usages.items()))
+
+
+def _added(supervisor: str, usages: list[Any]) -> LatestUsage:
+    return LatestUsage(
+        supervisor=supervisor,
+        memory_bytes=round(sum(each.memory_bytes for each in usages)),
+        cpu_cores=round(sum(each.cpu_cores for each in usages), 4),
+        supervisor_memory_bytes=round(sum(u.supervisor_memory_bytes or 0 for u in usages)) or None,
+        workers=round(sum(each.workers for each in usages), 2),
     )
 
 
-def _samples(store: Store, valid_at: float, warnings: list[str]) -> list[Sample]:
+def _samples(snapshot: Snapshot, valid_at: float, warnings: list[str]) -> list[Sample]:
     samples = []
-    for at, text in store.events(SAMPLE_EVENTS, valid_at, valid_at + _LONGEST_VALIDITY_SECONDS):
+    for at, text in snapshot.events(SAMPLE_EVENTS, valid_at, valid_at + _LONGEST_VALIDITY_SECONDS):
         try:
             samples.append(Sample.parse(at, text))
         except (ValueError, TypeError):
@@ -157,12 +161,12 @@ def _latest_of_running(samples: list[Sample], now: float) -> list[Sample]:
     ]
 
 
-def _running_reporters(store: Store, now: float, warnings: list[str]) -> list[Sample]:
-    return _latest_of_running(_samples(store, now, warnings), now)
+def _running_reporters(snapshot: Snapshot, now: float, warnings: list[str]) -> list[Sample]:
+    return _latest_of_running(_samples(snapshot, now, warnings), now)
 
 
 def _redo_unfinished_minutes(
-    grids: dict[str, Grid], store: Store, window: Window, warnings: list[str]
+    grids: dict[str, Grid], snapshot: Snapshot, window: Window, warnings: list[str]
 ) -> None:
     """Keep the newest step from dipping while some reporters have yet to send their share.
 
@@ -170,17 +174,19 @@ def _redo_unfinished_minutes(
     minutes are built from the samples alone: rows and samples are not read at one instant, and
     adding to the rows could count a span twice.
     """
-    now = time.time()
-    running = _running_reporters(store, now, warnings)
+    now = snapshot.now
+    running = _running_reporters(snapshot, now, warnings)
     if not running:
         return
-    oldest_kept = now - SAMPLE_EVENTS.retention_seconds(store.settings) + 60
+    oldest_kept = now - SAMPLE_EVENTS.retention_seconds(snapshot.settings) + 60
     first_minute = int(max(min(sample.end for sample in running), oldest_kept) // 60) * 60
-    if first_minute > last_instant(window):
+    if first_minute > window.last_instant:
         return
-    samples = _samples(store, first_minute, warnings)
+    samples = _samples(snapshot, first_minute, warnings)
     running = _latest_of_running(samples, now)
     supervisors = {sample.supervisor for sample in running}
+    if len(supervisors | grids.keys()) > SUPERVISORS_LISTED:
+        supervisors &= grids.keys()
     newest = min(max((sample.end for sample in samples), default=now), now)
     spans = [(sample, sample.start, min(sample.end, newest)) for sample in samples]
     spans += [(sample, sample.end, newest) for sample in running]
@@ -200,13 +206,19 @@ def _merged(one: Grid, other: Grid | list[int]) -> Grid:
     return np.where(_IS_MAXIMUM, np.maximum(one, other), one + other)
 
 
-def _points(grid: Grid, instants: list[datetime]) -> tuple[FleetPoint, ...]:
+def _edge_ms(tier: Tier) -> int:
+    """The unit of the first and last instants that were watched: an hour's row has seconds."""
+    return 1000 if tier is HOURS else 1
+
+
+def _points(grid: Grid, instants: list[datetime], tier: Tier) -> tuple[FleetPoint, ...]:
     """Divide what was held by the time that anyone watched, not by the number of reporters.
 
     So two hosts side by side add up, and one that takes over from another does not.
     """
     column = {field.name: grid[:, position] for position, field in enumerate(FLEET.fields)}
-    watched = np.maximum(column["first_to_end_ms"] + column["start_to_last_ms"] - MINUTE_MS, 0)
+    edges_ms = (column["first_to_end_ms"] + column["start_to_last_ms"]) * _edge_ms(tier)
+    watched = np.maximum(edges_ms - tier.step_seconds * 1000, 0)
     watched_ms = watched.reshape(len(instants), -1).sum(axis=1)
 
     def mean(field: str, scale: float, digits: int | None = None) -> list[Any]:

@@ -35,6 +35,13 @@ def duration(seconds: float | None) -> str:
     return _scaled(seconds, _TIME_UNITS) if seconds else "0 s"
 
 
+def period(seconds: float) -> str:
+    """Write a duration exactly, as people type it. Up to three days, that is in hours."""
+    units = [("d", 86_400)] * (seconds > 3 * 86_400) + [("h", 3600), ("m", 60)]
+    unit, length = next((each for each in units if seconds % each[1] == 0), ("s", 1))
+    return f"{seconds / length:.10g}{unit}"
+
+
 def percentile(seconds: float | None) -> str:
     return BUCKET_LABELS[0] if isinstance(seconds, CoarseEstimate) else duration(seconds)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,38 +38,36 @@ from histostore.query.waits import wait_figures
 from histostore.query.window import Window
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.single_runs import LastRuns
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Select as Select
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import DETAILS, SKIPS, WAITS
-from histostore.storage.schema.tables import DROPS, JOBS, TREND_MINUTES, Table
-
-Select = Callable[[tuple[str, ...]], bool]
+from histostore.storage.schema.tables import DROPS, JOBS
 
 
 def read_jobs(
-    store: Store,
+    snapshot: Snapshot,
     window: Window,
     search: str | None,
     queue: str | None,
-    details: Sequence[Table] = DETAILS,
 ) -> JobsReport:
     wanted = (search or "").strip().casefold()
     select = selecting(queue, lambda names: wanted in names[JOB_CLASS].casefold())
-    ranked, header = _rank(store, window, select, JOB_CLASS, details)
+    ranked, header = _rank(snapshot, window, select, JOB_CLASS)
     jobs = tuple(make(JobSummary, figures, job_class=name) for name, figures in ranked)
     return JobsReport(jobs=jobs, **header)
 
 
-def read_queues(store: Store, window: Window) -> QueuesReport:
-    ranked, header = _rank(store, window, selecting(None), QUEUE, DETAILS)
-    rows = store.read(WAITS, window.tier, window.start, window.end, sums_only=True)
+def read_queues(snapshot: Snapshot, window: Window) -> QueuesReport:
+    ranked, header = _rank(snapshot, window, selecting(None), QUEUE)
+    rows = snapshot.read(WAITS, window.tier, window.start, window.end, sums_only=True)
     waits = wait_figures(rows)
     queues = tuple(QueueSummary(queue=name, **each, **waits.get(name, {})) for name, each in ranked)
     header["warnings"] = tuple(dict.fromkeys([*header["warnings"], *rows.problems]))
     return QueuesReport(queues=queues, **header)
 
 
-def read_job(store: Store, window: Window, job_class: str, queue: str | None) -> JobReport:
-    insights = store.settings.insights
+def read_job(snapshot: Snapshot, window: Window, job_class: str, queue: str | None) -> JobReport:
+    insights = snapshot.settings.insights
     queues: set[str] = set()
 
     def by_step(rows: Rows) -> Integers:
@@ -77,7 +75,7 @@ def read_job(store: Store, window: Window, job_class: str, queue: str | None) ->
         return rows.at
 
     select = selecting(queue, lambda names: names[JOB_CLASS] == job_class)
-    steps, header = _read_groups(store, window, select, by_step)
+    steps, header = _read_groups(snapshot, window, select, by_step)
     series = tuple(
         JobStep(at=instant(at), histogram=tuple(histogram), fine_histogram=fine, **figures)
         for at, histogram, fine, figures in zip(
@@ -89,7 +87,7 @@ def read_job(store: Store, window: Window, job_class: str, queue: str | None) ->
         )
     )
     whole = combine([replace(steps, keys=np.zeros_like(steps.keys))])
-    last = store.runs.last(queue).get(job_class, LastRuns())
+    last = snapshot.runs.last(queue).get(job_class, LastRuns())
     return JobReport(
         job_class=job_class,
         queue=queue,
@@ -99,7 +97,7 @@ def read_job(store: Store, window: Window, job_class: str, queue: str | None) ->
         fine_bucket_edges_seconds=FINE_EDGES_SECONDS,
         fine_histogram=_fine_histograms(whole)[0] if series else (0,) * FINE_BUCKET_COUNT,
         series=series,
-        slowest=read_slowest(store, window, select, series),
+        slowest=read_slowest(snapshot, window, select, series),
         last_success_at=optional_instant(last.success_at),
         last_failure_at=optional_instant(last.failure_at),
         **(whole.figures(insights)[0] if series else {"skipped": 0, "_insights": insights}),
@@ -112,9 +110,13 @@ def _fine_histograms(groups: Groups) -> list[tuple[int, ...] | None]:
     return [tuple(counts) if is_whole else None for counts, is_whole in pairs]
 
 
-def read_series(store: Store, window: Window, queue: str | None) -> SeriesReport:
-    steps, header = _read_groups(store, window, selecting(queue), lambda rows: rows.at)
-    by_step = zip(steps.keys.tolist(), steps.figures(store.settings.insights), strict=True)
+def read_series(snapshot: Snapshot, window: Window, queue: str | None) -> SeriesReport:
+    steps, header = _read_groups(snapshot, window, selecting(queue), lambda rows: rows.at)
+    by_step = zip(
+        steps.keys.tolist(),
+        steps.figures(snapshot.settings.insights, across_classes=True),
+        strict=True,
+    )
     series = tuple(Step(at=instant(at), **figures) for at, figures in by_step)
     return SeriesReport(series=series, **header)
 
@@ -125,22 +127,22 @@ def selecting(queue: str | None, select: Select = lambda names: True) -> Select:
 
 
 def _rank(
-    store: Store, window: Window, select: Select, position: int, details: Sequence[Table]
+    snapshot: Snapshot, window: Window, select: Select, position: int
 ) -> tuple[list[tuple[str, dict[str, Any]]], dict[str, Any]]:
     """Return each class's or queue's name and figures, most total time first, and the header."""
     numbers: dict[str, int] = {}
     keys_of = partial(number_names, position=position, numbers=numbers)
-    groups, header = _read_groups(store, window, select, keys_of, details, sums_only=True)
-    named = zip(numbers, groups.figures(store.settings.insights), strict=True)
+    groups, header = _read_groups(snapshot, window, select, keys_of, sums_only=True)
+    figures = groups.figures(snapshot.settings.insights, across_classes=position == QUEUE)
+    named = zip(numbers, figures, strict=True)
     return sorted(named, key=lambda entry: (-entry[1]["total_seconds"], entry[0])), header
 
 
 def _read_groups(
-    store: Store,
+    snapshot: Snapshot,
     window: Window,
     select: Select,
     keys_of: Callable[[Rows], Integers],
-    details: Sequence[Table] = DETAILS,
     *,
     sums_only: bool = False,
 ) -> tuple[Groups, dict[str, Any]]:
@@ -148,21 +150,21 @@ def _read_groups(
     parts = []
     # Each part shrinks to its groups before the next is fetched, so memory stays flat.
     wanted = window.tier, window.start, window.end, select
-    for rows in store.read_parts(JOBS, *wanted, details, sums_only=sums_only):
+    for rows in snapshot.read_parts(JOBS, *wanted, DETAILS, sums_only=sums_only):
         parts.append(group(rows, keys_of(rows)))
-    skips = store.read(SKIPS, *wanted, sums_only=sums_only)
+    skips = snapshot.read(SKIPS, *wanted, sums_only=sums_only)
     groups = with_skips(combine(parts), keys_of(skips), skips.column("skipped"))
     problems = list(dict.fromkeys([*rows.problems, *skips.problems]))
-    return groups, report_header(store, window, problems)
+    return groups, report_header(snapshot, window, problems)
 
 
-def report_header(store: Store, window: Window, problems: list[str]) -> dict[str, Any]:
+def report_header(snapshot: Snapshot, window: Window, problems: list[str]) -> dict[str, Any]:
     """Return the header of a report on runs, with a warning if workers dropped some."""
-    drops = store.read(DROPS, TREND_MINUTES, window.start, window.stop - 1)
+    drops = window.read(snapshot, DROPS)
     warnings = [*problems, *drops.problems]
     if dropped := int(drops.column("runs").sum()):
         warnings.append(
-            f"Workers dropped {dropped:,} runs in this period, because their backlog "
-            "filled up while they could not write to Redis."
+            f"Workers dropped {dropped:,} runs in this period, because they could not write "
+            "to Redis for too long, or died with runs that their journal could not hold."
         )
     return window.header(warnings)

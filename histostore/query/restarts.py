@@ -5,16 +5,16 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any, cast
 
 import numpy as np
 
-from histostore.query.fleet import last_instant
 from histostore.query.now import Worker, read_vanished
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
 from histostore.reasons import RESTART_REASONS
 from histostore.storage.read.rows import Rows
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.fleet_tables import (
     CRASH_EVENTS,
     HEAP_OBSTACLE_EVENTS,
@@ -26,7 +26,7 @@ from histostore.storage.schema.fleet_tables import (
     RestartEvent,
     Suspect,
 )
-from histostore.storage.schema.tables import TREND_MINUTES, Stream
+from histostore.storage.schema.tables import Stream
 
 RECENT_OF_EACH_KIND = 50
 
@@ -48,6 +48,7 @@ class RestartPoint(Document):
     timeout: int
     lost_connection: int
     crashed: int
+    stop_timeout: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,7 @@ class Restart(Document):
     running: tuple[str, ...]
     signal: str | None
     memory_bytes: int | None
+    worker: str | None = None
     suspect: MemorySuspect | None = None
 
 
@@ -101,19 +103,19 @@ class RestartsReport(Report):
     heap_not_measured: tuple[str, ...] = ()
 
 
-def read_restarts(store: Store, window: Window) -> RestartsReport:
-    restarts = store.read(RESTARTS, TREND_MINUTES, window.start, last_instant(window))
-    killers = store.read(KILLERS, TREND_MINUTES, window.start, last_instant(window))
-    suspects = store.read(SUSPECTS, TREND_MINUTES, window.start, last_instant(window))
+def read_restarts(snapshot: Snapshot, window: Window) -> RestartsReport:
+    restarts = window.read(snapshot, RESTARTS)
+    killers = window.read(snapshot, KILLERS)
+    suspects = window.read(snapshot, SUSPECTS)
     warnings = [*restarts.problems, *killers.problems, *suspects.problems]
     events = [
         event
         for stream in (CRASH_EVENTS, RECYCLE_EVENTS)
-        for event in _latest_events(store, stream, window, warnings)
+        for event in _latest_events(snapshot, stream, window, warnings)
     ]
     events.sort(key=lambda event: -event.at)
-    by_restart = _suspects_since(store, events[-1].at, window) if events else {}
-    obstacles = store.events(HEAP_OBSTACLE_EVENTS, window.start, last_instant(window))
+    by_restart = _suspects_since(snapshot, events[-1].at, window) if events else {}
+    obstacles = snapshot.events(HEAP_OBSTACLE_EVENTS, window.start, window.last_instant)
     return RestartsReport(
         **window.header(warnings),
         counts=tuple(
@@ -121,8 +123,10 @@ def read_restarts(store: Store, window: Window) -> RestartsReport:
             for (supervisor, queue_group, reason), count in _ranked(restarts)
         ),
         points=_points(restarts, window),
-        vanished=read_vanished(store, window.start, last_instant(window)),
-        recent=tuple(_restart(event, by_restart.get(event.id)) for event in events),
+        vanished=read_vanished(cast(Any, snapshot), window.start, window.last_instant),
+        recent=tuple(
+            _restart(event, event.suspect or by_restart.get(event.id)) for event in events
+        ),
         suspects=_suspects(suspects),
         heap_not_measured=tuple(sorted({reason for _, reason in obstacles})),
         killers=tuple(Killer(job_class=name, count=count) for (name,), count in _ranked(killers)),
@@ -155,9 +159,10 @@ def _suspect(supervisor: str, suspect: Suspect, count: int) -> MemorySuspect:
     )
 
 
-def _suspects_since(store: Store, start: float, window: Window) -> dict[str, Suspect]:
+def _suspects_since(snapshot: Snapshot, start: float, window: Window) -> dict[str, Suspect]:
+    """Read the suspects that released workers stored beside their restarts."""
     suspects = {}
-    for _, text in store.events(SUSPECT_EVENTS, start, last_instant(window)):
+    for _, text in snapshot.events(SUSPECT_EVENTS, start, window.last_instant):
         with suppress(ValueError, TypeError):
             restart_id, suspect = Suspect.parse(text)
             suspects[restart_id] = suspect
@@ -180,10 +185,10 @@ def _points(rows: Rows, window: Window) -> tuple[RestartPoint, ...]:
 
 
 def _latest_events(
-    store: Store, stream: Stream, window: Window, warnings: list[str]
+    snapshot: Snapshot, stream: Stream, window: Window, warnings: list[str]
 ) -> list[RestartEvent]:
     events = []
-    stored = store.events(stream, window.start, last_instant(window))
+    stored = snapshot.events(stream, window.start, window.last_instant)
     for at, text in stored[-RECENT_OF_EACH_KIND:]:
         try:
             events.append(RestartEvent.parse(at, text))
@@ -202,5 +207,6 @@ def _restart(event: RestartEvent, suspect: Suspect | None) -> Restart:
         running=event.running,
         signal=event.signal,
         memory_bytes=event.memory_bytes,
+        worker=event.worker,
         suspect=suspect and _suspect(event.supervisor, suspect, 1),
     )

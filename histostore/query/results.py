@@ -73,12 +73,18 @@ def make(kind: type[D], values: dict[str, Any], **more: Any) -> D:
 
 @dataclass(frozen=True, kw_only=True)
 class Report(Document):
-    """A query's result: the window that it covers, and whatever makes it incomplete."""
+    """A query's result: the window that it covers, and whatever makes it incomplete.
+
+    `notes` say how the window differs from the period that was asked for. `kept_since` is set if
+    the store has no whole record of the time before it.
+    """
 
     start: datetime
     end: datetime
     step_seconds: int
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    kept_since: datetime | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +95,13 @@ class Summary(Document):
     successes: int = 0
     failures: int = 0
     retries: int = 0
+    expected_failures: int = 0
+    expected_retries: int = 0
     skipped: int | None = None
+    busy_seconds: float = 0.0
     total_seconds: float = 0.0
     failed_seconds: float | None = 0.0
+    nested_seconds: float = 0.0
     mean_seconds: float | None = None
     max_seconds: float | None = None
     p50_seconds: float | None = None
@@ -199,6 +209,7 @@ class ContentsReport(Report):
     insights: bool
     retention_seconds: float
     trend_retention_seconds: float
+    history_retention_seconds: float
     queues: tuple[str, ...]
     last_run_at: datetime | None
     last_sample_at: datetime | None

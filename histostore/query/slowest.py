@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from histostore.query.results import JobStep, Run, instant
 from histostore.query.window import HOUR_SECONDS, Window
 from histostore.storage.read.index import Names
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import WORKER_NAMES, SlowRun, worker_digest
 
 SLOWEST_LISTED = 10
 
 
 def read_slowest(
-    store: Store, window: Window, select: Callable[[Names], bool], steps: Sequence[JobStep]
+    snapshot: Snapshot, window: Window, select: Callable[[Names], bool], steps: Sequence[JobStep]
 ) -> tuple[Run, ...]:
-    runs = list(store.runs.slowest(select, window.start, window.stop, store.settings))
+    runs = list(snapshot.runs.slowest(select, window.start, window.stop))
     runs += _known_from_rows_only(runs, steps)
     runs = sorted(runs, key=lambda run: (-run.seconds, -run.at))[:SLOWEST_LISTED]
-    names = _worker_names(store, {run.at // HOUR_SECONDS for run in runs if run.worker_digest})
+    names = _worker_names(snapshot, {run.at // HOUR_SECONDS for run in runs if run.worker_digest})
     return tuple(
         Run(
             job_id=run.job_id,
@@ -41,11 +41,11 @@ def _known_from_rows_only(kept: Sequence[SlowRun], steps: Sequence[JobStep]) -> 
     ]
 
 
-def _worker_names(store: Store, hours: Iterable[float]) -> dict[bytes, str | None]:
+def _worker_names(snapshot: Snapshot, hours: Iterable[float]) -> dict[bytes, str | None]:
     """Map digests to names, or to None where two names share one."""
     names: dict[bytes, str | None] = {}
     for hour in hours:
-        for _, name in store.events(
+        for _, name in snapshot.events(
             WORKER_NAMES, hour * HOUR_SECONDS, (hour + 1) * HOUR_SECONDS - 1
         ):
             digest = worker_digest(name)

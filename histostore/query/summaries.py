@@ -17,7 +17,7 @@ from histostore.query.percentiles import (
     estimate_seconds,
 )
 from histostore.storage.read.rows import Rows
-from histostore.storage.schema.job_tables import ERRORS, FAST, SLOW
+from histostore.storage.schema.job_tables import ERRORS, EXPECTED, FAST, NESTED, SLOW
 from histostore.storage.schema.tables import JOBS
 
 Integers = NDArray[np.int64]
@@ -26,6 +26,12 @@ JOB_CLASS, QUEUE = 0, 1  # positions in the names of a series
 
 _MICROSECONDS = 1e6
 _MAXIMA = {field.name for field in JOBS.fields if field.merge == "max"}
+# The columns that other tables add to a group, and their fields.
+_DETAIL_COLUMNS = {
+    ERRORS: {"error_count": "count", "failed_us": "run_us"},
+    EXPECTED: {"expected_failures": "failures", "expected_retries": "retries"},
+    NESTED: {"nested_us": "total_us", "nested_failed_us": "failed_us"},
+}
 # Each end bucket, the column that divides it, and the fine buckets in that column.
 _ENDS = ((0, "fast", FAST_BUCKETS), (BUCKET_COUNT - 1, "slow", SLOW_BUCKETS))
 
@@ -35,7 +41,7 @@ class Groups:
     """Merged rows: one entry in each array for each distinct key, keys ascending.
 
     Rows that were read with their details add the columns ``fast`` and ``slow``, which divide the
-    end buckets, and ``error_count`` and ``failed_us``. Older workers write none of these.
+    end buckets, and those of ``_DETAIL_COLUMNS``. Older workers write none of these.
     """
 
     keys: Integers
@@ -81,8 +87,11 @@ class Groups:
             figures[is_large] = coarse[is_large]
         return figures
 
-    def figures(self, insights: bool) -> list[dict[str, Any]]:
-        """Return the keywords of a `Summary` for each group."""
+    def figures(self, insights: bool, *, across_classes: bool = False) -> list[dict[str, Any]]:
+        """Return the keywords of a `Summary` for each group.
+
+        Across classes, the time of a run inside another is in the outer run's already.
+        """
         column = self.columns
         successes = self.histograms.sum(axis=1)
         timed = successes > 0
@@ -90,15 +99,20 @@ class Groups:
         failures_are_timed = (self._detail("error_count") > 0) | (
             column["failures"] + column["retries"] == 0
         )
+        nested_us, nested_failed_us = self._detail("nested_us"), self._detail("nested_failed_us")
+        total_us = column["total_us"] - nested_us * across_classes
+        failed_us = self._detail("failed_us") - nested_failed_us * across_classes
         figures = {
             "executions": successes + column["failures"] + column["retries"],
             "successes": successes,
             "failures": column["failures"],
             "retries": column["retries"],
-            "total_seconds": column["total_us"] / _MICROSECONDS,
-            "failed_seconds": _measured(
-                self._detail("failed_us") / _MICROSECONDS, failures_are_timed
-            ),
+            "expected_failures": self._detail("expected_failures"),
+            "expected_retries": self._detail("expected_retries"),
+            "busy_seconds": (total_us + failed_us) / _MICROSECONDS,
+            "total_seconds": total_us / _MICROSECONDS,
+            "failed_seconds": _measured(failed_us / _MICROSECONDS, failures_are_timed),
+            "nested_seconds": (nested_us + nested_failed_us) / _MICROSECONDS,
             "mean_seconds": _ratio(column["total_us"], successes * _MICROSECONDS),
             "max_seconds": _measured(longest_us / _MICROSECONDS, timed),
             "mean_wait_seconds": _ratio(column["wait_us"], column["wait_count"] * _MICROSECONDS),
@@ -126,8 +140,8 @@ def group(rows: Rows, keys: Integers) -> Groups:
     columns["histograms"] = rows.columns("bucket_0", BUCKET_COUNT)
     distinct, merged = merge_by_key(keys, columns)
     for table, (detail, matches) in rows.details.items():
-        if table is ERRORS:
-            added = {"error_count": detail.column("count"), "failed_us": detail.column("run_us")}
+        if table in _DETAIL_COLUMNS:
+            added = {name: detail.column(field) for name, field in _DETAIL_COLUMNS[table].items()}
         else:
             added = {
                 {FAST: "fast", SLOW: "slow"}[table]: detail.columns("bucket_0", len(table.fields))

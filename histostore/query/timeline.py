@@ -10,12 +10,13 @@ import numpy as np
 from histostore.query.jobs import selecting
 from histostore.query.summaries import JOB_CLASS, QUEUE, number_names
 from histostore.query.window import Window
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.schema.job_tables import NESTED
 from histostore.storage.schema.tables import JOBS
 
 
 def timelines(
-    store: Store,
+    snapshot: Snapshot,
     window: Window,
     by: Literal["job_class", "queue"],
     names: Iterable[str],
@@ -25,11 +26,16 @@ def timelines(
     position = JOB_CLASS if by == "job_class" else QUEUE
     lines = {name: line for line, name in enumerate(dict.fromkeys(names))}
     select = selecting(queue, lambda series: series[position] in lines)
+    # The time of a run inside another is in its queue's total already.
+    details = [NESTED] if by == "queue" else []
     step_count = len(window.steps)
     totals_us = np.zeros(len(lines) * step_count)
-    for rows in store.read_parts(JOBS, window.tier, window.start, window.end, select):
+    for rows in snapshot.read_parts(JOBS, window.tier, window.start, window.end, select, details):
         step = (rows.at - window.start) // window.step_seconds
         cell = number_names(rows, position, lines) * step_count + step
         totals_us += np.bincount(cell, rows.column("total_us"), len(totals_us))
+        for nested, matches in rows.details.values():
+            nested_us = nested.column("total_us") * (matches >= 0)
+            totals_us -= np.bincount(cell[matches], nested_us, len(totals_us))
     seconds = (totals_us / 1e6).reshape(len(lines), step_count)
     return dict(zip(lines, seconds.tolist(), strict=True))

@@ -12,17 +12,24 @@ from typing import Any
 
 from histostore.errors import QueryError
 from histostore.names import epoch_seconds
-from histostore.query.results import instant
+from histostore.query import formats
+from histostore.query.results import instant, optional_instant
 from histostore.settings import LONGEST_RETENTION_SECONDS, Settings, parse_duration
-from histostore.storage.schema.tables import MINUTES, TEN_MINUTES, Tier
+from histostore.storage.read.rows import Rows
+from histostore.storage.read.snapshot import Select, Snapshot
+from histostore.storage.schema.state import State
+from histostore.storage.schema.tables import HOURS, MINUTES, RUN_TIERS, TEN_MINUTES, Table, Tier
 
 Period = str | float | timedelta | None
 Instant = str | float | datetime | None
 
 HOUR_SECONDS = 3600
 DAY_SECONDS = 24 * HOUR_SECONDS
+STEP_NAMES = {MINUTES: "minute", TEN_MINUTES: "10 minutes", HOURS: "hour"}
 _JUST_BEFORE_SECONDS = 2**-10
 _MAX_TEXT_LENGTH = 64
+_YEAR_3000 = 32_503_680_000
+_IMPOSSIBLE_END = "end must be after 1970 and at most a day ahead; numbers are in seconds"
 _UTC_SUFFIX = re.compile(r" *(UTC|GMT)$")
 _EPOCH_TEXT = re.compile(r"\d{9,}(\.\d+)?")
 # Python would read the offset as a time of day in UTC.
@@ -33,12 +40,19 @@ _OFFSET_AFTER_SPACE = re.compile(r"([T ]\d\d:\d\d[\d:.]*) (\d\d:?\d\d)$")
 
 @dataclass(frozen=True)
 class Window:
-    """The steps that begin from `start` to `end`, both included, in epoch seconds."""
+    """The steps that begin from `start` to `end`, both included, in epoch seconds.
+
+    `kept_since` is set if the window begins earlier, and the store lacks runs from before it.
+    """
 
     start: int
     end: float
     step_seconds: int
     tier: Tier
+    now: float = math.inf
+    kept_since: float | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def steps(self) -> range:
@@ -49,13 +63,26 @@ class Window:
         """When the last step ends."""
         return self.steps[-1] + self.step_seconds
 
+    @property
+    def last_instant(self) -> float:
+        return self.stop - _JUST_BEFORE_SECONDS
+
+    def tier_of(self, table: Table) -> Tier:
+        """A table that lacks the window's tier is read by the minute."""
+        return self.tier if self.tier in table.tiers else table.tiers[0]
+
+    def read(self, snapshot: Snapshot, table: Table, select: Select | None = None) -> Rows:
+        return snapshot.read(table, self.tier_of(table), self.start, self.last_instant, select)
+
     def header(self, warnings: Iterable[str] = ()) -> dict[str, Any]:
         """Return the keywords that every `Report` takes."""
         return {
             "start": instant(self.start),
             "end": instant(int(self.end + _JUST_BEFORE_SECONDS)),
             "step_seconds": self.step_seconds,
-            "warnings": tuple(dict.fromkeys(warnings)),
+            "warnings": tuple(dict.fromkeys([*self.warnings, *warnings])),
+            "notes": self.notes,
+            "kept_since": optional_instant(self.kept_since),
         }
 
 
@@ -63,32 +90,71 @@ def check_range(period: Period, end: Instant) -> tuple[float | None, float | Non
     """Return the period and the end in seconds, or raise if no store could answer for them."""
     length = None if period is None or period == "" else parse_duration(period, "period")
     if length is not None and length > LONGEST_RETENTION_SECONDS:
-        raise QueryError("period must be at most trend_retention, which is never over 90d")
+        raise QueryError("period must be at most history_retention, which is never over 90d")
     last = parse_instant(end, "end")
-    if last is not None and not (length or DAY_SECONDS) <= last <= time.time() + DAY_SECONDS:
-        raise QueryError("end must be after 1970 and at most a day ahead; numbers are in seconds")
+    if last is not None and not (length or DAY_SECONDS) <= last < _YEAR_3000:
+        raise QueryError(_IMPOSSIBLE_END)
     return length, last
 
 
 def resolve(
-    settings: Settings, period: Period = None, end: Instant = None, default: float = HOUR_SECONDS
+    settings: Settings,
+    period: Period = None,
+    end: Instant = None,
+    default: float = HOUR_SECONDS,
+    state: State | None = None,
 ) -> Window:
-    """Return the window, by the minute if minute rows still cover it, else by ten minutes."""
-    now = time.time()
+    """Return whole steps that cover the period, of the finest tier that still has all of it."""
+    state = state or State(time.time(), {}, {})
     length, last = check_range(period, end)
-    length = length or min(default, settings.trend_retention)
-    if length > settings.trend_retention:
+    longest = settings.history_retention
+    length = length or min(default, longest)
+    if length > longest:
         raise QueryError(
-            f"period must be at most {settings.trend_retention / HOUR_SECONDS:g}h, "
-            "which is how long data is kept (trend_retention)"
+            f"period must be at most {formats.period(longest)}, "
+            "which is how long data is kept (history_retention)"
         )
-    by_minute = _floor((last or now) - length, 60) >= _floor(now - settings.retention, 60)
-    step_seconds, tier = (60, MINUTES) if by_minute else (600, TEN_MINUTES)
-    if last is None:
-        return Window(_floor(now - length, step_seconds), now, step_seconds, tier)
-    # Both edges move the same way, so that neighbouring windows share no step.
-    start, stop = (math.ceil(at / step_seconds) * step_seconds for at in (last - length, last))
-    return Window(min(start, stop - step_seconds), stop - _JUST_BEFORE_SECONDS, step_seconds, tier)
+    if last is not None and last > state.now + DAY_SECONDS:
+        raise QueryError(_IMPOSSIBLE_END)
+    first = (last or state.now) - length
+    tier = _tier(first, settings, state)
+    step = tier.step_seconds
+    start, stop = _floor(first, step), math.ceil((last or 0) / step) * step
+    notes, warnings = [], []
+    if first - start >= 60 or stop - (last or 0) >= 60:
+        covered = f"{_time(start)} to {_time(stop) if last else 'now'}"
+        notes.append(f"Figures are kept per {STEP_NAMES[tier]} here, so they cover {covered}.")
+
+    expired_at = _floor(state.now - tier.retention_seconds(settings), step)
+    complete_at = _floor(state.kept_since(tier, settings), step)
+    born_at = state.first_at or 0
+    if start < expired_at:
+        warnings.append(f"Runs from before {_time(expired_at)} are no longer kept.")
+    if max(start, expired_at) < born_at >= complete_at:
+        notes.append(f"The store is younger than this period: it begins at {_time(born_at)}.")
+    elif max(start, expired_at) < complete_at:
+        notes.append(
+            f"Runs from before {_time(complete_at)} are no longer kept if their workers had a "
+            "shorter retention, or an earlier release."
+        )
+    since = max(expired_at, complete_at, born_at)
+    until = stop - _JUST_BEFORE_SECONDS if last else state.latest
+    kept_since = since if start < since else None
+    return Window(start, until, step, tier, state.now, kept_since, (*notes,), (*warnings,))
+
+
+def _tier(first: float, settings: Settings, state: State) -> Tier:
+    def covers(tier: Tier, since: float) -> bool:
+        return first >= _floor(since, tier.step_seconds)
+
+    lives = {tier: tier.retention_seconds(settings) for tier in RUN_TIERS}
+    complete = [tier for tier in RUN_TIERS if covers(tier, state.kept_since(tier, settings))]
+    retained = [tier for tier in RUN_TIERS if covers(tier, state.now - lives[tier])]
+    return [*complete, *retained, max(RUN_TIERS, key=lives.__getitem__)][0]
+
+
+def _time(at: float) -> str:
+    return f"{instant(at):%b %d, %H:%M} UTC"
 
 
 def parse_instant(value: Instant, what: str) -> float | None:

@@ -158,7 +158,7 @@ class Connection:
         values: list[Any] = [None] * len(keys)
         for group, reply in zip(groups, replies, strict=True):
             if isinstance(reply, Exception):
-                # MGET is refused while its slot migrates, and by the ACL of the first release.
+                # MGET is refused while its slot migrates.
                 reply = self.fetch(("GET", keys[n]) for n in group)
             for position, value in zip(group, reply, strict=True):
                 values[position] = value

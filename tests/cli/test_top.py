@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import histostore
-from histostore.cli.columns import COLUMNS
+from histostore.query.columns import terminal_columns
 from tests.cli.support import Terminal, error_line
 from tests.integrations.harness import WorkerCommand
 from tests.support.servers import RedisServer
@@ -39,7 +39,12 @@ def test_every_figure_of_a_summary_has_a_column(configure):
     histostore.record("any", 1)
     assert histostore.flush(timeout=60)
     (entry,) = histostore.Metrics().jobs().to_dict()["jobs"]
-    assert {column.key for column in COLUMNS} == entry.keys() - {"job_class"}
+    assert entry.keys() - {column.figure for column in terminal_columns(insights=True)} == {
+        "job_class",
+        "expected_failures",
+        "expected_retries",
+        "nested_seconds",
+    }
 
 
 @pytest.mark.parametrize(
@@ -89,7 +94,7 @@ def test_a_narrow_terminal_loses_whole_columns_but_never_the_sorted_one(shop, wo
         terminal.wait_for("Too narrow for: successes")
         lines = terminal.text.splitlines()
     assert max(map(len, lines)) <= 60
-    assert {"total", "p95", "max"} <= set(lines[0].split())
+    assert {"busy", "p95", "max"} <= set(lines[0].split())
     assert lines[2].startswith("shop.send_email")
     assert "…" not in "".join(lines)
 

@@ -130,7 +130,7 @@ def test_another_namespace_sees_nothing(metrics, namespace):
     [
         ("jobs", {"q": "x" * 513}, "q"),
         ("jobs", {"queue": "x" * 1_000_000}, "queue"),
-        ("jobs", {"period": "73h"}, "period"),
+        ("jobs", {"period": "91d"}, "period"),
         ("queues", {"end": "yesterday"}, "end"),
         ("series", {"queue": "\ud800"}, "queue"),
         ("job", {"job_class": ""}, "job_class"),

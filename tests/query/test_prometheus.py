@@ -39,7 +39,7 @@ def scrape():
     assert histostore.flush(timeout=60)
     store = Store(settings.current())
     try:
-        return exposition(store)[0].decode()
+        return exposition(store.snapshot())[0].decode()
     finally:
         store.close()
 

@@ -6,7 +6,6 @@ from datetime import datetime
 import pytest
 
 from histostore.query.timeline import timelines
-from histostore.query.window import resolve
 from tests.query import model
 
 TIERS = [
@@ -85,7 +84,7 @@ def test_a_window_holds_exactly_the_steps_from_its_start_to_its_end(
     for first, last in zip(instants[:60:6], instants[-1:-60:-6], strict=True):
         report = metrics.jobs(period=last - first, end=last)
         assert report.step_seconds == step_seconds
-        assert report.start.timestamp() == -(-first // step_seconds) * step_seconds
+        assert report.start.timestamp() == first // step_seconds * step_seconds
         inside = [
             run
             for at, step in by_step(runs, step_seconds).items()
@@ -110,9 +109,9 @@ def test_timelines_give_each_name_its_total_time_in_each_step(
 ):
     runs = model.random_runs(5, 300, span_seconds)
     model.record_all(runs, flushes=1)
-    window = resolve(metrics._store.settings, period)
+    window = metrics.window(period=period)
 
-    lines = timelines(metrics._store, window, by, names, queue)
+    lines = timelines(metrics._store.snapshot(), window, by, names, queue)
 
     assert list(lines) == names
     timed = [run for run in runs if run.outcome == "success" and queue in (None, run.queue)]

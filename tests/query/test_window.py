@@ -1,20 +1,18 @@
 from datetime import datetime, timedelta, timezone
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from histostore.query import window
-from histostore.query.window import resolve
 from histostore.settings import Settings
+from histostore.storage.schema.state import State
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=timezone.utc)
 NOW = NOON.timestamp() + 7 * 60 + 30
 
 
-@pytest.fixture(autouse=True)
-def fixed_clock(monkeypatch):
-    monkeypatch.setattr(window, "time", SimpleNamespace(time=lambda: NOW))
+def resolve(settings, period=None, end=None, default=3600):
+    return window.resolve(settings, period, end, default, State(NOW, {}, {}))
 
 
 @pytest.mark.parametrize(
@@ -33,6 +31,9 @@ def test_an_hour_reaches_from_the_minute_an_hour_ago_to_the_current_one(period):
         ("8h", NOW - 5, 60),
         ("8h 1m", None, 600),
         ("72h", None, 600),
+        ("73h", None, 3600),
+        ("15d", None, 3600),
+        ("1h", NOW - 7 * 86_400, 3600),
         ("1h", NOW - 7 * 3600, 60),
         ("1h", NOW - 7 * 3600 - 60, 600),
     ],
@@ -44,10 +45,9 @@ def test_the_step_is_a_minute_only_inside_retention(period, end, step_seconds):
     assert resolved.start % step_seconds == 0
 
 
-@pytest.mark.parametrize("offset_seconds", [0, 1, 270])
 @pytest.mark.parametrize("hours_ago", [1, 24])
-def test_neighbouring_windows_meet_and_share_no_step(hours_ago, offset_seconds):
-    end = NOON.timestamp() - hours_ago * 3600 + offset_seconds
+def test_neighbouring_windows_meet_and_share_no_step(hours_ago):
+    end = NOON.timestamp() - hours_ago * 3600
     earlier, later = (resolve(Settings(), "1h", at) for at in (end - 3600, end))
 
     assert len(later.steps) * later.step_seconds == 3600
@@ -55,8 +55,20 @@ def test_neighbouring_windows_meet_and_share_no_step(hours_ago, offset_seconds):
     assert earlier.header()["end"] == later.header()["start"]
 
 
+@pytest.mark.parametrize("hours_ago", [1, 24, 100])
+@pytest.mark.parametrize(("seconds", "offset_seconds"), [(1, 0), (720, 900), (3600, 1), (61, 599)])
+def test_a_window_covers_all_that_was_asked_for(hours_ago, seconds, offset_seconds):
+    end = NOON.timestamp() - hours_ago * 3600 + offset_seconds
+    resolved = resolve(Settings(), seconds, end)
+
+    assert 0 <= end - seconds - resolved.start < resolved.step_seconds
+    assert 0 <= resolved.stop - end < resolved.step_seconds
+
+
 def test_the_default_period_shrinks_to_a_short_retention():
-    resolved = resolve(Settings(retention=600, trend_retention=600), default=86_400)
+    resolved = resolve(
+        Settings(retention=600, trend_retention=600, history_retention=600), default=86_400
+    )
 
     assert (resolved.start, resolved.step_seconds) == (NOW - 630, 60)
 
@@ -89,7 +101,7 @@ def test_an_end_is_read_as_people_write_it(end):
         "nan",
         "inf",
         "1e9",
-        "73h",
+        "16d",
         "9" * 100_000,
         0,
         float("nan"),

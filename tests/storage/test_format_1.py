@@ -1,13 +1,13 @@
 """Data that format 1 wrote opens whole. Never regenerate the dump or change these figures."""
 
 import json
-import time
 from pathlib import Path
 
 import pytest
 
 import histostore
 from histostore.query.fleet import latest_usage
+from histostore.storage.read.live import LiveReader
 from histostore.storage.schema.fleet_tables import RESTARTS
 from histostore.storage.schema.tables import DROPS, JOBS
 
@@ -27,7 +27,7 @@ def dumped(server, configure, monkeypatch):
         else:
             server.client.zadd(key, content["zset"])
     configure(url=server.url, namespace="histostore", insights=True)
-    monkeypatch.setattr(time, "time", lambda: NOW)
+    monkeypatch.setattr(LiveReader, "now", lambda reader: NOW)
     return histostore.Metrics()
 
 
@@ -35,7 +35,7 @@ def minutes_ago(at):
     return (NOW - at.timestamp()) // 60
 
 
-@pytest.mark.parametrize("period", ["8h", "72h"])
+@pytest.mark.parametrize("period", ["8h", "72h", "7d"])
 def test_every_field_of_a_job_row(period, dumped):
     report = dumped.job(ODD_NAME, queue="mail", period=period)
     assert list(report.histogram) == [1, 1, 0, 1] + [0] * 22
@@ -62,11 +62,11 @@ def test_the_index_and_the_dropped_runs(dumped):
 
 
 def test_running_totals(dumped):
-    jobs = dict(dumped._store.totals(JOBS))
+    jobs = dict(dumped._store.snapshot().totals(JOBS))
     assert jobs["busy", "default"]["bucket_5"] == 100_000
     assert jobs[ODD_NAME, "mail"]["heap_bytes"] == -3072
-    assert dumped._store.totals(DROPS) == [((), {"runs": 7})]
-    assert dict(dumped._store.totals(RESTARTS)) == {
+    assert dumped._store.snapshot().totals(DROPS) == [((), {"runs": 7})]
+    assert dict(dumped._store.snapshot().totals(RESTARTS)) == {
         ("mailers", "mail", "crashed"): {"count": 1},
         ("mailers", "mail", "memory"): {"count": 1},
     }
@@ -82,11 +82,17 @@ def test_fleet_usage(dumped):
     point = next(point for point in supervisor.points if minutes_ago(point.at) == 5)
     assert (supervisor.supervisor, point.cpu_cores, point.workers) == ("mailers", 1.5, 2)
     assert (point.memory_bytes, point.supervisor_memory_bytes) == (256 * MIB, 32 * MIB)
-    assert [usage.memory_bytes for usage in latest_usage(dumped._store)] == [256 * MIB]
+    assert [usage.memory_bytes for usage in latest_usage(dumped._store.snapshot())] == [256 * MIB]
 
 
-def test_restarts(dumped):
-    report = dumped.restarts()
+def test_fleet_usage_by_the_hour(dumped):
+    [point] = (point for point in dumped.fleet(period="7d").points if point.workers)
+    assert (point.cpu_cores, point.workers, point.memory_bytes) == (1.5, 2, 256 * MIB)
+
+
+@pytest.mark.parametrize("period", ["24h", "7d"])
+def test_restarts(period, dumped):
+    report = dumped.restarts(period=period)
     assert {(count.reason, count.count) for count in report.counts} == {
         ("crashed", 1),
         ("memory", 1),

@@ -27,11 +27,11 @@ def dumped(server, configure, monkeypatch):
     configure(url=server.url, namespace="histostore", alerts="stuck:hang=1s")
     monkeypatch.setattr(time, "time", lambda: NOW)
     metrics = histostore.Metrics()
-    monkeypatch.setattr(metrics._store.live, "now", lambda: NOW)
+    monkeypatch.setattr(metrics._store.live, "now", lambda: time.time())
     return metrics
 
 
-@pytest.mark.parametrize("period", ["1h", "72h"])
+@pytest.mark.parametrize("period", ["1h", "72h", "7d"])
 def test_fine_buckets_skips_waits_and_single_runs(period, dumped):
     job = dumped.job("send", period=period)
     assert (job.successes, job.skipped, job.failed_seconds, job.warnings) == (3, 4, 3, ())
@@ -44,7 +44,7 @@ def test_fine_buckets_skips_waits_and_single_runs(period, dumped):
     assert (mail.max_wait_seconds, mail.p50_wait_seconds) == (5, pytest.approx(3, rel=0.2))
 
 
-@pytest.mark.parametrize("period", ["1h", "72h"])
+@pytest.mark.parametrize("period", ["1h", "72h", "7d"])
 def test_errors(period, dumped):
     [error] = dumped.errors(period=period).errors
     assert (error.job_class, error.error_type, error.count) == ("send", "ConnectionError", 2)
@@ -55,7 +55,7 @@ def test_errors(period, dumped):
 
 
 def test_running_totals_and_the_writers_settings(dumped):
-    totals = [dumped._store.totals(table)[0][1] for table in (ERRORS, SKIPS, WAITS)]
+    totals = [dumped._store.snapshot().totals(table)[0][1] for table in (ERRORS, SKIPS, WAITS)]
     assert (totals[0]["count"], sum(totals[1].values()), totals[2]["total_us"]) == (2, 4, 9_000_000)
     assert dumped.contents().insights
 
@@ -76,7 +76,9 @@ def test_memory_suspects_and_notes(dumped):
     assert (suspect.job_class, suspect.cause, suspect.memory_bytes) == ("send", "leak", 150 * MIB)
     assert (restart.reason, restart.memory_bytes) == ("memory", 200 * MIB)
     assert report.heap_not_measured == ("the garbage collector is turned off",)
-    assert [text for _, text in dumped._store.events(UNSTAMPED, NOW - 3600, NOW)] == ["report"]
+    assert [text for _, text in dumped._store.snapshot().events(UNSTAMPED, NOW - 3600, NOW)] == [
+        "report"
+    ]
 
 
 @pytest.mark.parametrize("days_later", [1, 30])

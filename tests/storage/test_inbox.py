@@ -8,8 +8,10 @@ import pytest
 
 import histostore
 from histostore import settings
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.keys import Keys
 from histostore.storage.schema.live import WorkerStatus
+from histostore.storage.schema.state import State
 from histostore.storage.schema.tables import JOBS, MINUTES
 from histostore.storage.write import batches, fold, inbox
 from histostore.storage.write.batches import Row
@@ -43,8 +45,10 @@ def send_again(writer, calls):
 
 
 def in_rows():
-    """Count as a reader of the first release does, which knows no inbox."""
-    rows = histostore.Metrics()._store.read(JOBS, MINUTES, 0, time.time())
+    """Count without folding the inbox."""
+    store = histostore.Metrics()._store
+    unfolded = Snapshot(store._connection, store.live, store.settings, State(time.time(), {}, {}))
+    rows = unfolded.read(JOBS, MINUTES, 0, time.time())
     return int(rows.column("bucket_0").sum())
 
 
@@ -87,7 +91,7 @@ def test_a_batch_that_comes_again_counts_once_wherever_the_first_has_got(server,
         progress()
         send_again(writer, calls)
         assert writer.catch_up() and in_rows() == runs
-    assert server.client.zcard(keys.inbox[1]) == 1 and shown() == (4, "")
+    assert server.client.zcard(keys.inbox()[1]) == 1 and shown() == (4, "")
 
 
 def test_a_second_copy_may_wait_for_longer_than_its_guard_lasts(server, keys, folded):
@@ -95,9 +99,9 @@ def test_a_second_copy_may_wait_for_longer_than_its_guard_lasts(server, keys, fo
     calls = leave(writer)
     assert writer.catch_up()
     send_again(writer, calls)
-    server.client.zincrby(keys.inbox[2], -24 * 2**32, calls[0].writer_id)
+    server.client.zincrby(keys.inbox()[2], -24 * 2**32, calls[0].writer_id)
     assert writer.catch_up() and shown() == (2, "")
-    assert server.client.zscore(keys.inbox[2], calls[0].writer_id) is None
+    assert server.client.zscore(keys.inbox()[2], calls[0].writer_id) is None
 
 
 def test_more_batches_than_one_call_admits_are_all_shown(folded):
@@ -119,7 +123,7 @@ def test_a_confirmed_batch_that_redis_lost_is_reported_by_the_next(server, keys,
     leave(writer)
     assert shown() == (2, "")
     leave(writer)
-    server.client.zpopmin(keys.inbox[1])  # as a failover would
+    server.client.zpopmin(keys.inbox()[1])  # as a failover would
     leave(writer)
     runs, warnings = shown()
     assert runs == 3 and "failover" in warnings
@@ -157,14 +161,6 @@ def test_many_rows_are_due_at_once(folded, monkeypatch):
         writer.inbox.look()  # rows count from when they are admitted
 
 
-def test_each_batch_is_stored_with_the_settings_of_its_writer(server, keys):
-    leave(writer_with(retention=600, insights=True), at=time.time() - 3600)
-    leave(writer_with())
-    contents = histostore.Metrics().contents()
-    assert (in_rows(), contents.insights, contents.retention_seconds) == (1, True, 600)
-    assert histostore.Metrics().job("job0", period="3h").executions == 2
-
-
 def test_a_reader_that_cannot_fold_says_so(server, folded, monkeypatch):
     monkeypatch.setattr(inbox, "_OVERDUE_MICROSECONDS", 0)
     leave(writer_with(flush_interval=0))
@@ -183,13 +179,13 @@ def test_a_damaged_inbox_is_reported_and_blocks_nothing(
     leave(writer := writer_with())
     if is_admitted:
         writer.inbox.look()
-    [(_, serial)] = server.client.zpopmin(keys.inbox[1])
+    [(_, serial)] = server.client.zpopmin(keys.inbox()[1])
     if harm == "evict":
-        server.client.delete(keys.inbox[1])
+        server.client.delete(keys.inbox()[1])
     elif harm == "retype":
-        server.client.set(keys.inbox[1], "stranger")
+        server.client.set(keys.inbox()[1], "stranger")
     else:
-        server.client.zadd(keys.inbox[1], {"stranger": serial})
+        server.client.zadd(keys.inbox()[1], {"stranger": serial})
     histostore.record("job", 0.001)
     assert histostore.flush(30)
     runs, warnings = shown()
@@ -197,7 +193,7 @@ def test_a_damaged_inbox_is_reported_and_blocks_nothing(
 
 
 def test_a_full_inbox_refuses_batches_until_it_is_folded(server, keys, folded):
-    server.client.setrange(keys.inbox[0], 16, (200_000).to_bytes(8, "big"))
+    server.client.setrange(keys.inbox()[0], 16, (200_000).to_bytes(8, "big"))
     writer = writer_with()
     calls = writer.seal([Row(JOBS, ("job", "q"), int(time.time() // 60 * 60), {0: 1})], [])
     with pytest.raises(histostore.StoreError, match="inbox is full"):
@@ -225,7 +221,7 @@ def test_a_fold_may_pause_anywhere_while_another_takes_over(
         writer.connection.pipelined = hooked
 
     def end_the_lease():
-        server.client.setrange(keys.inbox[0], 40, bytes(8))
+        server.client.setrange(keys.inbox()[0], 40, bytes(8))
 
     def stop():
         raise InterruptedError

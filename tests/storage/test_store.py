@@ -7,7 +7,7 @@ import pytest
 import histostore
 from histostore.process import runtime
 from histostore.storage.schema.keys import Keys, series_id
-from histostore.storage.schema.tables import JOBS, MINUTES, TEN_MINUTES, Event, Stream
+from histostore.storage.schema.tables import HOURS, JOBS, MINUTES, TEN_MINUTES, Event, Stream
 
 SERIES = series_id(("job", "default"))
 
@@ -62,6 +62,7 @@ def test_a_block_expires_its_retention_after_its_last_step(server, keys):
     for tier, expires_at in (
         (MINUTES, last + 60 + 8 * 3600),
         (TEN_MINUTES, last + 300 + 72 * 3600),
+        (HOURS, last + 900 + 15 * 86_400),
     ):
         ttl = server.client.ttl(keys.block(JOBS, tier, SERIES, last // tier.block_seconds))
         assert time.time() + ttl == pytest.approx(expires_at, abs=5)
@@ -79,6 +80,7 @@ def test_every_key_expires_and_starts_with_the_namespace(server, configure, name
     assert kinds == {
         "jm",
         "jt",
+        "jh",
         "j",
         "index",
         "state",
@@ -87,24 +89,37 @@ def test_every_key_expires_and_starts_with_the_namespace(server, configure, name
         "release",
         "notes",
         "last_success",
-    } | {*("last_failure", "jem", "jet", "je", "example", "kinds", "sm", "sh", "wm", "wt", "w")}
+    } | {
+        *(
+            "last_failure",
+            "jem",
+            "jet",
+            "jeh",
+            "wh",
+            "je",
+            "example",
+            "kinds",
+            "sm",
+            "sh",
+            "wm",
+            "wt",
+            "w",
+        )
+    }
     assert all(key.startswith(namespace.encode()) and server.client.ttl(key) > 0 for key in stored)
 
 
 def test_old_runs_reach_only_the_tiers_that_still_cover_them(keys):
-    for hours_ago in (1, 9, 80):
+    for hours_ago in (1, 9, 80, 400):
         histostore.record("job", 1, at=time.time() - hours_ago * 3600)
     assert histostore.flush()
     metrics = histostore.Metrics()
-    assert [metrics.job("job", period=period).executions for period in ("8h", "72h")] == [1, 2]
-    assert metrics._store.totals(JOBS)[0][1]["total_us"] == 3_000_000
-
-
-def test_readers_show_nothing_older_than_their_retention(keys, server, configure):
-    for minutes_ago in (1, 15):
-        histostore.record("job", 1, at=time.time() - minutes_ago * 60)
-    configure(url=server.url, retention="10m")
-    assert len(histostore.Metrics()._store.read(JOBS, MINUTES, 0, time.time())) == 1
+    assert [metrics.job("job", period=period).executions for period in ("8h", "72h", "15d")] == [
+        1,
+        2,
+        3,
+    ]
+    assert metrics._store.snapshot().totals(JOBS)[0][1]["total_us"] == 4_000_000
 
 
 def test_nothing_scans(server, keys):
@@ -130,7 +145,7 @@ def test_notes_keep_the_newest_up_to_their_cap(keys):
     for second in (5, 1, 4, 4, 2, 3):
         runtime.runtime().add_item(Event(stream, hour + second, f"ноль{second}"))
     assert histostore.flush()
-    events = histostore.Metrics()._store.events(stream, hour - 3600, hour + 4)
+    events = histostore.Metrics()._store.snapshot().events(stream, hour - 3600, hour + 4)
     assert events == [(hour + 3, "ноль3"), (hour + 4, "ноль4")]
 
 
@@ -144,5 +159,5 @@ def test_clear_removes_only_its_own_namespace(server, configure):
     for namespace in reversed(neighbours):
         metrics = histostore.Metrics(namespace=namespace)
         assert metrics.job("job").executions == 1
-        assert metrics._store.clear() == 8
+        assert metrics._store.clear() == 9
     assert server.client.keys() == [b"app:session"]

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import histostore
-from histostore.storage.read import store
+from histostore.storage.read import snapshot
 from histostore.storage.schema.keys import Keys, series_id
 from histostore.storage.schema.tables import JOBS, MINUTES, TEN_MINUTES
 from tests.webui.scenes import flush, raised
@@ -35,7 +35,7 @@ def test_every_window_gives_what_its_minutes_give(metrics, monkeypatch):
         return [(metrics.jobs(**each), metrics.queues(**each)) for each in windows]
 
     summed = reports()
-    monkeypatch.setattr(store, "_SUMMED_FROM_MINUTES", 10_000)
+    monkeypatch.setattr(snapshot, "_SUMMED_FROM_MINUTES", 10_000)
     assert summed == reports()
     assert all(len(jobs.jobs) == 5 and not jobs.warnings for jobs, _ in summed)
 

@@ -72,7 +72,7 @@ def test_bad_input_gets_400_before_redis_is_asked(stopped_redis):
     for path, cause in [
         ("/api/jobs?period=soon", "period"),
         ("/api/jobs?period=-1h", "period"),
-        ("/api/jobs?period=73h", "at most 72h"),
+        ("/api/jobs?period=91d", "never over 90d"),
         ("/api/series?period=" + "9" * 3000, "period"),
         ("/api/queues?end=yesterday", "ISO 8601"),
         ("/api/jobs?q=" + "x" * 513, "limit is 512"),

@@ -96,7 +96,7 @@ def test_the_chart_draws_the_picked_lines_in_steady_colours(client):
     assert line["line"]["color"] == "var(--series-2)"
     usual = figures_of(client.get("/"))["total"]["data"][0]["line"]
     assert figures_of(client.get("/?q=mail"))["total"]["data"][0]["line"] == usual
-    assert max(line["y"]) == 1800
+    assert max(filter(None, line["y"])) == 1800
     assert figures_of(picked)["total"]["layout"]["yaxis"]["ticksuffix"] == " ms"
 
 
@@ -252,7 +252,7 @@ def test_no_key_of_the_wrong_type_breaks_a_page(insights_client, redis_url, name
     assert "wrong type" in text_of(insights_client.get("/"), "warnings")
 
 
-def test_a_reader_follows_the_workers_settings_unless_it_sets_its_own(configure):
+def test_a_reader_follows_the_workers_retentions_and_may_hide_insights(configure):
     def contents(**settings):
         configure(**settings)
         found = webui.create_app(authorize=lambda: True).test_client().get("/api/contents").json
@@ -263,11 +263,11 @@ def test_a_reader_follows_the_workers_settings_unless_it_sets_its_own(configure)
     assert contents() == (True, 86_400, 864_000)
     [old] = histostore.Metrics().jobs(period="7d").jobs
     assert old.mean_cpu_seconds == 0.5
-    assert contents(insights=False, trend_retention="2h") == (False, 7200, 7200)
-    assert contents(retention="20d") == (True, 1_728_000, 1_728_000)
+    assert contents(insights=False, trend_retention="2h") == (False, 86_400, 864_000)
+    assert contents(retention="20d") == (True, 86_400, 864_000)
     configure()
     histostore.record("From a script with default settings", 1)
-    assert contents() == (True, 28_800, 864_000)
+    assert contents() == (True, 86_400, 864_000)
 
 
 def test_crashes_that_nobody_watches_for_are_not_measured_rather_than_absent(configure):

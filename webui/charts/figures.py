@@ -6,7 +6,6 @@ the reader's zone and theme call for.
 
 import html
 import re
-import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -126,10 +125,12 @@ class TimeAxis:
     def totals(self, series: Sequence[Series], unit: Unit) -> Figure | None:
         """Draw sums as lines. The step in progress is left out while it would look like a fall."""
         last, step = self.window.steps[-1], self.window.step_seconds
+        since = self.window.kept_since or 0  # before it, a zero says nothing
 
         def so_far(values: dict[int, Any]) -> dict[int, Any]:
             is_low = values.get(last, 0) < values.get(last - step, 0)
-            return {**values, last: None} if is_low and last + step > time.time() else values
+            known = {at: value for at, value in values.items() if value or at >= since}
+            return {**known, last: None} if is_low and last + step > self.window.now else known
 
         return self.lines([replace(each, values=so_far(each.values)) for each in series], unit)
 

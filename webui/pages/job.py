@@ -1,12 +1,15 @@
 """One class: how its run times are spread, how that moved, and what it costs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from flask import request
 
 from histostore.names import check_name
 from histostore.query.errors import ErrorSummary
 from histostore.query.results import JobReport
+from histostore.query.window import STEP_NAMES
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart, wait_chart
 from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_colour, series_of
@@ -18,11 +21,12 @@ from webui.view import Period, Site, part, render
 
 def job_page(site: Site) -> str:
     name = check_name(request.args.get("job_class", ""), "job_class")
-    period, queue = Period.requested(site), request.args.get("queue")
+    period, queue = Period.comparable(site), request.args.get("queue")
     job = site.metrics.job(name, queue=queue, **period.query)
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
     charts = _time_charts(job, axis, period.step)
     queues = site.metrics.job(name, **period.query).queues if job.queue else job.queues
+    earlier = site.metrics.job(name, queue=queue, **then) if (then := period.week_earlier) else None
     killers: Sequence[crashes.Killer] = ()
     errors: Sequence[ErrorSummary] = ()
     if job.failures or job.retries:
@@ -39,6 +43,8 @@ def job_page(site: Site) -> str:
         "job",
         period=period,
         job=job,
+        earlier=earlier,
+        earlier_charts=_earlier_charts(site, earlier, then) if earlier and then else (),
         queues=sorted({*queues, *filter(None, [job.queue])}),
         warnings=job.warnings,
         columns=visible_columns(site.settings.insights),
@@ -47,6 +53,15 @@ def job_page(site: Site) -> str:
         charts=charts,
         **error_list(errors, axis, period, names_class=False),
     )
+
+
+def _earlier_charts(site: Site, job: JobReport, query: dict[str, Any]) -> list[Chart]:
+    window = site.metrics.window(**query)
+    axis = TimeAxis(window, site.metrics.deploys(**query).deploys)
+    return [
+        replace(chart, id=f"earlier-{chart.id}", title=f"{chart.title}, a week earlier")
+        for chart in _time_charts(job, axis, STEP_NAMES[window.tier])[:2]
+    ]
 
 
 def _time_charts(job: JobReport, axis: TimeAxis, step: str) -> list[Chart]:

@@ -7,6 +7,7 @@ from flask import request
 
 from histostore.errors import QueryError
 from histostore.names import check_name
+from histostore.query.columns import COLUMNS
 from histostore.query.results import Summary
 from webui.charts.cards import Chart
 from webui.charts.figures import (
@@ -17,7 +18,7 @@ from webui.charts.figures import (
     palette_places,
     series_colour,
 )
-from webui.columns import COLUMNS, cells, ordered, table_columns
+from webui.columns import cells, ordered, table_columns
 from webui.highlights import crashes, deploys, failures
 from webui.labels import short_names
 from webui.pages.now import backlog_charts
@@ -28,19 +29,19 @@ NameField = Literal["job_class", "queue"]
 ROWS_AT_FIRST = 250
 _LINES_AT_FIRST = 6
 _NAME_LENGTH = 44
-_DEFAULT_SORT = "-total_seconds"
+_DEFAULT_SORT = "-busy_seconds"
 
 
 def jobs_page(site: Site) -> str:
     sort, picked = _requested_sort(), _picked_lines()
     search, queue = optional_name("q"), optional_name("queue")
-    period = Period.requested(site)
-    read = site.metrics.jobs if "failed_seconds" in sort else site.metrics._jobs_without_failed_time
-    report = read(queue=queue, **period.query)
+    period = Period.comparable(site)
+    report = site.metrics.jobs(queue=queue, **period.query)
     if not report.jobs and not report.warnings and not period.contents.last_run_at:
         return render(site, "welcome")
     # Filtered here and not by the query, because the highlights are about every class.
     picked = _with_room(picked, {job.job_class for job in report.jobs})
+    earlier = site.metrics.jobs(queue=queue, **then) if (then := period.week_earlier) else None
     matching = _matching(report.jobs, "job_class", search)
     return render(
         site,
@@ -51,24 +52,39 @@ def jobs_page(site: Site) -> str:
         deploys=part("Deploys", lambda: deploys.highlight(site, period), None),
         crash_highlight=part("Crashes", lambda: crashes.highlight(site, period), None),
         failures=failures.highlight(report.jobs),
-        **_ranking(site, period, matching, "job_class", sort, picked, queue),
+        **_ranking(
+            site,
+            period,
+            matching,
+            "job_class",
+            sort,
+            picked,
+            queue,
+            earlier.jobs if earlier else (),
+        ),
+        earlier=earlier,
     )
 
 
 def queues_page(site: Site) -> str:
     sort, picked, search = _requested_sort(), _picked_lines(), optional_name("q")
-    period = Period.requested(site)
+    period = Period.comparable(site)
     report = site.metrics.queues(**period.query)
     backlog = site.metrics.backlog(queue=optional_name("queue"), **period.query)
     if not (report.queues or backlog.queues or report.warnings or period.contents.last_run_at):
         return render(site, "welcome")
     picked = _with_room(picked, {each.queue for each in report.queues})
     matching = _matching(report.queues, "queue", search)
-    ranking = _ranking(site, period, matching, "queue", sort, picked, None)
+    earlier = site.metrics.queues(**then) if (then := period.week_earlier) else None
+    ranking = _ranking(
+        site, period, matching, "queue", sort, picked, None, earlier.queues if earlier else ()
+    )
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
     charts = part("Backlog", lambda: backlog_charts(backlog, axis, period.step), ())
     warnings = [*report.warnings, *backlog.warnings]
-    return render(site, "queues", warnings=warnings, backlog_charts=charts, **ranking)
+    return render(
+        site, "queues", warnings=warnings, backlog_charts=charts, earlier=earlier, **ranking
+    )
 
 
 def _requested_sort() -> str:
@@ -105,6 +121,7 @@ def _ranking(
     sort: str,
     picked: list[str],
     queue: str | None,
+    earlier: Sequence[Summary],
 ) -> dict[str, Any]:
     shown = picked or palette_places(getattr(each, field) for each in summaries[:_LINES_AT_FIRST])
     colours = {name: series_colour(place) for place, name in enumerate(shown) if name}
@@ -112,22 +129,27 @@ def _ranking(
     series = [Series(name, colours[name], seconds) for name, seconds in sorted(totals.items())]
     marks = site.metrics.deploys(**period.query).deploys
     figure = TimeAxis(period.window, marks).totals(series, SECONDS)
-    when_empty = "Tick a row of the table to draw it" if summaries else "No runs"
-    rows = ordered(summaries, sort, field)
+    when_empty = "Tick a row of the table to draw it" if summaries else "No runs are stored"
+    earlier_rows = {getattr(e, field): e for e in _matching(earlier, field, optional_name("q"))}
+    present = {getattr(each, field) for each in summaries}
+    # What ran only a week earlier gets a row too.
+    absent = [type(e)(**{field: name}) for name, e in earlier_rows.items() if name not in present]
+    rows = ordered([*summaries, *absent], sort, field)
     listed = rows if request.args.get("rows") == "all" else rows[:ROWS_AT_FIRST]
     row_url = links_by("home", field) if field == "queue" else links_by("job", field, queue=queue)
     return {
         "period": period,
         "chart": Chart("total", "Total execution time", f"per {period.step}", figure, when_empty),
         "field": field,
-        "columns": table_columns(site.settings.insights, field, summaries),
+        "columns": table_columns(site.settings.insights, field, summaries, sort),
+        "earlier_rows": earlier_rows,
         "rows": listed,
         "labels": short_names((getattr(each, field) for each in listed), _NAME_LENGTH),
         "row_url": row_url,
         "cells": cells,
         "row_count": len(rows),
         "run_count": sum(each.executions for each in rows),
-        "most_seconds": max((each.total_seconds for each in rows), default=0),
+        "most_seconds": max((each.busy_seconds for each in rows), default=0),
         "sort": sort,
         "shown": shown,
         "colours": colours,

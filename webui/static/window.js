@@ -1,12 +1,12 @@
 // Sets the window of the whole page, from a drag on a chart or from a typed start and end.
 import { fromField, toField } from "./clock.js";
 import { visit } from "./refresh.js";
-import { parameter, urlWith } from "./state.js";
+import { urlWith } from "./state.js";
 
-function showWindow([start, end], options) {
+function showWindow([start, end]) {
   const [first, last] = [start, end].map((seconds) => Math.round(seconds / 60));
   const instant = new Date(last * 60_000).toISOString().replace(".000", "");
-  visit(urlWith({ period: `${Math.max(last - first, 1)}m`, end: instant, zoom: null }), options);
+  visit(urlWith({ period: `${Math.max(last - first, 1)}m`, end: instant }));
 }
 
 export function startSelectingWindows() {
@@ -26,8 +26,4 @@ export function startSelectingWindows() {
     event.target.closest("details").open = false;
     showWindow(range);
   });
-
-  // Links made by the first release name a selection as zoom=START-END.
-  const zoom = parameter("zoom")?.split("-").map(Number);
-  if (zoom?.length === 2 && zoom[0] < zoom[1] && zoom[1] < 1e11) showWindow(zoom, { replace: true });
 }

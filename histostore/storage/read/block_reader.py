@@ -1,6 +1,5 @@
 """Fetching the blocks that hold a window, and noticing those that are missing."""
 
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +12,19 @@ from histostore.storage.read.rows import Integers, Part, Rows, Spill, place
 from histostore.storage.replies import WRONG_TYPE, parse_spill
 from histostore.storage.schema.damage import Damage
 from histostore.storage.schema.keys import Keys
-from histostore.storage.schema.tables import MINUTES, STEPS_PER_BLOCK, TEN_MINUTES, Table, Tier
+from histostore.storage.schema.state import State
+from histostore.storage.schema.tables import (
+    HOURS,
+    MINUTES,
+    STEPS_PER_BLOCK,
+    TEN_MINUTES,
+    Table,
+    Tier,
+)
 
-# A key this near its expiry may be gone by the server's clock, and that is no damage.
-_CLOCK_MARGIN_SECONDS = 600
+# A key this near its expiry may be gone by the time it is read, and that is no damage.
+_EXPIRY_MARGIN_SECONDS = 600
+_HOUR = HOURS.step_seconds
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class BlockReader:
     keys: Keys
     connection: Connection
     settings: Settings
+    state: State
     table: Table
     series: list[Series]
     last_at: list[float]
@@ -38,11 +47,33 @@ class BlockReader:
         """With ``cut_tens``, minutes are read from ten-minute rows, but for those of these tens."""
         if not (window and self.series):
             parts = []
+        elif tier == HOURS and (summed := self._hours_to_sum(window)):
+            return Rows(self.table, self.series, self._joined_hours(window, summed), summed)
         elif cut_tens is None:
             parts = [self._cut(self._fetch_window(tier, window), window)]
         else:
             parts = self._tens_and_edges(window, cut_tens)
         return Rows(self.table, self.series, parts)
+
+    def _hours_to_sum(self, hours: range) -> range:
+        """Return the hours that lack released workers' runs, as far as finer rows have them."""
+        state, finer = self.state, self.table.tiers[-2:][0]
+        if finer == HOURS or not state.released_write_at:
+            return range(0)
+        first = int(state.now - finer.retention_seconds(self.settings)) // _HOUR
+        # Part of that hour has expired, so its own row is the better one if it can have one.
+        first += any(not s.is_released and s.first_at // _HOUR <= first for s in state.statements)
+        return range(max(first, hours.start), min(state.released_write_at // _HOUR + 1, hours.stop))
+
+    def _joined_hours(self, hours: range, summed: range) -> list[Part]:
+        finer = self.table.tiers[-2]
+        steps = range(*(hour * _HOUR // finer.step_seconds for hour in (summed.start, summed.stop)))
+        blocks = self._fetch_window(HOURS, hours)
+        return [
+            self._cut(blocks, range(hours.start, summed.start)),
+            self._cut(self._fetch_window(finer, steps), steps),
+            self._cut(blocks, range(summed.stop, hours.stop)),
+        ]
 
     def _tens_and_edges(self, minutes: range, cut_tens: frozenset[int]) -> list[Part]:
         first, last = minutes[0] // 10, minutes[-1] // 10
@@ -108,7 +139,8 @@ class BlockReader:
         return [self.keys.block(self.table, tier, self.series[n].id, number) for n, number in pairs]
 
     def _kept_since(self, tier: Tier) -> float:
-        return time.time() - tier.retention_seconds(self.settings) + _CLOCK_MARGIN_SECONDS
+        oldest = self.state.now - tier.retention_seconds(self.settings) + _EXPIRY_MARGIN_SECONDS
+        return max(oldest, self.state.complete_since(tier))
 
     def _note_absent(self, blocks: Blocks, chosen: Integers) -> None:
         # MGET does not tell a key of another type from a missing one.

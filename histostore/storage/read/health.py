@@ -3,6 +3,7 @@
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,41 +12,26 @@ import redis
 from redis.exceptions import NoScriptError
 
 from histostore.storage.connection import Connection, is_cluster
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
-from histostore.storage.schema import fleet_tables
-from histostore.storage.schema.job_tables import DETAILS, SKIPS, UNSTAMPED, WAITS, WORKER_NAMES
-from histostore.storage.schema.keys import SHARDS, Keys
-from histostore.storage.schema.live import BACKLOG
-from histostore.storage.schema.tables import DROPS, JOBS, MINUTES
+from histostore.storage.replies import parse_spill
+from histostore.storage.schema.keys import (
+    EVENT_BLOCK_SECONDS,
+    INBOX,
+    RELEASED_INBOX,
+    SHARDS,
+    Keys,
+    series_id,
+)
+from histostore.storage.schema.tables import JOBS, MINUTES, Stream, Table
 from histostore.storage.write.batches import Row
 from histostore.storage.write.writer import Writer
 
-_TABLES = (
-    JOBS,
-    *DETAILS,
-    SKIPS,
-    WAITS,
-    fleet_tables.SUSPECTS,
-    DROPS,
-    BACKLOG,
-    fleet_tables.FLEET,
-    fleet_tables.RESTARTS,
-    fleet_tables.KILLERS,
-)
-_STREAMS = (
-    WORKER_NAMES,
-    UNSTAMPED,
-    fleet_tables.SUSPECT_EVENTS,
-    fleet_tables.HEAP_OBSTACLE_EVENTS,
-    fleet_tables.CRASH_EVENTS,
-    fleet_tables.RECYCLE_EVENTS,
-    fleet_tables.SAMPLE_EVENTS,
-    fleet_tables.STOP_EVENTS,
-)
 _KEYS_PER_ROUND_TRIP = 2000
 # A sum, one that overflows its field, a signed one, and maxima that rise and that stay.
+_TRIAL_NAMES = ("doctor", "doctor")
 _TRIAL_BATCHES = (
-    {"bucket_0": 1, "failures": 60_000, "heap_bytes": 5, "longest_us": 900, "peak_bytes": 7},
+    {"bucket_0": 1, "failures": 60_000, "heap_bytes": 5, "longest_us": 3 * 10**8, "peak_bytes": 7},
     {"bucket_0": 2, "failures": 60_000, "heap_bytes": -9, "longest_us": 400, "peak_bytes": 8},
     {"failures": 60_000},
 )
@@ -53,7 +39,7 @@ _TRIAL_RESULT = {
     "bucket_0": 3,
     "failures": 180_000,
     "heap_bytes": -4,
-    "longest_us": 900,
+    "longest_us": 3 * 10**8,
     "peak_bytes": 8,
 }
 
@@ -134,27 +120,84 @@ def wrong_figures(store: Store) -> list[str]:
         try:
             for figures in _TRIAL_BATCHES:
                 values = {JOBS.positions[name]: value for name, value in figures.items()}
-                calls = writer.seal([Row(JOBS, ("doctor", "doctor"), minute, values)], [])
+                calls = writer.seal([Row(JOBS, _TRIAL_NAMES, minute, values)], [])
                 writer.send(calls, [], is_urgent=True)
                 writer.catch_up()
-            rows = scratch.read(JOBS, MINUTES, minute, minute)
-            stored = {name: int(rows.column(name).sum()) for name in _TRIAL_RESULT}
+            stored = _trial_row(scratch.snapshot())
         finally:
-            deletions = [("DEL", key) for key in scratch.key_names([JOBS])]
-            writer.connection.pipelined(deletions)
-    return [name for name, value in _TRIAL_RESULT.items() if stored[name] != value]
+            writer.connection.pipelined(("DEL", key) for key in _key_names(scratch.snapshot()))
+    return [name for name, value in _TRIAL_RESULT.items() if stored.get(name) != value]
 
 
-def footprint(store: Store) -> Footprint:
+def _trial_row(snapshot: Snapshot) -> dict[str, int]:
+    """Read the only row of minutes without numpy, which a worker's image lacks."""
+    stored = {}
+    for last_at in snapshot.index(JOBS, 0).values():
+        number = int(last_at // MINUTES.block_seconds)
+        key = snapshot.keys.block(JOBS, MINUTES, series_id(_TRIAL_NAMES), number)
+        block, spill = snapshot.fetch([("GET", key), ("HGETALL", snapshot.keys.spill(key))])
+        row, offsets = (block or b"")[-JOBS.row_bytes :], JOBS.byte_offsets
+        spilled = {position: amount for (_, position), amount in parse_spill(spill).items()}
+        for n, field in enumerate(JOBS.fields):
+            value = int.from_bytes(row[offsets[n] : offsets[n + 1]], "big", signed=field.signed)
+            stored[field.name] = value + spilled.get(n, 0)
+    return stored
+
+
+def footprint(snapshot: Snapshot) -> Footprint:
     """Measure every key that the indexes know."""
-    keys = store.key_names(_TABLES, _STREAMS)
-    with Connection(store.settings).explaining_errors():
+    keys = [key.encode() for key in dict.fromkeys(_key_names(snapshot))]
+    client = snapshot.connection.client
+    with snapshot.connection.explaining_errors():
         try:
-            sizes = _ask_of_each(store.client, keys, ("MEMORY", "USAGE"), ("SAMPLES", 0))
+            sizes = _ask_of_each(client, keys, ("MEMORY", "USAGE"), ("SAMPLES", 0))
         except redis.ResponseError:
-            return Footprint(sum(_ask_of_each(store.client, keys, ("EXISTS",), ())), None)
+            return Footprint(sum(_ask_of_each(client, keys, ("EXISTS",), ())), None)
     held = [size for size in sizes if size]
     return Footprint(len(held), sum(held))
+
+
+def _key_names(snapshot: Snapshot) -> Iterator[str]:
+    """Yield every key that may hold a table or a stream, without a SCAN."""
+    keys, settings, now = snapshot.keys, snapshot.settings, snapshot.now
+    yield from (keys.deploys, *keys.inbox(RELEASED_INBOX), *keys.inbox(INBOX))
+    yield from (key(shard) for shard in SHARDS for key in (keys.state, keys.damage))
+    for table in list(Table.by_code.values()):
+        yield from _table_keys(snapshot, table)
+    for stream in list(Stream.by_code.values()):
+        if stream.latest:
+            yield from (keys.event_names(stream, shard) for shard in SHARDS)
+            names = snapshot.event_names(stream)
+            yield from (keys.latest_events(stream, series_id((name,))) for name in names)
+        else:
+            first = int(now - stream.retention_seconds(settings)) // EVENT_BLOCK_SECONDS
+            hours = range(first, int(now) // EVENT_BLOCK_SECONDS + 2)
+            yield from (keys.events(stream, hour) for hour in hours)
+
+
+def _table_keys(snapshot: Snapshot, table: Table) -> Iterator[str]:
+    keys, kept = snapshot.keys, (snapshot.settings, snapshot.now)
+    oldest = snapshot.state.first_at or 0
+    for series, last_at in snapshot.index(table, 0).items():
+        own, shard = series.id, series.id.shard
+        yield from (keys.index(table, shard), keys.saved_totals(table, shard))
+        if table.totals:
+            yield keys.totals(table, own)
+        if table.most_per_parent:
+            yield keys.kinds(table, series_id(series.names[:2])._replace(shard=shard))
+        for tier in table.tiers:
+            for number in tier.blocks(oldest, last_at, *kept):
+                yield (block_key := keys.block(table, tier, own, number))
+                yield keys.spill(block_key)
+        for each in table.attachments:
+            if each.kept_by == "instant":
+                yield keys.last_runs(each.key, shard)
+            elif each.kept_by == "series":
+                yield keys.by_series(each, own)
+            for tier in each.tiers:
+                yield from (
+                    keys.by_step(each, tier, own, n) for n in tier.blocks(oldest, last_at, *kept)
+                )
 
 
 def _ask_of_each(

@@ -45,8 +45,7 @@ class LiveReader:
         for (worker_id, silent_at), stored in zip(listed, replies, strict=True):
             try:
                 seen_at, _, document = stored.partition(b" ")
-                # A later release may add fields at the end.
-                worker = WorkerStatus(*json.loads(document)[:12])
+                worker = WorkerStatus(*json.loads(document))
                 worker.id, worker.silent_at = worker_id, silent_at
                 worker.seen_at, worker.is_explained = float(seen_at.lstrip(b"!")), b"!" in seen_at
             except (AttributeError, TypeError, ValueError):
@@ -70,7 +69,7 @@ class LiveReader:
         for stored, depths in zip(replies[::2], replies[1::2], strict=True):
             with suppress(AttributeError, TypeError, ValueError):
                 at, _, document = stored.partition(b" ")
-                queue, *waiting = json.loads(document)[:5]
+                queue, *waiting = json.loads(document)
                 trend = [(float(at), int(depth)) for at, depth in map(bytes.split, depths)]
                 readings.append(QueueReading(queue, float(at), Waiting(*waiting), trend))
         return readings

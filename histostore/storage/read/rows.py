@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histostore.storage.read.index import Series
-from histostore.storage.schema.tables import Table
+from histostore.storage.schema.tables import HOURS, Table
 
 Integers = NDArray[np.int64]
 
 _INSTANT_BITS = 40
+_INSTANT_MASK = (1 << _INSTANT_BITS) - 1
 
 
 def place(series: Any, at: Any) -> Any:
@@ -37,10 +38,13 @@ class Part(NamedTuple):
 class Rows:
     """A table's rows in a window: those of one series together, and in time order.
 
-    ``series`` holds each row's index into ``names``, and ``at`` the start of its step.
+    ``series`` holds each row's index into ``names``, and ``at`` the start of its step. In the
+    hours ``summed``, the parts have rows of a finer tier, which become one row for each hour.
     """
 
-    def __init__(self, table: Table, series: list[Series], parts: list[Part]) -> None:
+    def __init__(
+        self, table: Table, series: list[Series], parts: list[Part], summed: range = range(0)
+    ) -> None:
         # For each table that adds to this one: its rows, and for each the index of our row.
         self.details: dict[Table, tuple[Rows, Integers]] = {}
         self.problems: list[str] = []
@@ -55,7 +59,13 @@ class Rows:
         # The padding lets any field, even of no rows, be read as the top of eight bytes.
         self._data = b"".join([*pieces, bytes(table.row_bytes + 8)])
 
-        self.at: Integers = places & (1 << _INSTANT_BITS) - 1
+        self._stored_places, self._summed = places, summed
+        self._starts: Integers | None = None  # of the stored rows that make up each row
+        if summed and len(places):
+            hours = places - (places & _INSTANT_MASK) % HOURS.step_seconds
+            self._starts = np.flatnonzero(np.diff(hours, prepend=-1))
+            places = hours[self._starts]
+        self.at: Integers = places & _INSTANT_MASK
         counts = np.diff(places.searchsorted(place(np.arange(len(series) + 1), 0)))
         present = list(compress(series, counts.tolist()))
         self.series: Integers = np.arange(len(present)).repeat(counts[counts > 0])
@@ -65,7 +75,7 @@ class Rows:
         self._spills: dict[int, list[tuple[int, int]]] = defaultdict(list)
         if spills := [spill for part in parts for spill in part.spills]:
             wanted = np.array([spill.place for spill in spills])
-            for spill, row in zip(spills, _find(wanted, places).tolist(), strict=True):
+            for spill, row in zip(spills, _find(wanted, self._stored_places).tolist(), strict=True):
                 if row >= 0:
                     self._spills[spill.position].append((row, spill.amount))
 
@@ -86,7 +96,12 @@ class Rows:
         values: Integers = (words >> 64 - field.bits).view(np.int64)
         for row, amount in self._spills.get(position, ()):
             values[row] += amount
-        return values
+        if self._starts is None:
+            return values
+        at, step = self._stored_places & _INSTANT_MASK, HOURS.step_seconds
+        is_finer = (at >= self._summed.start * step) & (at < self._summed.stop * step)
+        values = np.where(is_finer, field.in_step(values, at, step), values)
+        return (np.maximum if field.merge == "max" else np.add).reduceat(values, self._starts)
 
     def columns(self, first_field_name: str, count: int) -> NDArray[Any]:
         """Return neighbouring 16-bit counters as a matrix, which is wider only if some spilled."""
@@ -97,11 +112,13 @@ class Rows:
         for position in spilled:
             for row, amount in self._spills[position]:
                 matrix[row, position - first] += amount
-        return matrix
+        if self._starts is None:
+            return matrix
+        return np.add.reduceat(matrix, self._starts, dtype=np.int64)
 
     def _view(self, position: int, count: int, dtype: str) -> NDArray[Any]:
         return np.ndarray(
-            (len(self), count),
+            (len(self._stored_places), count),
             dtype,
             self._data,
             offset=self._table.byte_offsets[position],

@@ -1,7 +1,6 @@
 """Reading what is kept of single runs: the slowest, each error's example, and the latest."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,15 +11,15 @@ from histostore.storage.replies import WRONG_TYPE, scored
 from histostore.storage.schema.damage import names_in
 from histostore.storage.schema.job_tables import (
     ERRORS,
+    EXAMPLE,
     LAST_RUN_SECONDS,
-    SLOWEST_TIERS,
     Example,
     SlowRun,
 )
 from histostore.storage.schema.keys import SHARDS, Keys, SeriesId
-from histostore.storage.schema.tables import JOBS, Table, Tier
+from histostore.storage.schema.tables import JOBS, LAST_FAILURE, LAST_SUCCESS, SLOWEST, Table
 
-_LAST_RUNS = ("last_success", "last_failure")
+_LAST_RUNS = (LAST_SUCCESS.key, LAST_FAILURE.key)
 
 
 class LastRuns(NamedTuple):
@@ -37,10 +36,12 @@ class SingleRuns:
     keys: Keys
     fetch: Callable[[Iterable[Sequence[Any]]], list[Any]]
     series_since: Callable[[Table, float], list[tuple[Names, SeriesId]]]
+    settings: Settings
+    now: float
 
     def last(self, queue: str | None = None) -> dict[str, LastRuns]:
         """Return every class that ran in the last 35 days, in one round trip."""
-        since = time.time() - LAST_RUN_SECONDS
+        since = self.now - LAST_RUN_SECONDS
         wanted = [(name, shard) for name in _LAST_RUNS for shard in SHARDS]
         replies = self.fetch(
             ("ZRANGEBYSCORE", self.keys.last_runs(*each), since, "+inf", "WITHSCORES")
@@ -55,15 +56,14 @@ class SingleRuns:
                     held[place] = max(held[place], at)
         return {name: LastRuns(*(at or None for at in held)) for name, held in times.items()}
 
-    def slowest(
-        self, select: Callable[[Names], bool], start: float, stop: float, settings: Settings
-    ) -> set[SlowRun]:
+    def slowest(self, select: Callable[[Names], bool], start: float, stop: float) -> set[SlowRun]:
         """Return the runs that are kept of those that ended from `start` until before `stop`."""
         wanted = [
-            (tier, number, self.keys.slowest(tier, series, number))
+            (tier, number, self.keys.by_step(SLOWEST, tier, series, number))
             for names, series in self.series_since(JOBS, start)
             if select(names)
-            for tier, number in _slowest_blocks(start, stop, settings)
+            for tier in SLOWEST.tiers
+            for number in tier.blocks(start, stop, self.settings, self.now)
         ]
         replies = self.fetch(("HGETALL", key) for _, _, key in wanted)
         runs = set()
@@ -78,32 +78,12 @@ class SingleRuns:
         self, select: Callable[[Names], bool], since: float
     ) -> list[tuple[Names, Example]]:
         found = [each for each in self.series_since(ERRORS, since) if select(each[0])]
-        replies = self.fetch(("HGET", self.keys.example(series), 0) for _, series in found)
+        replies = self.fetch(
+            ("HGET", self.keys.by_series(EXAMPLE, series), 0) for _, series in found
+        )
         examples = []
         for (names, _), reply in zip(found, replies, strict=True):
             if isinstance(reply, bytes):
                 with contextlib.suppress(ValueError):
                     examples.append((names, Example.unpack(reply)))
         return examples
-
-    def key_names(self, table: Table, series: SeriesId, settings: Settings) -> list[str]:
-        if table is not JOBS:
-            return [self.keys.example(series)] if table is ERRORS else []
-        blocks = _slowest_blocks(0, time.time(), settings)
-        return [
-            self.keys.error_kinds(series),
-            *(self.keys.last_runs(name, series.shard) for name in _LAST_RUNS),
-            *(self.keys.slowest(tier, series, number) for tier, number in blocks),
-        ]
-
-
-def _slowest_blocks(start: float, stop: float, settings: Settings) -> list[tuple[Tier, int]]:
-    now = time.time()
-    return [
-        (tier, number)
-        for tier in SLOWEST_TIERS
-        for number in range(
-            int(max(start, now - tier.retention_seconds(settings)) // tier.block_seconds),
-            int(stop // tier.block_seconds) + 1,
-        )
-    ]

@@ -18,12 +18,18 @@ _CAUSES = {
     "totals": "a running total was evicted or damaged, and starts again from zero",
     "refused": "Redis refused a command in the middle of a batch; check the user's permissions",
     "waiting": "no worker has folded the latest batches, and this reader could not write",
+    "aside": "a batch could not be read, and was set aside",
+    "names": "a list of latest events has as many names as max_series allows",
     "lost": "Redis lost confirmed data to eviction, a restart, a failover or being cleared",
 }
-_CLOCK = "The clock of {} is over two minutes {}, so its runs count at the wrong time."
+_CLOCK = "The clock of {} is over two minutes {}, so its runs may count at the wrong time."
 _FULL = (
     "The store holds as many series as max_series allows, so new ones count under (other). "
     "Keep ids out of job and queue names{}."
+)
+_QUEUES_FULL = (
+    "The store holds as many queues as max_series allows, so new ones are not shown. "
+    "Keep ids out of queue names."
 )
 _ID = re.compile(r"[0-9a-fA-F]{8}[0-9a-fA-F-]*|\d+")
 
@@ -69,6 +75,8 @@ def describe(damages: Iterable[Damage]) -> list[str]:
             whose += f" and {len(names) - _NAMES_SHOWN:,} more"
         if reason in ("ahead", "behind"):
             sentences.append(_CLOCK.format(whose, "fast" if reason == "ahead" else "slow"))
+        elif reason == "queues":
+            sentences.append(_QUEUES_FULL)
         elif reason == "full":
             sentences.append(_FULL.format(whose and f"; most are like {whose}"))
         else:

@@ -4,39 +4,39 @@ import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from histostore.reasons import CRASHED
-from histostore.storage.schema.tables import TREND_MINUTES, Event, Field, Stream, Table
+from histostore.storage.schema.tables import FLEET_TIERS, Event, Field, Stream, Table
 
 MINUTE_MS = 60_000
 
-# Series: (supervisor,). Amounts are multiplied by the time for which they were held, so the rows
-# of any number of reporters add up, however often and whenever each one samples.
+_WATCHED: dict[str, Any] = {"merge": "max", "span_seconds": 60, "units_per_second": 1000}
+_COUNT = Field("count", 32)
+
+# Amounts are multiplied by the time for which they were held, so the rows of any number of
+# reporters add up, however often and whenever each one samples.
 FLEET = Table(
     code="f",
+    names=("supervisor",),
     fields=(
         Field("memory_kib_ms", 48),
         Field("cpu_us", 40),
         Field("supervisor_kib_ms", 48),
         Field("worker_ms", 32),
-        # The first and last instants that were watched, both in a form that merges as a maximum.
-        Field("first_to_end_ms", 16, merge="max"),
-        Field("start_to_last_ms", 16, merge="max"),
+        # The first and last instants that were watched.
+        Field("first_to_end_ms", 16, edge="end", **_WATCHED),
+        Field("start_to_last_ms", 16, edge="start", **_WATCHED),
     ),
-    tiers=(TREND_MINUTES,),
-    totals=False,
+    tiers=FLEET_TIERS,
 )
-# Series: (supervisor, queue_group, reason).
-RESTARTS = Table(code="r", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), totals=True)
-# Series: (job_class,).
-KILLERS = Table(code="k", fields=(Field("count", 32),), tiers=(TREND_MINUTES,), totals=False)
-# Series: (supervisor, job_class, cause).
+RESTARTS = Table("r", ("supervisor", "queue_group", "reason"), (_COUNT,), FLEET_TIERS, totals=True)
+KILLERS = Table("k", ("job_class",), (_COUNT,), FLEET_TIERS)
 SUSPECTS = Table(
     code="m",
-    fields=(Field("count", 32), Field("most_bytes", 48, merge="max")),
-    tiers=(TREND_MINUTES,),
-    totals=False,
+    names=("supervisor", "job_class", "cause"),
+    fields=(_COUNT, Field("most_bytes", 48, merge="max")),
+    tiers=FLEET_TIERS,
 )
 
 # Apart, so that a fleet which recycles workers all day cannot push out its rare crashes.
@@ -44,8 +44,8 @@ CRASH_EVENTS = Stream("c", cap_per_hour=200)
 RECYCLE_EVENTS = Stream("r", cap_per_hour=200)
 # The name of a supervisor, when one of its reporters stops in good order.
 STOP_EVENTS = Stream("o", cap_per_hour=1000)
-SAMPLE_EVENTS = Stream("s", cap_per_hour=20_000, keep_seconds=300)
-# Beside the restart's own event, since readers of the first release refuse a field that is new.
+SAMPLE_EVENTS = Stream("s", cap_per_hour=20_000, keep=300)
+# Only read: released workers stored a restart's suspect beside its event.
 SUSPECT_EVENTS = Stream("m", cap_per_hour=400)
 # Each text is a reason why some worker does not sample its heap.
 HEAP_OBSTACLE_EVENTS = Stream("h", cap_per_hour=20)
@@ -94,14 +94,17 @@ class Sample:
 
     def to_event(self) -> Event:
         # Filed under its expiry, so that one range read finds the reporters that are running.
-        text = json.dumps((*astuple(self)[:5], self.is_last), separators=(",", ":"))
+        facts = *astuple(self)[:5], self.is_last, round(self.valid_until, 3)
+        text = json.dumps(facts, separators=(",", ":"))
         return Event(SAMPLE_EVENTS, self.valid_until, text)
 
     @classmethod
     def parse(cls, at: float, text: str) -> "Sample":
-        reporter, supervisor, start, end, usage, is_last = json.loads(text)
-        amounts = Usage(*map(float, usage))
-        return cls(str(reporter), str(supervisor), float(start), float(end), amounts, at, is_last)
+        reporter, supervisor, start, end, usage, is_last, *own_expiry = json.loads(text)
+        # The event was moved to Redis's clock, and its text was not.
+        shift = round(at - own_expiry[0]) if own_expiry else 0
+        span, amounts = (float(start) + shift, float(end) + shift), Usage(*map(float, usage))
+        return cls(str(reporter), str(supervisor), *span, amounts, at, is_last)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +118,8 @@ class RestartEvent:
     running: tuple[str, ...] = ()
     signal: str | None = None
     memory_bytes: int | None = None
+    worker: str | None = None
+    suspect: "Suspect | None" = None
     # Keeps alike restarts from merging into one event.
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
@@ -137,7 +142,8 @@ class RestartEvent:
     @classmethod
     def parse(cls, at: float, text: str) -> "RestartEvent":
         facts = dict(json.loads(text))
-        return cls(at=at, running=tuple(facts.pop("running", ())), **facts)
+        suspect = Suspect(*facts.pop("suspect")) if "suspect" in facts else None
+        return cls(at=at, running=tuple(facts.pop("running", ())), suspect=suspect, **facts)
 
 
 class Suspect(NamedTuple):
@@ -157,5 +163,5 @@ class Suspect(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> tuple[str, "Suspect"]:
         """Return the restart's id, and its suspect."""
-        restart_id, job_class, cause, size_bytes, *_ = json.loads(text)
+        restart_id, job_class, cause, size_bytes = json.loads(text)
         return str(restart_id), cls(str(job_class), str(cause), int(size_bytes))

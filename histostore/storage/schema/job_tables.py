@@ -8,7 +8,7 @@ import zlib
 from typing import NamedTuple
 
 from histostore.buckets import FAST_BUCKETS, FINE_BUCKET_COUNT, SLOW_BUCKETS
-from histostore.storage.schema.tables import JOBS, MINUTES, TEN_MINUTES, Field, Stream, Table, Tier
+from histostore.storage.schema.tables import JOBS, RUN_TIERS, Attachment, Field, Stream, Table
 
 MAX_ERROR_KINDS = 20
 LAST_RUN_SECONDS = 35 * 86_400
@@ -21,50 +21,56 @@ def _buckets(count: int) -> tuple[Field, ...]:
     return tuple(Field(f"bucket_{bucket}", 16) for bucket in range(count))
 
 
-# The runs of a job row's first and last bucket. Only a step that has such runs has a row.
-FAST = Table("jf", _buckets(len(FAST_BUCKETS)), JOBS.tiers, totals=False, parent=JOBS)
-SLOW = Table("js", _buckets(len(SLOW_BUCKETS)), JOBS.tiers, totals=False, parent=JOBS)
+def _detail(code: str, fields: tuple[Field, ...], *, totals: bool = False) -> Table:
+    """Declare more fields for a job row. Only a step that needs them has a row."""
+    return Table(code, JOBS.names, fields, RUN_TIERS, totals=totals, parent=JOBS)
 
-# Series: (job_class, queue, error_type, file, function), with "" for what is unknown.
+
+# The runs of a job row's first and last bucket.
+FAST = _detail("jf", _buckets(len(FAST_BUCKETS)))
+SLOW = _detail("js", _buckets(len(SLOW_BUCKETS)))
+# Those of a job row's failures and retries that the application expects.
+EXPECTED = _detail("jx", (Field("failures", 16), Field("retries", 16)), totals=True)
+# The time of runs that were part of another run, by whether they succeeded.
+NESTED = _detail("jn", (Field("total_us", 48), Field("failed_us", 48)))
+
+EXAMPLE = Attachment("example", "example", "series")
 ERRORS = Table(
     code="je",
+    names=(*JOBS.names, "error_type", "file", "function"),  # "" for what is unknown
     fields=(
         Field("count", 16),
         Field("run_us", 40),
-        # Seconds within the ten minutes, so that one value serves both tiers, and both as maxima.
-        Field("first_to_end", 16, merge="max"),
-        Field("start_to_last", 16, merge="max"),
+        Field("first_to_end", 16, merge="max", edge="end", span_seconds=600),
+        Field("start_to_last", 16, merge="max", edge="start", span_seconds=600),
     ),
-    tiers=JOBS.tiers,
+    tiers=RUN_TIERS,
     totals=True,
-    attachments=("example",),
+    attachments=(EXAMPLE,),
     parent=JOBS,
-    is_bounded=True,
+    most_per_parent=MAX_ERROR_KINDS,
 )
-DETAILS = (FAST, SLOW, ERRORS)
+DETAILS = (FAST, SLOW, ERRORS, EXPECTED, NESTED)
 
-# Series: (job_class, queue). It has no parent, since a class may have skips and no job row.
-SKIPS = Table("jk", (Field("skipped", 16),), JOBS.tiers, totals=True, is_bounded=True)
+# It has no parent, since a class may have skips and no job row.
+SKIPS = Table("jk", JOBS.names, (Field("skipped", 16),), RUN_TIERS, totals=True)
 
-# Series: (queue,).
 WAITS = Table(
     code="w",
+    names=("queue",),
     fields=(
         *_buckets(FINE_BUCKET_COUNT),
         Field("total_us", 48),
         Field("longest_us", 48, merge="max"),
     ),
-    tiers=(MINUTES, TEN_MINUTES),
+    tiers=RUN_TIERS,
     totals=True,
-    is_bounded=True,
 )
 
-# The longest run of each step is kept. Ten-minute steps would add a seventh to the whole store.
-SLOWEST_TIERS = (MINUTES, Tier("h", 3600, is_trend=True, steps_per_block=24))
 # The names of the workers, for which a slow run holds only a digest.
-WORKER_NAMES = Stream("n", cap_per_hour=5000)
+WORKER_NAMES = Stream("n", cap_per_hour=5000, keep="trend_retention")
 # The job classes that arrived without the time at which they were sent.
-UNSTAMPED = Stream("ju", cap_per_hour=200, keep_seconds=2 * 3600)
+UNSTAMPED = Stream("ju", cap_per_hour=200, keep=2 * 3600)
 
 _OUTCOMES = ("success", "failure", "retry")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -132,6 +138,7 @@ class Example(NamedTuple):
     message: str | None
     line: int | None
     stack: tuple[Frame, ...]
+    is_expected: bool = False
 
     def pack(self) -> str:
         return pack_instant(self.at) + zlib.compress(json.dumps(self[1:]).encode()).hex()
@@ -140,10 +147,10 @@ class Example(NamedTuple):
     def unpack(cls, value: bytes) -> "Example":
         """Raise ValueError for bytes that `pack` did not make."""
         try:
-            job_id, worker, message, line, stack, *_ = json.loads(
+            job_id, worker, message, line, stack, *later = json.loads(
                 zlib.decompress(value[RANK_BYTES:])
             )
             frames = tuple((str(file), int(number), str(name)) for file, number, name, *_ in stack)
         except (zlib.error, TypeError) as error:
             raise ValueError("not a packed example") from error
-        return cls(rank_of(value) / 1000, job_id, worker, message, line, frames)
+        return cls(rank_of(value) / 1000, job_id, worker, message, line, frames, *later[:1])

@@ -4,16 +4,18 @@ import base64
 import hashlib
 import json
 import re
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
-from histostore.storage.schema.tables import Stream, Table, Tier
+from histostore.storage.schema.tables import Attachment, Stream, Table, Tier
 
 # One hash tag in each sixteenth of Redis Cluster's slots, so that any even split shares them out.
 SHARDS = (
     "ma", "qp", "dj", "wz", "lg", "pv", "uh", "iy", "ly", "ph", "uv", "yc", "rz", "qn", "dt", "ha",
 )  # fmt: skip
 EVENT_BLOCK_SECONDS = 3600
+# Released workers write to inbox 1, and drop a batch that has a table which they do not know.
+RELEASED_INBOX, INBOX = 1, 2
 
 
 class SeriesId(NamedTuple):
@@ -35,8 +37,8 @@ def identify(index_entry: str) -> SeriesId:
     return SeriesId(shard, base64.urlsafe_b64encode(digest).decode(), index_entry)
 
 
-def shard_of(stream: Stream) -> str:
-    return series_id((stream.code,)).shard
+def shard_of(stream: Stream, name: str = "") -> str:
+    return series_id((name if stream.latest else stream.code,)).shard
 
 
 class Keys:
@@ -61,23 +63,35 @@ class Keys:
     def totals(self, table: Table, series: SeriesId) -> str:
         return f"{self._prefixes[series.shard]}{table.code}:{series.digest}"
 
-    def slowest(self, tier: Tier, series: SeriesId, number: int) -> str:
-        return f"{self._prefixes[series.shard]}s{tier.code}:{series.digest}:{number}"
+    def saved_totals(self, table: Table, shard: str) -> str:
+        return f"{self._prefixes[shard]}saved:{table.code}"
 
-    def example(self, series: SeriesId) -> str:
-        return f"{self._prefixes[series.shard]}example:{series.digest}"
+    def by_step(self, attachment: Attachment, tier: Tier, series: SeriesId, number: int) -> str:
+        return f"{self._prefixes[series.shard]}{attachment.key}{tier.code}:{series.digest}:{number}"
 
-    def error_kinds(self, job: SeriesId) -> str:
-        return f"{self._prefixes[job.shard]}kinds:{job.digest}"
+    def by_series(self, attachment: Attachment, series: SeriesId) -> str:
+        return f"{self._prefixes[series.shard]}{attachment.key}:{series.digest}"
 
-    def last_runs(self, attachment: str, shard: str) -> str:
-        return f"{self._prefixes[shard]}{attachment}"
+    def last_runs(self, key: str, shard: str) -> str:
+        return f"{self._prefixes[shard]}{key}"
+
+    def kinds(self, table: Table, parent: SeriesId) -> str:
+        """The series that a table with `most_per_parent` has under one parent."""
+        # Released workers share that of the errors.
+        name = "kinds" if table.code == "je" else f"kinds:{table.code}"
+        return f"{self._prefixes[parent.shard]}{name}:{parent.digest}"
 
     def index(self, table: Table, shard: str) -> str:
         return f"{self._prefixes[shard]}index:{table.code}"
 
     def events(self, stream: Stream, hour: int) -> str:
         return f"{self._prefixes[shard_of(stream)]}notes:{stream.code}:{hour}"
+
+    def latest_events(self, stream: Stream, name: SeriesId) -> str:
+        return f"{self._prefixes[name.shard]}latest:{stream.code}:{name.digest}"
+
+    def event_names(self, stream: Stream, shard: str) -> str:
+        return f"{self._prefixes[shard]}names:{stream.code}"
 
     def live(self, name: str) -> str:
         return f"{self._prefixes[SHARDS[1]]}live:{name}"
@@ -92,11 +106,10 @@ class Keys:
         """A key for trying commands on, which never outlasts a script."""
         return f"{self._prefixes[shard]}trial"
 
-    @cached_property
-    def inbox(self) -> tuple[str, str, str, str]:
-        """Its state, its batches, its guards, and where its damage is noted."""
-        inbox = f"{self._prefixes[SHARDS[1]]}inbox:1"
-        return f"{inbox}:state", inbox, f"{inbox}:guards", self.damage(SHARDS[1])
+    def inbox(self, number: int = INBOX) -> tuple[str, str, str, str, str]:
+        """Its state, its batches, its guards, where its damage is noted, and what it set aside."""
+        inbox = f"{self._prefixes[SHARDS[1]]}inbox:{number}"
+        return f"{inbox}:state", inbox, f"{inbox}:guards", self.damage(SHARDS[1]), f"{inbox}:aside"
 
     @property
     def deploys(self) -> str:

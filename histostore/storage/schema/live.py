@@ -8,22 +8,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from histostore.storage.schema.tables import TREND_MINUTES, Field, Table
+from histostore.storage.schema.tables import FLEET_TIERS, Field, Table
 
 SILENT_LISTED_SECONDS = 600
 
-# Series: (queue,). The maxima are one too high, so that zero can mean "not measured".
+# The maxima are one too high, so that zero can mean "not measured".
 BACKLOG = Table(
     code="b",
+    names=("queue",),
     fields=(
         Field("depth", 40, merge="max"),
         Field("oldest_age_ms", 40, merge="max"),
         Field("busy", 32),
         Field("slots", 32),
     ),
-    tiers=(TREND_MINUTES,),
-    totals=False,
-    is_bounded=True,
+    tiers=FLEET_TIERS,
 )
 
 
@@ -62,6 +61,8 @@ class WorkerStatus:
     running: Sequence[Sequence[Any]]
     unlisted_runs: int
     held: dict[str, Sequence[Any]]
+    is_busy_known: bool = True  # if not, `busy` is only a lower bound
+    is_stopping: bool = False
     id: str = ""
     seen_at: float = 0.0
     silent_at: float = 0.0
@@ -93,7 +94,7 @@ def queue_loads(workers: Iterable[WorkerStatus]) -> dict[str, QueueLoad]:
             load = loads[queue]
             load.workers += 1
             load.busy += worker.busy
-            known = load.slots is not None and worker.slots is not None
+            known = load.slots is not None and worker.slots is not None and worker.is_busy_known
             load.slots = (load.slots or 0) + (worker.slots or 0) if known else None
             for job_class, count in worker.busy_classes.items():
                 load.busy_classes[job_class] += count

@@ -8,6 +8,7 @@ from itertools import groupby
 from histostore.storage.schema.keys import series_id, shard_of
 from histostore.storage.schema.tables import Event, SparseRow, Table
 from histostore.storage.write.batches import Batch, Row
+from histostore.storage.write.inbox_entry import Entry
 
 # A row's minute, owner, table and names.
 _Key = tuple[int, tuple[str, ...], str, tuple[str, ...]]
@@ -21,27 +22,28 @@ class BatchSum:
     """
 
     def __init__(self) -> None:
-        self.last_sent_at = 0
+        self.last_sent_at, self.host = 0, ""
+        self.left_out: set[str] = set()  # the shards that had some of it already
         self._rows: dict[str, dict[_Key, SparseRow]] = defaultdict(dict)
         self._events: dict[str, set[Event]] = defaultdict(set)
 
     def __len__(self) -> int:
         return sum(map(len, self._rows.values())) + sum(map(len, self._events.values()))
 
-    def add(
-        self, serial: int, sent_at: int, batch: Batch, folded_serials: Mapping[str, int]
-    ) -> None:
+    def add(self, serial: int, entry: Entry, folded_serials: Mapping[str, int]) -> None:
         """Leave out what belongs to a shard that has this batch already."""
-        self.last_sent_at = max(self.last_sent_at, sent_at)
-        for row in batch.rows:
+        self.last_sent_at, self.host = max(self.last_sent_at, entry.sent_at), entry.host
+        for row in entry.batch.rows:
             table, names, at, values = row
             shard = series_id(owner := row.owner).shard
             if serial > folded_serials[shard]:
                 held = self._rows[shard].setdefault((at, owner, table.code, names), values)
                 if held is not values:
                     table.merge(held, values)
-        for event in batch.events:
-            if serial > folded_serials[shard := shard_of(event.stream)]:
+            else:
+                self.left_out.add(shard)
+        for event in entry.batch.events:
+            if serial > folded_serials[shard := shard_of(event.stream, event.name)]:
                 self._events[shard].add(event)
 
     def concerns(self, shard: str) -> bool:
@@ -52,5 +54,5 @@ class BatchSum:
         rows, events = self._rows.pop(shard, {}), self._events.pop(shard, set())
         for (at, _), keys in groupby(sorted(rows), lambda key: key[:2]):
             yield Batch([Row(Table.by_code[key[2]], key[3], at, rows[key]) for key in keys], [])
-        for event in sorted(events, key=lambda e: (e.at, e.text, repr(astuple(e.stream)))):
+        for event in sorted(events, key=lambda e: (e.at, e.text, repr(astuple(e.stream)), e.name)):
             yield Batch([], [event])

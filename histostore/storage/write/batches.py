@@ -11,16 +11,18 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from histostore.settings import Settings
-from histostore.storage.schema.job_tables import (
-    ERRORS,
-    LAST_RUN_SECONDS,
-    MAX_ERROR_KINDS,
-    SLOWEST_TIERS,
-    rank_of,
-)
+from histostore.storage.schema.job_tables import LAST_RUN_SECONDS, rank_of
 from histostore.storage.schema.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, series_id
-from histostore.storage.schema.state import settings_field
-from histostore.storage.schema.tables import OTHER, TOTALS_IDLE_SECONDS, Event, SparseRow, Table
+from histostore.storage.schema.state import State
+from histostore.storage.schema.tables import (
+    HOURS,
+    OTHER,
+    TOTALS_IDLE_SECONDS,
+    Event,
+    SparseRow,
+    Table,
+    Tier,
+)
 
 _ROWS_PER_BATCH = 500
 # A row costs Redis about as much as ten fields more. The limit keeps a call well under 10 ms.
@@ -84,20 +86,35 @@ def fill(parts: Iterable[tuple[Label, Batch]]) -> Iterator[tuple[Label, int, Bat
 
 def index_seconds(settings: Settings) -> int:
     """How long an idle series stays known: as long as any of its keys can live."""
-    return max(TOTALS_IDLE_SECONDS, round(settings.trend_retention) + 2 * 3600)
+    return max(TOTALS_IDLE_SECONDS, round(settings.history_retention) + 2 * 3600)
 
 
-def encode(shard: str, batch: Batch, keys: Keys, settings: Settings) -> tuple[list[str], list[Any]]:
-    """Return the script's keys, and its arguments from the fourth on. apply.lua names the parts."""
-    call = _Call(shard, keys, settings)
+class Rules:
+    """How one fold stores its rows: by the settings in force, whatever its own process has."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.settings = state.complete(Settings())
+        self.tier = cache(self._tier)
+
+    def _tier(self, tier: Tier) -> tuple[int, int, float]:
+        """Its step, its life, and since when a block that is absent counts as lost."""
+        since = self.state.complete_since(tier)
+        # A released worker may have written more since the state was read.
+        return tier.step_seconds, tier.retention_seconds(self.settings), since and since + 3600
+
+
+def encode(shard: str, batch: Batch, keys: Keys, rules: Rules) -> tuple[list[str], list[Any]]:
+    """Return the script's keys, then its document and attachments. apply.lua names the parts."""
+    call, settings = _Call(shard, keys, rules), rules.settings
     # Parents come first: a row goes wherever its parent's row went.
     tables = sorted(dict.fromkeys(r.table for r in batch.rows), key=lambda t: t.parent is not None)
     groups = [call.group(table, [r for r in batch.rows if r.table is table]) for table in tables]
     events = [call.event(event) for event in batch.events]
-    limits = round(settings.trend_retention), index_seconds(settings), TOTALS_IDLE_SECONDS
     document = (
-        *(groups, events, list(call.others), settings_field(settings)),
-        *(*limits, LAST_RUN_SECONDS, MAX_ERROR_KINDS),
+        *(groups, events, list(call.others), math.ceil(settings.max_series / len(SHARDS))),
+        *(round(settings.trend_retention), round(settings.history_retention)),
+        *(index_seconds(settings), TOTALS_IDLE_SECONDS, LAST_RUN_SECONDS),
     )
     return call.used_keys, [json.dumps(document, separators=(",", ":")), *call.attachments]
 
@@ -105,71 +122,78 @@ def encode(shard: str, batch: Batch, keys: Keys, settings: Settings) -> tuple[li
 class _Call:
     """Collects keys and attachments in the order in which the script takes them."""
 
-    def __init__(self, shard: str, keys: Keys, settings: Settings) -> None:
+    def __init__(self, shard: str, keys: Keys, rules: Rules) -> None:
         self.used_keys = [keys.state(shard), keys.damage(shard), keys.trial(shard)]
         self.attachments: list[bytes] = []
         self.others: dict[str, int] = {}
-        self._shard, self._keys, self._settings = shard, keys, settings
+        self._shard, self._keys, self._rules, self._settings = shard, keys, rules, rules.settings
 
     def event(self, event: Event) -> tuple[Any, ...]:
-        stream, hour = event.stream, int(event.at // EVENT_BLOCK_SECONDS)
+        stream, at, text, name = event
+        life = stream.retention_seconds(self._settings)
+        if stream.latest:
+            series = series_id((name,))
+            self.used_keys.append(self._keys.latest_events(stream, series))
+            self.used_keys.append(self._keys.event_names(stream, self._shard))
+            return repr(float(at)), text, stream.latest, int(at) + life, series.index_entry, life
+        hour = int(at // EVENT_BLOCK_SECONDS)
         self.used_keys.append(self._keys.events(stream, hour))
-        expires_at = (hour + 1) * EVENT_BLOCK_SECONDS + stream.retention_seconds(self._settings)
-        return repr(float(event.at)), event.text, stream.cap_per_hour, expires_at
+        return repr(float(at)), text, stream.cap_per_hour, (hour + 1) * EVENT_BLOCK_SECONDS + life
 
     def group(self, table: Table, rows: list[Row]) -> tuple[Any, ...]:
-        settings = self._settings
-        latest = [name for name in table.attachments if name.startswith("last_")]
-        self.used_keys.append(self._keys.index(table, self._shard))
-        self.used_keys += [self._keys.last_runs(name, self._shard) for name in latest]
+        keys, shard = self._keys, self._shard
+        latest = [each for each in table.attachments if each.kept_by == "instant"]
+        self.used_keys += (keys.index(table, shard), keys.saved_totals(table, shard))
+        self.used_keys += [keys.last_runs(each.key, shard) for each in latest]
         return (
             table.code,
             table.row_bytes,
-            [(tier.step_seconds, tier.retention_seconds(settings)) for tier in table.tiers],
+            [*map(self._rules.tier, table.tiers)],
             8 * len(table.fields) if table.totals else 0,
-            table.is_bounded and math.ceil(settings.max_series / len(SHARDS)),
             table.parent is not None,
-            table is ERRORS,
+            table.most_per_parent,
             len(latest),
-            [self._row(row, [table.positions[name] for name in latest]) for row in rows],
+            [self._row(row, [table.positions[each.name] for each in latest]) for row in rows],
         )
 
     def _row(self, row: Row, latest_positions: list[int]) -> tuple[Any, ...]:
         table, keys, series = row.table, self._keys, _series_in(self._shard, row.names)
         owner = _series_in(self._shard, row.owner)
-        if table is ERRORS:
-            self.used_keys.append(keys.error_kinds(owner))
+        if table.most_per_parent:
+            self.used_keys.append(keys.kinds(table, owner))
         for tier in table.tiers:
             block_key = keys.block(table, tier, series, row.at // tier.block_seconds)
             self.used_keys += (block_key, keys.spill(block_key))
         if table.totals:
             self.used_keys.append(keys.totals(table, series))
-        others = self.others.setdefault(_others(row.owner, table is ERRORS), len(self.others) + 1)
+        others = self.others.setdefault(_others(row), len(self.others) + 1)
         latest = [
-            str(rank_of(bytes.fromhex(row.values[n])) // 1000) if n in row.values else False
+            rank_of(bytes.fromhex(row.values[n])) // 1000 if n in row.values else False
             for n in latest_positions
         ]
         sums, maxima = _encode_fields(row)
-        greatest = self._greatest(row, series)
-        counts = len(sums) // 4, len(maxima) // 3, len(greatest) // 2
+        places = self._places(row, series)
+        counts = len(sums) // 4, len(maxima) // 4, len(places) // 3
         names = series.index_entry, series.digest, owner.digest, others
-        return *names, row.at, *counts, *sums, *maxima, *greatest, *latest
+        return *names, row.at, *counts, *sums, *maxima, *places, *latest
 
-    def _greatest(self, row: Row, series: SeriesId) -> list[Any]:
-        """Return a field and an expiry for each key that may keep the row's attachment."""
+    def _places(self, row: Row, series: SeriesId) -> list[Any]:
+        """Return a field, an expiry and an attachment's number, for each key that may keep one."""
         places: list[Any] = []
-        name = next(iter(row.table.attachments), None)
-        if name is None or (value := row.values.get(row.table.positions[name])) is None:
-            return places
-        self.attachments.append(bytes.fromhex(value))
-        if name == "example":
-            self.used_keys.append(self._keys.example(series))
-            return ["0", row.at + 600 + round(self._settings.trend_retention)]
-        for tier in SLOWEST_TIERS:
-            number, seconds = divmod(row.at, tier.block_seconds)
-            self.used_keys.append(self._keys.slowest(tier, series, number))
-            expires_at = (number + 1) * tier.block_seconds + tier.retention_seconds(self._settings)
-            places += (str(seconds // tier.step_seconds), expires_at)
+        for attachment in row.table.attachments:
+            value = row.values.get(row.table.positions[attachment.name])
+            if value is None or attachment.kept_by == "instant":
+                continue
+            self.attachments.append(bytes.fromhex(value))
+            if attachment.kept_by == "series":
+                self.used_keys.append(self._keys.by_series(attachment, series))
+                life = HOURS.step_seconds + HOURS.retention_seconds(self._settings)
+                places += ("0", row.at + life, len(self.attachments))
+            for tier in attachment.tiers:
+                number, seconds = divmod(row.at, tier.block_seconds)
+                self.used_keys.append(self._keys.by_step(attachment, tier, series, number))
+                end = (number + 1) * tier.block_seconds + tier.retention_seconds(self._settings)
+                places += (str(seconds // tier.step_seconds), end, len(self.attachments))
         return places
 
 
@@ -178,30 +202,34 @@ def _series_in(shard: str, names: tuple[str, ...]) -> SeriesId:
     return series if series.shard == shard else series._replace(shard=shard)
 
 
-def _others(owner: tuple[str, ...], is_error: bool) -> str:
-    """Tell where a row goes once it has lost its error kind, its class too, or all its names."""
-    return _list_others(owner if is_error else (OTHER, *owner[1:])[: len(owner)], is_error)
+def _others(row: Row) -> str:
+    """Tell where a row goes once it has lost its own names, its class too, or all its names."""
+    owner, more = row.owner, len(row.names) - len(row.owner)
+    return _list_others(owner if more else (OTHER, *owner[1:])[: len(owner)], more)
 
 
 @lru_cache(maxsize=1024)
-def _list_others(owner: tuple[str, ...], is_error: bool) -> str:
-    kind = (OTHER, "", "") if is_error else ()
+def _list_others(owner: tuple[str, ...], more_names: int) -> str:
+    kind = (OTHER, *[""] * more_names)[:more_names]
     owners = [owner, (OTHER, *owner[1:]), (OTHER,) * len(owner)]
     others = [series_id(each + kind) for each in owners]
     return "\n".join(each.digest + each.index_entry for each in others)
 
 
 def _encode_fields(row: Row) -> tuple[list[Any], list[Any]]:
+    """Values are text, since Lua would round a number, or hand it to Redis as 3e+8."""
     sums: list[Any] = []
     maxima: list[Any] = []
     layout = _layout(row.table)
     for position, value in row.values.items():
-        if value and position < len(layout):
+        if position < len(layout):
             encoding, bit_offset, position_text, ceiling = layout[position]
-            if ceiling is None:
+            if ceiling is not None:
+                value = min(value, ceiling)
+                hourly = row.table.fields[position].in_step(value, row.at, HOURS.step_seconds)
+                maxima += (encoding, bit_offset, str(value), str(hourly))
+            elif value:
                 sums += (encoding, bit_offset, str(value), position_text)
-            else:
-                maxima += (encoding, bit_offset, min(value, ceiling))
     return sums, maxima
 
 

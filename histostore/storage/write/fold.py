@@ -1,21 +1,23 @@
 """One turn at adding the inbox's batches to the rows, exactly once."""
 
+import json
 import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
 
 from histostore.storage import scripts
 from histostore.storage.connection import Command, Connection
-from histostore.storage.replies import pairs
-from histostore.storage.schema.keys import SHARDS, Keys
+from histostore.storage.replies import WRONG_TYPE, pairs
+from histostore.storage.schema.keys import RELEASED_INBOX, SHARDS, Keys
+from histostore.storage.schema.state import State, Stated
+from histostore.storage.schema.tables import TOTALS_IDLE_SECONDS
 from histostore.storage.write import batches, inbox_entry
 from histostore.storage.write.batch_sum import BatchSum
-from histostore.storage.write.batches import Batch
-from histostore.storage.write.inbox_entry import WriterSettings
+from histostore.storage.write.batches import Batch, Rules
 
 # Counted after merging, which bounds both the memory of a turn and its script calls.
 _ROWS_PER_FOLD = 10_000
@@ -35,99 +37,147 @@ class _Mark(NamedTuple):
     parts: int = 0
 
     @classmethod
-    def parse(cls, text: bytes) -> "_Mark":
+    def parse(cls, text: bytes) -> "_Mark | None":
         match = _MARK.fullmatch(text)
-        return cls(*map(int, match.groups())) if match else cls()
+        return cls(*map(int, match.groups())) if match else None
 
     def __bytes__(self) -> bytes:
         return b"%d %d %d" % self
 
 
 class Folded(NamedTuple):
-    """Every batch up to the serial ``upto`` is in the rows. Those that were read held ``rows``."""
+    """Every batch up to the serial ``upto`` is in the rows. Those that were read held ``rows``.
+
+    Each of ``reports`` is a reason of damage, with the entry to set aside if there is one.
+    """
 
     upto: int
     rows: int
+    reports: list[tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
 class Fold:
-    """``renew`` extends the turn's lease. ``on_applied`` gets the damage that each call met."""
+    """``command`` makes a call of inbox.lua. ``on_applied`` gets the damage that each call met."""
 
     connection: Connection
     keys: Keys
-    renew: Command
+    inbox: int
+    command: Callable[..., Command]
     on_applied: Callable[[list[bytes]], None]
 
-    def run(self, head: int, last: int) -> Folded | None:
+    @property
+    def _mark_field(self) -> bytes:
+        return b"folded" if self.inbox == RELEASED_INBOX else b"folded:%d" % self.inbox
+
+    def run(self, head: int, last: int, begun: int, now: float) -> Folded | None:
         """Fold the batches after ``head``, at most to ``last``. None means another is at work."""
-        stored = self.connection.fetch(("HGET", self.keys.state(s), "folded") for s in SHARDS)
-        texts = {s: t if isinstance(t, bytes) else b"" for s, t in zip(SHARDS, stored, strict=True)}
-        marks = {shard: _Mark.parse(text) for shard, text in texts.items()}
+        replies = self.connection.fetch(("HGETALL", self.keys.state(shard)) for shard in SHARDS)
+        hashes = dict(zip(SHARDS, replies, strict=True))
+        texts = {
+            s: b"" if h is WRONG_TYPE else h.get(self._mark_field, b"") for s, h in hashes.items()
+        }
+        found = {shard: mark for shard, text in texts.items() if (mark := _Mark.parse(text))}
+        # A shard gets its mark before a fold begins. So one without a mark either has no part in
+        # what was begun, or was evicted and may have all of it.
+        marks = dict.fromkeys(SHARDS, _Mark(max(head, begun), max(head, begun))) | found
         folded_serials = {shard: mark.done for shard, mark in marks.items()}
         # A shard that was left half done must be finished with the very same batches.
         unfinished = min((m.upto for m in marks.values() if m.parts), default=0)
-        upto, rows = unfinished or last, 0
-        sums: dict[WriterSettings, BatchSum] = defaultdict(BatchSum)
-        for serial, sent_at, own, batch in self._read(head, upto):
-            sums[own].add(serial, sent_at, batch, folded_serials)
-            rows += inbox_entry.count_rows(batch)
+        upto, rows, renew = unfinished or last, 0, self.command("renew", head)
+        sums: dict[Stated, BatchSum] = defaultdict(BatchSum)
+        reports: list[tuple[Any, ...]] = []
+        for serial, packed in self._read(head, upto, renew):
+            rows += inbox_entry.rows_in(packed)
+            if entry := inbox_entry.unpack(packed, self.inbox):
+                sums[entry.stated].add(serial, entry, folded_serials)
+            else:
+                reports.append(("aside", packed))
             if sum(map(len, sums.values())) >= _ROWS_PER_FOLD and not unfinished:
                 upto = serial
                 break
+        if any(each.left_out - found.keys() for each in sums.values()):
+            reports.append(("gone",))
 
         if unfinished:
             shards = [shard for shard, mark in marks.items() if mark.parts and mark.upto == upto]
         else:
             shards = [s for s in SHARDS if any(each.concerns(s) for each in sums.values())]
-        calls = (call for shard in shards for call in self._calls(shard, texts[shard], upto, sums))
-        if not self._apply(_with_pauses(calls)):
+        # The "!" has apply.lua try its commands first.
+        first_marks = {shard: bytes(marks[shard]) + b"!" for shard in shards if shard not in found}
+        if not self._set_marks(first_marks, hashes):
             return None
-        return Folded(head, 0) if unfinished else Folded(upto, rows)
+        self.connection.fetch([self.command("begin", upto)] if shards else [])
+        state = State.merge(replies, now)
+        for stated, each in sums.items():
+            state = state.with_statement(stated, each.last_sent_at, each.host)
+        rules, texts = Rules(state), texts | first_marks
+        calls = (c for shard in shards for c in self._calls(shard, texts[shard], upto, sums, rules))
+        if not self._apply(_with_pauses(calls), renew):
+            return None
+        return Folded(head, 0, []) if unfinished else Folded(upto, rows, reports)
 
-    def _read(self, after: int, upto: int) -> Iterator[tuple[int, int, WriterSettings, Batch]]:
-        """Yield each batch that is whole, after its serial, its time and its writer's settings."""
+    def _read(self, after: int, upto: int, renew: Command) -> Iterator[tuple[int, bytes]]:
+        """Yield each entry after its serial."""
         page: Command = ("WITHSCORES", "LIMIT", 0, _BATCHES_PER_ROUND_TRIP)
-        renew: list[Command] = []
-        while True:
-            wanted = "ZRANGEBYSCORE", self.keys.inbox[1], after + 1, upto, *page
-            entries = pairs(self.connection.fetch([wanted, *renew])[0])
+        for number in count():
+            wanted = "ZRANGEBYSCORE", self.keys.inbox(self.inbox)[1], after + 1, upto, *page
+            entries = pairs(self.connection.fetch([wanted, renew] if number else [wanted])[0])
             for entry, score in _with_pauses(entries):
-                after = int(float(score))
-                if unpacked := inbox_entry.unpack(entry):
-                    yield after, *unpacked
+                yield (after := int(float(score))), entry
             if len(entries) < _BATCHES_PER_ROUND_TRIP:
                 return
-            renew = [self.renew]
+
+    def _set_marks(self, marks: dict[str, bytes], hashes: dict[str, Any]) -> bool:
+        """Give shards their first mark. False means that another has just done so."""
+        commands: list[Command] = []
+        for shard, mark in marks.items():
+            key, held = self.keys.state(shard), hashes[shard]
+            if held is WRONG_TYPE:
+                commands.append(("DEL", key))
+            is_garbled = held is not WRONG_TYPE and self._mark_field in held
+            commands.append(("HSET" if is_garbled else "HSETNX", key, self._mark_field, mark))
+            if held is WRONG_TYPE or not held:
+                commands.append(("EXPIRE", key, TOTALS_IDLE_SECONDS))
+        replies = zip(commands, self.connection.fetch(commands), strict=True)
+        return all(reply for command, reply in replies if command[0] == "HSETNX")
 
     def _calls(
-        self, shard: str, mark_text: bytes, upto: int, sums: dict[WriterSettings, BatchSum]
+        self, shard: str, mark_text: bytes, upto: int, sums: dict[Stated, BatchSum], rules: Rules
     ) -> Iterator[Command]:
         """Each call moves the shard's mark on, and does nothing unless it finds the one before."""
-        done, _, count = _Mark.parse(mark_text)
+        done, _, taken = _Mark.parse(mark_text) or _Mark()
+        state = rules.state
         parts = ((own, part) for own in sorted(sums) for part in sums[own].take_parts(shard))
-        filled = batches.fill(islice(parts, count, None))
+        filled = batches.fill(islice(parts, taken, None))
         # With no part left, because batches were evicted, the mark must still be completed.
-        following: Any = next(filled, ((), 0, Batch([], [])))
+        following: Any = next(filled, (None, 0, Batch([], [])))
+        first_at = state.numbers.get("first_at", int(state.now))
+        sent_at = max((each.last_sent_at for each in sums.values()), default=0)
+        if state.latest > state.now:
+            sent_at = max(sent_at, int(state.latest))
         while following:
-            (own, taken, batch), following = following, next(filled, None)
-            count += taken
-            mark = _Mark(done, upto, count) if following else _Mark(upto, upto)
-            written_at = sums[own].last_sent_at if own else upto // 10**6
-            keys, arguments = batches.encode(shard, batch, self.keys, inbox_entry.settings_of(own))
-            yield scripts.run("apply", keys, mark_text, bytes(mark), written_at, *arguments)
+            (own, more, batch), following = following, next(filled, None)
+            taken += more
+            mark = _Mark(done, upto, taken) if following else _Mark(upto, upto)
+            first_at = min([first_at, *(row.at for row in batch.rows)])
+            fields = {"first_at": first_at, **(state.fields_of(own) if own else {})}
+            news = json.dumps([str(each) for pair in fields.items() for each in pair])
+            keys, arguments = batches.encode(shard, batch, self.keys, rules)
+            marks = self._mark_field, mark_text, bytes(mark)
+            yield scripts.run("apply", keys, *marks, sent_at, news, *arguments)
             mark_text = bytes(mark)
 
-    def _apply(self, calls: Iterator[Command]) -> bool:
-        renew: list[Command] = []
+    def _apply(self, calls: Iterator[Command], renew: Command) -> bool:
+        extra: list[Command] = []
         while some := list(islice(calls, _CALLS_PER_ROUND_TRIP)):
-            replies = self.connection.fetch([*some, *renew])[: len(some)]
+            replies = self.connection.fetch([*some, *extra])[: len(some)]
             for reply in replies:
                 if reply is not None:
                     self.on_applied(reply)
             if None in replies:
                 return False
-            renew = [self.renew]
+            extra = [renew]
         return True
 
 

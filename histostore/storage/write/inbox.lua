@@ -1,14 +1,16 @@
 -- The inbox, where batches wait to be folded into rows. docs/storage.rst describes the protocol.
 --
--- KEYS: the inbox's state, its batches, the writers' guards, the damage list.
+-- KEYS: the inbox's state, its batches, the writers' guards, the damage list, the entries set aside.
 -- ARGV: the action, then what it needs. Times are microseconds by this server's clock.
 -- Returns whether the turn to fold is free, whether more batches wait for a serial, the time, the
--- state, and any damage met, as one string.
+-- state, how far a fold has begun, and any damage met, as one string.
 
 local STATE = '>i8i8i8i8i8i8'
 local LEASE, MAX_SKEW, NEVER, HOUR = 1e6, 120e6, 1e15, 3600e6
 local KEEP_SECONDS, GUARD_HOURS, NUMBERS, ARRIVALS, DAMAGE_ENTRIES = 2592000, 6, 2 ^ 32, 100, 100
-local state, batches, guards, damage, action = KEYS[1], KEYS[2], KEYS[3], KEYS[4], ARGV[1]
+-- The member `begun` is scored by this plus the last serial that a fold may have added to rows.
+local BEGUN, ASIDE_ENTRIES = 2 ^ 52, 10
+local action, state, batches, guards, damage, aside = ARGV[1], unpack(KEYS)
 
 -- Run a command, replacing a key that holds something of another type.
 local function call(command, key, ...)
@@ -28,7 +30,7 @@ if stored and #stored == 48 then
   head, last, rows, interval, next_interval, leased_until = struct.unpack(STATE, stored)
 end
 local is_free = leased_until < now or leased_until > now + LEASE
-local has_more, found = false, nil
+local has_more, found, begun = false, nil, 0
 
 local function save()
   call('EXPIRE', batches, KEEP_SECONDS)
@@ -60,7 +62,7 @@ local function admit()
   end
   for _, entry in ipairs(arrivals) do
     local writer, number, size, its_interval = entry:match('^(%x+) (%d+) %d+ (%d+) (%d+) ')
-    if writer then
+    if writer and #number <= 10 and #size <= 9 and #its_interval <= 15 then
       consider(entry, writer, tonumber(number), tonumber(size), tonumber(its_interval))
     else
       found = 'gone state '
@@ -95,9 +97,21 @@ local function act()
     -- The lease only spares work: two who fold at once still count nothing twice.
     is_free = is_free and head == tonumber(ARGV[2])
     admit()
+    begun = (call('ZSCORE', batches, 'begun') or BEGUN) - BEGUN
     if is_free and not has_more then
       last, next_interval, leased_until = math.max(last, now), NEVER, now + LEASE
       save()
+    end
+  elseif action == 'begin' then
+    -- Kept with the batches, so that it is not evicted without them.
+    call('ZADD', batches, 'GT', BEGUN + ARGV[2], 'begun')
+    call('EXPIRE', batches, KEEP_SECONDS)
+  elseif action == 'report' then
+    found = ARGV[2] .. ' state '
+    if ARGV[3] then
+      call('ZADD', aside, clock[1], ARGV[3])
+      call('ZREMRANGEBYRANK', aside, 0, -ASIDE_ENTRIES - 1)
+      call('EXPIRE', aside, KEEP_SECONDS)
     end
   elseif action == 'renew' and head == tonumber(ARGV[2]) then
     leased_until = now + LEASE
@@ -105,6 +119,7 @@ local function act()
   elseif action == 'trim' and head == tonumber(ARGV[2]) then
     local folded_to, folded_rows, is_short, is_whole = unpack(ARGV, 3)
     call('ZREMRANGEBYSCORE', batches, 1, folded_to)
+    call('ZREMRANGEBYSCORE', batches, BEGUN, BEGUN + folded_to)
     head, rows, leased_until = tonumber(folded_to), math.max(rows - folded_rows, 0), 0
     last, is_free = math.max(last, head), true
     if is_whole == '1' then interval = next_interval end
@@ -123,4 +138,4 @@ if found then
   end)
 end
 local flags = string.char(is_free and 1 or 0, has_more and 1 or 0)
-return flags .. struct.pack('>i8i8i8i8i8', now, head, last, rows, interval) .. (found or '')
+return flags .. struct.pack('>i8i8i8i8i8i8', now, head, last, rows, interval, begun) .. (found or '')

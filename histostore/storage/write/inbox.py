@@ -14,21 +14,22 @@ from typing import NamedTuple
 from histostore.storage import scripts
 from histostore.storage.connection import Command, Connection
 from histostore.storage.schema.damage import Damage
-from histostore.storage.schema.keys import Keys
+from histostore.storage.schema.keys import INBOX, Keys
 from histostore.storage.write.fold import Fold
 
 # Workers fold once this many rows wait, or the last fold is this many flush intervals old.
 _DUE_ROWS = 100_000
-_WORKERS_WAIT_INTERVALS = 2.9
+_WORKERS_WAIT_INTERVALS = 5.9
 # A run waits up to one interval in its worker, so a reader that folds sooner sees it within two.
 _READERS_WAIT_INTERVALS = 0.9
 _FULL_ROWS = 200_000
 _OVERDUE_MICROSECONDS = 30_000_000
+_STEP_BACK_MICROSECONDS = 2_000_000
 # Longer than the lease, so that one who died while folding is outwaited.
 _LEASE_WAIT_SECONDS = 1.2
 _LONGEST_PAUSE_SECONDS = 0.25
 # As in inbox.lua.
-_STATE, _REPLY = struct.Struct(">4q8xq"), struct.Struct(">??5q")
+_STATE, _REPLY = struct.Struct(">4q8xq"), struct.Struct(">??6q")
 _KEEP_SECONDS = 30 * 86_400
 
 
@@ -40,6 +41,7 @@ class InboxState(NamedTuple):
     last: int = 0
     rows: int = 0
     interval: int = 0  # the shortest flush interval among the writers
+    begun: int = 0  # a fold may have added batches up to this serial; only "take" reads it
     is_free: bool = True
 
     @classmethod
@@ -49,7 +51,7 @@ class InboxState(NamedTuple):
             return cls(int(now_seconds * 1e6))
         head, last, rows, interval, leased_until = _STATE.unpack(stored)
         is_leased = 0 <= leased_until / 1e6 - now_seconds <= _LEASE_WAIT_SECONDS
-        return cls(int(now_seconds * 1e6), head, last, rows, interval, not is_leased)
+        return cls(int(now_seconds * 1e6), head, last, rows, interval, 0, not is_leased)
 
     def with_batch(self, interval_seconds: float) -> "InboxState":
         interval = min(self.interval, round(interval_seconds * 1e6))
@@ -70,11 +72,13 @@ class InboxState(NamedTuple):
     @property
     def is_overdue(self) -> bool:
         """Whether it is well past the time at which a living worker would have folded."""
-        earlier = self._replace(now=self.now - _OVERDUE_MICROSECONDS)
-        return self.head > 0 and earlier._has_waited(2 * _WORKERS_WAIT_INTERVALS)
+        allowed = _OVERDUE_MICROSECONDS + 2 * _WORKERS_WAIT_INTERVALS * self.interval
+        return self.head > 0 and self.rows > 0 and self.now - self.head >= allowed
 
     def _has_waited(self, intervals: float) -> bool:
-        return self.rows > 0 and self.now - self.head >= intervals * self.interval
+        # A last fold that lies ahead means that the server's clock has stepped back.
+        waited = self.now - self.head
+        return self.rows > 0 and not -_STEP_BACK_MICROSECONDS < waited < intervals * self.interval
 
 
 class Inbox:
@@ -85,16 +89,18 @@ class Inbox:
         connection: Connection,
         namespace: str,
         on_damage: Callable[[list[Damage]], None] = lambda damages: None,
+        number: int = INBOX,
     ) -> None:
         self.progress = 0  # grows while Redis keeps taking batches or rows
         self._connection = connection
         self._keys = Keys(namespace)
         self._on_damage = on_damage
+        self._number = number
 
     def add(self, entry: bytes | str) -> list[Command]:
         """The entry has arrived if the first command succeeds. The last one reads the state."""
         # No script: entering Lua costs Redis about as much as all the rest of a flush.
-        state, entries, *_ = self._keys.inbox
+        state, entries, *_ = self._keys.inbox(self._number)
         return [
             ("ZADD", entries, "NX", 0, entry),
             ("EXPIRE", entries, _KEEP_SECONDS),
@@ -102,7 +108,7 @@ class Inbox:
         ]
 
     def command(self, action: str, *arguments: object) -> Command:
-        return scripts.run("inbox", self._keys.inbox, action, *arguments)
+        return scripts.run("inbox", self._keys.inbox(self._number), action, *arguments)
 
     def admit(self, own_clock_seconds: float) -> InboxState:
         """Give a serial to each batch that has arrived, and have a wrong clock reported."""
@@ -143,9 +149,11 @@ class Inbox:
         state = self._ask("take", state.head)
         if not state.is_free:
             return state
-        fold = Fold(self._connection, self._keys, self.command("renew", state.head), self._applied)
-        if (folded := fold.run(state.head, state.last)) is None:
+        fold = Fold(self._connection, self._keys, self._number, self.command, self._applied)
+        if (folded := fold.run(state.head, state.last, state.begun, state.now / 1e6)) is None:
             return self.look()
+        for report in folded.reports:
+            self._ask("report", *report)
         is_whole = folded.upto == state.last
         rows = state.rows if is_whole else folded.rows
         return self._ask(

@@ -1,20 +1,25 @@
 """A batch as the inbox holds it."""
 
 import json
+import socket
 import zlib
 from dataclasses import astuple
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from histostore.settings import Settings
-from histostore.storage.schema import fleet_tables, live  # noqa: F401  (every table)
+from histostore.names import printable
+from histostore.settings import LONGEST_RETENTION_SECONDS, Settings
+from histostore.storage.schema.job_tables import RANK_BYTES
+from histostore.storage.schema.keys import RELEASED_INBOX, series_id
+from histostore.storage.schema.state import Stated
 from histostore.storage.schema.tables import Event, SparseRow, Stream, Table
 from histostore.storage.write.batches import Batch, Row
 
-# What decides how a batch is stored, whoever folds it.
-_WRITER_SETTINGS = ("insights", "retention", "trend_retention", "max_series")
-
-WriterSettings = tuple[Any, ...]
+# Whoever folds knows these. Any other table is declared in each batch that has rows of it.
+_KNOWN_TABLES = frozenset(
+    ("j", "jf", "js", "je", "jk", "jx", "jn", "w", "d", "f", "r", "b", "k", "m")
+)
+_LARGEST_AMOUNT = 2**56
+_LAST_INSTANT = 2**36
 
 
 class Stamp(NamedTuple):
@@ -29,41 +34,99 @@ class Stamp(NamedTuple):
         return f"{self.writer_id} {self.sequence:010} {self.sent_at} {rows} {interval_us} "
 
 
-def pack(batch: Batch, settings: Settings, stamp: Stamp) -> bytes:
-    own = [getattr(settings, name) for name in _WRITER_SETTINGS]
-    document = json.dumps([own, dump_batch(batch)], separators=(",", ":"))
-    return stamp.text(count_rows(batch)).encode() + zlib.compress(document.encode(), 1)
+class Entry(NamedTuple):
+    sent_at: int
+    stated: Stated
+    host: str
+    batch: Batch
 
 
-def unpack(entry: bytes) -> tuple[int, WriterSettings, Batch] | None:
-    """Return when it was sent, its writer's settings and the batch; or None if it is damaged."""
+def pack(batch: Batch, settings: Settings, stamp: Stamp, inbox: int) -> bytes:
+    stated = Stated.of(settings)
+    parts = [stated, dump_batch(batch), socket.gethostname()]
+    if inbox == RELEASED_INBOX:
+        parts = [(*stated[:3], stated.max_series), parts[1]]
+    document = json.dumps(parts, separators=(",", ":"))
+    return stamp.text(_count_rows(batch)).encode() + zlib.compress(document.encode(), 1)
+
+
+def unpack(entry: bytes, inbox: int) -> Entry | None:
+    """Return None for an entry that could not be folded."""
     try:
         _, _, sent_at, _, _, document = entry.split(b" ", 5)
-        own, batch = json.loads(zlib.decompress(document))
-        return int(sent_at), tuple(own), load_batch(*batch)
-    except (zlib.error, LookupError, TypeError, ValueError):
+        own, dumped, *host = json.loads(zlib.decompress(document))
+        own = [round(each) for each in own]
+        stated = Stated.released(*own) if inbox == RELEASED_INBOX else Stated(*own)
+        batch = load_batch(*dumped)
+        is_whole = (
+            0 <= int(sent_at) < _LAST_INSTANT
+            and stated.insights in (0, 1)
+            and all(0 < each <= LONGEST_RETENTION_SECONDS for each in stated[1:])
+            and all(map(_is_row, batch.rows))
+            and all(map(_is_event, batch.events))
+        )
+        return Entry(int(sent_at), stated, printable("".join(host)), batch) if is_whole else None
+    except (zlib.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None
 
 
-def count_rows(batch: Batch) -> int:
+def _is_row(row: Row) -> bool:
+    table, names, at, values = row
+    fields = table.fields
+    for position, value in values.items():
+        if type(position) is not int or not 0 <= position < len(table.positions):
+            return False
+        if position >= len(fields):
+            if len(bytes.fromhex(value)) < RANK_BYTES:
+                return False
+        elif (
+            type(value) is not int
+            or abs(value) > _LARGEST_AMOUNT
+            or (value < 0 and not fields[position].signed)
+        ):
+            return False
+    series_id(names)  # raises for text that UTF-8 cannot hold
+    has_names = len(names) == len(table.names) and all(type(name) is str for name in names)
+    return has_names and type(at) is int and 0 <= at < _LAST_INSTANT
+
+
+def _is_event(event: Event) -> bool:
+    stream, at, text, name = event
+    (stream.code + text + name).encode()  # raises for anything but text that UTF-8 can hold
+    cap = stream.latest or stream.cap_per_hour
+    is_capped = type(cap) is int and 0 < cap < 10**6
+    is_kept = 0 < stream.retention_seconds(Settings()) < _LAST_INSTANT
+    return is_capped and is_kept and 0 <= at < _LAST_INSTANT
+
+
+def rows_in(entry: bytes) -> int:
+    """Return the rows that the inbox counted for an entry."""
+    count = b"".join(entry.split(b" ", 4)[3:4])
+    return int(count) if count.isdigit() else 0
+
+
+def _count_rows(batch: Batch) -> int:
     return len(batch.rows) + len(batch.events) or 1
-
-
-@lru_cache(maxsize=16)
-def settings_of(own: WriterSettings) -> Settings:
-    return Settings(**dict(zip(_WRITER_SETTINGS, own, strict=False)))
 
 
 def dump_batch(batch: Batch) -> Any:
     rows = [(r.table.code, r.names, r.at, [*r.values], [*r.values.values()]) for r in batch.rows]
-    return rows, [(astuple(stream), at, text) for stream, at, text in batch.events]
+    # Without a name, an event has the shape that released workers read.
+    events = [
+        (astuple(stream), at, text, name) if stream.latest else (astuple(stream)[:3], at, text)
+        for stream, at, text, name in batch.events
+    ]
+    unknown = sorted({row.table.code for row in batch.rows} - _KNOWN_TABLES)
+    return rows, events, *(Table.by_code[code].declaration() for code in unknown)
 
 
-def load_batch(rows: list[Any], events: list[Any]) -> Batch:
+def load_batch(rows: list[Any], events: list[Any], *declarations: Any) -> Batch:
+    for declaration in declarations:
+        Table.learn(declaration)
     return Batch(
         [
             Row(Table.by_code[code], tuple(names), at, SparseRow(zip(places, values, strict=True)))
             for code, names, at, places, values in rows
         ],
-        [Event(Stream(*stream), at, text) for stream, at, text in events],
+        [Event(Stream(*stream), *rest) for stream, *rest in events],
     )

@@ -4,6 +4,7 @@
 -- KEYS: the index and the entry; then what the action needs.
 -- ARGV: the action, the entry's id; then what the action needs. docs/storage.rst has the layout.
 
+local IDLE_SECONDS, DAMAGE_SECONDS = 3600, 2592000
 local index, entry, action, id = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
@@ -20,6 +21,18 @@ local function add_scored(key, score, member, keep_seconds)
   redis.call('EXPIRE', key, keep_seconds)
 end
 
+-- Whether the index can take this queue. One that nobody has measured for a while makes room.
+local function has_room(limit)
+  local size = redis.pcall('ZCARD', index)
+  if type(size) == 'table' or size < limit or redis.call('ZSCORE', index, id) then return true end
+  local idle = redis.call('ZRANGEBYSCORE', index, '-inf', now - IDLE_SECONDS, 'LIMIT', 0, 1)[1]
+  if idle then
+    redis.call('DEL', entry:sub(1, -#id - 1) .. idle)
+    redis.call('ZREM', index, idle)
+  end
+  return idle
+end
+
 if action == 'join' then
   -- Its plain ZADD follows, which can neither mend the index nor remove workers that are long gone.
   local keep_seconds, cut_off_seconds = unpack(ARGV, 3)
@@ -34,7 +47,8 @@ elseif action == 'explain' then
     redis.call('SET', entry, '!' .. stored, 'KEEPTTL')
   end
 elseif action == 'queue' then
-  local document, keep_seconds, index_seconds, depth, trend_seconds, trend_length = unpack(ARGV, 3)
+  local document, keep_seconds, index_seconds, depth, trend_seconds, trend_length, limit = unpack(ARGV, 3)
+  if not has_room(tonumber(limit)) then return add_scored(KEYS[4], clock[1], 'queues state ', DAMAGE_SECONDS) end
   redis.call('SET', entry, now_text .. ' ' .. document, 'EX', keep_seconds)
   add_scored(index, now, id, index_seconds)
   add_scored(KEYS[3], now, now_text .. ' ' .. depth, trend_seconds)

@@ -9,7 +9,7 @@ from typing import Any
 from histostore.settings import Settings
 from histostore.storage import scripts
 from histostore.storage.connection import Command, Dated
-from histostore.storage.schema.keys import Keys, identify
+from histostore.storage.schema.keys import SHARDS, Keys, identify
 from histostore.storage.schema.live import (
     SILENT_LISTED_SECONDS,
     Waiting,
@@ -21,6 +21,8 @@ _LATENESS_SECONDS = 0.5
 _DAY_SECONDS = 86_400
 _TREND_SECONDS = 300
 _TREND_LENGTH = 100
+# No setting, since every worker prunes the index that they share.
+_STATUS_SECONDS = 15 * _DAY_SECONDS
 
 
 class LiveCommands:
@@ -29,6 +31,7 @@ class LiveCommands:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._key = Keys(settings.namespace).live
+        self._damage = Keys(settings.namespace).damage(SHARDS[1])
 
     def status(
         self, status: WorkerStatus, stacks: dict[str, Any], cut_off_seconds: float, *, is_new: bool
@@ -36,29 +39,34 @@ class LiveCommands:
         """``cut_off_seconds`` is how long the worker has been unable to write, or 0."""
         silence_seconds = _MISSING_BEATS * self._settings.flush_interval + _LATENESS_SECONDS
         listed = math.ceil(silence_seconds) + SILENT_LISTED_SECONDS
-        longest = listed + round(self._settings.trend_retention)
         index, document = self._key("workers"), _dumps([*vars(status).values()][:-4])
         commands: list[Command] = []
         if is_new or cut_off_seconds:
             cut_off = math.ceil(cut_off_seconds)
-            commands.append(self._run(("workers", "outage"), "join", status.id, longest, cut_off))
+            commands.append(
+                self._run(("workers", "outage"), "join", status.id, _STATUS_SECONDS, cut_off)
+            )
         if stacks:
             commands.append(("SET", self._key(f"stacks:{status.id}"), _dumps(stacks), "EX", listed))
         return lambda now: [
-            ("SET", self._key(f"worker:{status.id}"), f"{now:.6f} {document}", "EX", longest),
+            (
+                "SET",
+                self._key(f"worker:{status.id}"),
+                f"{now:.6f} {document}",
+                "EX",
+                _STATUS_SECONDS,
+            ),
             *commands,
             # A small sorted set parses all its scores at each ZADD, unless they are whole.
             ("ZADD", index, math.ceil(now + silence_seconds), status.id),
-            ("EXPIRE", index, longest),
+            ("EXPIRE", index, _STATUS_SECONDS),
         ]
 
     def leave(self, worker_id: str) -> list[Command]:
         return [
             ("DEL", self._key(f"worker:{worker_id}")),
             ("DEL", self._key(f"stacks:{worker_id}")),
-            # The documented ACL has no ZREM.
-            ("ZADD", self._key("workers"), "XX", 0, worker_id),
-            ("ZREMRANGEBYSCORE", self._key("workers"), 0, 0),
+            ("ZREM", self._key("workers"), worker_id),
         ]
 
     def explain(self, worker_id: str) -> Command:
@@ -71,7 +79,11 @@ class LiveCommands:
         keys = "queues", f"queue:{digest}", f"depths:{digest}"
         trend = waiting.depth, max(_TREND_SECONDS, 4 * interval), _TREND_LENGTH
         document = _dumps([queue, *waiting])
-        return self._run(keys, "queue", digest, document, keep_seconds, 2 * _DAY_SECONDS, *trend)
+        arguments = digest, document, keep_seconds, 2 * _DAY_SECONDS, *trend
+        limit = self._settings.max_series
+        return scripts.run(
+            "live", [*map(self._key, keys), self._damage], "queue", *arguments, limit
+        )
 
     def claim_measuring(self, queue: str) -> Command:
         """The reply is true for one of all those who ask within a ``sample_interval``."""

@@ -1,8 +1,9 @@
 -- Mark a deploy, unless its label is already marked within a minute.
 --
 -- KEYS: the marks.
--- ARGV: the instant, the label, how long marks are kept, and 1 for a change of release. That
---       repeats only the latest mark, whatever its age: a quick rollback is a deploy of its own.
+-- ARGV: the instant (up to 0, it counts from now), the label, how long marks are kept, and 1 for a
+--       change of release. That repeats only the latest mark, whatever its age: a quick rollback is
+--       a deploy of its own.
 -- Returns 1 if a mark was made.
 
 local marks = KEYS[1]
@@ -10,8 +11,7 @@ local at, label, keep_seconds = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
 local is_release = ARGV[4] == '1'
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
--- A worker's clock may be ahead.
-if is_release then at = math.min(at, now) end
+if at <= 0 then at = now + at end
 
 local near = redis.pcall('ZRANGEBYSCORE', marks, is_release and '-inf' or at - 60, at + 60)
 if near.err then

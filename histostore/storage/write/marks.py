@@ -18,10 +18,13 @@ _GRACE_FLUSHES = 8
 
 
 def add_mark(
-    connection: Connection, keys: Keys, label: str, at: float, *, is_release: bool = False
+    connection: Connection, keys: Keys, label: str, at: float | None, *, is_release: bool = False
 ) -> bool:
-    """Mark a deploy. False means that the label already had a mark within a minute."""
-    arguments = (f"{at:.3f}", label, MARK_RETENTION_SECONDS, int(is_release))
+    """Mark a deploy. False means that the label already had a mark within a minute.
+
+    An instant of None is now, by Redis's clock, and a negative one is that long ago.
+    """
+    arguments = (f"{at or 0:.3f}", label, MARK_RETENTION_SECONDS, int(is_release))
     return bool(_run(connection, "mark", [keys.deploys], *arguments))
 
 
@@ -39,21 +42,22 @@ class ReleaseReporter:
         self._connection = connection
         self._keys = Keys(settings.namespace)
         self._id = os.urandom(9).hex()
-        self._started_at = time.time()
+        self._started_at = time.monotonic()
         self._phase = "start" if is_new else "beat"
         self._due = -math.inf
-        self._unmarked_at: float | None = None
+        self._change: bytes | None = None  # release.lua's reply, until it is marked
 
     def report(self) -> None:
         """Call at every flush; only one call in twelve goes to Redis."""
         if self._label is None or time.monotonic() < self._due:
             return
-        if change := self._send(self._label, self._phase):
-            self._unmarked_at = self._started_at if change == b"start" else float(change)
+        self._change = self._send(self._label, self._phase) or self._change
         self._phase = "beat"
-        if self._unmarked_at is not None:
-            add_mark(self._connection, self._keys, self._label, self._unmarked_at, is_release=True)
-            self._unmarked_at = None
+        if self._change:
+            is_start = self._change == b"start"
+            at = self._started_at - time.monotonic() if is_start else float(self._change)
+            add_mark(self._connection, self._keys, self._label, at, is_release=True)
+            self._change = None
         self._due = time.monotonic() + self._interval_seconds
 
     def leave(self) -> None:

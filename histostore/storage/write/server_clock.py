@@ -14,6 +14,7 @@ class ServerClock:
     def __init__(self) -> None:
         self._monotonic_offset = self._wall_offset = 0.0
         self._trusted_until = -math.inf
+        self.minutes_behind = 0  # this host's wall clock, to the nearest minute
 
     def now(self) -> float:
         return time.monotonic() + self._monotonic_offset
@@ -25,10 +26,13 @@ class ServerClock:
         return has_jumped or time.monotonic() >= self._trusted_until
 
     def read(self, ask: Callable[[], float]) -> None:
-        asked_at = time.monotonic()
+        asked_at, wall_before = time.monotonic(), time.time()
         server_seconds, answered_at = ask(), time.monotonic()
         self._monotonic_offset = server_seconds - answered_at
         self._wall_offset = server_seconds - time.time()
+        # The server read its clock at some point of the round trip, so only the rest is skew.
+        nearest = min(max(server_seconds, wall_before), time.time())
+        self.minutes_behind = round((server_seconds - nearest) / 60)
         # A reading that took long may be as much behind.
         is_prompt = answered_at - asked_at < _TOLERANCE_SECONDS
         self._trusted_until = asked_at + _TRUSTED_SECONDS * is_prompt

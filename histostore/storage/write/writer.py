@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Connection, Dated
 from histostore.storage.schema.damage import Damage
+from histostore.storage.schema.keys import INBOX, RELEASED_INBOX
 from histostore.storage.schema.tables import Event
 from histostore.storage.write import batches, inbox_entry
 from histostore.storage.write.batches import Batch, Row
 from histostore.storage.write.inbox import Inbox, InboxState
 from histostore.storage.write.inbox_entry import Stamp
 from histostore.storage.write.server_clock import ServerClock
+from histostore.storage.write.shift import shifted
 
 # As in inbox.lua.
 GUARD_SECONDS = 6 * 3600
+# A released worker's id is shorter. What it left on its host goes to the inbox that has its guard.
+_ID_BYTES, _RELEASED_ID_LENGTH = 10, 18
 
 
 @dataclass
@@ -39,7 +43,8 @@ class Writer:
         self._settings = settings
         self.connection = Connection(settings)
         self.inbox = Inbox(self.connection, settings.namespace, on_damage)
-        self._id = os.urandom(9).hex()
+        self._released = Inbox(self.connection, settings.namespace, on_damage, RELEASED_INBOX)
+        self._id = os.urandom(_ID_BYTES).hex()
         self._sealed = 0
         self._clock = ServerClock()
         self._state = InboxState()
@@ -61,7 +66,7 @@ class Writer:
         """Go on under a new id. Return the commands that free the old id's guard."""
         last_entry = Stamp(self._id, self._sealed + 1).text(rows=0)
         commands = [*self.inbox.add(last_entry), self.inbox.command("look")] if self._sealed else []
-        self._id, self._sealed = os.urandom(9).hex(), 0
+        self._id, self._sealed = os.urandom(_ID_BYTES).hex(), 0
         return commands
 
     def send(self, calls: list[Call], commands: list[Command | Dated], *, is_urgent: bool) -> None:
@@ -86,7 +91,10 @@ class Writer:
                 self._learn(self.inbox.fold(self._state))
                 raise self.connection.explain(OverflowError("the inbox is full"))
             stamp = Stamp(call.writer_id, call.sequence, int(now), interval_seconds)
-            own = self.inbox.add(inbox_entry.pack(call.batch, self._settings, stamp))
+            is_released = len(call.writer_id) == _RELEASED_ID_LENGTH
+            inbox, number = (self._released, RELEASED_INBOX) if is_released else (self.inbox, INBOX)
+            batch = shifted(call.batch, self._clock.minutes_behind)
+            own = inbox.add(inbox_entry.pack(batch, self._settings, stamp, number))
             replies, others = self.connection.pipelined([*own, *others]), []
             if not isinstance(replies[0], Exception):
                 call.is_confirmed, self._last_serial = True, math.inf
@@ -109,11 +117,16 @@ class Writer:
         """Take a turn at folding the fleet's batches, if one seems due and free."""
         if self.has_unfolded and self._state.is_free and self._state.is_due_for_workers:
             self._learn(self.inbox.fold(self._state))
+            if (released := self._released.look()).is_free and released.is_due_for_workers:
+                self._released.fold(released)
 
     def catch_up(self) -> bool:
         """Return True once all that is in the inbox now is in the rows."""
         self._clock.read(self._admit)
-        if is_done := self.inbox.catch_up(self._state):
+        is_done = self.inbox.catch_up(self._state) and self._released.catch_up(
+            self._released.look()
+        )
+        if is_done:
             self._state = InboxState()
         return is_done
 

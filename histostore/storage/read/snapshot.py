@@ -1,0 +1,231 @@
+"""Reading a namespace at one instant, under one set of settings."""
+
+from __future__ import annotations
+
+import math
+import struct
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from histostore.settings import Settings
+from histostore.storage.connection import Command, Connection
+from histostore.storage.read.index import Index, Names, Series, find
+from histostore.storage.read.live import LiveReader
+from histostore.storage.read.single_runs import SingleRuns
+from histostore.storage.replies import scored
+from histostore.storage.schema.damage import Damage, describe, names_in
+from histostore.storage.schema.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, series_id
+from histostore.storage.schema.state import State
+from histostore.storage.schema.tables import MINUTES, Stream, Table, Tier
+from histostore.storage.write.marks import MARK_RETENTION_SECONDS
+
+if TYPE_CHECKING:
+    from histostore.storage.read.rows import Rows
+
+# A few megabytes: a part stays in the processor's cache, and the next one reuses its memory.
+_SERIES_PER_PART = 100
+# Up to this length, a window has about as few blocks of minutes as of both tiers.
+_SUMMED_FROM_MINUTES = 180
+
+Select = Callable[[Names], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Redis's time and the store's settings stay as they were. Rows are read when asked for.
+
+    Every method raises StoreError when Redis cannot be used.
+    """
+
+    connection: Connection
+    live: LiveReader
+    settings: Settings
+    state: State
+    is_behind: bool = False  # batches wait that nobody has folded
+
+    @property
+    def now(self) -> float:
+        return self.state.now
+
+    @cached_property
+    def keys(self) -> Keys:
+        return Keys(self.settings.namespace)
+
+    @cached_property
+    def runs(self) -> SingleRuns:
+        return SingleRuns(self.keys, self.fetch, self._series_ids, self.settings, self.now)
+
+    def fetch(self, commands: Iterable[Command]) -> list[Any]:
+        return self.connection.fetch(commands)
+
+    _fetch = fetch
+
+    def kept_since(self, tier: Tier) -> float:
+        """Return the time from which reading this tier gives every run."""
+        return self.state.kept_since(tier, self.settings)
+
+    def read(
+        self,
+        table: Table,
+        tier: Tier,
+        start: float,
+        end: float,
+        select: Select | None = None,
+        details: Sequence[Table] = (),
+        *,
+        sums_only: bool = False,
+    ) -> Rows:
+        """Return the steps that begin from ``start`` to ``end`` and are inside the retention.
+
+        ``details`` are tables that add to this one, to be read into ``Rows.details``. With
+        ``sums_only``, one ten-minute row may stand for its minutes. Hours in which released
+        workers wrote are summed from the next finer tier.
+        """
+        wanted = table, tier, start, end, select, details
+        [rows] = self.read_parts(*wanted, sys.maxsize, sums_only=sums_only)
+        return rows
+
+    def read_parts(
+        self,
+        table: Table,
+        tier: Tier,
+        start: float,
+        end: float,
+        select: Select | None = None,
+        details: Sequence[Table] = (),
+        series_per_part: int | None = None,
+        *,
+        sums_only: bool = False,
+    ) -> Iterator[Rows]:
+        """Yield the same rows a few series at a time. The last part's ``problems`` cover all."""
+        # Not at the top: doctor uses a snapshot where numpy is not installed.
+        from histostore.storage.read.block_reader import BlockReader
+
+        oldest = self.now - tier.retention_seconds(self.settings)
+        first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
+        window = range(first_step, int(end // tier.step_seconds) + 1)
+        (index, *of_details), damages = self._find(
+            [table, *details], first_step * tier.step_seconds
+        )
+        damages += [Damage("waiting", "state")] if self.is_behind else []
+        if select is not None:
+            index = {series: last_at for series, last_at in index.items() if select(series.names)}
+            damages = [damage for damage in damages if _concerns(damage, select)]
+        cut_tens = None
+        if sums_only and tier is MINUTES and len(window) > _SUMMED_FROM_MINUTES:
+            cut_tens = _cut_tens(window, max(index.values(), default=0))
+
+        def read(table: Table, index: Index, series: list[Series]) -> Rows:
+            wanted = table, series, [index[each] for each in series], damages
+            reader = BlockReader(self.keys, self.connection, self.settings, self.state, *wanted)
+            return reader.read(tier, window, cut_tens)
+
+        found, by_owners = _in_order(index), [_by_owner(each) for each in of_details]
+        size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
+        for first in range(0, len(found) or 1, size):
+            rows = read(table, index, found[first : first + size])
+            for detail, own, by_owner in zip(details, of_details, by_owners, strict=True):
+                wanted = [series for owner in rows.owners for series in by_owner.get(owner, ())]
+                rows.attach(read(detail, own, wanted))
+            rows.problems = describe(damages)
+            yield rows
+
+    def _find(self, tables: list[Table], since: float) -> tuple[list[Index], list[Damage]]:
+        return find(self.connection, self.keys, tables, since, self.now)
+
+    def index(self, table: Table, since: float) -> Index:
+        """Return the series that have a row in the minute of ``since`` or later, in no order."""
+        return self._find([table], since // 60 * 60)[0][0]
+
+    def series_names(self, table: Table, since: float) -> list[Names]:
+        return [series.names for series in self.index(table, since)]
+
+    def _series_ids(self, table: Table, since: float) -> list[tuple[Names, SeriesId]]:
+        return [(series.names, series.id) for series in _in_order(self.index(table, since))]
+
+    def packed_totals(self, table: Table) -> list[tuple[Series, bytes]]:
+        found = _in_order(self.index(table, 0))
+        keys = [self.keys.totals(table, series.id) for series in found]
+        replies = self.connection.get_all(keys, [series.id.shard for series in found])
+        return [pair for pair in zip(found, replies, strict=True) if is_totals(table, pair[1])]
+
+    def totals(self, table: Table) -> list[tuple[Names, dict[str, int]]]:
+        """Return each series' running sums, which outlive its rows."""
+        return add_totals(
+            table, ((each.names, packed) for each, packed in self.packed_totals(table))
+        )
+
+    def events(self, stream: Stream, start: float, end: float) -> list[tuple[float, str]]:
+        start = max(start, self.now - stream.retention_seconds(self.settings))
+        hours = range(int(start // EVENT_BLOCK_SECONDS), int(end // EVENT_BLOCK_SECONDS) + 1)
+        replies = self.fetch(
+            ("ZRANGEBYSCORE", self.keys.events(stream, hour), start, end, "WITHSCORES")
+            for hour in hours
+        )
+        return [(at, text) for reply in replies for text, at in scored(reply)]
+
+    def latest_events(
+        self, stream: Stream, names: Sequence[str], count: int
+    ) -> dict[str, list[tuple[float, str]]]:
+        """Return up to `count` events for each name of a stream with ``latest``, oldest first."""
+        keys = (self.keys.latest_events(stream, series_id((name,))) for name in names)
+        replies = self.fetch(("ZRANGE", key, -count, -1, "WITHSCORES") for key in keys)
+        events = ([(at, text) for text, at in scored(reply)] for reply in replies)
+        return dict(zip(names, events, strict=True))
+
+    def event_names(self, stream: Stream, since: float = 0) -> list[str]:
+        """Return the names that have an event from this time on, in no order."""
+        keys = (self.keys.event_names(stream, shard) for shard in SHARDS)
+        replies = self.fetch(("ZRANGEBYSCORE", key, since, "+inf", "WITHSCORES") for key in keys)
+        entries = (entry for reply in replies for entry, _ in scored(reply))
+        return [name for entry in entries for name in names_in(entry) or ()]
+
+    def deploys(self, start: float, end: float) -> list[tuple[float, str]]:
+        start = max(start, self.now - MARK_RETENTION_SECONDS)
+        # Marks are kept to the millisecond, and one that was just made may have been rounded up.
+        bounds = (start, end + 0.0005)
+        [reply] = self.fetch([("ZRANGEBYSCORE", self.keys.deploys, *bounds, "WITHSCORES")])
+        return [(at, entry.partition(" ")[2]) for entry, at in scored(reply)]
+
+
+def is_totals(table: Table, value: object) -> bool:
+    return isinstance(value, bytes) and len(value) == 8 * len(table.fields)
+
+
+def add_totals(
+    table: Table, parts: Iterable[tuple[Names, bytes]]
+) -> list[tuple[Names, dict[str, int]]]:
+    """Add up the packed totals that have the same names."""
+    layout = struct.Struct(f">{len(table.fields)}q")
+    totals: dict[Names, Counter[str]] = defaultdict(Counter)
+    for names, packed in parts:
+        amounts = zip(table.fields, layout.unpack(packed), strict=True)
+        totals[names].update({field.name: n for field, n in amounts if field.merge == "sum"})
+    return [(names, dict(sums)) for names, sums in totals.items()]
+
+
+def _in_order(index: Index) -> list[Series]:
+    return sorted(index, key=attrgetter("names"))
+
+
+def _by_owner(index: Index) -> dict[str, list[Series]]:
+    by_owner = defaultdict(list)
+    for series in index:
+        by_owner[series.owner].append(series)
+    return by_owner
+
+
+def _cut_tens(minutes: range, last_at: float) -> frozenset[int]:
+    """Return the ten minutes at the window's ends that may hold runs outside it."""
+    ends = (minutes.start, minutes.stop) if last_at >= minutes.stop * 60 else (minutes.start,)
+    return frozenset(minute // 10 for minute in ends if minute % 10)
+
+
+def _concerns(damage: Damage, select: Select) -> bool:
+    names = names_in(damage.index_entry)
+    return names is None or damage.table_code == "state" or select(names)
