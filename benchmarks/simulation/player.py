@@ -33,6 +33,7 @@ class Player:
         self._open = {}
         self._clock = mock.patch.object(time, "time", lambda: self.now)
         self.now = self.instant(start)
+        self.store.now = lambda: self.now
 
     def __enter__(self):
         self._clock.start()

@@ -21,7 +21,7 @@ def record_minutes(minutes, classes=200):
 
 
 def dropped_runs():
-    return sum(totals["runs"] for _, totals in histostore.Metrics()._store.totals(DROPS))
+    return sum(totals["runs"] for _, totals in histostore.Metrics()._store.snapshot().totals(DROPS))
 
 
 def fail_a_flush(caplog):

@@ -37,7 +37,7 @@ def renumber(client, key):
 @pytest.fixture
 def keys(server, configure, namespace, monkeypatch):
     # These tests harm blocks of minutes. tests/storage/test_sums.py reads both tiers.
-    monkeypatch.setattr("histostore.storage.read.store._SUMMED_FROM_MINUTES", 10_000)
+    monkeypatch.setattr("histostore.storage.read.snapshot._SUMMED_FROM_MINUTES", 10_000)
     configure(url=server.url)
     return Keys(namespace)
 

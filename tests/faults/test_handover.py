@@ -28,7 +28,7 @@ def env(server, worker_env):
 def stored(server, namespace):
     def runs_and_drops():
         metrics = histostore.Metrics(server.url, namespace=namespace)
-        drops = sum(totals["runs"] for _, totals in metrics._store.totals(DROPS))
+        drops = sum(totals["runs"] for _, totals in metrics._store.snapshot().totals(DROPS))
         return sum(job.executions for job in metrics.jobs().jobs), drops
 
     return runs_and_drops

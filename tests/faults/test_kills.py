@@ -81,7 +81,9 @@ def test_each_run_that_reached_redis_counts_once(seed, worker_env, metrics):
     # No worker is left, so the reader folds the rest.
     wait_until(lambda: sum(stored("5m").values()) >= len(runs), "the last batches")
     assert stored("5m") == stored("72h") == sent
-    assert {names[0]: sums["wait_count"] for names, sums in metrics._store.totals(JOBS)} == sent
+    assert {
+        names[0]: sums["wait_count"] for names, sums in metrics._store.snapshot().totals(JOBS)
+    } == sent
     errors = metrics.errors()
     assert (sum(error.count for error in errors.errors), errors.warnings) == (failed, ())
     assert metrics.jobs().warnings == ()

@@ -14,7 +14,7 @@ def warnings():
     return " ".join(histostore.Metrics().jobs().warnings)
 
 
-@pytest.mark.parametrize("command", ["zadd", "getrange", "hincrby", "expireat", "set"])
+@pytest.mark.parametrize("command", ["zadd", "getrange", "hincrby", "ttl", "set"])
 def test_a_server_that_denies_a_command_confirms_nothing(server, configure, command):
     server.client.execute_command("ACL", "SETUSER", "default", f"-{command}")
     configure(url=server.url)
@@ -85,7 +85,7 @@ def test_series_are_bounded_for_the_whole_store_and_every_run_still_counts(
 def test_series_with_no_row_left_make_room(server, configure):
     configure(url=server.url, max_series=16)
     for number in range(200):
-        histostore.record(f"send.{number}", 1, at=time.time() - 4 * 86_400)
+        histostore.record(f"send.{number}", 1, at=time.time() - 16 * 86_400)
     flush()
     histostore.record("new", 1)
     flush()

@@ -52,7 +52,7 @@ def test_workers_and_restarts_are_seen(start_method, stored, worker_env, tmp_pat
 
                 def is_the_only_worker():
                     only = (1, pytest.approx(worker.memory_info().rss, rel=0.05))
-                    usages = latest_usage(stored.metrics._store)
+                    usages = latest_usage(stored.metrics._store.snapshot())
                     return [(usage.workers, usage.memory_bytes) for usage in usages] == [only]
 
                 wait_until(is_the_only_worker, "a sample of the worker alone")

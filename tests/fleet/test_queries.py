@@ -140,7 +140,7 @@ def test_a_host_that_has_gone_is_not_carried_forward(stored, is_last):
 
     assert figures(stored)[0] == (2, 4)
     assert figures(stored)[-1] == (1, 2)
-    assert [usage.memory_bytes for usage in latest_usage(stored.metrics._store)] == [GB]
+    assert [usage.memory_bytes for usage in latest_usage(stored.metrics._store.snapshot())] == [GB]
 
 
 def test_real_reporters_on_two_hosts_add_up_in_the_unfinished_step(start_supervisor, stored):

@@ -18,7 +18,7 @@ KERNEL_KEEPS_EXIT_STATUS = tuple(map(int, re.findall(r"\d+", platform.release())
 
 def wait_until_seen(stored, workers, memory_bytes=0):
     def is_seen():
-        usages = latest_usage(stored.metrics._store)
+        usages = latest_usage(stored.metrics._store.snapshot())
         return any(u.workers == workers and u.memory_bytes >= memory_bytes for u in usages)
 
     wait_until(is_seen, f"a sample with {workers} workers")

@@ -28,7 +28,9 @@ def clock(monkeypatch):
 
 def booked(stored, field):
     assert histostore.flush(30)
-    rows = stored.metrics._store.read(FLEET, TREND_MINUTES, time.time() - 7200, time.time() + 7200)
+    rows = stored.metrics._store.snapshot().read(
+        FLEET, TREND_MINUTES, time.time() - 7200, time.time() + 7200
+    )
     return int(rows.column(field).sum())
 
 
@@ -54,7 +56,7 @@ def test_a_known_allocation_reads_as_itself_apart_from_the_supervisor(supervisor
         assert point.supervisor_memory_bytes == pytest.approx(resident(supervisor.pid), abs=MB)
         assert point.supervisor_memory_bytes > 100 * MB
         assert (point.workers, point.cpu_cores) == (2, 0)
-    [usage] = latest_usage(stored.metrics._store)
+    [usage] = latest_usage(stored.metrics._store.snapshot())
     assert usage.memory_bytes == pytest.approx(point.memory_bytes, abs=MB)
 
 
@@ -138,7 +140,7 @@ def test_a_supervisor_without_workers_reads_zero_and_a_dead_one_nothing(supervis
     watch()
     assert wait_until(stored.points, "a sample")[0].memory_bytes == 0
     supervisor.kill_all()
-    wait_until(lambda: not latest_usage(stored.metrics._store), "the samples to stop")
+    wait_until(lambda: not latest_usage(stored.metrics._store.snapshot()), "the samples to stop")
 
 
 @pytest.mark.parametrize("jump_seconds", [-1, 600])

@@ -137,7 +137,7 @@ def test_ages_and_silence_do_not_depend_on_the_workers_clock(hours, worker_env, 
     assert metrics.now().workers == ()
 
 
-@pytest.mark.parametrize("key", ["live:workers", "inbox:1", "inbox:1:state", "inbox:1:guards"])
+@pytest.mark.parametrize("key", ["live:workers", "inbox:1", "inbox:2:state", "inbox:1:guards"])
 def test_a_running_worker_replaces_a_key_of_another_type(key, server, configure, namespace):
     configure(url=server.url, flush_interval=0.05)
     name = f"{namespace}:{{qp}}:{key}"

@@ -140,7 +140,7 @@ def test_a_wrong_argument_is_named_and_stores_nothing(wrong, metrics):
     with pytest.raises((ValueError, TypeError), match=next(iter(wrong))):
         histostore.record(**{"job_class": "job", "seconds": 0.1, "wait_seconds": 1, **wrong})
     assert histostore.flush(30)
-    assert metrics._store.last_write_at() is None
+    assert metrics.contents().last_run_at is None
 
 
 def test_past_2000_pairs_new_ones_count_under_other(metrics, caplog):

@@ -7,7 +7,6 @@ from flask import request
 
 from histostore.detect.compare_results import CompareReport, JobComparison
 from histostore.errors import NotFoundError
-from histostore.query.window import resolve
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart
 from webui.charts.figures import TimeAxis
@@ -86,7 +85,7 @@ def _runs(site: Site, report: CompareReport, job: JobComparison) -> dict[str, ob
         found = site.metrics.job(job.job_class, period=period, end=end)
         if found.executions >= job.before.executions + job.after.executions:
             axis = TimeAxis(
-                resolve(site.settings, period, end), [report.deploy, *report.together_with]
+                site.metrics.window(period=period, end=end), [report.deploy, *report.together_with]
             )
             return runs_chart(axis, found.series, "step").figure
     return None

@@ -118,7 +118,7 @@ def test_with_insights_off_a_killed_task_that_is_put_back_is_one_failure_and_no_
     worker.stop()
 
     assert site.counts() == {"die_once": (1, 1, 0), "cancelled": (0, 1, 0)}
-    totals = dict(site.metrics._store.totals(JOBS))
+    totals = dict(site.metrics._store.snapshot().totals(JOBS))
     assert totals["die_once", "celery"]["wait_count"] == 1  # none for the second delivery
     assert site.job("die_once").mean_cpu_seconds is None
     assert site.restarts() == []

@@ -134,7 +134,7 @@ def test_a_task_that_is_put_back_has_only_its_first_wait(site):
     site.send("reject", True)
     site.wait_for_executions(2)
 
-    [(_, totals)] = site.metrics._store.totals(JOBS)
+    [(_, totals)] = site.metrics._store.snapshot().totals(JOBS)
     assert totals["wait_count"] == 1
     assert "Queue wait" not in CliRunner().invoke(doctor).output
 
