@@ -2,6 +2,7 @@
 
 import random
 import time
+from itertools import chain
 
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure
@@ -10,17 +11,21 @@ from tests.support.servers import RedisServer
 
 def busy_classes(server):
     names = workload.class_names(200)
-    recent = workload.busy_minutes(names, range(479, -1, -1))
-    # Only 10-minute rows outlive the ninth hour, so one minute in ten leaves the same data.
-    older = workload.busy_minutes(names, [*range(4319, 540, -10), *range(539, 479, -1)])
-    stages = (("8 hours", recent), ("72 hours", older))
+    # Only coarser rows outlive the ninth hour, so a few minutes can stand for each step.
+    older = chain(
+        workload.busy_minutes(names, range(539, 479, -1)), workload.busy_steps(names, 10, 4320, 540)
+    )
+    oldest = workload.busy_steps(names, 60, 15 * 1440, 4320)
     workload.configure(server, insights=True)
     with RedisServer() as baseline:
         empty = _used_megabytes(server), _used_megabytes(baseline)
-        for age, batches in stages:
-            ours, theirs = _fill(server, baseline, batches, empty)
-            work = f"200 classes, every minute, after {age}, against Sidekiq's layout"
-            yield Figure(work, ours, "MB", theirs, at_most=0.75)
+        recent = workload.busy_minutes(names, range(479, -1, -1))
+        ours, theirs = _fill(server, baseline, recent, empty)
+        work = "200 classes, every minute, for {}, against Sidekiq's layout for {}"
+        yield Figure(work.format("8 hours", "8 hours"), ours, "MB", theirs, at_most=0.7)
+        _, theirs = _fill(server, baseline, older, empty)
+        ours, _ = _fill(server, baseline, oldest, empty, theirs=False)
+        yield Figure(work.format("15 days", "72 hours"), ours, "MB", theirs, at_most=1)
 
 
 def hourly_classes(server):
@@ -43,17 +48,18 @@ def hourly_classes(server):
     yield Figure(work, ours, "MB", theirs, at_most=1.25)
 
 
-def _fill(server, baseline, batches, empty, with_ids=True):
+def _fill(server, baseline, batches, empty, with_ids=True, theirs=True):
     # One flush for each minute: how a key grows decides how much Redis allocates for it.
     for runs in batches:
         workload.record_with_cost(runs, with_ids)
         workload.flush()
-        sidekiq.write(baseline.client, runs)
+        sidekiq.write(baseline.client, runs if theirs else [])
     return _used_megabytes(server) - empty[0], _used_megabytes(baseline) - empty[1]
 
 
 def _used_megabytes(server):
-    # Redis 7 keeps a latency histogram for each kind of command that it has seen. That is no data.
+    # Redis keeps latency histograms, and the arguments of slow commands. Those are no data.
+    server.client.slowlog_reset()
     server.client.config_resetstat()
     memory = server.client.info("memory")
     return (memory["used_memory"] - memory["mem_clients_normal"]) / 1e6

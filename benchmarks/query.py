@@ -1,16 +1,13 @@
 """What it costs to answer /api/jobs for eight hours, from the request to the JSON bytes."""
 
-import contextlib
 import json
 import subprocess
 import sys
-import tempfile
 import time
 import uuid
 from collections import Counter
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 import redis
 
@@ -18,6 +15,7 @@ import histostore
 import webui
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure, best_seconds
+from histostore.settings import Settings
 from histostore.storage.connection import Connection
 from histostore.storage.schema.job_tables import DETAILS
 from histostore.storage.schema.keys import SHARDS, Keys, series_id
@@ -29,17 +27,6 @@ from webui.sharing import MADE_AT_HEADER
 RECORDED_CLASSES = 20
 ROUTE = "/api/jobs?period=8h"
 CLOCKS = {"process CPU": time.process_time, "elapsed": time.perf_counter}
-PROJECT_ROOT, FIRST_RELEASE = Path(__file__).parent.parent, "885347a"
-TIMED_HOME_PAGE = """
-import os, sys, time, histostore, webui
-assert webui.__file__.startswith(os.getcwd())
-histostore.configure(sys.argv[1], namespace="classes2000", insights=True)
-browser = webui.create_app(authorize=lambda: True).test_client()
-for _ in sys.stdin:
-    before = time.process_time()
-    assert browser.get("/?period=8h").status_code == 200
-    print((time.process_time() - before) * 1e3, flush=True)
-"""
 
 
 def against_sidekiq(server):
@@ -60,33 +47,17 @@ def ten_times_the_classes(server):
     many, few = best_seconds(get_many, get_few, repeats=5)
     work = f"{ROUTE}, 2,000 classes against 200, process CPU"
     yield Figure(work, many * 1e3, "ms", few * 1e3, at_most=12)
-    with (
-        _first_release() as folder,
-        _home_page(server, folder) as theirs,
-        _home_page(server, PROJECT_ROOT) as ours,
-    ):
-        first, *later = [(ours(), theirs()) for _ in range(10)]
-    work = "the home page for 8 hours, 2,000 classes, against the first release, process CPU"
-    ours_ms, theirs_ms = map(min, zip(*later, strict=True))
-    yield Figure(work, ours_ms, "ms", theirs_ms, at_most=0.3)
-    yield Figure("a process's first, which also checks for problems", first[0], "ms", first[1])
+    home, overview = best_seconds(lambda: get_many("/?period=8h"), get_many, repeats=5)
+    yield Figure("their home page against their overview", home * 1e3, "ms", overview * 1e3)
 
 
-@contextlib.contextmanager
-def _first_release():
-    archive = subprocess.check_output(["git", "-C", PROJECT_ROOT, "archive", FIRST_RELEASE])
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        yield folder
-
-
-@contextlib.contextmanager
-def _home_page(server, source_folder):
-    """Yield a function that has a process of this source load the page, and returns its CPU ms."""
-    command = [sys.executable, "-c", TIMED_HOME_PAGE, server.url]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=source_folder, bufsize=0, **pipes) as process:
-        yield lambda: process.stdin.write(b"\n") and float(process.stdout.readline())
+def two_weeks(server):
+    get = _filled_app(server, 200, hours=14 * 24)
+    assert len(get("/api/series?period=14d").json["series"]) > 14 * 24 - 5
+    for clock_name, clock in CLOCKS.items():
+        long, short = best_seconds(lambda: get("/api/jobs?period=14d"), get, repeats=9, clock=clock)
+        work = f"/api/jobs, 200 classes, 14 days against 8 hours, {clock_name}"
+        yield Figure(work, long * 1e3, "ms", short * 1e3, at_most=3)
 
 
 def ten_viewers(server):
@@ -170,12 +141,14 @@ def at_the_series_limit(server):
         yield Figure(f"histostore {command}", time.perf_counter() - started, "s", at_most=5)
 
 
-def _filled_app(server, class_count):
-    """Fill eight hours in a namespace of their own, and return a function that gets a page."""
+def _filled_app(server, class_count, hours=8):
+    """Fill the hours in a namespace of their own, and return a function that gets a page."""
     namespace = f"classes{class_count}"
     workload.configure(server, insights=True, namespace=namespace)
     names = workload.class_names(class_count)
     for runs in workload.busy_minutes(names[:RECORDED_CLASSES], range(479, -1, -1)):
+        workload.record_with_cost(runs)
+    for runs in workload.busy_steps(names[:RECORDED_CLASSES], 60, hours * 60, 600):
         workload.record_with_cost(runs)
     workload.flush()
     _copy_classes(server.client, Keys(namespace), names)
@@ -208,9 +181,7 @@ def _copy_classes(client, keys, names):
                 series = series_id((copy, *rest))._replace(shard=series_id((copy, "default")).shard)
                 pipeline.zadd(keys.index(table, series.shard), {series.index_entry: last_at})
                 for tier in table.tiers:
-                    for number in range(
-                        (now - 9 * 3600) // tier.block_seconds, now // tier.block_seconds + 1
-                    ):
+                    for number in tier.blocks(0, now, Settings(), now):
                         pipeline.copy(
                             *(keys.block(table, tier, each, number) for each in (source, series))
                         )

@@ -3,6 +3,7 @@
 import random
 import time
 import uuid
+from itertools import chain
 from typing import NamedTuple
 
 import histostore
@@ -33,13 +34,13 @@ def run_seconds(chance):
     return chance.lognormvariate(-2, 1.5)
 
 
-def busy_minutes(names, minutes_ago, outcomes=("success", "failure")):
+def busy_minutes(names, minutes_ago, outcomes=("success", "failure"), seed=0):
     """Yield, for each of the minutes, a list with a run of each outcome for each class.
 
     Every second class has only the successes. If all 200 failed, Sidekiq's hashes would outgrow
     Redis's compact encoding, which would flatter the comparison.
     """
-    chance = random.Random(0)
+    chance = random.Random(seed)
     now = time.time()
     for age in minutes_ago:
         yield [
@@ -48,6 +49,19 @@ def busy_minutes(names, minutes_ago, outcomes=("success", "failure")):
             for outcome in outcomes
             if outcome == "success" or position % 2
         ]
+
+
+def busy_steps(names, step_minutes, oldest, newest):
+    """Yield, for each step between these ages in minutes, runs that leave a busy step's rows.
+
+    Three minutes give every kind of error. The others add only their chance of a run under 20 ms.
+    """
+    chance, now = random.Random(0), int(time.time() // 60)
+    for age in range(oldest - (oldest - now) % step_minutes, newest, -step_minutes):
+        runs = [*chain(*busy_minutes(names, range(age, age - len(ERRORS), -1), seed=age))]
+        others = range(step_minutes - len(ERRORS))
+        fast = [name for name in names if min(run_seconds(chance) for _ in others) < 0.02]
+        yield [*runs, *(Run(name, 0.01, "success", runs[0].at) for name in fast)]
 
 
 def deep_error(kind=ValueError, frames=30):

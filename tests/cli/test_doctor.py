@@ -1,5 +1,6 @@
 import math
 import re
+import socket
 import time
 
 import pytest
@@ -189,3 +190,21 @@ def test_it_names_the_classes_whose_producer_sends_no_stamp(cli, configure):
         r"warning: missing from runs of (bare\d,? ){5}and 2 more, .* call instrument\(\)",
         findings(result.stdout)["Queue wait"],
     )
+
+
+def test_it_measures_and_shows_what_the_writers_keep_and_who_states_less(cli, configure):
+    with RedisServer() as own:
+        configure(url=own.url, trend_retention="62d")
+        for hours_ago in range(0, 61 * 24, 5):
+            histostore.record("job", 1, at=time.time() - hours_ago * 3600)
+        configure(url=own.url, retention="1m", max_series=16)
+        histostore.record("script", 1)
+        assert histostore.flush(timeout=60)
+        configure()
+        output = cli("doctor", "--url", own.url).stdout
+        held = sum(own.client.memory_usage(key, samples=0) for key in own.client.scan_iter())
+    found = findings(output)
+    limits = "retention 8h, trend_retention 62d, history_retention 62d, max_series 5,000"
+    assert found["Settings"] == f"ok: {limits}"
+    assert "retention 1m" in found["Stated"] and socket.gethostname() in found["Stated"]
+    assert float(found["Memory"].split()[1]) == pytest.approx(held / 1000, rel=0.05)

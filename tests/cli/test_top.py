@@ -141,3 +141,16 @@ def test_skipped_jobs_get_a_column_and_a_page_of_their_own(cli, shop):
     name, row = next(iter(table(cli("top", "--sort", "skipped")).items()))
     assert (name, row["runs"], row["skipped"]) == ("stale", "0", "1")
     assert re.search(r"skipped +1\b", cli("job", "stale").stdout)
+
+
+def test_a_class_that_holds_slots_only_to_fail_is_first(cli, shop):
+    for _ in range(120):
+        histostore.record("always.fails", 300, outcome="failure")
+    assert histostore.flush(timeout=60)
+    name, figures = next(iter(table(cli("top")).items()))
+    assert (name, figures["busy"]) == ("always.fails", "10 h")
+
+
+def test_an_expired_range_is_not_called_idle(cli, shop):
+    result = cli("top", "--end", "2020-01-01")
+    assert "no longer kept" in result.stderr and "No runs" not in result.stdout

@@ -29,7 +29,8 @@ def test_the_first_example_prints_what_the_page_says_and_gives_the_sample_docume
     assert printed.strip() == block_after("That prints::", "python-api.rst").strip()
     sample = json.loads(block_after("code-block:: json", "http-api.rst"))
     document = metrics.jobs(period="8h", q="mail").to_dict()
-    assert document == {**sample, "start": document["start"], "end": document["end"]}
+    of_the_moment = {key: document[key] for key in ("start", "end", "notes", "kept_since")}
+    assert document == sample | of_the_moment
 
 
 def test_every_key_of_every_document_is_described():
@@ -38,7 +39,8 @@ def test_every_key_of_every_document_is_described():
 
     assert histostore.Metrics  # Naming it loads every kind of result.
     keys = {field.name for kind in with_descendants(Document) for field in dataclasses.fields(kind)}
-    pages = DOCS.glob("*.rst")
+    # These name stored fields and settings, which would pass for keys of the same name.
+    pages = [p for p in DOCS.glob("*.rst") if p.stem not in ("storage", "settings", "benchmarks")]
     described = re.findall(r"``(\w+)``", "".join(page.read_text("utf-8") for page in pages))
 
     assert keys - set(described) == {"_insights", "_explained"}

@@ -161,3 +161,11 @@ def test_clear_removes_only_its_own_namespace(server, configure):
         assert metrics.job("job").executions == 1
         assert metrics._store.clear() == 9
     assert server.client.keys() == [b"app:session"]
+
+
+def test_a_round_maximum_is_stored_as_it_is(metrics):
+    """Some servers write the number 300,000,000 as 3e+8, which their own commands refuse."""
+    histostore.record("job", 300.0, wait_seconds=1000, peak_memory_bytes=10**9 - 1)
+    assert histostore.flush()
+    job, [queue] = metrics.job("job"), metrics.queues().queues
+    assert (job.max_seconds, queue.max_wait_seconds, job.warnings) == (300, 1000, ())

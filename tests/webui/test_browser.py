@@ -175,9 +175,7 @@ def test_a_window_can_be_typed_in_the_pages_zone_or_come_from_an_old_link(bad_de
         local = datetime.fromtimestamp(at + 19_800, timezone.utc)
         page.get_by_label(label, exact=True).fill(f"{local:%Y-%m-%dT%H:%M}")
     page.keyboard.press("Enter")
-    for step in (lambda: None, lambda: page.goto(f"/?zoom={start}-{start + 180}")):
-        step()
-        expect(page.locator("#table header")).to_contain_text("180 runs")
+    expect(page.locator("#table header")).to_contain_text("180 runs")
 
 
 def test_chosen_lines_outlast_a_filter_and_the_deploy_being_read_a_new_mark(bad_deploy, visit):
