@@ -33,5 +33,9 @@ class TimeLimitExceeded(Exception):
     """Never raised: the error recorded for a job whose process was killed for running too long."""
 
 
+class StopTimedOut(Exception):
+    """Never raised: the error recorded for a job that outlasted a stop's grace period."""
+
+
 class NotRegistered(Exception):
     """Never raised: the error recorded for a job that its worker does not know."""

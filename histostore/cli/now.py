@@ -59,7 +59,9 @@ def _known(value: Any, format_value: Callable[[Any], str]) -> str:
     return "-" if value is None else format_value(value)
 
 
-def _busy(busy: int, slots: int | None) -> str:
+def _busy(busy: int | None, slots: int | None) -> str:
+    if busy is None:
+        return "not known"
     return f"{busy:,} of {slots:,}" if slots else f"{busy:,}"
 
 
