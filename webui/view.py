@@ -132,6 +132,9 @@ class Period:
         seconds = (stop or period.window.now - 0.01) - then.start - WEEK_SECONDS
         query: dict[str, Any] = {"period": min(seconds, period.longest_seconds), "end": stop}
         window = site.metrics.window(**query)
+        if window.start != period.window.start or window.stop != period.window.stop:
+            note = "Last week is kept by the hour, so this period is widened to whole hours too."
+            window = replace(window, notes=(note, *window.notes))
         return replace(period, window=window, query=query, week_earlier=week_earlier)
 
     @property
@@ -149,6 +152,12 @@ class Period:
     @property
     def label(self) -> str:
         return formats.period(self.seconds)
+
+    @property
+    def covered_label(self) -> str:
+        """The label of what the figures cover, if whole steps make that a tenth longer."""
+        seconds = (self.window.end - self.window.start + 1) // 60 * 60
+        return formats.period(seconds) if seconds > 1.1 * self.seconds else self.label
 
     @property
     def choices(self) -> list[str]:

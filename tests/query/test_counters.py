@@ -96,7 +96,7 @@ def test_queue_readings_are_capped_and_known_queues_go_on(server, metrics_with):
     assert "queue names" in metrics.backlog().warnings[0]
 
     [index] = server.client.keys("*:live:queues")
-    server.client.zincrby(index, -7200, server.client.zrange(index, 0, 0)[0])
+    assert server.client.delete(index[:-1] + b":" + server.client.zrange(index, 0, 0)[0])
     fetch([reading("new", Waiting(1))])
     names = [queue.queue for queue in metrics.now().queues]
     assert len(names) == 32 and "new" in names

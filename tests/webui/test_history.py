@@ -37,7 +37,7 @@ def test_every_page_offers_seven_and_fourteen_days(client, two_weeks):
 
 def test_the_table_shows_the_same_whole_hours_of_last_week(client, two_weeks):
     page = client.get(f"/?{two_weeks}")
-    assert row_names(page) == ["Mail", "Gone"]
+    assert row_names(page) == ["Mail", "Gone"] and "whole hours" in text_of(page, "notes")
     assert "Mail 3 7 0 0" in text_of(page) and "Gone 0 5 0 0" in text_of(page)
     assert "default 3 12 " in text_of(client.get(f"/queues?{two_weeks}"))
 
@@ -67,5 +67,7 @@ def test_an_expired_or_unseen_range_is_never_called_idle(path, client, two_weeks
 
 def test_a_page_says_where_whole_steps_widen_its_period(client, two_weeks):
     five = int(time.time() // 86_400 - 1) * 86_400 + 5 * 3600
-    notes = text_of(client.get(f"/?period=12m&end={five + 900}"), "notes")
+    page = client.get(f"/?period=12m&end={five + 900}")
+    notes = text_of(page, "notes")
+    assert "Failures, 20m" in text_of(page)
     assert "05:00 UTC to" in notes and "05:20 UTC" in notes

@@ -181,6 +181,8 @@ class TimeAxis:
             range=[window.start, window.steps[-1] + window.step_seconds],
             tickangle=0,
             nticks=7,
+            # The year would run into the name of the zone.
+            tickformatstops=[{"dtickrange": [86_400_000, None], "value": "%b %-d"}],
             spikecolor="var(--neutral)",
             spikethickness=-2,
             spikedash="solid",

@@ -34,6 +34,12 @@ class Field:
     span_seconds: int = 0
     units_per_second: int = 1
 
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or self.bits not in range(8, 64, 8):
+            raise ValueError("a field takes one to seven whole bytes")
+        if self.edge and not self.span_seconds > 0 < self.units_per_second:
+            raise ValueError("a field with an edge needs a span and a unit")
+
     @property
     def encoding(self) -> str:
         return f"{'i' if self.signed else 'u'}{self.bits}"
@@ -117,8 +123,6 @@ class Table:
         parent: "Table | None" = None,
         most_per_parent: int = 0,
     ) -> None:
-        if any(field.bits not in range(8, 64, 8) for field in fields):
-            raise ValueError("a field takes one to seven whole bytes")
         self.code = code
         self.names = names
         self.fields = fields

@@ -4,7 +4,7 @@
 -- KEYS: the index and the entry; then what the action needs.
 -- ARGV: the action, the entry's id; then what the action needs. docs/storage.rst has the layout.
 
-local IDLE_SECONDS, DAMAGE_SECONDS = 3600, 2592000
+local DAMAGE_SECONDS = 2592000
 local index, entry, action, id = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
@@ -21,16 +21,12 @@ local function add_scored(key, score, member, keep_seconds)
   redis.call('EXPIRE', key, keep_seconds)
 end
 
--- Whether the index can take this queue. One that nobody has measured for a while makes room.
+-- Whether the index can take this queue. The oldest makes room once its reading has expired.
 local function has_room(limit)
   local size = redis.pcall('ZCARD', index)
   if type(size) == 'table' or size < limit or redis.call('ZSCORE', index, id) then return true end
-  local idle = redis.call('ZRANGEBYSCORE', index, '-inf', now - IDLE_SECONDS, 'LIMIT', 0, 1)[1]
-  if idle then
-    redis.call('DEL', entry:sub(1, -#id - 1) .. idle)
-    redis.call('ZREM', index, idle)
-  end
-  return idle
+  local oldest = redis.call('ZRANGE', index, 0, 0)[1]
+  return redis.call('EXISTS', entry:sub(1, -#id - 1) .. oldest) == 0 and redis.call('ZREM', index, oldest)
 end
 
 if action == 'join' then
