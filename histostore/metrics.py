@@ -191,11 +191,14 @@ class Metrics:
 
     def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
         """Return the workers' memory and CPU in each step; `LookupError` with insights off."""
-        return read_fleet(*self._open_insights(period, end))
+        snapshot, window = self._open(period, end, DAY_SECONDS)
+        if not snapshot.settings.insights:
+            raise NotFoundError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
+        return read_fleet(snapshot, window)
 
     def restarts(self, *, period: Period = None, end: Instant = None) -> RestartsReport:
-        """Return how often workers were replaced, and why; `LookupError` with insights off."""
-        return read_restarts(*self._open_insights(period, end))
+        """Return how often workers were replaced, and why."""
+        return read_restarts(*self._open(period, end, DAY_SECONDS))
 
     def timelines(
         self,
@@ -232,12 +235,6 @@ class Metrics:
         check_range(period, end)  # a mistake is named even while Redis is down
         snapshot = self._take()
         return snapshot, resolve(snapshot.settings, period, end, default, snapshot.state)
-
-    def _open_insights(self, period: Period, end: Instant) -> tuple[Snapshot, Window]:
-        snapshot, window = self._open(period, end, DAY_SECONDS)
-        if not snapshot.settings.insights:
-            raise NotFoundError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
-        return snapshot, window
 
 
 def _filter(value: str | None, what: str) -> str | None:

@@ -57,6 +57,7 @@ class _Scrape(Collector):
             _problems(self.snapshot),
             _waits(self.snapshot),
             *_now(self.snapshot),
+            _restarts(self.snapshot),
             *_housekeeping(self.snapshot),
         ]
         if self.snapshot.settings.insights:
@@ -236,6 +237,9 @@ def _workers(snapshot: Snapshot) -> Iterator[Metric]:
     ):
         values = [((usage.supervisor,), getattr(usage, figure)) for usage in usages]
         yield _gauge(f"histostore_{name}", meaning, ("supervisor",), values)
+
+
+def _restarts(snapshot: Snapshot) -> Metric:
     restarts = CounterMetricFamily(
         "histostore_worker_restarts",
         "Workers that died and were replaced.",
@@ -243,7 +247,7 @@ def _workers(snapshot: Snapshot) -> Iterator[Metric]:
     )
     for names, total in read_counters(snapshot, RESTARTS):
         restarts.add_metric(names, total["count"])
-    yield restarts
+    return restarts
 
 
 def _gauge(

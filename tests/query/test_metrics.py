@@ -85,9 +85,9 @@ def test_cost_that_was_recorded_is_hidden_while_insights_are_off(metrics_with):
     assert (shown.cpu_share, shown.peak_memory_bytes, shown.heap_growth_bytes) == (0.25, 0, -10)
     assert hidden.cpu_share is None
     assert "cpu_share" not in hidden.to_dict()
-    for query in (without.fleet, without.restarts):
-        with pytest.raises(LookupError, match="HISTOSTORE_INSIGHTS"):
-            query()
+    with pytest.raises(LookupError, match="HISTOSTORE_INSIGHTS"):
+        without.fleet()
+    assert without.restarts().recent == ()
 
 
 def test_deploys_inside_the_window_come_oldest_first(metrics):

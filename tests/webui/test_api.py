@@ -43,7 +43,7 @@ def test_any_name_comes_back_as_typed(client):
         assert (job["job_class"], job["successes"]) == (name, 1)
 
 
-@pytest.mark.parametrize("path", ["/api/fleet", "/api/restarts"])
+@pytest.mark.parametrize("path", ["/api/fleet"])
 def test_insights_routes_are_not_found_while_insights_are_off(client, path):
     response = client.get(path)
     assert response.status_code == 404
