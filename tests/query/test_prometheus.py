@@ -126,7 +126,9 @@ def test_insights_add_cost_fleet_and_restarts_with_no_host_or_pid(configure):
     assert [family.name for family in families if family.name not in page] == []
 
     configure(insights=False)
-    assert {family.name for family in text_string_to_metric_families(scrape())} == ALWAYS
+    assert {family.name for family in text_string_to_metric_families(scrape())} == ALWAYS | {
+        "histostore_worker_restarts"
+    }
 
 
 def test_an_empty_store_has_only_its_count_of_dropped_runs(configure):
