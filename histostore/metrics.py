@@ -6,9 +6,8 @@ import copy
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from histostore.detect.compare import compare
-from histostore.detect.compare_history import DeployHistory
-from histostore.detect.compare_results import CompareReport, VerdictsReport
+from histostore.detect.deploys.history import DeployHistory, compare
+from histostore.detect.deploys.results import CompareReport, VerdictsReport
 from histostore.detect.problems.report import read_problems
 from histostore.detect.problems.results import ProblemsReport
 from histostore.errors import NotFoundError, QueryError
@@ -68,7 +67,7 @@ class Metrics:
         namespace: str | None = None,
     ) -> None:
         self._store = Store(for_reader(url=url, client=client, namespace=namespace))
-        self._deploy_history = DeployHistory(self._store)
+        self._deploy_history = DeployHistory()
         self._is_frozen = False
         self._snapshot: Snapshot | None = None
 
@@ -110,7 +109,7 @@ class Metrics:
 
     def problems(self) -> ProblemsReport:
         """Say what is wrong right now, worst first."""
-        return read_problems(cast(Any, self._take()))
+        return read_problems(self._take())
 
     def jobs(
         self,
@@ -179,15 +178,14 @@ class Metrics:
         # An empty label is a variable that a pipeline forgot to set, not a wish for the latest.
         deploy = None if deploy is None else check_name(deploy, "deploy")
         at = parse_instant(at, "at")
-        return compare(cast(Any, self._take()), deploy, at)
+        return compare(self._take(), deploy, at)
 
     def verdicts(
         self, *, q: str | None = None, job_class: str | None = None, end: Instant = None
     ) -> VerdictsReport:
         """List each deploy's verdict and changes, newest first, and say which still stand."""
         wanted = _filter(q, "q"), _filter(job_class, "job_class"), parse_instant(end, "end")
-        self._take()
-        return self._deploy_history.read(*wanted)
+        return self._deploy_history.read(self._take(), *wanted)
 
     def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
         """Return the workers' memory and CPU in each step; `LookupError` with insights off."""

@@ -126,7 +126,7 @@ def _problems(snapshot: Snapshot) -> Metric:
     family = GaugeMetricFamily(
         "histostore_problem", "1 for as long as the problem lasts.", labels=("kind", "subject")
     )
-    for problem in read_problems(cast(Any, snapshot)).problems:
+    for problem in read_problems(snapshot).problems:
         family.add_metric((problem.kind, problem.subject), 1)
     return family
 

@@ -29,7 +29,7 @@ class JobClass:
     """Log-normal run times, of which `slow_share` are `hump_gap` times slower.
 
     `runs` is the rate a minute by day or, for a class with a `period`, the runs of each turn,
-    which are spread over `turn_minutes`.
+    which are spread over `turn_minutes`. It runs only on its `days` (Monday is 0) and `hours`.
     """
 
     name: str
@@ -46,6 +46,8 @@ class JobClass:
     offset: int = 0
     turn_minutes: int = 1
     sensitivity: float = 1.0
+    days: range = range(7)
+    hours: range = range(24)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Effects:
     ramp_period: int = DAY
 
 
+WEEKDAYS = {"days": range(5)}
+OFFICE_HOURS = {**WEEKDAYS, "hours": range(9, 18)}
 TIDY = Effects(False, False, False, False, False, False)
 
 
@@ -74,6 +78,7 @@ class Fault:
     factor: float = 1.0
     failure_rate: float | None = None
     stopped: bool = False
+    tail_share: float = 0.0  # of runs that take 50 times as long
 
 
 def log_uniform(random, low, high):
@@ -96,8 +101,11 @@ def any_class(random, name, runs, **traits):
     return replace(drawn, **traits)
 
 
-def application(random, count=200):
-    """Return classes that run on demand, poll, run on a schedule, or fan out each night."""
+def application(random, size=200):
+    """Return classes that run on demand, poll, run on a schedule, or fan out each night.
+
+    One in six keeps a calendar: weekdays, office hours or Sundays.
+    """
 
     def on_demand(name, **traits):
         runs, night_share = log_uniform(random, 0.2, 120), log_uniform(random, 0.05, 1)
@@ -114,14 +122,19 @@ def application(random, count=200):
         return scheduled(name, DAY, minutes * 200, turn_minutes=minutes, queue="bulk")
 
     kinds = (
-        *[("app", on_demand)] * 30,
+        *[("app", on_demand)] * 23,
+        *[("weekday", lambda name: on_demand(name, **WEEKDAYS))] * 2,
+        *[("office", lambda name: on_demand(name, **OFFICE_HOURS))] * 2,
+        ("office-cron", lambda name: scheduled(name, 15, **OFFICE_HOURS)),
+        ("weekday-nightly", lambda name: scheduled(name, DAY, **WEEKDAYS)),
+        ("sunday", lambda name: scheduled(name, 60, days=range(6, 7))),
         *[("poll", lambda name: on_demand(name, retry_rate=random.uniform(0.5, 0.85)))] * 2,
         *[("cron", lambda name: scheduled(name, int(random.choice([5, 15]))))] * 2,
         *[("hourly", lambda name: scheduled(name, 60))] * 3,
         *[("nightly", lambda name: scheduled(name, DAY))] * 2,
         ("fanout", fan_out),
     )
-    chosen = (kinds[number % len(kinds)] for number in range(count))
+    chosen = (kinds[number % len(kinds)] for number in range(size))
     return [draw(f"{kind}.Job{number}") for number, (kind, draw) in enumerate(chosen)]
 
 
@@ -132,8 +145,12 @@ def deploy_times(random, start, end, mean_gap=58):
     return times[times < end - 33].tolist()
 
 
-def simulate(random, classes, start, end, effects=None, deploys=(), faults=()):
-    """Return for each class a matrix of the minutes from `start` up to `end` by row fields."""
+def simulate(*arguments, **options):
+    return list(each_class(*arguments, **options))
+
+
+def each_class(random, classes, start, end, effects=None, deploys=(), faults=()):
+    """Yield for each class a matrix of the minutes from `start` up to `end` by row fields."""
     effects = effects or Effects()
     minutes = np.arange(start, end)
     shared = np.zeros(len(minutes))
@@ -151,7 +168,6 @@ def simulate(random, classes, start, end, effects=None, deploys=(), faults=()):
             overlap = np.minimum(minutes + 1, worker_start + 2) - np.maximum(minutes, worker_start)
             cold_share += np.maximum(overlap, 0) / 10
 
-    counted = []
     for each in classes:
         slowness = shared * each.sensitivity
         if effects.swings:
@@ -162,19 +178,21 @@ def simulate(random, classes, start, end, effects=None, deploys=(), faults=()):
                 slow_for_all | (random.random(len(minutes)) < 0.02)
             )
         runs = _runs(random, each, minutes, effects)
+        runs *= np.isin(minutes // DAY % 7, each.days) & np.isin(minutes // 60 % 24, each.hours)
+        tail_share = np.zeros(len(minutes))
         for fault in (fault for fault in faults if fault.job_class == each.name):
             during = (fault.start <= minutes) & (minutes < fault.end)
             slowness = slowness + during * math.log(fault.factor)
             runs = runs * ~(during & fault.stopped)
+            tail_share += during * fault.tail_share
             if fault.failure_rate is not None:
                 failure_rate = np.where(during, fault.failure_rate, failure_rate)
-        counted.append(_count(random, each, runs, slowness, cold_share, failure_rate))
-    return counted
+        yield count(random, each, runs, slowness, cold_share, failure_rate, tail_share)
 
 
-def _swings(random, count, deviation):
+def _swings(random, length, deviation):
     memory = 0.8 ** np.arange(40)
-    shocks = random.normal(0, deviation * math.sqrt(1 - 0.8**2), count + len(memory) - 1)
+    shocks = random.normal(0, deviation * math.sqrt(1 - 0.8**2), length + len(memory) - 1)
     return np.convolve(shocks, memory, "valid")
 
 
@@ -195,7 +213,7 @@ def _runs(random, each, minutes, effects):
     return random.poisson(np.minimum(rate, 3000))
 
 
-def _count(random, each, runs, slowness, cold_share, failure_rate):
+def count(random, each, runs, slowness, cold_share, failure_rate, tail_share):
     counted = np.zeros((len(runs), FAST.stop), np.int64)
     counted[:, RETRIES] = random.binomial(runs, each.retry_rate)
     counted[:, FAILURES] = random.binomial(runs - counted[:, RETRIES], np.minimum(failure_rate, 1))
@@ -205,6 +223,8 @@ def _count(random, each, runs, slowness, cold_share, failure_rate):
     )
     seconds *= np.where(random.random(len(minute)) < each.slow_share, each.hump_gap, 1)
     seconds *= np.where(random.random(len(minute)) < cold_share[minute], 3, 1)
+    if tail_share.any():
+        seconds *= np.where(random.random(len(minute)) < tail_share[minute], 50, 1)
     run_us = np.rint(seconds * 1e6).astype(np.int64)
     cells = minute * BUCKET_COUNT + np.searchsorted(UPPER_EDGES_MICROSECONDS, run_us, "right")
     counted[:, :BUCKET_COUNT] = np.bincount(cells, minlength=len(runs) * BUCKET_COUNT).reshape(

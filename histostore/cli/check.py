@@ -147,10 +147,9 @@ def _print(report: ProblemsReport, as_json: bool, indent: int | None) -> None:
         print_json(document, indent=indent)
         return
     output = console()
-    for each in report.problems:
+    lines = [(each, each.kind, "bold red") for each in report.problems]
+    for each, word, style in (*lines, *((each, "notice", "yellow") for each in report.notices)):
         lasted = span(max((report.at - each.since).total_seconds(), 1))
-        output.print(
-            Text.assemble((f"{each.kind:<11}", "bold red"), f"{lasted:>8}  ", printable(each.text))
-        )
+        output.print(Text.assemble((f"{word:<11}", style), f"{lasted:>8}  ", printable(each.text)))
     if not report.problems and report.has_recent_data:
         output.print(report.text)

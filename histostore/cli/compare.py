@@ -9,7 +9,7 @@ from rich.text import Text
 from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import console, format_instant, print_json, print_warnings
-from histostore.detect.compare_results import CompareReport
+from histostore.detect.deploys.results import CompareReport
 from histostore.names import printable
 from histostore.query.results import iso
 
@@ -65,7 +65,11 @@ def _print_comparison(report: CompareReport) -> None:
         if style := _CHANGE_STYLES.get(job.verdict):
             print_some(job.verdict, [job.job_class], style)
             for change in job.changes:
-                for text in (change.text, *([change.error.text] if change.error else [])):
+                ending = f"ended at {format_instant(iso(at))}" if (at := change.ended_at) else ""
+                if change.ended_by:
+                    ending = f"{ending}, rolled back or fixed by {change.ended_by}"
+                cause = change.error.text if change.error else ""
+                for text in filter(None, (change.text, cause, ending)):
                     output.print(f"{'':<13}{printable(text)}")
     for kind, notices in groupby(report.notices, lambda notice: notice.kind):
         lines = [f"{notice.job_class}: {notice.text}" for notice in notices]

@@ -44,7 +44,7 @@ class Announced:
             for key, at in self.ended_at.items()
             if key in self.open or now - at < _RETURN_SECONDS
         }
-        present = {f"{kind} {subject}" for kind, subject in report._explained}
+        present = {f"{kind} {subject}" for kind, subject in report._explained | report._unsure}
         for each in report.problems:
             key = f"{each.kind} {each.subject}"
             present.add(key)
@@ -85,7 +85,7 @@ class Target:
             )
         self.name = f"--notify URL number {place} ({url.partition(':')[0][:20]})"
         self._store = store
-        self._shared = SharedDocument(store, url)
+        self._shared = SharedDocument(store._connection, store.settings.namespace, url)
         self._announced = Announced()
 
     def announce(self, report: ProblemsReport, quiet_seconds: float) -> bool:

@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-import time
 import zlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from histostore.errors import StoreError
-from histostore.storage.read.store import Store
-from histostore.storage.schema.keys import Keys, identify
+from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.schema.keys import identify
 from histostore.storage.write.marks import MARK_RETENTION_SECONDS
 
 # A `report` has every class. A `verdict` has only those that changed, and lives as long as a mark.
@@ -17,19 +16,19 @@ Kind = Literal["report", "verdict"]
 Mark = tuple[float, str]
 
 
-def save(store: Store, kind: Kind, mark: Mark, document: dict[str, Any]) -> None:
+def save(store: Snapshot, kind: Kind, mark: Mark, document: dict[str, Any]) -> None:
     """Keep the document if Redis allows it. A reader that may not write loses only the copy."""
     life_seconds = store.settings.trend_retention if kind == "report" else MARK_RETENTION_SECONDS
-    left_seconds = max(round(mark[0] + life_seconds - time.time()), 1)
+    left_seconds = max(round(mark[0] + life_seconds - store.now), 1)
     value = zlib.compress(json.dumps(document, separators=(",", ":")).encode())
     with contextlib.suppress(StoreError):
-        store._fetch([("SET", _key(store, kind, mark), value, "EX", left_seconds)])
+        store.fetch([("SET", _key(store, kind, mark), value, "EX", left_seconds)])
 
 
-def load(store: Store, kind: Kind, marks: Sequence[Mark]) -> list[Any]:
+def load(store: Snapshot, kind: Kind, marks: Sequence[Mark]) -> list[Any]:
     """Return each mark's document, or None where it is absent or damaged."""
     return [
-        _decode(value) for value in store._fetch(("GET", _key(store, kind, mark)) for mark in marks)
+        _decode(value) for value in store.fetch(("GET", _key(store, kind, mark)) for mark in marks)
     ]
 
 
@@ -40,6 +39,6 @@ def _decode(value: Any) -> Any:
         return None
 
 
-def _key(store: Store, kind: Kind, mark: Mark) -> str:
+def _key(store: Snapshot, kind: Kind, mark: Mark) -> str:
     at, label = mark
-    return f"{Keys(store.settings.namespace).deploys}:{kind}:{identify(f'{at:.3f} {label}').digest}"
+    return f"{store.keys.deploys}:{kind}:{identify(f'{at:.3f} {label}').digest}"

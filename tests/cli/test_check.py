@@ -111,9 +111,9 @@ def test_a_wrong_url_is_not_repeated(cli, arguments):
     assert SECRET not in error_line(cli("check", *arguments))
 
 
-def test_without_apprise_the_error_names_the_extra(cli, tmp_path):
+def test_without_apprise_the_error_names_the_package(cli, tmp_path):
     (tmp_path / "apprise.py").write_text("raise ImportError")
-    assert "histostore[notify]" in error_line(cli("check", "--notify", "json://h", cwd=tmp_path))
+    assert "pip install apprise" in error_line(cli("check", "--notify", "json://h", cwd=tmp_path))
 
 
 def test_a_trial_message_goes_by_mail(cli):

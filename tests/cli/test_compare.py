@@ -1,10 +1,13 @@
 import json
+import subprocess
+import sys
 import time
 
 import pytest
 
 import histostore
 from tests.cli.support import error_line
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -48,3 +51,20 @@ def test_it_exits_2_when_it_cannot_tell(cli, deploy):
     deploy("v1", 40, new=(0, 1))
     assert "enough runs" in error_line(cli("compare"))
     assert "v9" in error_line(cli("compare", "v9"))
+    assert "deploy" in error_line(cli("compare", ""))
+
+
+def test_a_mark_that_no_worker_runs_exits_2(cli, deploy, worker_env, metrics):
+    source = "import histostore, time; histostore.begin('long'); time.sleep(600)"
+    environment = {**worker_env, "HISTOSTORE_RELEASE": "v1"}
+    with subprocess.Popen([sys.executable, "-c", source], env=environment) as worker:
+        try:
+            wait_until(lambda: metrics.now().workers and metrics.deploys().deploys, "the worker")
+            # The worker's own mark is moved to when such a release would have gone out.
+            store = metrics._store.snapshot()
+            [own] = metrics._store.client.zrange(store.keys.deploys, 0, -1)
+            metrics._store.client.zadd(store.keys.deploys, {own: store.now - 7200})
+            deploy("v2", 40, job=(1, 1))
+            assert "No worker runs v2" in error_line(cli("compare", "v2"))
+        finally:
+            worker.kill()

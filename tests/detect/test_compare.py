@@ -181,8 +181,8 @@ def test_a_deploy_is_chosen_by_label_then_prefix_then_instant(metrics):
     def hour_of(*deploy, **at):
         return (metrics.compare(*deploy, **at).deploy.at.timestamp() - start) // 3600
 
-    assert [hour_of(), hour_of(" "), hour_of("v1"), hour_of("v1."), hour_of(" v1.1 ")] == [
-        4, 4, 1, 3, 2,
+    assert [hour_of(), hour_of("v1"), hour_of("v1."), hour_of(" v1.1 ")] == [
+        4, 1, 3, 2,
     ]  # fmt: skip
     assert hour_of("v1", at=instant(start + 20).isoformat()) == 0
     with pytest.raises(LookupError, match="at that instant"):
@@ -195,11 +195,14 @@ def test_a_missing_deploy_is_a_lookup_error_with_the_remedy(metrics):
     mark("v1", step_start(5))
     with pytest.raises(LookupError, match=r"'v9'.*the latest is 'v1'"):
         metrics.compare("v9")
+    for empty in ("", " "):
+        with pytest.raises(histostore.errors.QueryError, match="deploy"):
+            metrics.compare(empty)
     with pytest.raises(ValueError, match="512"):
         metrics.compare("v" * 513)
 
 
-@pytest.mark.parametrize("cold", [1, 2, 5])
+@pytest.mark.parametrize("cold", [2, 5])
 def test_cold_minutes_are_reported_as_warm_up(metrics, cold):
     at = mark("v2", step_start(60))
     mark("v3", at + 11 * 60)
@@ -283,11 +286,9 @@ def test_a_nightly_job_is_judged_by_its_own_runs_and_blames_the_last_deploy(metr
         "regressed",
         ("waiting",),
     )
-    assert job.changes[0].text == (
-        "failure rate 0% → 100% over 1 run, against its last 2, 2 deploys earlier"
-    )
+    assert job.changes[0].text == "jobs that fail for good 0% → 100% over 1 run"
     report = metrics.compare(at=early + 20)
-    assert (report.jobs, [each.kind for each in report.notices]) == ((), ["failed"])
+    assert (report.verdict, [n.kind for n in report.notices]) == ("not_enough_data", ["failed"])
 
 
 def test_a_quiet_class_regresses_on_several_bad_runs_and_not_on_one(metrics):

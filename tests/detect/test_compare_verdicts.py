@@ -9,9 +9,11 @@ import pytest
 import histostore
 from benchmarks import compare_rates
 from benchmarks.simulation import week
+from benchmarks.simulation.arrays import Arrays
 from benchmarks.simulation.player import Player
 from benchmarks.simulation.week import TIDY, Effects, JobClass
 from histostore.buckets import bucket_of
+from histostore.detect.series import Source
 
 STEADY = JobClass("job", "default", runs=20, median_seconds=0.3, sigma=0.3)
 MARK = 540
@@ -55,11 +57,31 @@ def test_the_player_stores_what_a_worker_would(metrics, redis_url):
         assert steps(player.metrics) == recorded
 
 
-def test_untidy_traffic_among_200_classes_hides_no_slowdown_and_makes_none(server):
+def test_untidy_traffic_among_200_classes_hides_no_slowdown_and_makes_none():
     random = np.random.default_rng(1)
-    assert max(compare_rates.false_alarms(server.url, random, Effects(), 4)) == 0
-    for to_all in (False, True):
-        assert min(compare_rates.caught(server.url, random, {"factor": 3}, to_all, 2)) == 1
+    assert max(compare_rates.false_alarms(random, Effects(), 4)) == 0
+    for share in (0, 1 / 3, 1):
+        assert min(compare_rates.caught(random, {"factor": 3}, share, 1)) == 1
+
+
+def test_the_benchmarks_arrays_give_what_redis_gives(redis_url):
+    random, at = np.random.default_rng(1), 4 * week.DAY + 600.5
+    classes, end = week.application(random, 20), int(at) + 31
+    faults = [week.Fault(each.name, int(at) + 1, end, factor=3) for each in classes[:4]]
+    counted = week.simulate(random, classes, 0, end, deploys=[at], faults=faults)
+    arrays = Arrays(classes, counted, 0)
+    with Player(redis_url, classes, counted, 0) as player:
+        player.mark("v2", at)
+        player.play_to(end)
+        stored, simulated = Source(player.store.snapshot()), arrays.at(end)
+        plan, names = stored.plan(player.now - 3600, player.now), list(stored.last_run_at)
+        assert len(plan) == 3
+        for name, values in stored.read(plan, names).columns.items():
+            assert values == pytest.approx(simulated.read(plan, names)[name], rel=1e-3, abs=0.1)
+        jobs = player.metrics.compare().jobs
+        regressed = {job.job_class for job in jobs if job.verdict == "regressed"}
+        assert regressed == set(arrays.regressed([at], end)) != set()
+        assert set(player.metrics.problems().problems) == set(arrays.check(end).problems) != set()
 
 
 @pytest.mark.parametrize("history", [30, 180])
@@ -105,9 +127,12 @@ def test_a_lasting_change_is_caught(redis_url, before, after):
     assert verdicts(redis_url, old, replace(old, **after)) == {"regressed"}
 
 
-def test_a_roll_out_that_takes_half_the_span_is_caught(redis_url):
+@pytest.mark.parametrize(
+    ("minutes", "verdict"), [(-6, "unchanged"), (8, "regressed"), (15, "unchanged")]
+)
+def test_a_deploy_is_blamed_only_for_what_began_during_its_roll_out(redis_url, minutes, verdict):
     slower = replace(STEADY, median_seconds=0.9)
-    assert verdicts(redis_url, STEADY, slower, changed_at=MARK + 15) == {"regressed"}
+    assert verdicts(redis_url, STEADY, slower, changed_at=MARK + minutes) == {verdict}
 
 
 def test_a_span_in_which_every_other_minute_is_slow_proves_nothing(redis_url):

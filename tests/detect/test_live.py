@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from benchmarks.simulation.fleet import put_queue, put_worker, simulated_clock
 from benchmarks.simulation.player import Player
 from benchmarks.simulation.week import TIDY, Fault, JobClass
 from histostore.alerts import KINDS
+from histostore.storage.connection import Connection
 from tests.support.waiting import wait_until
 from tests.webui.scenes import text_of
 
@@ -84,6 +86,13 @@ def test_a_run_is_stuck_by_its_classs_past_or_after_an_hour(player):
         ({"median_seconds": 5, "sigma": 1.2}, [], 1000, 7200),
         # One minute in which runs hung, and then succeeded, does not hide the next.
         ({}, [Fault("job0", 30, 31, factor=10_000)], 290, 310),
+        # Nor do four hangs of twelve minutes, each in an hour of its own.
+        (
+            {"median_seconds": 0.1, "period": 4, "runs": 4, "turn_minutes": 4},
+            [Fault("job0", at, at + 1, factor=7200) for at in (30, 90, 150, 210)],
+            290,
+            310,
+        ),
     ],
 )
 def test_a_class_is_stuck_only_beyond_its_usual_tail(
@@ -98,10 +107,10 @@ def test_a_class_is_stuck_only_beyond_its_usual_tail(
             assert list(texts(player)) == kinds
 
 
-def test_every_kind_is_found_among_200_classes_and_a_healthy_night_has_none(server):
+def test_every_kind_is_found_among_other_classes_and_a_healthy_night_has_none(server):
     random = np.random.default_rng(3)
-    assert problem_rates.found_kinds(server.url, random) == set(KINDS)
-    assert problem_rates.false_problems(server.url, random, 0.25, 30) == []
+    assert problem_rates.found_kinds(server.url, random, 20) == set(KINDS)
+    assert problem_rates.false_problems(random, 0.25, 60, 0, server.url) == []
 
 
 def test_a_queue_without_ages_is_judged_by_how_long_it_has_had_jobs(configure, monkeypatch):
@@ -113,6 +122,18 @@ def test_a_queue_without_ages_is_judged_by_how_long_it_has_had_jobs(configure, m
     later = metrics._store.live.now() + 200
     monkeypatch.setattr(metrics._store.live, "now", lambda: later)
     assert [each.kind for each in metrics.problems().problems] == ["no_workers"]
+
+
+def test_many_queues_without_workers_take_no_more_round_trips_than_a_few(player):
+    def round_trips(queues):
+        for number in range(queues):
+            put_queue(player, f"queue{number}", [5], 600)
+        with mock.patch.object(Connection, "fetch", autospec=True, side_effect=real) as fetch:
+            assert len(player.metrics.problems().problems) == queues
+        return fetch.call_count
+
+    real = Connection.fetch
+    assert round_trips(2) == round_trips(50)
 
 
 def test_a_real_worker_hangs_and_is_killed(configure, worker_env):

@@ -1,10 +1,6 @@
 """The deploy list, and regressions that stand."""
 
-import time
-
-import pytest
-
-import histostore
+from histostore.query.results import instant, iso
 from tests.detect.test_compare import AFTER, BEFORE, mark, run, step_start
 from tests.webui.scenes import figures_of, text_of
 
@@ -20,7 +16,8 @@ def test_a_regression_stands_through_later_deploys_until_the_class_is_back(clien
     assert "Regressed after bad" in text_of(client.get("/job?job_class=export"), "regression")
     run("export", at, range(160, 175), 1)
     verdicts = client.get("/api/verdicts?job_class=export").json["verdicts"]
-    assert not any(change["standing"] for each in verdicts for change in each["changes"])
+    [change] = next(each for each in verdicts if each["deploy"]["label"] == "bad")["changes"]
+    assert (change["standing"], change["ended_at"]) == (False, iso(instant(at + 160 * 60)))
 
 
 def test_each_regression_is_credited_to_its_own_deploy_and_can_be_found(client):
@@ -58,24 +55,37 @@ def test_a_suspicious_gain_is_not_shown_as_calm(client):
     assert 'highlight caution"' in page.text
 
 
-@pytest.mark.parametrize("was_read", [True, False])
-def test_a_deploy_rolled_back_in_eight_minutes_is_still_regressed_days_later(
-    metrics, monkeypatch, was_read
-):
-    at = mark("bad", step_start(120, 600))
-    mark("rollback", at + 8 * 60)
-    run("job", at, range(-40, 50), 1, each=12)
-    run("job", at, range(1, 8), 1, each=8, outcome="failure")
-    first = metrics.compare("bad") if was_read else None
+def test_a_deploy_that_was_rolled_back_says_so(client):
+    at = mark("bad", step_start(60))
+    mark("<b>back", at + 12 * 60)
+    run("job", at, [*BEFORE, *range(13, 45)], 1)
+    run("job", at, range(1, 13), 5)
+    assert "rolled back or fixed by <b>back" in text_of(
+        client.get("/deploys?deploy=bad"), "change-0"
+    )
+    assert "back to its usual time" in text_of(client.get("/deploys"), "change-0")
+    assert "No regression" in text_of(client.get("/"), "deploy-highlight")
 
-    monkeypatch.setattr(time, "time", lambda later=time.time() + 86_400: later)  # noqa: B008
-    report = histostore.Metrics().compare("bad")
-    if not was_read:
-        assert [each.label for each in report.together_with] == ["rollback"]
-        assert [each.kind for each in report.notices] == ["between_marks"]
-        return
-    assert (report, report.verdict) == (first, "regressed")
-    client = metrics._store.client
-    client.delete(*client.scan_iter(f"{metrics.settings.namespace}:*:deploys:report:*"))
-    brief = histostore.Metrics().compare("bad")
-    assert (brief.jobs, "expired" in brief.warnings[0]) == (first.jobs, True)
+
+def test_a_class_that_stopped_is_found_and_its_deploy_is_not_green(client):
+    at = mark("v2", step_start(60))
+    run("gone", at, BEFORE, 1)
+    run("kept", at, BEFORE, 1)
+    run("kept", at, AFTER, 0.5)
+    assert "worth a look" in text_of(client.get("/deploys?q=gone"), "marks")
+
+
+def test_a_search_says_how_many_deploys_are_still_to_be_judged(client, monkeypatch):
+    monkeypatch.setattr("histostore.detect.deploys.history._WORK_SECONDS", 0)
+    for minutes in (10, 20):
+        mark(f"v{minutes}", step_start(minutes))
+    assert text_of(client.get("/deploys?q=job"), "marks") == "2 deploys are still to be judged."
+
+
+def test_the_home_page_lists_notices_and_stays_calm(client):
+    at = step_start(20)
+    run("step", at, range(-60, 0), 0.0056)
+    run("step", at, range(20), 0.0136)
+    page = client.get("/")
+    assert "step: a typical run takes 13." in text_of(page, "notices")
+    assert text_of(page, "problems").startswith("No problems")

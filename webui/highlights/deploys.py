@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from histostore.detect.compare_results import ClassChange, DeployVerdict
+from histostore.detect.deploys.results import ClassChange, DeployVerdict, VerdictsReport
 from webui.view import Period, Site
 
 
@@ -29,21 +29,20 @@ class DeployHighlight:
     @cached_property
     def _changes(self) -> list[tuple[DeployVerdict, ClassChange]]:
         # Marks that were judged together share their changes, and the last of them lists them.
-        listed: dict[object, tuple[DeployVerdict, ClassChange]] = {}
+        listed, told = [], set()
         for verdict in self.verdicts:
-            first = min(deploy.at for deploy in (verdict.deploy, *verdict.together_with))
             for change in verdict.changes:
-                listed.setdefault((first, change.job_class, change.metric), (verdict, change))
-        return list(listed.values())
+                if (verdict.deploy, change.job_class, change.metric) not in told:
+                    listed.append((verdict, change))
+                told |= {(each, change.job_class, change.metric) for each in verdict.together_with}
+        return listed
 
 
 def highlight(site: Site, period: Period) -> DeployHighlight:
-    return DeployHighlight(all_verdicts(site, end=period.end))
+    return DeployHighlight(all_verdicts(site, end=period.end).verdicts)
 
 
-def all_verdicts(
-    site: Site, q: str | None = None, end: str | None = None
-) -> tuple[DeployVerdict, ...]:
+def all_verdicts(site: Site, q: str | None = None, end: str | None = None) -> VerdictsReport:
     marks = site.metrics.deploys(period="all").deploys
     key = ("verdicts", marks[-1:], len(marks), q, end)
-    return site.cached(key, partial(site.metrics.verdicts, q=q, end=end)).verdicts
+    return site.cached(key, partial(site.metrics.verdicts, q=q, end=end))

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from flask import request
 
-from histostore.detect.compare_results import CompareReport, JobComparison
+from histostore.detect.deploys.results import CompareReport, JobComparison
 from histostore.errors import NotFoundError
 from webui.charts import distribution
 from webui.charts.cards import Chart, runs_chart
@@ -20,12 +20,17 @@ _MOST_CHARTS = 12
 _TABLE_FIGURES = {"successes", "failure_rate", "mean_seconds", "p95_seconds", "peak_memory_bytes"}
 _CARD_FIGURES = {*_TABLE_FIGURES, "p50_seconds", "mean_cpu_seconds"}
 _NOTICE_TITLES = {
-    "between_marks": "Worse between these marks",
+    "between_marks": "Worse while it went out",
     "failed": "Failed at its first run since",
     "stopped": "Stopped running",
+    "renamed": "Renamed",
     "fewer_runs": "Runs far less often",
+    "more_runs": "Runs far more often",
+    "waiting": "Waits far longer",
+    "expected": "Far more expected failures",
     "faster": "Suspiciously fast",
     "slower": "Slow in its few runs since",
+    "restored": "Back to its usual time",
     "warm_up": "Warm-up",
 }
 
@@ -38,7 +43,8 @@ def deploys_page(site: Site) -> str:
         if label or at:
             raise
         return render(site, "no_deploys")
-    verdicts = all_verdicts(site, q=request.args.get("q"))
+    listing = all_verdicts(site, q=request.args.get("q"))
+    verdicts = listing.verdicts
     chosen = request.args.get("job_class")
     featured = [job for job in report.jobs if job.job_class == chosen] + [
         job for job in report.jobs if job.changes and job.job_class != chosen
@@ -50,6 +56,7 @@ def deploys_page(site: Site) -> str:
         report=report,
         warnings=report.warnings,
         verdicts=verdicts[:_MOST_MARKS_LISTED],
+        not_judged=listing.not_judged,
         unlisted=len(verdicts[_MOST_MARKS_LISTED:]),
         notices=[
             (kind, _NOTICE_TITLES[kind], list(notices))
@@ -66,7 +73,7 @@ def deploys_page(site: Site) -> str:
 
 
 def _chart(site: Site, report: CompareReport, job: JobComparison, chart_id: str) -> Chart:
-    if job.changes and job.changes[0].metric in ("failure_rate", "executions"):
+    if job.changes and not job.changes[0].metric.endswith("seconds"):
         return Chart(
             chart_id, "Runs and failures", "", _runs(site, report, job), "The runs have expired"
         )

@@ -1,141 +1,208 @@
-"""The problems of job classes: `failing`, `slow` and `stopped`."""
+"""The problems and notices of job classes, and how few of their pasts a check must read."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from histostore.alerts import Kind
-from histostore.detect.problems import worsening
-from histostore.detect.problems.history import History
-from histostore.detect.problems.results import Problem, problem, span
-from histostore.detect.problems.stopped import SHORTEST_SILENCE_SECONDS, learn_habit
-from histostore.errors import StoreError
-from histostore.query.window import DAY_SECONDS
-from histostore.storage.problem_state import SharedDocument
+import numpy as np
+
+from histostore.alerts import Kind, Limit
+from histostore.detect import changes, numbers
+from histostore.detect.changes import Shift
+from histostore.detect.problems import lasting
+from histostore.detect.problems.results import Problem, counted, problem, span
+from histostore.detect.series import CLASSES_PER_PART, Floats, Series, Source, within
+from histostore.detect.signals import FAILURES, SIGNALS, SKIPPED, Track
+from histostore.detect.silence import SHORTEST_SILENCE_SECONDS, WEEK_SECONDS, judge_silence
+from histostore.detect.swings import read_swings
+from histostore.query.window import HOUR_SECONDS
 from histostore.storage.read.single_runs import LastRuns
-from histostore.storage.read.store import Store
-from histostore.storage.schema.tables import MINUTES, TEN_MINUTES
 
 _KINDS: tuple[Kind, ...] = ("failing", "slow", "stopped")
-RECENT_SECONDS = 15 * 60
-# After this long, a class that stopped is taken to have been removed.
-_STOPPED_FOR_GOOD_SECONDS = 7 * DAY_SECONDS
+_WATCHED = {each.name: each for each in SIGNALS if each.problem or each.notice == "expected"}
+_SWEEP_SECONDS = 600
+# Random arrivals leave one gap in 250 that is this many times their median.
+_QUIET_GAPS = 8
+_LATEST_STEPS = np.array([30, 20, 14, 10, 7, 5])
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What the last reading of every class's past left for the checks that follow it."""
+
+    at: float = -math.inf
+    first_run_at: dict[str, float] = field(default_factory=dict)
+    troubled: frozenset[str] = frozenset()
+    on_schedule: frozenset[str] = frozenset()
+
+
+class Failing(NamedTuple):
+    """What a failing class used to do, which is remembered for longer than its rows."""
+
+    signal: str
+    since: float
+    before: float
+    after: float
 
 
 class Classes:
-    """Reads every class's latest minutes, and the past of those that may have a problem."""
+    """Reads every class's past once in ten minutes, and in between only those that look changed.
 
-    def __init__(self, store: Store, now: float) -> None:
-        self._store, self._now, self._alerts = store, now, store.settings.alerts
-        self.recent = History.read(store, MINUTES, now - RECENT_SECONDS, now)
-        self._last = store.runs.last()
-        self.last_run_at = {name: max(at or 0 for at in last) for name, last in self._last.items()}
-        self._note_last_steps(self.recent, 60)
-        latest = self.recent.series.part(slice(-11, None))
-        self._has_failures = dict(
-            zip(self.recent.rows, latest.failed.sum(axis=1) >= worsening.FEWEST_FAILED, strict=True)
+    `unsure` has the problems that were last seen to hold, in classes that have gone quiet since.
+    Those that are `scheduled` are never `stopped`, unless they have a limit of their own.
+    """
+
+    def __init__(
+        self, source: Source, sweep: Sweep, failing: dict[str, Failing], scheduled: Collection[str]
+    ) -> None:
+        self._source, self._scheduled = source, scheduled
+        self._now, self._alerts = source.store.now, source.store.settings.alerts
+        self.problems: list[Problem] = []
+        self.notices: list[Problem] = []
+        self.unsure: list[Problem] = []
+        self.failing = {name: each for name, each in failing.items() if name in source.last_run_at}
+
+        names = list(source.last_run_at)
+        plan = source.plan(self._now - HOUR_SECONDS, self._now)
+        recent = source.read(within(plan, self._now - HOUR_SECONDS), names)
+        swings = read_swings(
+            source, plan, recent, self._now - numbers.SHORTEST_SECONDS, self._shared_change
         )
-        self._is_busy = dict(
-            zip(
-                self.recent.rows, latest.successes.sum(axis=1) >= worsening.FEWEST_RUNS, strict=True
-            )
-        )
-        start = now - store.settings.trend_retention
-        self.past = History.read(store, TEN_MINUTES, start, now, self._needs_past)
-        self._note_last_steps(self.past, 600)
-        self.is_any_on_schedule = False
-
-    def _note_last_steps(self, history: History, step_seconds: int) -> None:
-        """Retries, and the runs of older workers, are known only by their step."""
-        for name, at in zip(history.rows, history.series.last_at().tolist(), strict=True):
-            if at > self.last_run_at.get(name, 0):
-                self.last_run_at[name] = min(at + step_seconds, self._now)
-
-    def _needs_past(self, name: str) -> bool:
-        success_at, failure_at = self._last.get(name, LastRuns())
-        return bool(
-            self._now - self.last_run_at.get(name, 0) >= SHORTEST_SILENCE_SECONDS
-            or self._is_busy.get(name)
-            or self._has_failures.get(name)
-            or (failure_at or 0) > (success_at or 0)
-            or any(self._alerts.limit(kind, name).stands_alone for kind in _KINDS)
-        )
-
-    def has_own_limit(self, name: str) -> bool:
-        return self._alerts.limit("stopped", name).stands_alone
-
-    def failing(self) -> Iterator[Problem]:
-        kept_seconds = self._store.settings.trend_retention
-        for name in self.last_run_at:
-            limit, last = self._alerts.limit("failing", name), self._last.get(name, LastRuns())
-            found = None
-            if self._has_failures.get(name) or limit.stands_alone:
-                recent, past = self.recent.of(name), self.past.of(name)
-                found = worsening.failing(name, recent, past, limit) if recent and past else None
-            has_failed = (last.failure_at or 0) > (last.success_at or math.inf)
-            if has_failed and not found and not limit.stands_alone and limit.value < math.inf:
-                past = self.past.of(name)
-                found = worsening.failed_rarely(name, last, past, self._now, kept_seconds)
-                if past and last.success_at and not found:
-                    found = worsening.failed_in_a_row(name, last.success_at, past, self._now)
-            if found:
-                yield found
-
-    def slow(self) -> Iterator[Problem]:
-        names = [name for name in self.past.rows if name in self.recent.rows]
-        recent, past = (
-            each.series.of([each.rows[name] for name in names]) for each in (self.recent, self.past)
-        )
-        fleet = worsening.fleet_rise(recent, past)
-        for row, may_be in enumerate(worsening.may_be_slow(recent, past).tolist()):
-            limit = self._alerts.limit("slow", names[row])
-            if (may_be or limit.stands_alone) and (
-                found := worsening.slow(names[row], recent.of(row), past.of(row), limit, fleet)
-            ):
-                yield found
-
-    def stopped(self) -> Iterator[Problem]:
-        # The runs that showed a class's habit expire while it is stopped, so the habit is saved.
-        shared = SharedDocument(self._store, "stopped classes")
-        steps = self.past.series
-        first_at = float(steps.at[steps.runs.any(axis=0).argmax()])
-        saved, habits = shared.load(), {}
-        for name, last_at in self.last_run_at.items():
-            limit, silence = self._alerts.limit("stopped", name), self._now - last_at
-            if limit.stands_alone:
-                yield from self._without_success(name, limit.value)
-                continue
-            if not SHORTEST_SILENCE_SECONDS <= silence < _STOPPED_FOR_GOOD_SECONDS:
-                continue
-            key, past = f"{int(last_at // 600)} {name}", self.past.of(name)
-            habit = past and learn_habit(past, first_at)
-            if key in saved or (habit and silence >= habit.limit_seconds):
-                habits[key] = saved.get(key) or (habit and habit.text)
-                if silence >= limit.value:
-                    yield problem(
-                        "stopped",
-                        name,
-                        last_at,
-                        f"no run for {span(silence)}; it used to run {habits[key]}",
-                    )
-            elif habit and habit.is_regular:
-                self.is_any_on_schedule = True
-        if habits != saved:
-            with contextlib.suppress(StoreError):
-                shared.save(habits)
-
-    def _without_success(self, name: str, limit_seconds: float) -> Iterator[Problem]:
-        success_at, past = self._last.get(name, LastRuns()).success_at, self.past.of(name)
-        since = success_at or self.last_run_at[name]
-        if past and past.successes.any():
-            step = float(past.at[past.successes > 0][-1])
-            since = success_at if success_at and success_at >= step else min(step + 600, self._now)
-        elif past and not success_at:
-            since = float(past.at[past.runs > 0].min(initial=since))
-        if self._now - since >= limit_seconds:
-            text = f"no success for {span(self._now - since)}; the limit is {span(limit_seconds)}"
-            yield problem("stopped", name, since, text)
+        if len(names) <= CLASSES_PER_PART / 2 or not 0 <= self._now - sweep.at < _SWEEP_SECONDS:
+            sweep = Sweep(self._now)
         else:
-            self.is_any_on_schedule |= limit_seconds < math.inf
+            suspects = {*self._suspects(recent, swings), *sweep.troubled, *self.failing}
+            names = [name for name in names if name in suspects or name not in sweep.first_run_at]
+        first_run_at = dict(sweep.first_run_at)
+        self._on_schedule = set(sweep.on_schedule) - set(names)
+        for series in source.parts(plan, names):
+            ran = series.runs > 0
+            firsts = np.where(ran.any(axis=1), series.edges[ran.argmax(axis=1)], 0)
+            first_run_at.update(zip(series.names, firsts.tolist(), strict=True))
+            self._judge(series, swings)
+        troubled = frozenset(each.subject for each in (*self.problems, *self.notices, *self.unsure))
+        self.sweep = Sweep(sweep.at, first_run_at, troubled, frozenset(self._on_schedule))
+
+    def _shared_change(self, track: Track) -> Shift | None:
+        return lasting.lasting(track.of(0), lasting.propose(track, self._now).get(0, []), Limit(0))
+
+    def _suspects(self, recent: Series, swings: Floats) -> Iterator[str]:
+        starts = (len(recent.edges) - 1 - _LATEST_STEPS).clip(0)
+        for signal in _WATCHED.values():
+            track = Track.read(signal, recent, swings[1 - len(recent.edges) :])
+            yield from (recent.names[row] for row in lasting.propose(track, self._now, starts))
+        for name, runs in zip(recent.names, recent.runs.sum(axis=1).tolist(), strict=True):
+            success_at, failure_at = self._source.last.get(name, LastRuns())
+            is_overdue = self._now - (success_at or 0) >= SHORTEST_SILENCE_SECONDS
+            limits = (self._alerts.limit(kind, name) for kind in _KINDS if self._alerts.rules)
+            if (
+                (is_overdue and runs >= numbers.FEWEST_RUNS)
+                or (failure_at or 0) > (success_at or 0)
+                or any(limit.stands_alone and limit.value < math.inf for limit in limits)
+            ):
+                yield name
+
+    def _judge(self, series: Series, swings: Floats) -> None:
+        tracks = [Track.read(signal, series, swings) for signal in _WATCHED.values()]
+        proposals = [lasting.propose(track, self._now) for track in tracks]
+        for row, name in enumerate(series.names):
+            own, told = series.of(row), set[str]()
+            for kind in ("failing", "slow"):
+                limit = self._alerts.limit(kind, name)
+                if limit.stands_alone or limit.value == math.inf:
+                    self.problems += lasting.over_limit(own, kind, limit.value)
+                    told.add(kind)
+            for track, starts in zip(tracks, proposals, strict=True):
+                kind = track.signal.problem or "notice"
+                if kind not in told and self._judge_signal(own, track, row, starts.get(row, [])):
+                    told.add(kind)
+            success_at, failure_at = self._source.last.get(name, LastRuns())
+            if "failing" not in told and self._now - (success_at or 0) >= SHORTEST_SILENCE_SECONDS:
+                self.problems += lasting.stalled(own, success_at, self._now)
+                self.problems += self._failed_long_after(own, success_at, failure_at)
+            self.problems += self._stopped(own, success_at)
+
+    def _judge_signal(self, series: Series, tracks: Track, row: int, starts: list[int]) -> bool:
+        [name], signal = series.names, tracks.signal
+        known = self.failing.get(name)
+        known = known if known and known.signal == signal.name else None
+        is_final = signal in (FAILURES, SKIPPED) and tracks.amounts[row].any()
+        if not (starts or known or is_final):
+            return False
+        track = tracks.of(row)
+        limit = self._alerts.limit(signal.problem, name) if signal.problem else Limit(0)
+        shift = lasting.lasting(track, starts, limit)
+        if is_final and not shift:
+            shift = _always_wrong(track)
+        if known and changes.end_of(track, track.step_at(known.since), known.before, known.after):
+            del self.failing[name]
+            known = None
+        if not known and shift and lasting.is_slower(series, shift):
+            known = Failing(signal.name, float(shift.began_at), shift.before, shift.after)
+            # A streak needs no memory, and ends with the first success.
+            if signal.problem == "failing" and shift.score < math.inf:
+                self.failing.setdefault(name, known)
+        found = known and lasting.describe(series, track, known.before, known.since, limit)
+        if not found:
+            return False
+        silence = self._now - self._source.last_run_at[name]
+        if silence > max(numbers.SHORTEST_SECONDS, _QUIET_GAPS * changes.usual_gap_seconds(track)):
+            self.unsure.append(found)
+        elif signal.notice or (
+            shift and signal.problem == "slow" and not lasting.is_harmful(series, shift)
+        ):
+            self.notices.append(found)
+        else:
+            self.problems.append(found)
+        return True
+
+    def _failed_long_after(
+        self, series: Series, success_at: float | None, failure_at: float | None
+    ) -> Iterator[Problem]:
+        """A monthly job's last success is older than any row."""
+        if success_at and failure_at and success_at < min(series.edges[0], failure_at):
+            ago = (span(self._now - at) for at in (failure_at, success_at))
+            text = "its latest run failed {} ago; it last succeeded {} ago".format(*ago)
+            yield problem("failing", series.names[0], failure_at, text)
+
+    def _stopped(self, series: Series, success_at: float | None) -> Iterator[Problem]:
+        [name] = series.names
+        limit, last_at = self._alerts.limit("stopped", name), self._source.last_run_at[name]
+        if limit.stands_alone:
+            since = success_at or min([last_at, *series.edges[:-1][series.runs > 0][:1]])
+            if (silence := self._now - since) >= limit.value:
+                text = f"no success for {span(silence)}; the limit is {span(limit.value)}"
+                yield problem("stopped", name, since, text)
+            elif limit.value < math.inf:
+                self._on_schedule.add(name)
+            return
+        # After a week, a class is taken to have been removed.
+        silence = self._now - last_at
+        if name in self._scheduled or not SHORTEST_SILENCE_SECONDS <= silence < WEEK_SECONDS:
+            return
+        found = judge_silence(series.edges, series.runs, last_at, self._now)
+        if found and not found.is_overdue:
+            self._on_schedule.add(name)
+        elif found and silence >= limit.value:
+            text = f"no run for {span(silence)}"
+            if found.is_seen:
+                runs = counted(round(found.missed), "run")
+                yield problem(
+                    "stopped", name, last_at, f"{text}; it usually has {runs} or more by now"
+                )
+            else:
+                text += ", at a time of the day or week that has not been seen yet"
+                self.notices.append(problem("stopped", name, last_at, text))
+
+
+def _always_wrong(track: Track) -> Shift | None:
+    """Find failures or skips that have no better past to be tested against, or too few runs."""
+    stop = len(track.counts)
+    first = int(np.flatnonzero(track.counts > track.amounts).max(initial=-1)) + 1
+    shift = changes.streak(track, first, stop)
+    if not shift and track.signal is FAILURES:
+        shift = changes.from_the_start(track, stop, 0.5)
+    return None if shift and shift.ended_at else shift

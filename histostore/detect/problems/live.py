@@ -4,40 +4,46 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from statistics import NormalDist
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from histostore.detect.problems.results import Problem, counted, problem, span
-from histostore.detect.steps import Side, Steps
-from histostore.query.now import QueueNow, Running, drain_seconds, read_now, read_vanished
-from histostore.query.results import Summary
-from histostore.query.summaries import JOB_CLASS, Groups
-from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
+from histostore.detect.series import Source
+from histostore.query.now import QueueNow, drain_seconds, read_now, read_vanished
+from histostore.query.summaries import QUEUE, group, name_keys
+from histostore.query.window import DAY_SECONDS
 from histostore.reasons import CRASHED
-from histostore.storage.read.store import Store
 from histostore.storage.schema.fleet_tables import RESTARTS
 from histostore.storage.schema.live import BACKLOG
-from histostore.storage.schema.tables import TEN_MINUTES, TREND_MINUTES
+from histostore.storage.schema.tables import JOBS, MINUTES, TREND_MINUTES
 
-_NO_WORKERS_SECONDS, _BACKLOG_SECONDS, _STUCK_SECONDS = 120, 300, 300
+_NO_WORKERS_SECONDS, _BACKLOG_SECONDS, _RATE_SECONDS = 120, 300, 900
 _CRASHES, _CRASH_WINDOW_SECONDS = 3, 600
-_STUCK_TIMES_P99 = 3
-# In standard deviations: one run in fifty million.
-_STUCK_SCORE = 5.5
 # A queue whose last run is older than this when its workers go silent was being scaled down.
 _IDLE_SECONDS = 120
 # Workers that leave in order finish about this many jobs after their last measurement.
 _LAST_JOBS = 20
 
 
+class _Minutes(NamedTuple):
+    at: np.ndarray
+    depths: np.ndarray
+    served_at: float
+
+
 class Live:
     """Instants are by Redis's clock."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._alerts = store, store.settings.alerts
-        self.report = read_now(store)
+    def __init__(self, source: Source) -> None:
+        self._store, self._alerts = source.store, source.store.settings.alerts
+        self._ran_at: dict[str, float] = defaultdict(float)
+        for (_, queue), at in source.last_by_series.items():
+            self._ran_at[queue] = max(self._ran_at[queue], at)
+        self.report = read_now(cast(Any, source.store))
         self._now = self.report.at.timestamp()
 
     def is_fresh(self, queue: QueueNow) -> bool:
@@ -57,10 +63,8 @@ class Live:
             )
             if (queue and queue.workers) or limit.value == math.inf:
                 continue
-            ran_at = max(
-                (at or 0 for last in self._store.runs.last(name).values() for at in last), default=0
-            )
-            slots_at = min(self._last_minute_with(name, "slots") + 60, self._now)
+            ran_at = self._ran_at[name]
+            slots_at = min(self._minutes[name].served_at + 60, self._now)
             seen_at = max((status.seen_at for status in silent[name]), default=0)
             # The minute is known only roughly, and must not hide workers that went silent in it.
             were_last = seen_at >= max(ran_at, slots_at) - 90
@@ -96,24 +100,33 @@ class Live:
             return min(self._deep_since(queue.queue, 1), measured_at)
         return measured_at - queue.oldest_age_seconds
 
-    def _minutes(self, queue: str, field: str) -> tuple[np.ndarray, np.ndarray]:
-        start = self._now - DAY_SECONDS
-        rows = self._store.read(
-            BACKLOG, TREND_MINUTES, start, self._now, lambda names: names == (queue,)
-        )
-        return rows.at, rows.column(field)
+    @cached_property
+    def _minutes(self) -> dict[str, _Minutes]:
+        """The last day of every queue, read once however many are in trouble."""
+        found: dict[str, _Minutes] = defaultdict(lambda: _Minutes(np.zeros(0), np.zeros(0), 0))
+        for rows in self._store.read_parts(
+            BACKLOG, TREND_MINUTES, self._now - DAY_SECONDS, self._now
+        ):
+            depths, served_at = rows.column("depth"), rows.at * (rows.column("slots") > 0)
+            bounds = pairwise(rows.series.searchsorted(np.arange(len(rows.names) + 1)))
+            for (name,), (a, b) in zip(rows.names, bounds, strict=True):
+                found[name] = _Minutes(rows.at[a:b], depths[a:b], float(served_at[a:b].max()))
+        return found
 
-    def _last_minute_with(self, queue: str, field: str) -> float:
-        at, values = self._minutes(queue, field)
-        return float(at[values > 0].max(initial=0))
+    @cached_property
+    def _runs_a_second(self) -> dict[str, float]:
+        rows = self._store.read(JOBS, MINUTES, self._now - _RATE_SECONDS, self._now)
+        queues, keys = name_keys(rows, QUEUE)
+        runs = (each["executions"] / _RATE_SECONDS for each in group(rows, keys).figures(False))
+        return dict(zip(queues, runs, strict=True))
 
     def _deep_since(self, queue: str, depth: float) -> float:
         """Since when the queue has had this depth in every minute that was measured."""
-        at, stored = self._minutes(queue, "depth")
+        at, stored, _ = self._minutes[queue]
         shallow_at = at[stored - 1 < depth].max(initial=0)
         return float(min(at[at > shallow_at].min(initial=2**62) + 60, self._now))
 
-    def backlog(self, runs_a_second: Mapping[str, float]) -> Iterator[Problem]:
+    def backlog(self) -> Iterator[Problem]:
         trends = {each.queue: each.trend for each in self._store.live.readings()}
         for queue in self.report.queues:
             name, age = queue.queue, queue.oldest_age_seconds
@@ -124,7 +137,7 @@ class Live:
                 continue
             if age is not None:
                 since, detail = self._now - age + limit.value, f"the oldest for {span(age)}"
-            elif rate := runs_a_second.get(name):
+            elif rate := self._runs_a_second.get(name):
                 deep_since = self._deep_since(name, min(rate * limit.value, queue.depth))
                 since = (
                     deep_since + min(limit.value, 60)
@@ -152,7 +165,7 @@ class Live:
         # A worker that vanished names no supervisor, and its successors may have other names.
         supervisors = {frozenset(names[1].split(",")): names[0] for names in rows.names}
         alike = defaultdict(list)
-        for worker in read_vanished(self._store, start, self._now):
+        for worker in read_vanished(cast(Any, self._store), start, self._now):
             alike[frozenset(worker.queues)].append(worker)
         classes: dict[str, Counter[str]] = defaultdict(Counter)
         for queues, workers in alike.items():
@@ -169,44 +182,6 @@ class Live:
                     f", running {name}" for name, _ in classes[subject].most_common(1)
                 )
                 yield problem("crashing", subject, min(found), text + running)
-
-    def stuck(self) -> Iterator[Problem]:
-        old: dict[str, list[Running]] = defaultdict(list)
-        for run in self.report.running:
-            if run.age_seconds > self._alerts.limit("stuck", run.job_class, _STUCK_SECONDS).value:
-                old[run.job_class].append(run)
-        if not old:
-            return
-        start = self._now - self._store.settings.trend_retention
-        past = Steps.read(
-            self._store, TEN_MINUTES, start, self._now + 1, lambda names: names[JOB_CLASS] in old
-        ).by_class()
-        for name, runs in old.items():
-            limit = self._alerts.limit("stuck", name, _STUCK_SECONDS)
-            summary = Side.whole(past[name], False).summary if name in past else Summary()
-            p99 = summary.p99_seconds
-            usual = _longest_usual_seconds(past[name], summary) if p99 else HOUR_SECONDS
-            seconds = limit.value if limit.stands_alone else max(limit.value, usual)
-            if stuck := [run for run in runs if run.age_seconds > seconds]:
-                run, more = stuck[0], len(stuck) - 1
-                text = f"a run on {run.worker} has taken {span(run.age_seconds)}"
-                text += f" (p99 is {span(p99)})" if p99 else ""
-                text += f", now in {run.location.function}" if run.location else ""
-                text += f"; {counted(more, 'other is', 'others are')} stuck too" if more else ""
-                yield problem("stuck", name, run.started_at.timestamp() + seconds, text)
-
-
-def _longest_usual_seconds(steps: Groups, past: Summary) -> float:
-    """A busy class with a long tail passes three times its p99 many times a day.
-
-    So its tail is extended, as a log-normal one through the median and a long success. That is the
-    second longest of the steps', or one run that hung and then succeeded would hide the next.
-    """
-    p50, p99 = (max(each or 0, 1e-6) for each in (past.p50_seconds, past.p99_seconds))
-    long_seconds = max(float(np.sort(steps.columns["longest_us"])[-2:][0]) / 1e6, p50)
-    score = -NormalDist().inv_cdf(min(2 / (past.successes + 1), 0.2))
-    tail = p50 * (long_seconds / p50) ** (_STUCK_SCORE / score)
-    return max(_STUCK_TIMES_P99 * p99, min(float(tail), max(HOUR_SECONDS, 10 * long_seconds)))
 
 
 def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:
@@ -226,6 +201,6 @@ def _waiting(depth: int) -> str:
 
 def _slots(queue: QueueNow) -> str:
     if not queue.busy_classes:
-        return "; its workers are idle" if queue.workers else ""
+        return "; its workers are idle" if queue.workers and queue.busy == 0 else ""
     job_class, busy = max(queue.busy_classes.items(), key=lambda each: each[1])
-    return f"; {busy:,} of {max(queue.slots or 0, queue.busy):,} slots are held by {job_class}"
+    return f"; {busy:,} of {max(queue.slots or 0, queue.busy or 0):,} slots are held by {job_class}"

@@ -2,90 +2,139 @@
 
 from __future__ import annotations
 
-import time
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection
+from weakref import WeakKeyDictionary
 
 from histostore.alerts import KINDS
-from histostore.detect.problems.classes import RECENT_SECONDS, Classes
+from histostore.detect.problems.classes import Classes, Failing, Sweep
 from histostore.detect.problems.live import Live
 from histostore.detect.problems.results import MANY, Checked, Problem, ProblemsReport, span
+from histostore.detect.problems.stuck import stuck
+from histostore.detect.renames import describe_renames, renames
+from histostore.detect.series import Source
+from histostore.errors import StoreError
 from histostore.query.results import instant
-from histostore.storage.read.store import Store
+from histostore.query.window import DAY_SECONDS
+from histostore.storage.connection import Connection
+from histostore.storage.problem_state import SharedDocument
+from histostore.storage.read.snapshot import Snapshot
 
 _RECENT_DATA_SECONDS = 15 * 60
 _FEWEST_STOPPED_AS_ONE = 5
+# Each reader's last sweep. One is replaced and never changed, so threads need no lock.
+_sweeps: WeakKeyDictionary[Connection, Sweep] = WeakKeyDictionary()
 
 
-def read_problems(store: Store) -> ProblemsReport:
-    now = time.time()
-    classes, live = Classes(store, now), Live(store)
-    rates = {queue: runs / RECENT_SECONDS for queue, runs in classes.recent.runs_by_queue.items()}
+def read_problems(store: Snapshot) -> ProblemsReport:
+    source = Source(store)
+    classes, live = _judge_classes(source, scheduled=()), Live(source)
     found = [
         *live.no_workers(),
         *live.crashing(),
-        *live.backlog(rates),
-        *live.stuck(),
-        *classes.failing(),
-        *classes.stopped(),
-        *classes.slow(),
+        *live.backlog(),
+        *stuck(store, live.report.running),
+        *classes.problems,
     ]
     workers = sum(worker.state == "alive" for worker in live.report.workers)
-    listed = _unexplained(found, classes, live, workers)
-    listed = _with_stopped_as_one(listed, classes, now)
-    listed.sort(key=lambda each: (KINDS.index(each.kind), each.since, each.subject))
+    listed, notices = _unexplained(found, classes.notices, source, live, workers)
+    if renamed := _renamed([*listed, *notices], classes, source):
+        since = min(each.since for each in (*listed, *notices) if each.subject in renamed)
+        listed, notices = (
+            [each for each in some if each.kind != "stopped" or each.subject not in renamed]
+            for some in (listed, notices)
+        )
+        subject = MANY if len(renamed) > 1 else next(iter(renamed))
+        text = describe_renames(renamed)
+        notices.append(Problem(kind="renamed", subject=subject, since=since, text=text))
+    listed, notices = (_with_stopped_as_one(each, source) for each in (listed, notices))
 
-    last_run_at = max(classes.last_run_at.values(), default=0)
-    queues = {*classes.recent.runs_by_queue, *classes.past.runs_by_queue}
+    last_run_at = max(source.last_run_at.values(), default=0)
+    queues = {queue for _, queue in source.last_by_series}
     queues.update(queue.queue for queue in live.report.queues)
     is_recent = (
         workers > 0
-        or now - last_run_at < _RECENT_DATA_SECONDS
-        or classes.is_any_on_schedule
+        or store.now - last_run_at < _RECENT_DATA_SECONDS
+        or bool(classes.sweep.on_schedule)
         or any(map(live.is_fresh, live.report.queues))
     )
-    warnings = [*classes.recent.warnings, *classes.past.warnings]
-    names = {*classes.last_run_at, *(run.job_class for run in live.report.running)}
+    names = {*source.last_run_at, *(run.job_class for run in live.report.running)}
+    warnings = [*source.warnings]
     warnings += store.settings.alerts.unmatched(("stuck", "failing", "stopped", "slow"), names)
     if live.report.store_outage:
         warnings.append("Redis has not been taking writes, so silence tells nothing.")
     return ProblemsReport(
-        at=instant(now),
-        problems=tuple(listed),
-        checked=Checked(classes=len(classes.last_run_at), queues=len(queues), workers=workers),
+        at=instant(store.now),
+        problems=tuple(sorted(listed, key=lambda p: (KINDS.index(p.kind), p.since, p.subject))),
+        notices=tuple(sorted(notices, key=lambda each: (each.since, each.subject), reverse=True)),
+        checked=Checked(classes=len(source.last_run_at), queues=len(queues), workers=workers),
         has_recent_data=is_recent and not live.report.store_outage,
         last_run_at=instant(int(last_run_at)) if last_run_at else None,
         warnings=tuple(dict.fromkeys(warnings)),
         _explained=frozenset((each.kind, each.subject) for each in {*found} - {*listed}),
+        _unsure=frozenset((each.kind, each.subject) for each in classes.unsure),
     )
 
 
-def _unexplained(found: list[Problem], classes: Classes, live: Live, workers: int) -> list[Problem]:
-    unserved = {each.subject for each in found if each.kind == "no_workers"}
-    blocked = unserved | {each.subject for each in found if each.kind == "backlog"}
-    stuck = {each.subject for each in found if each.kind == "stuck"}
-    running = {run.job_class for run in live.report.running}
+def _judge_classes(source: Source, scheduled: Collection[str]) -> Classes:
+    """Judge them with what earlier checks left, and leave the same for the next."""
+    connection, failing = source.store.connection, {}
+    shared = SharedDocument(connection, source.store.settings.namespace, "failing classes")
+    for name, saved in shared.load().items():
+        with contextlib.suppress(TypeError, ValueError):
+            failing[name] = Failing(str(saved[0]), *map(float, saved[1:]))
+    classes = Classes(source, _sweeps.get(connection, Sweep()), failing, scheduled)
+    _sweeps[connection] = classes.sweep
+    if classes.failing or failing:
+        with contextlib.suppress(StoreError):
+            shared.save(dict(classes.failing))
+    return classes
+
+
+def _unexplained(
+    found: list[Problem], notices: list[Problem], source: Source, live: Live, workers: int
+) -> tuple[list[Problem], list[Problem]]:
+    subjects = defaultdict(set)
+    for each in found:
+        subjects[each.kind].add(each.subject)
+    unserved = subjects["no_workers"]
+    blocked = unserved | subjects["backlog"]
+    held_up = subjects["stuck"] | {
+        name for name, queue in source.last_by_series if queue in blocked
+    }
+    held_up.update(
+        run.job_class
+        for run in live.report.running
+        if not source.store.settings.alerts.limit("stopped", run.job_class).stands_alone
+    )
 
     def is_explained(each: Problem) -> bool:
         if live.report.store_outage and each.kind in ("no_workers", "stopped"):
             return True
-        if each.kind == "stopped":
-            queues = classes.past.queues.get(each.subject, set())
-            is_late = each.subject in running and not classes.has_own_limit(each.subject)
-            return (
-                bool(queues & blocked or (unserved and not workers))
-                or each.subject in stuck
-                or is_late
-            )
-        if each.kind == "crashing":
-            return bool(unserved) and not workers
-        return each.kind == "backlog" and each.subject in unserved
+        if each.kind in ("stopped", "crashing") and unserved and not workers:
+            return True
+        return each.subject in {"stopped": held_up, "backlog": unserved}.get(each.kind, ())
 
-    return [each for each in found if not is_explained(each)]
+    return [p for p in found if not is_explained(p)], [p for p in notices if not is_explained(p)]
 
 
-def _with_stopped_as_one(found: list[Problem], classes: Classes, now: float) -> list[Problem]:
+def _renamed(found: list[Problem], classes: Classes, source: Source) -> dict[str, str]:
+    stopped = {each.subject: each.since.timestamp() for each in found if each.kind == "stopped"}
+    first_run_at = classes.sweep.first_run_at
+    oldest = min(stopped.values(), default=source.store.now) - DAY_SECONDS / 12
+    pairs = renames(stopped, (name for name, at in first_run_at.items() if at >= oldest))
+    return {
+        old: new
+        for old, new in pairs.items()
+        if first_run_at[old] < first_run_at[new] and source.last_run_at[new] > stopped[old]
+    }
+
+
+def _with_stopped_as_one(found: list[Problem], source: Source) -> list[Problem]:
     """When most classes stop, the cause is one: a scheduler, say, or whatever sends the jobs."""
-    stopped = [each for each in found if each.kind == "stopped"]
-    running = sum(now - at < _RECENT_DATA_SECONDS / 2 for at in classes.last_run_at.values())
+    now, stopped = source.store.now, [each for each in found if each.kind == "stopped"]
+    running = sum(now - at < _RECENT_DATA_SECONDS / 2 for at in source.last_run_at.values())
     if len(stopped) < max(_FEWEST_STOPPED_AS_ONE, running):
         return found
     since = sorted(each.since for each in stopped)[len(stopped) // 2]

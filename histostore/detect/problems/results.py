@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 from urllib.parse import urlencode
 
 from histostore.alerts import Kind
@@ -11,10 +12,14 @@ from histostore.query.results import Document, instant
 # The subject of one problem that stands for most classes.
 MANY = "(many)"
 
+NoticeKind = Literal["expected", "renamed"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem(Document):
-    kind: Kind
+    """A notice has the same fields, and may also be of a kind that is never a problem."""
+
+    kind: Kind | NoticeKind
     subject: str
     since: datetime
     text: str
@@ -29,7 +34,7 @@ class Problem(Document):
         return "job?" + urlencode({"job_class": self.subject})
 
 
-def problem(kind: Kind, subject: str, since: float, text: str) -> Problem:
+def problem(kind: Kind | NoticeKind, subject: str, since: float, text: str) -> Problem:
     return Problem(kind=kind, subject=subject, since=instant(int(since)), text=f"{subject}: {text}")
 
 
@@ -51,9 +56,12 @@ class ProblemsReport(Document):
     checked: Checked
     has_recent_data: bool
     last_run_at: datetime | None
+    notices: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
     # The kind and subject of problems that still hold, but that a listed one explains.
     _explained: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
+    # Those that held when their classes last ran, too long ago to say that they still do.
+    _unsure: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
 
     @property
     def text(self) -> str:

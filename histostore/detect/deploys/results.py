@@ -1,6 +1,9 @@
 """What a deploy comparison returns."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -10,8 +13,9 @@ from histostore.query.results import Deploy, Document, Report, Summary
 
 Verdict = Literal["regressed", "improved", "unchanged", "not_enough_data"]
 NoticeKind = Literal[
-    "between_marks", "failed", "stopped", "fewer_runs", "faster", "slower", "warm_up"
-]
+    "between_marks", "failed", "stopped", "renamed", "fewer_runs", "more_runs", "waiting",
+    "expected", "faster", "slower", "restored", "warm_up",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,10 @@ class Change(Document):
     text: str
     verdict: Literal["regressed", "improved"]
     error: Cause | None = None
+    signal: str | None = None
+    began_at: datetime | None = None
+    ended_at: datetime | None = None
+    ended_by: str | None = None  # the label of the deploy that rolled it back or fixed it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,12 +89,19 @@ class CompareReport(Report):
     span_seconds: int
     bucket_edges_seconds: tuple[float, ...]
     fine_bucket_edges_seconds: tuple[float, ...] = FINE_EDGES_SECONDS
-    jobs: tuple[JobComparison, ...]
-    appeared: tuple[str, ...]
-    vanished: tuple[str, ...]
+    jobs: tuple[JobComparison, ...] = ()
+    appeared: tuple[str, ...] = ()
+    vanished: tuple[str, ...] = ()
     together_with: tuple[Deploy, ...] = ()
     notices: tuple[Notice, ...] = ()
     not_run_since: tuple[str, ...] = ()
+
+    def with_changes(self, revise: Callable[[CompareReport, Change], Change]) -> CompareReport:
+        jobs = (
+            replace(job, changes=tuple(revise(self, each) for each in job.changes))
+            for job in self.jobs
+        )
+        return replace(self, jobs=tuple(jobs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +125,7 @@ class DeployVerdict(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class VerdictsReport(Document):
-    """Newest first."""
+    """Newest first. A search cannot match the classes of deploys that are `not_judged` yet."""
 
     verdicts: tuple[DeployVerdict, ...]
+    not_judged: int = 0

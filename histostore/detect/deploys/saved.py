@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple, TypeVar
 
-from histostore.detect.compare_results import Cause, Change, CompareReport, JobComparison, Notice
-from histostore.detect.compare_spans import Mark, spans_in
+from histostore.detect import numbers
+from histostore.detect.deploys.marks import Mark
+from histostore.detect.deploys.results import Cause, Change, CompareReport, JobComparison, Notice
 from histostore.query.errors import Frame
 from histostore.query.results import Deploy, Document, Summary, instant
 from histostore.query.window import parse_instant
 from histostore.storage import verdicts
-from histostore.storage.read.store import Store
-from histostore.storage.schema.tables import MINUTES, TEN_MINUTES
+from histostore.storage.read.snapshot import Snapshot
 
 _CLASSES_IN_BRIEF = 50
 _NESTED: dict[str, type[Document]] = {
@@ -26,54 +26,45 @@ _NESTED: dict[str, type[Document]] = {
     "error": Cause,
     "location": Frame,
 }
-_INSTANTS = ("at", "start", "end", "before_end", "after_start")
+_INSTANTS = ("at", "start", "end", "before_end", "after_start", "began_at", "ended_at")
 
 D = TypeVar("D", bound=Document)
 
 
-class Kept(NamedTuple):
+class Saved(NamedTuple):
     report: CompareReport
     as_of: float
 
 
-def in_brief(report: CompareReport) -> CompareReport:
+def in_brief(report: CompareReport, now: float) -> CompareReport:
+    """Keep the classes that changed most, without the endings that later runs may yet undo."""
+
+    def settled(_: CompareReport, change: Change) -> Change:
+        is_recent = change.ended_at and now - change.ended_at.timestamp() < numbers.SPAN_SECONDS
+        return replace(change, ended_at=None, ended_by=None) if is_recent else change
+
     return replace(
         report,
         jobs=tuple(job for job in report.jobs if job.changes)[:_CLASSES_IN_BRIEF],
         notices=report.notices[:_CLASSES_IN_BRIEF],
         appeared=(),
         vanished=(),
-        not_run_since=(),
-    )
+        not_run_since=report.not_run_since[: 4 * _CLASSES_IN_BRIEF],
+    ).with_changes(settled)
 
 
-def save(store: Store, mark: Mark, report: CompareReport, now: float) -> None:
-    verdicts.save(store, "report", mark, {**report.to_dict(), "as_of": now})
-    verdicts.save(store, "verdict", mark, {**in_brief(report).to_dict(), "as_of": now})
+def save(store: Snapshot, kind: verdicts.Kind, mark: Mark, saved: Saved) -> None:
+    verdicts.save(store, kind, mark, {**saved.report.to_dict(), "as_of": saved.as_of})
 
 
-def load(
-    store: Store, kind: verdicts.Kind, marks: Sequence[Mark], places: Sequence[int]
-) -> list[Kept | None]:
-    documents = verdicts.load(store, kind, [marks[place] for place in places])
-    kept = map(_parse, documents)
-    return [
-        each if each and fits(each.report, marks, place) else None
-        for each, place in zip(kept, places, strict=True)
-    ]
+def load(store: Snapshot, kind: verdicts.Kind, marks: Sequence[Mark]) -> dict[Mark, Saved]:
+    parsed = zip(marks, map(_parse, verdicts.load(store, kind, marks)), strict=True)
+    return {mark: saved for mark, saved in parsed if saved}
 
 
-def fits(report: CompareReport, marks: Sequence[Mark], place: int) -> bool:
-    """Say whether the report's spans are whole, and no mark has since been put inside them."""
-    tier = MINUTES if report.step_seconds == MINUTES.step_seconds else TEN_MINUTES
-    spans = spans_in(tier, marks, place, now=marks[-1][0] + 1e6, oldest=0)
-    times = (report.start, report.before_end, report.end)
-    return (spans.start, spans.before_end, spans.end) == tuple(each.timestamp() for each in times)
-
-
-def _parse(document: Any) -> Kept | None:
+def _parse(document: Any) -> Saved | None:
     try:
-        return Kept(_build(CompareReport, document), float(document["as_of"]))
+        return Saved(_build(CompareReport, document), float(document["as_of"]))
     except (TypeError, ValueError, LookupError):
         return None
 
@@ -85,7 +76,7 @@ def _build(kind: type[D], document: dict[str, Any]) -> D:
         value, nested = document[name], _NESTED.get(name)
         if kind is JobComparison and name in ("before", "after"):
             value = _build(Summary, {**value, "_insights": "cpu_share" in value})
-        elif name in _INSTANTS:
+        elif name in _INSTANTS and value is not None:
             value = instant(parse_instant(value, name) or math.nan)
         elif isinstance(value, list):
             value = tuple(_build(nested, item) if nested else item for item in value)

@@ -1,0 +1,296 @@
+"""Find the changes that began at one mark, in every class."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import NormalDist
+
+import numpy as np
+
+from histostore.detect import changes, numbers
+from histostore.detect.changes import Shift
+from histostore.detect.deploys.marks import Mark, Spans, between, ended_by, suspects
+from histostore.detect.deploys.results import Notice, NoticeKind
+from histostore.detect.renames import describe_renames, renames
+from histostore.detect.series import Floats, Series, Source, edges_of, within
+from histostore.detect.signals import (
+    CPU,
+    ERRORS,
+    FAILURES,
+    SIGNALS,
+    SKIPPED,
+    TAIL,
+    TIME,
+    TRAFFIC,
+    Track,
+    adds_time,
+)
+from histostore.detect.swings import read_swings
+from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
+from histostore.storage.schema.tables import TEN_MINUTES
+
+# A class that runs seldom is judged on longer spans, up to the next run of a nightly job.
+LONGEST_SECONDS = DAY_SECONDS + 2 * HOUR_SECONDS
+_QUIET_SECONDS = (2 * HOUR_SECONDS, 6 * HOUR_SECONDS, LONGEST_SECONDS)
+_FEWEST_STOPPED_CLASSES = 3
+
+
+class Judgement:
+    """`shifts` change a class's verdict. Those in `unsure` cannot be called unchanged.
+
+    `doubts` are reasons why the deploy as a whole cannot be called harmless.
+    """
+
+    def __init__(self, source: Source, marks: Sequence[Mark], mark: Mark) -> None:
+        self._marks, self._mark = marks, mark
+        at, now = mark[0], source.store.now
+        self._signals = [s for s in SIGNALS if s is not CPU or source.store.settings.insights]
+        self.plan = source.plan(
+            at - 3 * HOUR_SECONDS, at + numbers.SPAN_SECONDS + 600, at + LONGEST_SECONDS
+        )
+        self._edges = edges_of(self.plan)
+        self._own = min(self._step_at(at), len(self._edges) - 2)
+        step = int(self._edges[self._own + 1] - self._edges[self._own])
+        self.spans = Spans.around(marks, at, step, now)
+        self.shifts: dict[str, list[Shift]] = defaultdict(list)
+        self.notices: list[Notice] = []
+        self.unsure: set[str] = set()
+        self.doubts: dict[str, None] = {}
+        self.together_with = set(self.spans.near)
+        self._stopped: dict[str, Shift] = {}
+        self._new: list[str] = []
+        self.obstacle = "the step that holds its mark has not ended yet"
+        if self.spans.before_end - step < source.store.kept_since(TEN_MINUTES):
+            self.spans = replace(self.spans, seconds=0)
+            self.obstacle = "the runs from before it have expired"
+        if not self.spans.seconds:
+            return
+        self._before = self._step_at(self.spans.before_end)
+        names = [name for name, last in source.last_run_at.items() if last >= at - HOUR_SECONDS]
+        stop = self.spans.after_start + numbers.SPAN_SECONDS
+        near = source.read(within(self.plan, at - HOUR_SECONDS, stop), names)
+        self._offset = self._step_at(near.edges[0])
+        before, after = np.split(near.runs, [self._before - self._offset], axis=1)
+        is_quiet = np.minimum(before.sum(axis=1) / 2, after.sum(axis=1)) < numbers.FEWEST_RUNS
+        self._quiet = {names[row] for row in np.flatnonzero(is_quiet)}
+        chance = numbers.DEPLOY_CHANCE / max(len(names) - len(self._quiet), 1)
+        self._needed = max(-NormalDist().inv_cdf(chance), numbers.LEAST_DEPLOY_SCORE)
+
+        swings = read_swings(source, self.plan, near, at, self._shared_change)
+        wanted = {name for name in self._quiet if source.last_run_at[name] >= at}
+        for signal in self._signals:
+            track = Track.read(signal, near, swings[self._offset :][: len(near.edges) - 1])
+            wanted.update(names[row] for row in self._propose(track, self._offset))
+        for series in source.parts(self.plan, sorted(wanted)):
+            self._judge(series, swings)
+        self._note_warm_up(near)
+        self._judge_stopped(bool(after[:, after.shape[1] // 2 :].any()))
+
+    def _step_at(self, at: float) -> int:
+        return max(int(self._edges.searchsorted(at, "right")) - 1, 0)
+
+    def _candidates(self, track: Track, is_quiet: bool) -> list[slice]:
+        """Spans to test: the whole, the first ten minutes, and up to each of the next marks."""
+        start, first = self.spans.after_start, self._own + 1
+        lengths = (numbers.SPAN_SECONDS, numbers.ROLL_OUT_SECONDS, *_QUIET_SECONDS * is_quiet)
+        later = between(self._marks, start, start + max(lengths))[:3]
+        ends = [*(start + each for each in lengths), *(at for at, _ in later)]
+        stops = dict.fromkeys(map(self._step_at, ends))
+        if track.signal is TRAFFIC:
+            # Old workers go on for the first minutes of a roll-out.
+            first = self._step_at(start + numbers.SHORTEST_SECONDS / 2)
+            stops = dict.fromkeys(map(self._step_at, ends[:1]))
+        found = [slice(first, stop) for stop in stops if stop > first]
+        if self.spans.step_seconds > 60 and track.signal.metric:
+            # A release that was soon withdrawn may have run only in the steps that hold marks.
+            found += [slice(self._own, min(first + more, len(self._edges) - 1)) for more in (1, 0)]
+        return found
+
+    def _propose(
+        self, track: Track, offset: int = 0, is_quiet: bool = False
+    ) -> dict[int, list[slice]]:
+        spans = self._candidates(track, is_quiet)
+        rows = np.flatnonzero(track.amounts.any(axis=1))
+        starts, stops = np.array([(s.start, s.stop) for s in spans], int).reshape(-1, 2).T - offset
+        stops = stops.clip(0, len(track.edges) - 1)
+        size, before = track.signal.scale.deploy, np.array([self._before - offset])
+        scores = changes.scan(track.of(rows), starts, stops, size, before)
+        found = defaultdict(list)
+        for row, span in np.argwhere(abs(scores) >= self._needed * 0.6).tolist():
+            found[int(rows[row])].append(spans[span])
+        return found
+
+    def _certain(self, track: Track, spans: list[slice], name: str, needed: float) -> Shift | None:
+        """Return the first change that is beyond chance, began at this mark, and is no habit."""
+        for span in spans:
+            shift = changes.find(track, span, track.signal.scale.deploy, before=self._before)
+            if not (
+                shift and self._has_enough(shift) and self._mark in suspects(self._marks, shift)
+            ):
+                continue
+            # The bell curve fits many run times well, and few runs or other signals less so.
+            margin = (
+                numbers.FEWEST_RUNS / 2 / track.counts[span].sum() + (track.signal is not TIME) / 2
+            )
+            is_certain = shift.score >= needed + margin
+            if is_certain and not changes.is_habit(shift):
+                return shift
+            is_likely = shift.score >= needed * 0.8 or shift.factor >= numbers.LARGE_FACTOR
+            if is_likely and shift.is_rise and track.signal.metric:
+                self.unsure.add(name)
+        return None
+
+    def _has_enough(self, shift: Shift) -> bool:
+        """One or two slow minutes prove nothing, however many runs they hold."""
+        old, new = (changes.minutes_with_runs(shift.track, s) for s in (shift.baseline, shift.span))
+        return old >= numbers.HABIT_COUNT and new >= min(numbers.HABIT_COUNT, _length(shift) / 60)
+
+    def _shared_change(self, track: Track) -> Shift | None:
+        spans = self._propose(track).get(0, [])
+        shift = self._certain(track.of(0), spans, "", numbers.LEAST_DEPLOY_SCORE)
+        if "" in self.unsure and not shift:
+            self.doubts["Most classes are slower since this deploy, but they may be by chance."] = (
+                None
+            )
+        return shift
+
+    def _judge(self, series: Series, swings: Floats) -> None:
+        tracks = [Track.read(signal, series, swings) for signal in self._signals]
+        busy, quiet = ([self._propose(each, 0, flag) for each in tracks] for flag in (False, True))
+        for row, name in enumerate(series.names):
+            own, told = series.of(row), set[str | None]()
+            runs = own.runs
+            if runs[self._own :].any() and not runs[: self._before].any():
+                self._new.append(name)
+            for track, proposed in zip(tracks, quiet if name in self._quiet else busy, strict=True):
+                signal = track.signal
+                if signal.metric and signal.metric in told:
+                    continue
+                shift = None
+                if row in proposed:
+                    shift = self._certain(track.of(row), proposed[row], name, self._needed)
+                if not shift and name in self._quiet and signal in (ERRORS, FAILURES, SKIPPED):
+                    shift = self._always_wrong(track.of(row))
+                if not shift or (signal is TAIL and not _tail_matters(own, shift)):
+                    continue
+                if signal is TIME and shift.is_rise and _is_restored(shift):
+                    self._notice("restored", name, f"{shift.words}: back to its usual time")
+                    break
+                if self._accept(name, shift):
+                    told.add(signal.metric)
+
+    def _always_wrong(self, track: Track) -> Shift | None:
+        """Judge a class that is new, or whose first runs since the mark all went wrong."""
+        if not track.amounts[self._own :].any():
+            return None
+        if track.counts[: self._before].any():
+            first = self._own + (track.amounts[self._own] < track.counts[self._own])
+            clean = np.flatnonzero(track.counts[first:] > track.amounts[first:])
+            stop = int(first + clean.min(initial=len(track.counts) - first))
+            # A class that was failing already, or fails now and then, blames no deploy.
+            is_clean = track.mean(slice(first)) < numbers.PROBLEM_SHARE_GAP
+            is_final = is_clean and track.signal is not ERRORS
+            shift = changes.streak(track, int(first), stop) if is_final else None
+        else:
+            enough = track.counts.cumsum().searchsorted(10 * numbers.FEWEST_RUNS) + 1
+            share = 1 if track.signal is not FAILURES else 1 / numbers.LARGE_FACTOR
+            shift = changes.from_the_start(track, min(int(enough), len(track.counts)), share)
+        return shift if shift and self._mark in suspects(self._marks, shift) else None
+
+    def _accept(self, name: str, shift: Shift) -> bool:
+        """File a change as a regression, an improvement or a notice. Return whether it counts."""
+        signal, at = shift.track.signal, self._mark[0]
+        blamed = suspects(self._marks, shift)
+        is_withdrawn = bool(ended_by(self._marks, at, shift.ended_at))
+        is_time = signal in (TIME, TAIL, CPU)
+        is_passing = not is_withdrawn and changes.fades(shift, at + numbers.ROLL_OUT_SECONDS)
+        if signal.notice:
+            if not is_passing and not changes.undoes(shift):
+                self._note_load(name, shift)
+        elif not shift.is_rise:
+            if not is_passing and shift.span.start > self._own and signal is not SKIPPED:
+                self.shifts[name].append(shift)
+                return True
+        elif blamed[-1][0] - at > numbers.SPAN_SECONDS:
+            self._doubt("slower" if is_time else "failed", name, f"{shift.words} at its next run")
+        elif is_time and is_passing:
+            self._notice("warm_up", name, f"{shift.words} at first, which did not last")
+        elif is_time and _length(shift) < numbers.SHORTEST_SECONDS:
+            self._doubt("warm_up", name, f"{shift.words}; this may be warm-up")
+        elif (
+            shift.span.start == self._own and shift.score < np.inf and (is_time or not is_withdrawn)
+        ):
+            self._doubt("between_marks", name, f"{shift.words} while this deploy went out")
+        else:
+            self.shifts[name].append(shift)
+            self.together_with.update(blamed)
+            return True
+        return False
+
+    def _notice(self, kind: NoticeKind, name: str, text: str) -> None:
+        if not any((each.kind, each.job_class) == (kind, name) for each in self.notices):
+            self.notices.append(Notice(kind=kind, job_class=name, text=text))
+
+    def _doubt(self, kind: NoticeKind, name: str, text: str) -> None:
+        self._notice(kind, name, text)
+        self.unsure.add(name)
+        self.doubts[_DOUBTS.get(kind, _DOUBTS["failed"])] = None
+
+    def _note_load(self, name: str, shift: Shift) -> None:
+        track, span = shift.track, shift.span
+        if shift.is_rise and track.signal.notice:
+            self._notice(track.signal.notice, name, shift.words)
+        elif (
+            track.signal is TRAFFIC
+            and track.amounts[(span.start + span.stop) // 2 : span.stop].any()
+        ):
+            self._notice("fewer_runs", name, shift.words)
+        elif track.signal is TRAFFIC and _length(shift) >= numbers.SHORTEST_SECONDS / 2:
+            self._stopped[name] = shift
+
+    def _note_warm_up(self, near: Series) -> None:
+        """Warm-up is shared by most classes, so it is sought with their swings left in."""
+        first, last = self._own + 1 - self._offset, len(near.edges) - 1
+        starts, stops = np.minimum([[first, first + 5], [first + 2, last]], last)
+        size = TIME.scale.deploy._replace(factor=numbers.SLOW_FACTOR)
+        scores = changes.scan(Track.read(TIME, near), starts, stops, size, starts[:1] - 1)
+        for row in np.flatnonzero((scores[:, 0] >= self._needed) & (scores[:, 1] <= 0)).tolist():
+            if self.spans.step_seconds == 60 and not self.shifts.get(near.names[row]):
+                self._notice("warm_up", near.names[row], "slower in its first minutes only")
+
+    def _judge_stopped(self, has_late_runs: bool) -> None:
+        """A class that is removed or renamed stops too, so one or two are only pointed out."""
+        if renamed := renames(self._stopped, self._new):
+            self._notice("renamed", next(iter(renamed.values())), describe_renames(renamed))
+        is_outage = len(self._stopped) - len(self._new) >= _FEWEST_STOPPED_CLASSES
+        for name in self._stopped.keys() - renamed.keys():
+            if is_outage and has_late_runs:
+                self.shifts[name].append(self._stopped[name])
+            else:
+                self._notice("stopped", name, self._stopped[name].words)
+        if self._stopped and not has_late_runs:
+            self.doubts["Every class stopped at this deploy, or its workers record nothing."] = None
+
+
+_DOUBTS = {
+    "warm_up": "Some classes are slower, but so soon after the deploy that it may be warm-up.",
+    "between_marks": "Some classes were worse in the ten minutes that hold this deploy's mark.",
+    "failed": "A class that runs seldom got worse at this deploy or at a later one.",
+}
+
+
+def _length(shift: Shift) -> float:
+    end = min(shift.track.edges[shift.span.stop], shift.ended_at or np.inf)
+    return float(end - shift.track.edges[shift.span.start])
+
+
+def _tail_matters(series: Series, shift: Shift) -> bool:
+    spans = (shift.baseline, shift.span) if shift.is_rise else (shift.span, shift.baseline)
+    return adds_time(series, *spans, numbers.RECOVERED_FACTOR)
+
+
+def _is_restored(shift: Shift) -> bool:
+    """Undoing a suspicious gain, as when a release skipped its work, is no regression."""
+    return shift.factor >= numbers.LARGE_FACTOR and changes.undoes(shift)

@@ -1,0 +1,246 @@
+"""Turn the judgement of a deploy into its report."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+
+from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
+from histostore.detect import changes, numbers
+from histostore.detect.changes import Shift
+from histostore.detect.deploys.judgement import Judgement
+from histostore.detect.deploys.marks import Mark, as_deploy
+from histostore.detect.deploys.results import (
+    Cause,
+    Change,
+    CompareReport,
+    JobComparison,
+    Notice,
+    NoticeKind,
+    Verdict,
+)
+from histostore.detect.series import Plan, Source, within
+from histostore.detect.signals import CPU, TIME, TRAFFIC
+from histostore.query import formats
+from histostore.query.errors import ErrorSummary, read_errors
+from histostore.query.results import Summary, instant, optional_instant
+from histostore.query.summaries import JOB_CLASS, combine, group, number_names, with_skips
+from histostore.query.window import Window
+from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.schema.job_tables import DETAILS, SKIPS
+from histostore.storage.schema.tables import JOBS, TEN_MINUTES
+
+_FEWEST_RUNS_FOR_UNCHANGED = 30
+_MOST_NAMED_TOGETHER = 10
+_CLASSES_EXPLAINED = 12
+_COARSE = "Its minute rows have expired, so this is less sure: it misses brief and small changes."
+_TIME_FIGURES = {"p95_seconds": "p95", "p50_seconds": "p50", "mean_seconds": "mean"}
+
+Side = dict[str, Any]
+
+
+def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
+    """Work the comparison out from the rows."""
+    store, at = source.store, mark[0]
+    found = Judgement(source, marks, mark)
+    spans = found.spans
+    others = sorted(found.together_with - {mark}, key=lambda other: abs(other[0] - at))
+    report = CompareReport(
+        start=instant(spans.start),
+        end=instant(spans.end),
+        step_seconds=spans.step_seconds,
+        deploy=as_deploy(mark),
+        together_with=tuple(map(as_deploy, sorted(others[:_MOST_NAMED_TOGETHER]))),
+        verdict="not_enough_data",
+        before_end=instant(spans.before_end),
+        after_start=instant(spans.after_start),
+        span_seconds=spans.seconds,
+        bucket_edges_seconds=UPPER_EDGES_SECONDS,
+    )
+    if not spans.seconds:
+        return replace(report, warnings=(f"This deploy cannot be compared: {found.obstacle}.",))
+
+    before = _sides(store, within(found.plan, spans.start, spans.before_end), "before")
+    after = _sides(store, within(found.plan, spans.after_start, spans.end), "after")
+    ran = {
+        side: {name for name, each in sides.items() if each[side].executions}
+        for side, sides in (("before", before), ("after", after))
+    }
+    # A class that changed is shown over the runs that it was judged on.
+    by_span: dict[tuple[str, float, float], set[str]] = defaultdict(set)
+    for name, (shift, *_) in found.shifts.items():
+        edges = shift.track.edges
+        start = edges[shift.baseline.start]
+        if shift.track.counts[shift.track.step_at(spans.start) : shift.baseline.stop].sum() >= 30:
+            start = max(start, spans.start)
+        by_span["before", start, edges[shift.baseline.stop]].add(name)
+        end = min(edges[shift.span.stop], shift.ended_at or math.inf)
+        by_span["after", edges[shift.span.start], end].add(name)
+    for (side, start, end), names in by_span.items():
+        sides = before if side == "before" else after
+        sides.update(_sides(store, within(found.plan, start, end), side, names))
+
+    jobs, notices = [], found.notices
+    for name in {*before, *after, *found.shifts}:
+        fields = {
+            **(before.get(name) or _empty(store, "before")),
+            **(after.get(name) or _empty(store, "after")),
+        }
+        old, new = fields["before"], fields["after"]
+        moved = sorted((_change(each, old, new) for each in found.shifts.get(name, ())), key=_order)
+        is_sure = min(old.successes, new.successes) >= _FEWEST_RUNS_FOR_UNCHANGED
+        calm: Verdict = "unchanged" if is_sure and name not in found.unsure else "not_enough_data"
+        verdict = moved[0].verdict if moved else calm
+        jobs.append(JobComparison(job_class=name, verdict=verdict, changes=tuple(moved), **fields))
+        notices += _too_fast(name, found.shifts.get(name, ()))
+    report = replace(
+        report,
+        warnings=(*found.doubts, *source.warnings, *[_COARSE] * (spans.step_seconds > 60)),
+        notices=tuple(notices),
+        appeared=tuple(sorted(ran["after"] - ran["before"])),
+        vanished=tuple(sorted(ran["before"] - ran["after"])),
+        not_run_since=tuple(name for name, last in source.last_run_at.items() if last < at),
+    )
+    report = conclude(report, jobs, has_doubts=bool(found.doubts))
+    explained = (_with_cause(store, job, at) for job in report.jobs[:_CLASSES_EXPLAINED])
+    return replace(report, jobs=(*explained, *report.jobs[_CLASSES_EXPLAINED:]))
+
+
+def conclude(
+    report: CompareReport, jobs: Iterable[JobComparison], *, has_doubts: bool
+) -> CompareReport:
+    """Put the worst first, and take the deploy's verdict from it."""
+
+    def worst_first(job: JobComparison) -> tuple[object, ...]:
+        harm = _order(job.changes[0]) if job.changes else ()
+        return get_args(Verdict).index(job.verdict), harm, -job.after.total_seconds, job.job_class
+
+    ordered = tuple(sorted(jobs, key=worst_first))
+    is_judged = ordered and (ordered[0].verdict == "regressed" or not has_doubts)
+    notices = sorted(
+        report.notices, key=lambda n: (get_args(NoticeKind).index(n.kind), n.job_class)
+    )
+    verdict = ordered[0].verdict if is_judged else "not_enough_data"
+    return replace(report, jobs=ordered, verdict=verdict, notices=tuple(notices))
+
+
+def _order(change: Change) -> tuple[bool, float]:
+    """Regressions first, and then by their factor. The padding keeps a rise from nothing finite."""
+    padding = 0.001 if change.metric.endswith("seconds") else 0.01
+    factor = (change.after + padding) / (change.before + padding)
+    return change.verdict != "regressed", -abs(math.log(factor))
+
+
+def _sides(
+    store: Snapshot, plan: Plan, side: str, names: Collection[str] | None = None
+) -> dict[str, Side]:
+    """Return one side's fields of each class's comparison."""
+    select = None if names is None else lambda series: series[JOB_CLASS] in names
+    keys: dict[str, int] = {}
+    parts, skips = [], []
+    for tier, start, stop in plan:
+        for rows in store.read_parts(JOBS, tier, start, stop - 1, select, DETAILS):
+            parts.append(group(rows, number_names(rows, JOB_CLASS, keys)))
+        rows = store.read(SKIPS, tier, start, stop - 1, select)
+        skips.append((number_names(rows, JOB_CLASS, keys), rows.column("skipped")))
+    if not parts:
+        return {}
+    groups = with_skips(combine(parts), *map(np.concatenate, zip(*skips, strict=True)))
+    figures = groups.figures(store.settings.insights)
+    histograms = (groups.histograms, groups.fine_histograms(), groups.is_fine())
+    return {
+        name: {
+            side: Summary(**summary),
+            f"{side}_histogram": tuple(coarse),
+            f"{side}_fine_histogram": tuple(fine) if is_fine else None,
+        }
+        for name, summary, coarse, fine, is_fine in zip(
+            keys, figures, *(each.tolist() for each in histograms), strict=True
+        )
+    }
+
+
+def _empty(store: Snapshot, side: str) -> Side:
+    summary = Summary(skipped=0, _insights=store.settings.insights)
+    return {side: summary, f"{side}_histogram": (0,) * BUCKET_COUNT}
+
+
+def _change(shift: Shift, old: Summary, new: Summary) -> Change:
+    signal, was, now, text = shift.track.signal, shift.before, shift.after, shift.words
+    metric, runs = signal.metric or "executions", shift.track.counts[shift.span].sum()
+    if signal is TRAFFIC:
+        was, now, text = old.executions, new.executions, f"stopped: {text}"
+    elif metric == "run_time" or signal is CPU:
+        metric = _telling_figure(shift, old, new) if metric == "run_time" else metric
+        was, now = (getattr(summary, metric) or 0 for summary in (old, new))
+        name, runs = _TIME_FIGURES.get(metric, "CPU"), new.successes
+        text = f"{name} {formats.percentile(was)} → {formats.percentile(now)}"
+    if signal is not TRAFFIC:
+        text += f" over {runs:,.0f} run{'s' * bool(runs != 1)}"
+    if signal is TIME and not shift.is_rise and changes.undoes(shift):
+        text += ": back to its usual time"
+    return Change(
+        metric=metric,
+        signal=signal.name,
+        before=was,
+        after=now,
+        text=text if old.executions or old.skipped else f"new class, {text}",
+        verdict="regressed" if shift.is_rise or signal is TRAFFIC else "improved",
+        began_at=instant(shift.began_at),
+        ended_at=optional_instant(shift.ended_at),
+    )
+
+
+def _telling_figure(shift: Shift, old: Summary, new: Summary) -> str:
+    """Choose the first figure that moved about as far as the typical time, or else the farthest."""
+    moves = {}
+    for metric in _TIME_FIGURES:
+        was, now = (getattr(summary, metric) for summary in (old, new))
+        # Some percentiles are known only to be small, and read the same on both sides.
+        if was and now and "<" not in formats.percentile(was) + formats.percentile(now):
+            moves[metric] = math.log(now / was if shift.is_rise else was / now)
+    typical = math.log(shift.factor) if shift.track.signal is TIME else math.inf
+    alike = (metric for metric, moved in moves.items() if 0.7 < moved / typical < 1.5)
+    return next(alike, max(moves, key=moves.__getitem__, default="mean_seconds"))
+
+
+def _too_fast(name: str, shifts: Iterable[Shift]) -> Iterable[Notice]:
+    for shift in shifts:
+        is_far = shift.track.signal is TIME and shift.factor >= numbers.LARGE_FACTOR
+        if is_far and not shift.is_rise and not changes.undoes(shift):
+            text = f"runs {shift.factor:,.0f}× faster; check that it still does its work"
+            yield Notice(kind="faster", job_class=name, text=text)
+
+
+def _with_cause(store: Snapshot, job: JobComparison, at: float) -> JobComparison:
+    """Name the error that grew most, in a class whose failures regressed."""
+
+    def explained(change: Change) -> Change:
+        if (change.metric, change.verdict) != ("failure_rate", "regressed") or not change.began_at:
+            return change
+        since = change.began_at.timestamp() // 600 * 600
+        end = min(since + numbers.SPAN_SECONDS + 600, store.now)
+        start = int(store.kept_since(TEN_MINUTES)) // 600 * 600
+        errors = read_errors(
+            store, Window(start, end, 600, TEN_MINUTES), job.job_class, None
+        ).errors
+
+        def growth(error: ErrorSummary) -> int:
+            steps = ((step.at.timestamp() - since, step.count) for step in error.series)
+            return sum(n if late >= 0 else -n for late, n in steps if late >= since - end)
+
+        grown = max((each for each in errors if not each.expected), key=growth, default=None)
+        if not grown or not grown.error_type:
+            return change
+        # An earlier failure of unknown type may have been this one.
+        alike = (each for each in errors if each is grown or not each.error_type)
+        is_new = all(each.first_at.timestamp() >= int(at) for each in alike)
+        cause = Cause(error_type=grown.error_type, location=grown.location, is_new=is_new)
+        return replace(change, error=cause)
+
+    return replace(job, changes=tuple(map(explained, job.changes)))

@@ -1,0 +1,144 @@
+"""`failing` and `slow`: large changes in a class that still last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from histostore.alerts import Limit
+from histostore.detect import changes, numbers
+from histostore.detect.changes import Shift, Steps
+from histostore.detect.problems.results import Problem, counted, problem, span
+from histostore.detect.series import Floats, Series
+from histostore.detect.signals import ERRORS, TAIL, TIME, Size, Track, adds_time
+from histostore.query import formats
+from histostore.query.window import HOUR_SECONDS
+
+# The best onset is sought within each of these, so that an old incident hides no new one.
+_HORIZONS_SECONDS = (math.inf, 6 * HOUR_SECONDS, HOUR_SECONDS, 900)
+_LATELY_SECONDS = 600
+
+
+def propose(track: Track, now: float, starts: Steps | None = None) -> dict[int, list[int]]:
+    """Return the rows that may have risen for long enough, each with the likeliest first steps."""
+    starts = np.arange(len(track.edges) - 1) if starts is None else starts
+    # The step in progress counts as whole.
+    starts = starts[now - track.edges[starts] > numbers.SHORTEST_SECONDS - 60]
+    rows = np.flatnonzero(track.amounts.any(axis=1))
+    size = _size(track, Limit(numbers.PROBLEM_SHARE_GAP))
+    scores = changes.scan(track.of(rows), starts, np.array([len(track.edges) - 1]), size)
+    found: dict[int, list[int]] = {}
+    for horizon in _HORIZONS_SECONDS if len(starts) else ():
+        near = scores * (now - track.edges[starts] <= horizon)
+        for place in np.flatnonzero(near.max(axis=1) >= numbers.PROBLEM_SCORE * 0.8).tolist():
+            found.setdefault(int(rows[place]), []).append(int(starts[near[place].argmax()]))
+    return found
+
+
+def _size(track: Track, limit: Limit) -> Size:
+    size = track.signal.scale.problem
+    is_lower = track.signal.problem == "failing" and 0 < limit.value < 2 * size.gap
+    return size._replace(gap=limit.value / 2) if is_lower else size
+
+
+def lasting(track: Track, starts: list[int], limit: Limit) -> Shift | None:
+    """Return the oldest rise of one class that is certain, has not ended, and is not its habit."""
+    for start in dict.fromkeys(starts):
+        steps = slice(start, len(track.counts))
+        is_brief = changes.minutes_with_runs(track, steps) * 60 < numbers.SHORTEST_SECONDS
+        if is_brief or track.counts[steps].sum() < numbers.FEWEST_RUNS:
+            continue
+        shift = changes.find(track, steps, _size(track, limit), is_problem=True)
+        is_certain = shift and shift.is_rise and shift.score >= numbers.PROBLEM_SCORE
+        if shift and is_certain and not shift.ended_at and not changes.is_habit(shift):
+            return shift
+    return None
+
+
+def lately(counts: Floats, edges: Floats, since: float = 0, fewest: int = 0) -> slice:
+    """The last ten minutes, or as many more as hold so many runs, but nothing before `since`."""
+    enough = len(counts) - 1 - counts[::-1].cumsum().searchsorted(fewest)
+    first = min(enough, edges.searchsorted(edges[-1] - _LATELY_SECONDS, "right") - 1)
+    return slice(int(max(first, edges.searchsorted(since), 0)), len(counts))
+
+
+def describe(
+    series: Series, track: Track, before: float, since: float, limit: Limit
+) -> Problem | None:
+    """Word a rise by its latest runs. Return None if they are under the limit of its kind."""
+    signal, [name] = track.signal, series.names
+    steps = lately(track.counts, track.edges, since, numbers.FEWEST_RUNS)
+    runs, now = float(track.counts[steps].sum()), track.mean(steps)
+    if (_mean_seconds(series, steps) if signal.problem == "slow" else now) < limit.value:
+        return None
+    if signal is not TIME:
+        text = signal.change.format(f"{formats.share(now)} of its last {round(runs):,}")
+        text += (
+            f", usually {formats.share(before)}"
+            if track.counts[: track.step_at(since)].any()
+            else ""
+        )
+    else:
+        swing = float(np.mean(track.swings[steps]))
+        was, taken = (formats.duration(math.exp(each + swing)) for each in (before, now))
+        text = f"a typical run takes {taken}, {math.exp(now - before):.1f}× its usual {was}"
+    return problem(signal.problem or signal.notice, name, since, text)  # type: ignore[arg-type]
+
+
+def _mean_seconds(series: Series, steps: slice) -> float:
+    return float(series["seconds"][steps].sum() / max(series["successes"][steps].sum(), 1))
+
+
+def is_harmful(series: Series, shift: Shift) -> bool:
+    """Say whether a slowdown adds enough to a run, or to the slots that the class keeps busy."""
+    mean = _mean_seconds(series, shift.span)
+    added = mean * (1 - 1 / (shift.factor if shift.track.signal is TIME else numbers.SLOW_FACTOR))
+    seconds = series.edges[shift.span.stop] - series.edges[shift.span.start]
+    slots = added * series["successes"][shift.span].sum() / seconds
+    return bool(added >= numbers.HARMFUL_SECONDS or slots >= numbers.HARMFUL_SLOTS)
+
+
+def is_slower(series: Series, shift: Shift) -> bool:
+    """A tail also grows when most runs get faster, which harms nobody."""
+    is_tail = shift.track.signal is TAIL
+    return not is_tail or adds_time(series, shift.baseline, shift.span, numbers.SLOW_FACTOR)
+
+
+def stalled(series: Series, success_at: float | None, now: float) -> Iterator[Problem]:
+    """Report a class that used to succeed, and has only retried for far longer than ever before."""
+    retries = series.total("polls", "errors") - series["failures"]
+    succeeded = np.flatnonzero(series["successes"])
+    if not success_at or not len(succeeded):
+        return
+    stretches = (series["successes"] > 0).cumsum()
+    *earlier, minutes = np.bincount(
+        stretches, np.minimum(np.diff(series.edges) / 60, retries) * (series["successes"] == 0)
+    )
+    count = retries[succeeded[-1] + 1 :].sum()
+    usual = (retries.sum() - count) / series["successes"].sum()
+    if (
+        minutes >= max(numbers.LARGE_FACTOR * max(earlier), _LATELY_SECONDS / 60)
+        and count >= numbers.FEWEST_RUNS * (usual + 1)
+        and retries[lately(retries, series.edges)].any()
+    ):
+        text = f"{counted(round(count), 'retry', 'retries')} and no success"
+        yield problem("failing", series.names[0], success_at, f"{text} in {span(now - success_at)}")
+
+
+def over_limit(series: Series, kind: str, limit: float) -> Iterator[Problem]:
+    """Judge the last ten minutes by a limit that was set for this class alone."""
+    track, [name] = Track.read(ERRORS, series), series.names
+    slow = kind == "slow"
+    amounts = series["seconds"] if slow else track.amounts
+    counts = series["successes"] if slow else track.counts
+    steps = lately(counts, series.edges)
+    if (mean := amounts[steps].sum() / max(counts[steps].sum(), 1)) >= limit:
+        excess = (amounts - limit * counts)[::-1].cumsum()
+        since = series.edges[len(counts) - 1 - excess.argmax()]
+        show = formats.duration if slow else formats.share
+        text = f"runs take {show(mean)}" if slow else f"{show(mean)} of runs failed in 10 min"
+        yield problem(
+            "slow" if slow else "failing", name, since, f"{text}; the limit is {show(limit)}"
+        )

@@ -1,0 +1,57 @@
+"""`stuck`: a run that has taken far longer than its class's runs do."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+from histostore.detect import numbers
+from histostore.detect.problems.results import Problem, counted, problem, span
+from histostore.query.now import Running
+from histostore.query.summaries import JOB_CLASS, Groups, group, name_keys
+from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
+from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.schema.job_tables import FAST, SLOW
+from histostore.storage.schema.tables import HOURS, JOBS
+
+
+def stuck(store: Snapshot, running: Sequence[Running]) -> Iterator[Problem]:
+    def limit(name: str) -> tuple[float, bool]:
+        return store.settings.alerts.limit("stuck", name, numbers.SHORTEST_SECONDS)
+
+    old: dict[str, list[Running]] = defaultdict(list)
+    for run in running:
+        if run.age_seconds > limit(run.job_class)[0]:
+            old[run.job_class].append(run)
+    if not old:
+        return
+    rows = store.read(JOBS, HOURS, 0, store.now, lambda each: each[JOB_CLASS] in old, (FAST, SLOW))
+    names, keys = name_keys(rows, JOB_CLASS)
+    pasts, longest = group(rows, keys), rows.column("longest_us") / 1e6
+    for name, runs in old.items():
+        (seconds, stands_alone), usual, p99 = limit(name), float(HOUR_SECONDS), None
+        if name in names and pasts.histograms[key := names.index(name)].any():
+            days = (store.now - rows.at[keys == key]).astype(int).clip(0) // DAY_SECONDS
+            by_day = np.zeros(days.max() + numbers.HABIT_COUNT)
+            np.maximum.at(by_day, days, longest[keys == key])
+            usual, p99 = _longest_usual_seconds(pasts, key, np.sort(by_day)[-numbers.HABIT_COUNT])
+        if found := [run for run in runs if stands_alone or run.age_seconds > usual]:
+            run, more = found[0], len(found) - 1
+            text = f"a run on {run.worker} has taken {span(run.age_seconds)}"
+            text += f" (p99 is {span(p99)})" if p99 else ""
+            text += f", now in {run.location.function}" if run.location else ""
+            text += f"; {counted(more, 'other is', 'others are')} stuck too" if more else ""
+            crossed = seconds if stands_alone else max(seconds, usual)
+            yield problem("stuck", name, run.started_at.timestamp() + crossed, text)
+
+
+def _longest_usual_seconds(pasts: Groups, key: int, habit: float) -> tuple[float, float]:
+    """Return that, and the p99. `habit` is a time that the class has reached on several days.
+
+    The tail is extended as a log-normal one, from a percentile that a few hangs cannot move.
+    """
+    p50, p90, p99 = (max(each, 1e-6) for each in pasts.percentile_seconds(50, 90, 99)[:, key])
+    high, share = (p99, 0.99) if pasts.histograms[key].sum() >= 1000 else (p90, 0.9)
+    tail = p50 * (high / p50) ** (numbers.STUCK_SCORE / NormalDist().inv_cdf(share))
+    return max(numbers.LARGE_FACTOR * max(high, habit), min(tail, HOUR_SECONDS)), p99

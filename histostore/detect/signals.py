@@ -1,0 +1,187 @@
+"""The signals that are watched. Each is an amount divided by a count, on a scale of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from histostore.detect import numbers
+from histostore.detect.series import Floats, Series
+from histostore.query import formats
+
+
+class Size(NamedTuple):
+    """The least change that matters: by a factor, and by a gap in the signal's own unit."""
+
+    factor: float
+    gap: float
+
+
+@dataclass(frozen=True)
+class Scale:
+    """`stabilise` maps an amount and a count to where chance has a variance of about 1 / count.
+
+    `natural` turns a mean into the signal's own unit, and `ratio` into what factors apply to.
+    """
+
+    stabilise: Callable[[Floats, Floats], Floats]
+    natural: Callable[[Floats], Floats]
+    ratio: Callable[[Floats], Floats]
+    show: Callable[[float], str]
+    unknown_movement: float
+    problem: Size
+    deploy: Size
+
+
+_SMALLEST_SECONDS = 0.0005
+# The mean of logarithms gives the geometric mean, which a long tail does not sway.
+LOG_TIME = Scale(
+    lambda logs, runs: logs / runs,
+    np.exp,
+    np.exp,
+    formats.duration,
+    numbers.UNKNOWN_MOVEMENT,
+    Size(numbers.SLOW_FACTOR, _SMALLEST_SECONDS),
+    Size(numbers.DEPLOY_FACTOR, _SMALLEST_SECONDS),
+)
+MEAN_TIME = replace(
+    LOG_TIME,
+    stabilise=lambda seconds, runs: np.log(seconds / runs + _SMALLEST_SECONDS / 10),
+    natural=np.asarray,
+    ratio=lambda seconds: seconds + _SMALLEST_SECONDS / 10,
+)
+# Anscombe's transforms, for binomial and for Poisson counts.
+SHARE = Scale(
+    lambda hits, runs: 2 * np.arcsin(np.sqrt(np.minimum((hits + 3 / 8) / (runs + 3 / 4), 1))),
+    np.asarray,
+    lambda share: (share + 0.001) / (1.001 - share),
+    formats.share,
+    numbers.PRECISION,
+    Size(numbers.LARGE_FACTOR, numbers.PROBLEM_SHARE_GAP),
+    Size(numbers.RECOVERED_FACTOR, numbers.DEPLOY_SHARE_GAP),
+)
+RATE = Scale(
+    lambda runs, minutes: 2 * np.sqrt((runs + 3 / 8) / minutes),
+    np.asarray,
+    lambda rate: rate + 0.001,
+    lambda rate: f"{rate:,.1f}".removesuffix(".0"),
+    numbers.UNKNOWN_MOVEMENT,
+    *[Size(numbers.LARGE_FACTOR, 1)] * 2,
+)
+_LARGE_SHARE = replace(SHARE, deploy=SHARE.problem)
+_LONG_WAIT = replace(MEAN_TIME, deploy=Size(numbers.LARGE_FACTOR, 1))
+
+
+@dataclass(frozen=True)
+class Signal:
+    """`amount` and `count` name columns to add up; with no `count`, it is a rate a minute.
+
+    `problem` is the kind that a lasting rise makes, and `notice` the kind of notice where it makes
+    none. `metric` is the figure that regresses at a deploy; without one, a deploy gets the notice.
+    """
+
+    name: str
+    scale: Scale
+    amount: tuple[str, ...]
+    count: tuple[str, ...]
+    change: str  # how a change is worded
+    problem: Literal["slow", "failing"] | None = None
+    metric: str | None = None
+    notice: Literal["expected", "waiting", "more_runs"] | None = None
+
+
+_SUCCESSES, _RAN = ("successes",), ("successes", "errors", "expected")
+# Of those that make one kind of problem or regress in one metric, the first that changed is told.
+SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, SKIPPED, EXPECTED, WAIT, TRAFFIC = (
+    Signal("time", LOG_TIME, ("logs",), _SUCCESSES, "typical time {}", "slow", "run_time"),
+    Signal("tail", _LARGE_SHARE, ("tail",), _SUCCESSES, "very slow runs {}", "slow", "run_time"),
+    Signal("cpu", MEAN_TIME, ("cpu_seconds",), ("cpu_runs",), "CPU {}", None, "mean_cpu_seconds"),
+    Signal(
+        "errors", SHARE, ("errors",), ("successes", "errors"),
+        "failure rate {}", "failing", "failure_rate",
+    ),
+    Signal(
+        "failures", SHARE, ("failures",), ("successes", "failures"),
+        "jobs that fail for good {}", "failing", "failure_rate",
+    ),
+    Signal(
+        "skipped", _LARGE_SHARE, ("skipped",), ("successes", "failures", "skipped"),
+        "skipped jobs {}", "failing", "skipped_share",
+    ),
+    Signal(
+        "expected", _LARGE_SHARE, ("expected",), _RAN,
+        "expected failures and retries {}", notice="expected",
+    ),
+    Signal("wait", _LONG_WAIT, ("wait_seconds",), ("wait_runs",), "wait {}", notice="waiting"),
+    Signal("traffic", RATE, (*_RAN, "skipped"), (), "{} runs a minute", notice="more_runs"),
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Track:
+    """One signal of one class, or of many with a row for each.
+
+    `variance` is what chance gives to a count of one. `swings` has been taken out of `amounts`.
+    """
+
+    signal: Signal
+    edges: Floats
+    amounts: Floats
+    counts: Floats
+    variance: Floats
+    swings: Floats
+
+    @classmethod
+    def read(cls, signal: Signal, series: Series, swings: Floats | None = None) -> Track:
+        amounts = series.total(*signal.amount)
+        if signal.count:
+            counts = series.total(*signal.count)
+        else:
+            counts = np.diff(series.edges) / 60 * (amounts.cumsum(axis=-1) > 0)
+        variance: Floats = np.ones((*amounts.shape[:-1], 1))
+        if signal is TIME:
+            variance = _run_variance(series)
+        if swings is None or signal is not TIME:
+            swings = np.zeros(len(series.edges) - 1, np.float32)
+        return cls(signal, series.edges, amounts - counts * swings, counts, variance, swings)
+
+    def of(self, row: int | np.ndarray) -> Track:
+        amounts, counts = self.amounts[row].astype(float), self.counts[row].astype(float)
+        return replace(self, amounts=amounts, counts=counts, variance=self.variance[row])
+
+    def distance(self, amounts: Floats, counts: Floats, mean: Floats | float) -> Floats:
+        """How far the amounts lie above what that mean would give, on the stabilised scale."""
+        stabilise, counts = self.signal.scale.stabilise, np.maximum(counts, 1e-9)
+        return stabilise(amounts, counts) - stabilise(mean * counts, counts)
+
+    def step_at(self, at: float) -> int:
+        """Return the step that holds this instant, or the first."""
+        return max(int(self.edges.searchsorted(at, "right")) - 1, 0)
+
+    def mean(self, steps: slice | np.ndarray) -> float:
+        return float(self.amounts[steps].sum() / max(self.counts[steps].sum(), 1e-9))
+
+
+def _run_variance(series: Series) -> Floats:
+    """Pool the variance within steps. A class with one run a step has only that between them."""
+
+    def total(values: Floats) -> Floats:
+        return np.asarray(values.sum(axis=-1, keepdims=True, dtype=float))
+
+    runs, logs = series["successes"], series["logs"]
+    mean = total(logs) / total(runs).clip(1)
+    between = total((logs - runs * mean) ** 2 / runs.clip(1)) / (total(runs) - 1).clip(1)
+    pooled = (total(series["squares"]) + 5 * between) / (total((runs - 1).clip(0)) + 5)
+    return np.asarray(pooled + numbers.PRECISION**2)
+
+
+def adds_time(series: Series, before: slice, after: slice, factor: float) -> bool:
+    """Say whether one class's mean run time rose by this factor."""
+    old, new = (
+        series["seconds"][steps].sum() / max(series["successes"][steps].sum(), 1)
+        for steps in (before, after)
+    )
+    return bool(new >= max(factor * old, old + _SMALLEST_SECONDS))
