@@ -10,9 +10,8 @@ import histostore
 from benchmarks import workload
 from benchmarks.measuring import Figure
 from histostore import settings
-from histostore.journal.buffer import Buffer
-from histostore.storage.write.batches import Row
 from histostore.storage.write.writer import Writer
+from tests.support.rows import rows_of
 
 FIVE_SUCCESSES = ("success",) * 5
 
@@ -20,15 +19,13 @@ FIVE_SUCCESSES = ("success",) * 5
 def fold(server):
     """Fold the most that one turn takes, beside a thread that wants the GIL all the time."""
     workload.configure(server)
-    names, buffer = workload.class_names(2000), Buffer()
+    names = workload.class_names(2000)
     writer = Writer(settings.current(), print)
     waits_ms = []
     for _ in range(3):
         for flush in range(1000):
             [runs] = workload.busy_minutes(names[flush % 100 :: 100], [0], ("success",))
-            for name, *figures, at in runs:
-                buffer.open_series(name, "default").add(at, *figures, 1, None, None, "id", None)
-            rows = [each for each in buffer.take() if isinstance(each, Row)]
+            rows = rows_of(runs)
             writer.send(writer.seal(rows, []), [], is_urgent=False)
         folding = threading.Thread(target=writer.catch_up)
         folding.start()
@@ -73,10 +70,7 @@ def backlog(server):
 
 def _admit_ms(server, runs, attempt):
     workload.configure(server, namespace=f"admitting{attempt}")
-    buffer = Buffer()
-    for name, *figures, at in runs[:20_000]:
-        buffer.open_series(name, "default").add(at, *figures, 1, None, None, "id", None)
-    rows = [each for each in buffer.take() if isinstance(each, Row)][:500]
+    rows = rows_of(runs[:20_000])[:500]
     writers = [Writer(settings.current(), print) for _ in range(300)]
     # A writer's first flush admits what waits, so that one comes before any batch.
     for own_rows in ([], rows):

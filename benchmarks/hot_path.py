@@ -32,7 +32,7 @@ def record(server):
             HISTOGRAM.labels(name).observe(seconds)
 
     workload.configure(server)
-    yield _per_run("record(), against prometheus_client's observe()", ours, observe, 0.4)
+    yield _per_run("record(), against prometheus_client's observe()", ours, observe, 0.45)
 
 
 def failure(server):
@@ -61,7 +61,7 @@ def track(server):
                 pass
 
     workload.configure(server)
-    yield _per_run("with track(), against prometheus_client's time()", _track_all, timer, 0.55)
+    yield _per_run("with track(), against prometheus_client's time()", _track_all, timer, 0.5)
 
 
 def track_with_insights(server):
@@ -77,7 +77,7 @@ def track_with_insights(server):
             resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # noqa: B018
 
     workload.configure(server, insights=True, heap_sampling=0)
-    yield _per_run("with track(), insights on, against its bare calls", _track_all, bare_calls, 2)
+    yield _per_run("with track(), insights on, against its bare calls", _track_all, bare_calls, 2.5)
     assert all(job.peak_memory_bytes for job in histostore.Metrics().jobs().jobs)
 
 

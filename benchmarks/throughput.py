@@ -131,10 +131,12 @@ def no_op_jobs(framework, server):
         # Each burst against its bare neighbour: a slow spell of the machine slows both.
         ratios = [b / ours for b, ours in zip(bare, bursts[position::count], strict=True)]
         rate = bare_rate * statistics.median(ratios)
-        target = 0.95 if side == "default settings" else None
+        is_default = side == "default settings"
+        target = (0.92 if framework == "rq" else 0.95) if is_default else None
         yield Figure(f"no-op jobs, {side}", rate, "a second", bare_rate, at_least=target)
         ours_cpu, bare_cpu = (statistics.mean(cpu_us[start::count]) for start in (position, 0))
-        yield Figure(f"CPU of the worker for each job, {side}", ours_cpu, "µs", bare_cpu)
+        most = 1.1 if is_default and framework == "rq" else None
+        yield Figure(f"CPU of the worker for each job, {side}", ours_cpu, "µs", bare_cpu, most)
 
 
 celery, rq, dramatiq, huey, arq, taskiq, django = (

@@ -51,7 +51,7 @@ def heap_sampling(server):
     sampled = _percent_outside_jobs(server, MEASURED_SECONDS)
     assert any(job.heap_growth_bytes is not None for job in histostore.Metrics().jobs().jobs)
     work = f"heap sampling in a busy worker that holds {len(heap):,} dicts"
-    yield Figure(work, sampled - without, "% of its time", at_most=1.5)
+    yield Figure(work, sampled - without, "% of its time", at_most=1)
 
 
 def _percent_outside_jobs(server, seconds, **settings):

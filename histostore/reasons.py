@@ -1,4 +1,4 @@
-"""Why a worker ended. Status files store a reason as its position, so only append."""
+"""Why a worker ended. Journals store a reason as its position, so only append."""
 
 SHUTDOWN = "shutdown"
 CRASHED = "crashed"

@@ -1,19 +1,19 @@
-"""Decides which workers died, what their status files say, and which deaths are restarts."""
+"""Decides which workers died, what their journals say, and which deaths are restarts."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import psutil
 
-from histostore.fleet.exit_status import ExitStatus, signal_name
+from histostore.fleet.exit_status import ExitStatus
 from histostore.fleet.processes import has_ended, is_zombie
-from histostore.journal import files, status_reader
-from histostore.journal.status_reader import Status
+from histostore.journal import endings, files, layout, reader
+from histostore.journal.reader import Job, Status
 from histostore.reasons import CRASHED, SHUTDOWN
 
 Crashes = Literal["replaced", "abrupt", "told"]
@@ -37,37 +37,34 @@ class Worker:
     forget_at: float = 0.0  # monotonic
     is_recorded: bool = False
     is_replaced: bool = False
-    # What the integration knows, where the status file says nothing.
+    # What the integration knows, where the journal says nothing.
     told_job_class: str | None = None
     told_signal: str | None = None
     told_bytes: int | None = None
 
     @property
     def reason(self) -> str | None:
-        return self.status.reason if self.status else None
+        return endings.reason_of(self.status) if self.status else None
 
     @property
-    def running(self) -> tuple[str, ...]:
-        if self.told_job_class is not None:
-            return (self.told_job_class,)
-        if self.status is None:
-            return ()
-        if self.reason == "memory" and not self.status.jobs and self.status.last_job_class:
-            return (self.status.last_job_class,)  # a limit is checked once the job has ended
-        return tuple(sorted({job.job_class for job in self.status.jobs}))
-
-    @property
-    def signal(self) -> str | None:
+    def signal_number(self) -> int:
         code = self.exit_code or 0
         if code > _SHELL_SIGNAL_BASE and self.status and self.status.pid != self.pid:
-            code = _SHELL_SIGNAL_BASE - code  # a wrapper script passes on how its child ended
-        return self.told_signal or (signal_name(-code) if code < 0 else None)
+            return code - _SHELL_SIGNAL_BASE  # a wrapper script passes on how its child ended
+        return max(-code, 0)
 
-    @property
-    def memory_bytes(self) -> int | None:
-        written_bytes = self.status.memory_bytes if self.status else None
-        at_exit = written_bytes if self.reason else None
-        return self.told_bytes or at_exit or self.sampled_bytes or written_bytes
+    def ending(self) -> Status:
+        """Return what its journal says, with all else that is known of its end."""
+        status = self.status or Status()
+        at_exit_bytes = status[layout.MEMORY_BYTES] if status.reason else 0
+        seen = {
+            layout.DIED_AT: self.died_at or time.time(),
+            layout.SIGNAL: self.signal_number,
+            layout.MEMORY_BYTES: self.told_bytes or at_exit_bytes or self.sampled_bytes,
+        }
+        jobs = (Job(self.told_job_class),) if self.told_job_class else status.jobs
+        cells = {**status.cells, **{cell: value for cell, value in seen.items() if value}}
+        return replace(status, cells=cells, jobs=jobs)
 
     @property
     def is_helper(self) -> bool:
@@ -90,21 +87,20 @@ class Deaths:
         crashes: Crashes,
         *,
         on_restart: Callable[[Worker, str], None],
-        on_jobs_lost: Callable[[Status], None],
+        count_failures: bool,
     ) -> None:
         self._supervisor_pid = supervisor_pid
         self._folders = tuple(folders)
         self._crashes = crashes
         self._on_restart = on_restart
-        self._on_jobs_lost = on_jobs_lost
+        self._count_failures = count_failures
         self._living: dict[int, Worker] = {}
         self._dead: list[Worker] = []
 
-    def discard_earlier_files(self) -> None:
-        """Drop deaths from before the watch, of which neither time nor replacement is known."""
-        for folder, status in self._statuses():
-            if not status.is_alive and self._is_ours(folder, status):
-                files.remove(status.path)
+    def pass_over_earlier_deaths(self) -> None:
+        """Of those from before the watch, nothing says whether they were replaced."""
+        for status in self._dead_journals():
+            self._release(Worker(status.pid), status)
 
     def update(self, workers: dict[psutil.Process, int]) -> None:
         """Take the workers of the latest reading, and record the restarts that it shows.
@@ -135,7 +131,7 @@ class Deaths:
         self._dead = [w for w in self._dead if w.forget_at > now or w.process in workers]
 
     def find(self, pid: int) -> Worker:
-        """Return the worker that had this pid last, with whatever its status file says."""
+        """Return the worker that had this pid last, with whatever its journal says."""
         self.update({})
         worker = self._living.get(pid) or next((w for w in self._dead[::-1] if w.pid == pid), None)
         if worker is not None:
@@ -151,7 +147,7 @@ class Deaths:
 
     def record_end(self, worker: Worker, reason: str) -> None:
         """Record the worker's end, unless that has been done."""
-        if not worker.is_recorded:
+        if not worker.is_recorded and not (worker.status and worker.status.identity.is_worker):
             worker.is_recorded = True
             self._on_restart(worker, worker.reason or reason)
 
@@ -175,39 +171,56 @@ class Deaths:
                 worker.exit_status.close()
         return dead
 
-    def _statuses(self) -> list[tuple[str, Status]]:
-        return [(f, status) for f in self._folders for status in status_reader.read_all(f)]
+    def _dead_journals(self) -> list[Status]:
+        return [
+            status
+            for folder in self._folders
+            for status in reader.read_all(
+                path for path in reader.journals_in(folder) if not files.is_locked(path)
+            )
+            if not status[layout.IS_SEEN_BY_REPORTER] and self._is_ours(folder, status)
+        ]
+
+    def _release(self, worker: Worker, status: Status) -> None:
+        """Leave a journal to the collectors, which send its runs and count its lost jobs."""
+        ending = replace(worker, status=status).ending()
+        told = (layout.DIED_AT, layout.SIGNAL, layout.MEMORY_BYTES) if worker.died_at else ()
+        cells = {cell: ending.cells[cell] for cell in told if cell in ending.cells}
+        if not self._count_failures:
+            cells[layout.LOST_OUTCOME] = layout.LOST_OUTCOMES.index(None)
+        if not status.identity.is_worker:  # or else its own integration decides
+            cells[layout.IS_END_RECORDED] = 1
+        reader.note(status.path, {**cells, layout.IS_SEEN_BY_REPORTER: 1})
 
     def _is_ours(self, folder: str, status: Status) -> bool:
-        if status.grandparent_pid == self._supervisor_pid:
-            return not status_reader.is_watched(folder, status.parent_pid)
-        return status.parent_pid == self._supervisor_pid and status.pid != os.getpid()
+        if status.ancestors[1] == self._supervisor_pid:
+            return not files.is_watched(folder, status.ancestors[0])
+        return status.ancestors[0] == self._supervisor_pid and status.pid != os.getpid()
 
     def _collect_files(self, just_died: list[Worker]) -> list[Worker]:
         """Match dead processes' files to workers. Returns the workers known by a file alone."""
         without_file = (worker for worker in self._dead if worker.status is None)
         known = {w.pid: w for w in (*without_file, *self._living.values(), *just_died)}
         unseen = []
-        for folder, status in self._statuses():
-            is_dead_worker = not status.is_alive and self._is_ours(folder, status)
-            if not is_dead_worker or not files.remove(status.path):
-                continue
-            self._on_jobs_lost(status)
-            is_child = status.parent_pid == self._supervisor_pid
-            worker = known.get(status.pid) or (None if is_child else known.get(status.parent_pid))
+        for status in self._dead_journals():
+            is_child = status.ancestors[0] == self._supervisor_pid
+            worker = known.get(status.pid) or (None if is_child else known.get(status.ancestors[0]))
             if worker is None and is_child:
                 worker = known[status.pid] = Worker(status.pid, died_at=time.time())
                 unseen.append(worker)
             # The children of a Python worker belong to its job; they are no wrapped workers.
             if worker is not None and (worker.pid == status.pid or not worker.is_python):
-                worker.take(status)
+                worker.take(replace(status, chunks=(), backlog=b""))
+                self._release(worker, status)
+            else:
+                self._release(Worker(status.pid), status)
         return unseen
 
     def _handle_death(self, worker: Worker) -> None:
         worker.forget_at = time.monotonic() + REPLACEMENT_SECONDS
         worker.is_replaced = worker.is_helper
         self._dead.append(worker)
-        left_file_open = worker.status is not None and not worker.status.was_closed
+        left_file_open = worker.status is not None and not worker.status[layout.IS_CLOSED]
         if worker.reason or (self._crashes == "abrupt" and left_file_open):
             self.record_end(worker, CRASHED)
 

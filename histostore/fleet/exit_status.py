@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import signal
 import struct
 import sys
 from contextlib import suppress
@@ -62,10 +61,3 @@ def _open_pidfd(pid: int) -> int | None:
             pidfd: int = CDLL(None).syscall(c_long(_PIDFD_OPEN_SYSCALL), c_long(pid), c_long(0))
             return pidfd if pidfd >= 0 else None
     return None
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

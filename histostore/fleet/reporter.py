@@ -13,16 +13,16 @@ from typing import get_args
 
 import psutil
 
-from histostore.fleet.deaths import REPLACEMENT_SECONDS, Crashes, Deaths, Worker
-from histostore.fleet.exit_status import signal_name
-from histostore.fleet.previous_worker import PreviousWorkerCheck
+from histostore.fleet.deaths import Crashes, Deaths, Worker
 from histostore.fleet.processes import ProcessTree, Workers, has_ended
 from histostore.fleet.usage import UsageMean
-from histostore.fleet.writer import FleetWriter
-from histostore.journal import files, status_reader
-from histostore.journal.status_file import StatusFile
-from histostore.names import MAX_NAME_LENGTH, check_name, printable
-from histostore.process.runtime import runtime
+from histostore.fleet.writer import UsageWriter
+from histostore.journal import endings, files, format_1
+from histostore.journal.layout import Supervisor
+from histostore.journal.processes import signal_name
+from histostore.names import check_name, printable
+from histostore.process.role import Duty
+from histostore.process.runtime import runtime, take_on
 from histostore.reasons import RESTART_REASONS, SHUTDOWN
 from histostore.storage.schema.fleet_tables import Usage
 
@@ -51,7 +51,7 @@ class Reporter:
         crashes: When a worker that gave no reason is ``crashed``: ``"replaced"``, if another takes
             its place; ``"abrupt"``, if it skipped its exit hooks, replaced or not; ``"told"``,
             only by ``worker_ended``. A reason given through ``report_exit`` is always recorded.
-            A crash that kills the reporter too is recorded by the next one of the same name.
+            A crash that kills the reporter too is recorded by the next process there.
         count_failures: Whether a job that dies with its worker is counted as a failure here. Turn
             it off where a hook of the framework counts it.
     """
@@ -70,18 +70,18 @@ class Reporter:
             raise ValueError(f"workers must be 'children', 'self' or a callable, not {workers!r}")
         if crashes not in get_args(Crashes):
             raise ValueError(f"crashes must be one of {get_args(Crashes)}, not {crashes!r}")
-        self._names = check_name(supervisor, "supervisor").strip(), _queue_group(queues)
+        self._names = Supervisor.of(supervisor, queues)
         self._supervisor = _find_process(os.getpid() if pid is None else pid)
         self._workers = workers
         self._crashes = crashes
-        self._writer = FleetWriter(*self._names, count_failures=count_failures)
+        self._count_failures = count_failures
+        self._writer = UsageWriter(self._names.name)
         self._lock = threading.RLock()
         self._stopping = threading.Event()
         self._cleanup = ExitStack()
         # Not a flag: a forked child inherits the object, but not its thread.
         self._running_in_pid: int | None = None
         self._deaths: Deaths | None = None
-        self._own_status: StatusFile | None = None
         self._has_failed = False
 
     def start(self) -> None:
@@ -91,7 +91,7 @@ class Reporter:
             return
         self._interval = settings.sample_interval
         self._tree = ProcessTree(self._supervisor, self._workers)
-        self._folders = _status_folders(self._supervisor)
+        self._folders = _journal_folders(self._supervisor)
         self._follow_deaths()
         self._mean = UsageMean()
         self._polled_at: float | None = None
@@ -118,7 +118,6 @@ class Reporter:
             mean = self._mean if is_long_enough else UsageMean()
             self._writer.add_sample(mean, is_last=True)
             self._cleanup.close()
-            self._sweep()
         atexit.unregister(self.stop)
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -161,7 +160,7 @@ class Reporter:
             if deaths is not None:
                 deaths.record_end(worker, reason)
             else:
-                self._writer.add_restart(worker, reason)
+                self._add_restart(worker, reason)
 
     def __enter__(self) -> Reporter:
         self.start()
@@ -175,38 +174,49 @@ class Reporter:
         return self._running_in_pid == os.getpid()
 
     def _follow_deaths(self) -> None:
-        pid = self._supervisor.pid
-        identity = (runtime().handover.key, *self._names)
-        self._previous_worker = PreviousWorkerCheck(self._writer, identity, self._folders)
-        # First, since a restarted container can have its predecessor's pids and namespace number.
-        self._previous_worker.start(pid)
-        self._cleanup.callback(self._previous_worker.close)
-        if self._workers == "self":
-            if pid == os.getpid() and (status_file := runtime().open_status_file()):
-                self._own_status = status_file
-                status_file.on_exit_reason = lambda reason: self._writer.add_restart(
-                    Worker(pid, status=status_file.read()), reason
+        pid, own = self._supervisor.pid, runtime()
+        duty = own.duty._replace(supervisor=own.duty.supervisor or self._names)
+        if self._workers != "self":
+            self._deaths = Deaths(
+                pid,
+                self._folders,
+                self._crashes,
+                on_restart=self._add_restart,
+                count_failures=self._count_failures,
+            )
+            self._announce()
+            self._cleanup.callback(self._deaths.close)
+            if self._crashes == "replaced":
+                self._deaths.pass_over_earlier_deaths()
+            duty = duty._replace(watched_pid=pid)
+        elif pid == os.getpid():
+            duty = duty._replace(is_worker=True, counts_lost_jobs=self._count_failures)
+        # With these names in its journal, a crash that kills the reporter too is still recorded.
+        self._cleanup.callback(self._hand_back, own.duty)
+        take_on(duty)
+        own.collector.folders.update(self._folders)
+        for folder in self._folders:
+            own.add_item(*format_1.take_crashes(folder, own.collector.key, self._names))
+
+    def _hand_back(self, earlier: Duty) -> None:
+        runtime().record_announced_end()
+        take_on(earlier)
+
+    def _add_restart(self, worker: Worker, reason: str) -> None:
+        own, ending = runtime(), worker.ending()
+        if items := endings.restart(self._names, reason, [ending], worker.told_signal):
+            own.add_item(*items)
+            if own.settings.live and ending.identity.worker_id:  # it has not merely vanished
+                own.sender.add_clean_up(
+                    [own.live.commands.explain(f"{ending.identity.worker_id:x}")]
                 )
-                self._cleanup.callback(setattr, status_file, "on_exit_reason", None)
-            return
-        self._deaths = Deaths(
-            pid,
-            self._folders,
-            self._crashes,
-            on_restart=self._writer.add_restart,
-            on_jobs_lost=self._writer.add_lost_jobs,
-        )
-        self._announce()
-        self._cleanup.callback(self._deaths.close)
-        if self._crashes == "replaced":
-            self._deaths.discard_earlier_files()
 
     def _announce(self) -> None:
-        """Leave the markers that ask the supervisor's workers to keep their status files for us."""
+        """Leave the markers that ask the supervisor's workers to keep their journals for us."""
         pid = self._supervisor.pid
         for folder in self._folders:
             try:
-                marker = status_reader.watch(folder, pid)
+                marker = files.claim(files.reporter_marker(folder, pid))
             except OSError as error:
                 _log.warning("cannot write to %s (%s); restarts may lack reasons", folder, error)
                 continue
@@ -239,7 +249,6 @@ class Reporter:
                     self._writer.add_sample(self._mean)
                     self._mean = UsageMean()
                     due_at = time.monotonic() + self._interval
-                    self._sweep()
 
     def _poll(self) -> None:
         try:
@@ -267,13 +276,6 @@ class Reporter:
         workers = {} if reading is None else reading.workers
         if self._deaths is not None:
             self._deaths.update(workers)
-        if self._own_status is not None:
-            self._own_status.keep_for(REPLACEMENT_SECONDS, sum(workers.values()))
-        self._previous_worker.renew()
-
-    def _sweep(self) -> None:
-        for folder in self._folders:
-            status_reader.sweep(folder)
 
 
 def _find_process(pid: int) -> psutil.Process:
@@ -285,15 +287,8 @@ def _find_process(pid: int) -> psutil.Process:
     raise ValueError(f"there is no process {pid}")
 
 
-def _queue_group(queues: str | Iterable[str]) -> str:
-    names = queues.split(",") if isinstance(queues, str) else queues
-    clean = {check_name(name, "queue").strip() for name in names if str(name).strip()}
-    group = ",".join(sorted(clean)) or "default"
-    return group if len(group) <= MAX_NAME_LENGTH else group[: MAX_NAME_LENGTH - 1] + "…"
-
-
-def _status_folders(supervisor: psutil.Process) -> list[str]:
-    """Return where the workers' status files may be: a service often has a TMPDIR of its own."""
+def _journal_folders(supervisor: psutil.Process) -> list[str]:
+    """Return where the workers' journals may be: a service often has a TMPDIR of its own."""
     folders = {files.directory()}
     if supervisor.pid != os.getpid():
         with suppress(psutil.Error, OSError):

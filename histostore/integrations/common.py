@@ -1,20 +1,15 @@
-"""What integrations share: a reporter with a default name, and a guard against their own faults."""
+"""What integrations share: guards against their own faults and unsupported frameworks."""
 
 from __future__ import annotations
 
 import functools
 import logging
 import re
-import socket
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from importlib import metadata
+from typing import ParamSpec, TypeVar
 
-from histostore.names import MAX_NAME_LENGTH
 from histostore.process.runtime import runtime
-from histostore.recording.attempts import Attempts
-
-if TYPE_CHECKING:
-    from histostore.fleet import Reporter
 
 logger = logging.getLogger("histostore")
 
@@ -25,39 +20,61 @@ HEAD_LENGTH = 20
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_OLDEST_VERSIONS = {
+    "arq": "0.26",
+    "celery": "5.5",
+    "django-tasks-db": "0.13",
+    "dramatiq": "1.18",
+    "huey": "2.5",
+    "rq": "2.3.3",
+    "taskiq": "0.12",
+}
+
 _already_logged: set[str] = set()
 
 
-def make_reporter(
-    framework: str, attempts: Attempts, queues: Iterable[str], **options: Any
-) -> Reporter | None:
-    """Return a worker's reporter, not yet started, or None with insights off.
+def if_supported(
+    package: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result | None]]:
+    """Make a function that sets up an integration warn and return None, where it cannot.
 
-    By default it is named after what it serves, as in ``celery:default,mail``.
+    That is a version that is too old, or one that lacks an internal name. The application starts.
     """
-    if not has_insights():
-        return None
-    # Imported here to keep psutil out of producers and work horses.
-    from histostore.fleet import Reporter
 
-    shared = _shared_queues(queues)
-    default_name = f"{framework}:{','.join(shared)}"[:MAX_NAME_LENGTH] if shared else framework
-    return Reporter(attempts.supervisor or default_name, queues=shared, **options)
+    def decorate(set_up: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
+        @functools.wraps(set_up)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+            version, oldest = _version_of(package), _OLDEST_VERSIONS[package]
+            try:
+                if version and _numbers_in(version) < _numbers_in(oldest):
+                    raise ImportError(f"it needs {oldest} or later")
+                return set_up(*args, **kwargs)
+            except (AttributeError, ImportError) as error:
+                warn_once(
+                    f"histostore does not support {package} {version} ({error}); jobs go on, "
+                    "but figures are missing"
+                )
+                return None
+
+        return call
+
+    return decorate
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # as in a frozen application
+        return ""
+
+
+def _numbers_in(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def has_insights() -> bool:
     settings = runtime().settings
     return settings.enabled and settings.insights
-
-
-def _shared_queues(queues: Iterable[str]) -> list[str]:
-    """Sort the queues, without those named after this host: they change with every machine."""
-    host = socket.gethostname().partition(".")[0]
-    # One of many hosts has a number or an id. A plain word, such as "mail", names queues too.
-    if not re.search(r"\d", host):
-        return sorted(set(queues))
-    names_this_host = re.compile(rf"(?<![a-z0-9]){re.escape(host)}(?![a-z0-9])", re.IGNORECASE)
-    return sorted({queue for queue in queues if not names_this_host.search(queue)})
 
 
 def warn_once(message: str, *, exc_info: bool = False) -> None:

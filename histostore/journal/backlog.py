@@ -2,12 +2,14 @@
 
 import json
 import time
-from collections import defaultdict, deque
+import zlib
+from collections import deque
+from itertools import chain
 
-from histostore.journal.rows import count_runs
+from histostore.journal.rows import drop_row, runs_in
 from histostore.storage.connection import Command
-from histostore.storage.schema.job_tables import SKIPS
-from histostore.storage.schema.tables import DROPS, JOBS, Event, Stream, Table
+from histostore.storage.schema.job_tables import WORKER_NAMES
+from histostore.storage.schema.tables import DROPS, Event, Stream, Table
 from histostore.storage.write.batches import Batch, Row
 from histostore.storage.write.inbox_entry import dump_batch, load_batch
 from histostore.storage.write.writer import GUARD_SECONDS, Call
@@ -27,17 +29,21 @@ class Backlog:
         # Clean-up that is safe to repeat or to leave undone.
         self.commands: deque[Command] = deque(maxlen=_LIMIT_COMMANDS)
         self._minutes: dict[int, dict[tuple[Table, tuple[str, ...]], dict[int, int]]] = {}
-        self._events: dict[Stream, deque[Event]] = defaultdict(
-            lambda: deque(maxlen=_EVENTS_PER_STREAM)
-        )
+        self._events: dict[tuple[Stream, str], deque[Event]] = {}
         self._unreported_drops = 0
+        self._named: tuple[float, str] | None = None  # a worker's name is stored once an hour
 
     def __bool__(self) -> bool:
         return any((self.calls, self.commands, self._minutes, self._events, self._unreported_drops))
 
     def add(self, item: Row | Event) -> None:
         if isinstance(item, Event):
-            self._events[item.stream].append(item)
+            if item.stream is WORKER_NAMES:
+                if (named := (item.at // 3600, item.text)) == self._named:
+                    return
+                self._named = named
+            events = deque[Event](maxlen=item.stream.latest or _EVENTS_PER_STREAM)
+            self._events.setdefault((item.stream, item.name), events).append(item)
             return
         rows = self._minutes.setdefault(item.at, {})
         held = rows.setdefault((item.table, item.names), item.values)
@@ -48,7 +54,7 @@ class Backlog:
         """Remove the oldest rows and all events, to be numbered and sent."""
         rows = self._take_oldest(row_count)
         if self._unreported_drops:
-            rows.append(_drop_row(self._unreported_drops))
+            rows.append(drop_row(self._unreported_drops, time.time()))
             self._unreported_drops = 0
         events = [event for events in self._events.values() for event in events]
         self._events.clear()
@@ -78,70 +84,61 @@ class Backlog:
             if excess > 0 or is_stale:
                 # The count goes out under the batch's own number. If the batch did arrive,
                 # Redis ignores the count, so no run is both stored and reported as dropped.
-                runs = _runs_in(call.batch.rows)
+                runs = runs_in(call.batch.rows)
                 kept = [row for row in call.batch.rows if row.table is DROPS]
                 excess -= len(call.batch.rows) - len(kept) - bool(runs)
-                call.batch.rows = [*kept, _drop_row(runs)] if runs else kept
+                call.batch.rows = [*kept, drop_row(runs, time.time())] if runs else kept
                 dropped += runs
         runs = self._drop(self._take_oldest(excess))
         return dropped + runs
 
     def _drop(self, rows: list[Row]) -> int:
-        runs = _runs_in(rows)
+        runs = runs_in(rows)
         earlier = sum(sum(row.values.values()) for row in rows if row.table is DROPS)
         self._unreported_drops += runs + earlier
         return runs
 
     def count_runs(self) -> int:
-        calls = [call for call in self.calls if not call.is_confirmed]
-        return _runs_in(self._rows()) + sum(_runs_in(call.batch.rows) for call in calls)
+        calls = [call.batch.rows for call in self.calls if not call.is_confirmed]
+        return sum(map(runs_in, chain(calls, map(self._rows_of, self._minutes))))
 
-    def _rows(self) -> list[Row]:
-        return [
-            Row(*series, minute, values)
-            for minute, rows in self._minutes.items()
-            for series, values in rows.items()
-        ]
+    def _rows_of(self, minute: int) -> list[Row]:
+        return [Row(*series, minute, values) for series, values in self._minutes[minute].items()]
 
     def dump(self) -> bytes:
-        """Return all of it, for ``load`` in another process."""
+        """Return all of it, compressed: a line for each minute, so that none is large."""
         events = [event for events in self._events.values() for event in events]
         calls = [
             (call.writer_id, call.sequence, call.sealed_at, dump_batch(call.batch))
             for call in self.calls
             if not call.is_confirmed
         ]
-        document = {
-            "unnumbered": dump_batch(Batch(self._rows(), events)),
+        first = {
+            "unnumbered": dump_batch(Batch([], events)),
             "calls": calls,
             "commands": list(self.commands),
             "drops": self._unreported_drops,
         }
-        return json.dumps(document, separators=(",", ":")).encode()
+        rest = ({"unnumbered": dump_batch(Batch(self._rows_of(at), []))} for at in self._minutes)
+        stream = zlib.compressobj(1)
+        lines = (json.dumps(each, separators=(",", ":")) + "\n" for each in chain([first], rest))
+        return b"".join([*(stream.compress(line.encode()) for line in lines), stream.flush()])
 
     def load(self, data: bytes, *, is_expired: bool) -> int:
-        """Add another process's backlog, or only count its runs as dropped. Return that count."""
+        """Add a line of another backlog, or only count its runs as dropped. Return that count."""
         document = json.loads(data)
         unnumbered = load_batch(*document["unnumbered"])
         self.calls += [
             Call(load_batch(*batch), writer_id, sequence, sealed_at)
-            for writer_id, sequence, sealed_at, batch in document["calls"]
+            for writer_id, sequence, sealed_at, batch in document.get("calls", ())
         ]
-        self.commands += document["commands"]
-        self._unreported_drops += document["drops"]
+        self.commands += document.get("commands", ())
+        self._unreported_drops += document.get("drops", 0)
+        return self.add_all([*unnumbered.rows, *unnumbered.events], is_expired=is_expired)
+
+    def add_all(self, items: list[Row | Event], *, is_expired: bool = False) -> int:
         if is_expired:
-            return self._drop(unnumbered.rows)
-        for row in unnumbered.rows:
-            self.add(row)
-        for event in unnumbered.events:
-            self.add(event)
+            return self._drop([item for item in items if isinstance(item, Row)])
+        for item in items:
+            self.add(item)
         return 0
-
-
-def _runs_in(rows: list[Row]) -> int:
-    runs = sum(count_runs(row.values) for row in rows if row.table is JOBS)
-    return runs + sum(sum(row.values.values()) for row in rows if row.table is SKIPS)
-
-
-def _drop_row(runs: int) -> Row:
-    return Row(DROPS, (), int(time.time() // 60) * 60, {DROPS.positions["runs"]: runs})

@@ -17,7 +17,7 @@ _FURTHEST_AHEAD_SECONDS = 3600
 def check_outcome(outcome: str) -> str:
     if outcome not in OUTCOMES:
         raise QueryError(f"outcome must be one of {', '.join(OUTCOMES)}, not {outcome!r}")
-    return outcome
+    return OUTCOMES[OUTCOMES.index(outcome)]  # an enum's member becomes its text
 
 
 def check_error(error: object) -> BaseException | None:
@@ -29,7 +29,8 @@ def check_error(error: object) -> BaseException | None:
 def check_job_id(job_id: object) -> str:
     """Ids are often numbers or UUIDs. A long one is cut, since no job may fail for its id."""
     text = job_id.decode(errors="replace") if isinstance(job_id, bytes) else str(job_id)
-    return text[:MAX_JOB_ID_LENGTH]
+    text = text[:MAX_JOB_ID_LENGTH]
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def check_instant(at: object) -> float:

@@ -1,15 +1,16 @@
-"""Takes the backlog to Redis, or to the host's files, and logs when writing stops working."""
+"""Takes a journal's runs to Redis, and logs when writing stops working."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from histostore.errors import StoreError
+from histostore.journal import layout
 from histostore.journal.backlog import LIMIT_ROWS, Backlog
-from histostore.journal.buffer import Buffer
-from histostore.journal.handover import Handover
+from histostore.journal.collector import Collector
+from histostore.journal.journal import Journal
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
 from histostore.storage.schema.damage import Damage, describe
@@ -24,84 +25,120 @@ _DELAYED_COMMAND_SECONDS = 300
 
 
 class Delivery:
-    """The sender thread calls ``deliver``. An exit hook may call the rest while that is blocked."""
+    """The sender thread calls ``deliver``. An exit hook may call the rest while that is blocked.
 
-    def __init__(self, settings: Settings, buffer: Buffer, handover: Handover) -> None:
+    A batch is in the journal, with its number, before it is sent. So whoever sends it again after
+    a kill sends the same batch, and Redis takes it once.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        journal: Journal,
+        collector: Collector,
+        running_starts: Callable[[], Iterable[float]],
+    ) -> None:
         self.writer = Writer(settings, self._log_damage)
         self.trouble_since: float | None = None
         # Held for every change to the backlog, and never while waiting for Redis.
         self.lock = threading.RLock()
         self._settings = settings
-        self._buffer = buffer
-        self._handover = handover
+        self._journal = journal
+        self._collector = collector
+        self._running_starts = running_starts
         self._backlog = Backlog()
+        self._is_saved = self._is_file_current = True
+        self._folding: Writer | None = None
         self._last_failure = -math.inf
         self._dropped_runs = 0
         self._damage_logged: set[str] = set()
 
-    def deliver(
-        self,
-        commands: list[Command | Dated],
-        may_adopt: Callable[[], bool],
-        *,
-        into_rows: bool = False,
-    ) -> bool:
+    def collect(self, *, is_thorough: bool) -> bool:
+        """Add dead processes' journals to the backlog. False if another collector was at work."""
+        if not self._collector.has_work(is_thorough=is_thorough):
+            return True
+        cells = self._journal.file.cells
+        with self.lock:
+            cells[layout.IS_ADOPTING] = 1
+            dropped_runs, is_complete = self._collector.collect(self._backlog, self._save)
+            cells[layout.IS_ADOPTING] = 0
+            self._dropped_runs += dropped_runs
+        return is_complete
+
+    def deliver(self, commands: list[Command | Dated], *, into_rows: bool = False) -> bool:
         """Send everything, with the commands. False means that some must wait for the next try.
 
         With ``into_rows``, reaching the inbox is not enough: it is folded too.
         """
-        has_adopted = False
+        writer = self.writer
         try:
             with self.lock:
-                self._empty_buffer()
-            if self.trouble_since is not None:
-                # Until Redis works again, other processes' batches are safer in their files.
-                if not self._send_backlog(commands, into_rows=True):
-                    return False
-                commands = []
-            with self.lock:
-                has_adopted = may_adopt() and self._adopt()
-            return self._send_backlog(commands, into_rows=into_rows)
+                self._take_runs()
+            return self._send_backlog(writer, commands, into_rows or bool(self.trouble_since))
         except Exception as error:
             # The primary or the slot's owner may be another server by the next try.
-            self.writer.close()
+            writer.close()
             self._begin_trouble(error)
             with self.lock:
                 self._dropped_runs += self._backlog.trim()
-                if has_adopted:
-                    self.hand_over()
+                if not self._is_file_current:
+                    self._save()
             return False
 
-    def _send_backlog(self, commands: list[Command | Dated], *, into_rows: bool) -> bool:
-        writer = self.writer
+    def _send_backlog(
+        self, writer: Writer, commands: list[Command | Dated], into_rows: bool
+    ) -> bool:
         with self.lock:
             if not (self._backlog or commands or writer.has_unfolded):
                 return True
-        while self._send_some(commands, is_urgent=into_rows):
+        while self._send_some(writer, commands, is_urgent=into_rows):
             commands = []
-            writer.catch_up()  # or a long backlog could fill the inbox
-        if not into_rows:
-            writer.fold_if_due()
-        elif not writer.catch_up():
+            self._fold(writer, writer.catch_up)  # or a long backlog could fill the inbox
+            if writer is not self.writer:
+                return False
+        is_folded = self._fold(writer, writer.catch_up if into_rows else writer.fold_if_due)
+        if is_folded is False or writer is not self.writer:
             return False
         with self.lock:
             self._end_trouble()
         return True
 
-    def _send_some(self, commands: list[Command | Dated], *, is_urgent: bool) -> bool:
+    def _send_some(
+        self, writer: Writer, commands: list[Command | Dated], *, is_urgent: bool
+    ) -> bool:
         """Send the next few batches. Return whether more is left."""
         with self.lock:
             backlog = self._backlog
             self._dropped_runs += backlog.trim(math.inf)
             if not backlog.calls:
-                backlog.calls = self.writer.seal(*backlog.take(_ROWS_SEALED_AT_ONCE))
+                backlog.calls = writer.seal(*backlog.take(_ROWS_SEALED_AT_ONCE))
+                if backlog.calls:
+                    self._save()
             calls, clean_up = list(backlog.calls), list(backlog.commands)
-        self.writer.send(calls, [*commands, *clean_up], is_urgent=is_urgent)
+        writer.send(calls, [*commands, *clean_up], is_urgent=is_urgent)
         with self.lock:
             backlog.calls = [call for call in backlog.calls if not call.is_confirmed]
             for _ in clean_up:
                 backlog.commands.popleft()
-            return bool(self._backlog)
+            if calls or clean_up:
+                self._save()
+            return bool(backlog)
+
+    def _fold(self, writer: Writer, fold: Callable[[], bool | None]) -> bool | None:
+        self._folding = writer
+        try:
+            return fold()
+        finally:
+            with self.lock:
+                self._folding = None if self._folding is writer else self._folding
+
+    def leave_fold_behind(self) -> bool:
+        """Go on with a new writer if the present one is folding, which can take many seconds."""
+        with self.lock:
+            is_folding = self._folding is self.writer
+            if is_folding:
+                self.writer = Writer(self._settings, self._log_damage)
+            return is_folding
 
     def add_clean_up(self, commands: list[Command]) -> None:
         with self.lock:
@@ -114,44 +151,25 @@ class Delivery:
             if is_settled and not self._backlog.calls:
                 self.add_clean_up(self.writer.retire())
 
-    def hand_over(self) -> int | None:
-        """Leave all that is unsent on the host. Return its runs, or None if that is impossible."""
+    def save_the_rest(self) -> tuple[int | None, bool]:
+        """Return the runs that are unsent, or None if nothing is; and whether the file has them."""
         with self.lock:
-            self._empty_buffer()
-            self.free_guards()
-            if not self._backlog:
-                return 0
-            if self._handover.is_full():
-                self._adopt()
+            self._take_runs()
             self._dropped_runs += self._backlog.trim()
-            try:
-                self._handover.leave(self._backlog.dump())
-            except OSError:
-                return None
-            # Another process now sends the numbered batches, so their guards must stay.
-            self.writer.retire()
-            runs, self._backlog = self._backlog.count_runs(), Backlog()
-            return runs
+            self._save()
+            runs = self._backlog.count_runs() + (0 if self._is_saved else self._dropped_runs)
+            return runs if self._backlog else None, self._is_saved
 
-    def count_undelivered_runs(self) -> int:
-        with self.lock:
-            self._empty_buffer()
-            return self._backlog.count_runs() + self._dropped_runs
+    def _take_runs(self) -> None:
+        if items := self._journal.take(self._running_starts):
+            self._backlog.add_all(items)
+            self._is_file_current = False
 
-    def _empty_buffer(self) -> None:
-        for item in self._buffer.take():
-            self._backlog.add(item)
-
-    def _adopt(self) -> bool:
-        has_adopted = False
-        for data, age_seconds in self._handover.take():
-            is_expired = age_seconds > self._settings.trend_retention
-            try:
-                self._dropped_runs += self._backlog.load(data, is_expired=is_expired)
-                has_adopted = True
-            except (LookupError, TypeError, ValueError) as error:
-                log.warning("histostore lost the runs in a damaged file of batches: %r", error)
-        return has_adopted
+    def _save(self, adopted: list[str] | None = None) -> None:
+        backlog, has_file = self._backlog, self._journal.file.path is not None
+        data = backlog.dump() if backlog and has_file else b""
+        self._is_saved = self._journal.save(data, backlog.count_runs, adopted or [])
+        self._is_file_current = self._is_saved
 
     def _begin_trouble(self, error: Exception) -> None:
         self._last_failure = time.monotonic()

@@ -3,6 +3,8 @@
 import builtins
 import os
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from marshal import dumps
 from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,9 +15,17 @@ MAX_FRAMES = 40
 _MAX_MESSAGE_LENGTH = 500
 _MAX_NAME_LENGTH = 200
 _FILES_REMEMBERED = 2000
+_WAYS_REMEMBERED = 100
+_NO_STACK = dumps((), 2)
 _NESTED_GROUPS = 10
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OWN_FOLDERS = ("histostore/worker/", "histostore/cost/", "histostore/integrations/")
+_OWN_FOLDERS = (
+    "histostore/recording/",
+    "histostore/process/",
+    "histostore/journal/",
+    "histostore/cost/",
+    "histostore/integrations/",
+)
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
 
 # The type, file and function by which errors are grouped, with "" for what is unknown.
@@ -24,10 +34,11 @@ NO_EXCEPTION: Kind = ("", "", "")
 
 
 class Failure(NamedTuple):
-    kind: Kind = NO_EXCEPTION
-    message: str | None = None
-    line: int | None = None
-    stack: tuple[Frame, ...] = ()
+    kind: Kind
+    message: str | None
+    line: int | None
+    stack: bytes  # marshalled frames, of which only an example's are ever loaded
+    is_expected: bool
 
 
 class _File(NamedTuple):
@@ -37,22 +48,48 @@ class _File(NamedTuple):
 
 
 _files: dict[str, _File] = {}
+_ways: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
-def describe(error: BaseException | None, job_class: str, *, with_message: bool) -> Failure:
-    """Describe the exception itself: what caused it, or what it interrupted, is not followed."""
+def describe(
+    error: BaseException | None,
+    job_class: str,
+    *,
+    with_message: bool = False,
+    is_expected: bool = False,
+    expected_errors: tuple[str, ...] = (),
+) -> tuple[Any, ...]:
+    """Return a Failure's fields. What caused the exception, or what it interrupted, is left out."""
     if error is None:
-        return Failure()
+        return NO_EXCEPTION, None, None, _NO_STACK, is_expected
     for _ in range(_NESTED_GROUPS):
         # A task group wraps even a single error, and that one says what went wrong.
         if not isinstance(error, _GROUP) or len(error.exceptions) != 1:
             break
         error = error.exceptions[0]
 
-    stack, location, _ = describe_frames(walk_tb(error.__traceback__), job_class)
-    file, line, function = location or ("", 0, "")
-    kind = _type_name(type(error)), file, clean(function)
-    return Failure(kind, _message(error) if with_message else None, line or None, tuple(stack))
+    # Each frame's line is looked up only the first time that an error takes this way.
+    way: list[object] = [job_class]
+    traceback = error.__traceback__
+    while traceback is not None:
+        way += id(traceback.tb_frame.f_code), traceback.tb_lasti
+        traceback = traceback.tb_next
+    if (known := _ways.get(key := tuple(way))) is None:
+        frames = list(walk_tb(error.__traceback__))
+        stack, location, _ = describe_frames(frames, job_class)
+        file, line, function = location or ("", 0, "")
+        if len(_ways) >= _WAYS_REMEMBERED:
+            _ways.clear()
+        codes = [frame.f_code for frame, _ in frames]  # kept, so that no other code gets their ids
+        known = _ways[key] = (file, clean(function)), line or None, dumps(tuple(stack), 2), codes
+    kind = _type_name(type(error)), *known[0]
+    is_expected = is_expected or (bool(expected_errors) and _matches(type(error), expected_errors))
+    return kind, _message(error) if with_message else None, known[1], known[2], is_expected
+
+
+def _matches(kind: type, patterns: tuple[str, ...]) -> bool:
+    names = [name for base in kind.__mro__[:-1] for name in (_type_name(base), base.__name__)]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def describe_frames(
@@ -94,7 +131,7 @@ def _type_name(kind: type) -> str:
 def _message(error: BaseException) -> str:
     try:
         return clean(str(error), _MAX_MESSAGE_LENGTH)
-    except Exception:
+    except BaseException:  # even SystemExit, which would take the place of the job's own error
         return "(its __str__ raised)"
 
 

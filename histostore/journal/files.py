@@ -1,8 +1,7 @@
-"""Where the shared files lie, and whether their owners are alive.
+"""Where the shared files lie, and markers: empty files that say that some process is at work.
 
-An owner holds a POSIX lock on its file. The kernel lifts it however the process ends, and forked
-children do not inherit it. So a file that is not locked is a dead process's, whatever has become
-of its pid.
+A marker's owner holds a POSIX lock on it. The kernel lifts that however the process ends, and
+forked children do not inherit it.
 """
 
 from __future__ import annotations
@@ -12,14 +11,14 @@ import os
 import stat
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 
-_VERSION = 1
+JOURNAL_PREFIX = "histostore-journal-2-"
 _SHARED_MEMORY = "/dev/shm"
 _OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
-_CLAIM_ATTEMPTS = 5
+_CLAIM_ATTEMPTS = 20
 
 # The pid that holds each path. A process cannot probe its own locks: closing any descriptor of
 # the file would lift them.
@@ -38,13 +37,35 @@ def directory(environment: Mapping[str, str] = os.environ) -> str:
 
 
 @cache
-def pid_prefix() -> str:
-    """Start a name that holds a pid. Containers can share a folder, but not the meaning of pids."""
+def pid_namespace() -> int:
+    """Containers can share a folder, but not the meaning of pids."""
     try:
-        pid_namespace = os.stat("/proc/self/ns/pid").st_ino
+        return os.stat("/proc/self/ns/pid").st_ino
     except OSError:
-        pid_namespace = 0
-    return f"histostore-{_VERSION}-{pid_namespace}-"
+        return 0
+
+
+def journal_prefix(store_key: str) -> str:
+    return f"{JOURNAL_PREFIX}{os.geteuid()}-{store_key}-"
+
+
+def journal_path(folder: str, store_key: str, pid: int, parent_pid: int) -> str:
+    name = f"{os.urandom(6).hex()}-{pid}{child_suffix(parent_pid)}"
+    return os.path.join(folder, journal_prefix(store_key) + name)
+
+
+def child_suffix(parent_pid: int) -> str:
+    return f"-of-{parent_pid}-in-{pid_namespace()}"
+
+
+def reporter_marker(folder: str, supervisor_pid: int, namespace: int | None = None) -> str:
+    """Name the marker that keeps dead workers' journals until their reporter has seen them."""
+    namespace = pid_namespace() if namespace is None else namespace
+    return os.path.join(folder, f"histostore-2-{namespace}-reporter-{supervisor_pid}")
+
+
+def is_watched(folder: str, *supervisor_pids: int, namespace: int | None = None) -> bool:
+    return any(is_claimed(reporter_marker(folder, pid, namespace)) for pid in supervisor_pids)
 
 
 def paths(folder: str, prefix: str) -> list[str]:
@@ -56,19 +77,6 @@ def paths(folder: str, prefix: str) -> list[str]:
 
 def is_own(path: str) -> bool:
     return _holders.get(path) == os.getpid()
-
-
-def create_locked(folder: str, prefix: str) -> tuple[int, str]:
-    """Create an empty, locked file that only this user can read."""
-    descriptor, path = tempfile.mkstemp(prefix=prefix, dir=folder)
-    _holders[path] = os.getpid()
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-        fcntl.lockf(descriptor, fcntl.LOCK_EX)
-    except OSError:
-        release(descriptor, path)
-        raise
-    return descriptor, path
 
 
 def claim(path: str) -> tuple[int, str] | None:
@@ -106,15 +114,17 @@ def remove(path: str) -> bool:
 
 
 @contextmanager
-def probe(path: str) -> Iterator[tuple[int, bool]]:
+def probe(
+    path: str, lock: Callable[[int, int], object] = fcntl.lockf
+) -> Iterator[tuple[int, bool]]:
     """Open another process's file, and tell whether that process is alive."""
-    descriptor = os.open(path, os.O_RDONLY | _OPEN_FLAGS)
+    descriptor = os.open(path, os.O_RDWR | _OPEN_FLAGS)
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode) or os.geteuid() not in (0, status.st_uid):
             raise PermissionError(f"{path} belongs to another user")
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            lock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             is_alive = False
         except (BlockingIOError, PermissionError):
             is_alive = True
@@ -142,3 +152,27 @@ def remove_if_dead(markers: list[str]) -> None:
             with suppress(OSError), probe(path) as (_, is_alive):
                 if not is_alive:
                     remove(path)
+
+
+def is_locked(journal: str) -> bool:
+    """Tell whether a journal's process is alive. One that cannot be opened is nobody's to take."""
+    with suppress(OSError), probe(journal, fcntl.flock) as (_, is_alive):
+        return is_alive
+    return True
+
+
+def is_this_users(path: str) -> bool:
+    with suppress(OSError):
+        status = os.lstat(path)
+        return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+    return False
+
+
+def modified_at(path: str) -> float:
+    with suppress(OSError):
+        return os.path.getmtime(path)
+    return time.time()
+
+
+def age_seconds(path: str) -> float:
+    return time.time() - modified_at(path)

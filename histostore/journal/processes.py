@@ -3,11 +3,12 @@
 import hashlib
 import mmap
 import os
+import signal
 import socket
 import sys
 from contextlib import suppress
 
-from histostore.journal.files import pid_prefix
+from histostore.journal.files import pid_namespace
 
 # Positions in /proc/PID/stat, after the program's name.
 _PARENT_PID = 1
@@ -35,7 +36,7 @@ def starter_pid() -> int:
 
 def process_id(pid: int) -> int:
     """Return 64 bits that stand for one process, among those of all machines and all times."""
-    facts = socket.gethostname(), pid_prefix(), pid, _stat_field(pid, _START_TIME)
+    facts = socket.gethostname(), pid_namespace(), pid, _stat_field(pid, _START_TIME)
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), "big")
 
 
@@ -51,17 +52,24 @@ def _stat_field(pid: int, position: int) -> int:
         return 0
 
 
-def peak_kib() -> int:
+def peak_bytes() -> int:
     try:
         with open("/proc/self/status", "rb") as status:
-            return int(status.read().partition(b"\nVmHWM:")[2].partition(b"kB")[0])
+            return int(status.read().partition(b"\nVmHWM:")[2].partition(b"kB")[0]) * 1024
     except (OSError, ValueError):
         return 0
 
 
-def resident_kib() -> int:
+def resident_bytes() -> int:
     try:
         with open("/proc/self/statm", "rb") as pages:
-            return int(pages.read().split()[1]) * mmap.PAGESIZE // 1024
+            return int(pages.read().split()[1]) * mmap.PAGESIZE
     except OSError:
         return 0
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,8 +1,13 @@
-"""Turns one minute of one column of the buffer into rows."""
+"""Sums up a journal's records, into rows for each series and minute."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from marshal import loads
+from operator import itemgetter, length_hint
+from struct import Struct
+from typing import Any, NamedTuple
 
 from histostore.buckets import (
     FAST_BUCKETS,
@@ -10,17 +15,166 @@ from histostore.buckets import (
     ROUNDING_EDGES_SECONDS,
     SLOW_BUCKETS,
 )
-from histostore.journal.errors import Kind
-from histostore.storage.schema.job_tables import ERRORS, FAST, SKIPS, SLOW, WAITS, pack_instant
-from histostore.storage.schema.tables import JOBS, SparseRow, Table
+from histostore.journal.errors import Failure, Kind, clean
+from histostore.journal.records import HEAD, LENGTH_UNIT, Details, details_length
+from histostore.storage.schema.job_tables import (
+    ERRORS,
+    EXPECTED,
+    FAST,
+    MAX_ERROR_KINDS,
+    NESTED,
+    SKIPS,
+    SLOW,
+    WAITS,
+    WORKER_NAMES,
+    Example,
+    SlowRun,
+    pack_instant,
+    worker_digest,
+)
+from histostore.storage.schema.tables import DROPS, JOBS, OTHER, Event, SparseRow, Table
+from histostore.storage.write.batches import Row
 
 # By table, and by the names that it adds to the class and queue.
 Rows = dict[tuple[Table, tuple[str, ...]], SparseRow]
 
 _FIELD = JOBS.positions
-SLOWEST = _FIELD["slowest"]
 _FAST_EDGES = FINE_ROUNDING_EDGES_SECONDS[: FAST_BUCKETS[-1]]
 _SLOW_EDGES = FINE_ROUNDING_EDGES_SECONDS[SLOW_BUCKETS[0] :]
+_HEAD_WITHOUT_START = Struct("=Q8xdd")
+_OTHER_KIND = (OTHER, "", "")
+
+
+class _Failed(NamedTuple):
+    at: float
+    seconds: float
+    outcome: str
+    job_id: str | None
+    failure: Failure
+
+
+class _Runs:
+    """The runs of one series in one minute. Only a success feeds time, histogram and cost."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.last_success_at = 0.0
+        self.failed: list[_Failed] = []
+        self.waits: list[float] = []
+        self.slowest: tuple[float, float, str, str] | None = None
+        self.sums: dict[tuple[Table, str], float] = defaultdict(float)
+        self.cpu_count, self.cpu_seconds, self.cpu_run_seconds, self.peak_bytes = 0, 0.0, 0.0, -1
+
+    def add(self, seconds: float, at: float, details: Details) -> None:
+        outcome, wait, cpu, peak, growth, job_id, failure, is_step = details[:8]
+        if growth is not None:
+            self.sums[JOBS, "heap_bytes"] += growth
+            self.sums[JOBS, "heap_measured"] = 1
+        if outcome == "success":
+            self.times.append(seconds)
+            if at > self.last_success_at:
+                self.last_success_at = at
+            if cpu is not None:
+                self.cpu_count += 1
+                self.cpu_seconds += cpu
+                self.cpu_run_seconds += seconds
+            if peak is not None and peak > self.peak_bytes:
+                self.peak_bytes = peak
+        elif failure is not None:
+            self.failed.append(_Failed(at, seconds, outcome, job_id, Failure._make(failure[:5])))
+        else:
+            if outcome == "skipped":
+                self.sums[SKIPS, "skipped"] += 1
+            return
+        if wait is not None:
+            self.waits.append(wait)
+        if is_step:
+            self.sums[NESTED, "failed_us" if failure else "total_us"] += seconds * 1e6
+        if (job_id is not None or failure) and (not self.slowest or seconds > self.slowest[0]):
+            self.slowest = seconds, at, outcome, job_id or ""
+
+    def rows(self, worker_name: str) -> Rows:
+        rows: Rows = defaultdict(dict)
+        if self.times:
+            _add_successes(rows, self.times, self.last_success_at)
+        if self.failed:
+            _add_failures(rows, self.failed, worker_name)
+        if self.waits:
+            _add_waits(rows, self.waits)
+        if self.cpu_count:
+            cpu_us, run_us = round(self.cpu_seconds * 1e6), round(self.cpu_run_seconds * 1e6)
+            rows[JOBS, ()] |= _row(JOBS, cpu_count=self.cpu_count, cpu_us=cpu_us, cpu_run_us=run_us)
+        if self.peak_bytes >= 0:
+            rows[JOBS, ()] |= _row(JOBS, peak_bytes=round(self.peak_bytes) + 1)
+        if self.slowest:
+            slowest = SlowRun(*self.slowest[:3], worker_digest(worker_name), self.slowest[3])
+            rows[JOBS, ()] |= _row(JOBS, slowest=slowest.pack())
+        for (table, field), amount in self.sums.items():
+            rows[table, ()][table.positions[field]] = round(amount)
+        return rows
+
+
+def summarise(
+    chunks: Iterable[bytes], names: Mapping[int, tuple[str, str]], worker_name: str
+) -> list[Row | Event]:
+    """Runs whose name a full folder kept out of the journal are counted as dropped."""
+    items: list[Row | Event] = []
+    worker_name = clean(worker_name)
+    for minute, by_number in _group(chunks).items():
+        by_number.pop(0, None)  # the part of a ring that was never written
+        for number, runs in by_number.items():
+            pair = names.get(number, (OTHER, OTHER))
+            own = [
+                Row(table, pair[1:] if table is WAITS else pair + more, minute, values)
+                for (table, more), values in runs.rows(worker_name).items()
+            ]
+            items += own if number in names else [drop_row(runs_in(own), minute)]
+        if any(runs.slowest for runs in by_number.values()):
+            items.append(Event(WORKER_NAMES, minute, worker_name))
+    return items
+
+
+def _group(chunks: Iterable[bytes]) -> dict[int, dict[int, _Runs]]:
+    minutes: dict[int, dict[int, _Runs]] = defaultdict(lambda: defaultdict(_Runs))
+    start = end = 0.0
+    for chunk in chunks:
+        heads: Iterator[Any] = _HEAD_WITHOUT_START.iter_unpack(chunk)
+        for key, seconds, at in heads:
+            if not start <= at < end:
+                start = at // 60 * 60
+                end, by_number = start + 60, minutes[int(start)]
+            if key < LENGTH_UNIT:
+                runs = by_number[key]
+                runs.times.append(seconds)
+                if at > runs.last_success_at:
+                    runs.last_success_at = at
+            else:
+                offset, length = len(chunk) - length_hint(heads) * HEAD.size, details_length(key)
+                deque(islice(heads, length // HEAD.size), 0)
+                by_number[key % LENGTH_UNIT].add(
+                    seconds, at, loads(chunk[offset : offset + length])
+                )
+    return minutes
+
+
+def runs_in(items: Iterable[Row | Event]) -> int:
+    """Count the runs and skips. A job row begins with its buckets, failures and retries."""
+    return sum(
+        count
+        for item in items
+        if isinstance(item, Row) and item.table in (JOBS, SKIPS)
+        for position, count in item.values.items()
+        if position <= _FIELD["retries"]
+    )
+
+
+def drop_row(runs: int, at: float) -> Row:
+    return Row(DROPS, (), int(at // 60) * 60, _row(DROPS, runs=runs))
+
+
+def row_at(table: Table, names: tuple[str, ...], at: float, values: Mapping[str, int]) -> Row:
+    positions = {table.positions[name]: int(value) for name, value in values.items()}
+    return Row(table, names, int(at // 60) * 60, positions)
 
 
 def _histogram(ordered: list[float], edges: Sequence[float]) -> SparseRow:
@@ -37,18 +191,13 @@ def _row(table: Table, **values: Any) -> SparseRow:
     return {table.positions[name]: value for name, value in values.items()}
 
 
-def _job_row(**values: Any) -> Rows:
-    return {(JOBS, ()): _row(JOBS, **values)}
-
-
-def _microseconds(seconds: list[float]) -> int:
+def _microseconds(seconds: Iterable[float]) -> int:
     return round(sum(seconds) * 1e6)
 
 
-def _successes(seconds: list[float], last_at: float) -> Rows:
+def _add_successes(rows: Rows, seconds: list[float], last_at: float) -> None:
     seconds.sort()
-    row = _histogram(seconds, ROUNDING_EDGES_SECONDS)
-    rows: Rows = {(JOBS, ()): row}
+    rows[JOBS, ()] = row = _histogram(seconds, ROUNDING_EDGES_SECONDS)
     if fast_runs := row.get(0):
         rows[FAST, ()] = _histogram(seconds[:fast_runs], _FAST_EDGES)
     if slow_runs := row.get(len(ROUNDING_EDGES_SECONDS)):
@@ -56,51 +205,36 @@ def _successes(seconds: list[float], last_at: float) -> Rows:
     row[_FIELD["total_us"]] = _microseconds(seconds)
     row[_FIELD["longest_us"]] = round(seconds[-1] * 1e6)
     row[_FIELD["last_success"]] = pack_instant(last_at)
-    return rows
 
 
-def _failures(runs: list[tuple[float, float, str, Kind]], last_at: float) -> Rows:
-    failed_at = [at for at, _, outcome, _ in runs if outcome == "failure"]
-    rows = _job_row(failures=len(failed_at), retries=len(runs) - len(failed_at))
-    if failed_at:
-        rows[JOBS, ()][_FIELD["last_failure"]] = pack_instant(max(failed_at))
-    by_kind: dict[Kind, list[tuple[float, float]]] = {}
-    for at, seconds, _, kind in runs:
-        by_kind.setdefault(kind, []).append((at, seconds))
+def _add_failures(rows: Rows, runs: list[_Failed], worker_name: str) -> None:
+    for table, own in (JOBS, runs), (EXPECTED, [run for run in runs if run.failure.is_expected]):
+        if own:
+            failures = sum(run.outcome == "failure" for run in own)
+            rows[table, ()] |= _row(table, failures=failures, retries=len(own) - failures)
+    if failed_at := [r.at for r in runs if r.outcome == "failure" and not r.failure.is_expected]:
+        rows[JOBS, ()] |= _row(JOBS, last_failure=pack_instant(max(failed_at)))
+    by_kind: dict[Kind, list[_Failed]] = {}
+    for run in runs:
+        has_room = run.failure.kind in by_kind or len(by_kind) < MAX_ERROR_KINDS
+        by_kind.setdefault(run.failure.kind if has_room else _OTHER_KIND, []).append(run)
     for kind, own in by_kind.items():
+        own.sort(key=itemgetter(0))
+        at, _, _, job_id, (_, message, line, stack, is_expected) = own[-1]
+        example = Example(at, job_id, worker_name, message, line, loads(stack), is_expected)
         rows[ERRORS, kind] = _row(
             ERRORS,
             count=len(own),
-            run_us=_microseconds([seconds for _, seconds in own]),
-            first_to_end=600 - int(min(own)[0] % 600),
-            start_to_last=int(max(own)[0] % 600),
+            run_us=_microseconds(run.seconds for run in own),
+            first_to_end=600 - int(own[0].at % 600),
+            start_to_last=int(at % 600),
+            example=example.pack(),
         )
-    return rows
 
 
-def _waits(seconds: list[float], last_at: float) -> Rows:
+def _add_waits(rows: Rows, seconds: list[float]) -> None:
     seconds.sort()
     total_us = _microseconds(seconds)
-    rows = _job_row(wait_count=len(seconds), wait_us=total_us)
+    rows[JOBS, ()] |= _row(JOBS, wait_count=len(seconds), wait_us=total_us)
     rows[WAITS, ()] = _histogram(seconds, FINE_ROUNDING_EDGES_SECONDS)
     rows[WAITS, ()] |= _row(WAITS, total_us=total_us, longest_us=round(seconds[-1] * 1e6))
-    return rows
-
-
-# For each column: its rows, given a minute's values and the last of their instants.
-SUMMARISERS: dict[str, Callable[[list[Any], float], Rows]] = {
-    "times": _successes,
-    "failures": _failures,
-    "skips": lambda skips, _: {(SKIPS, ()): _row(SKIPS, skipped=len(skips))},
-    "waits": _waits,
-    "longest": lambda runs, _: _job_row(slowest=max(runs)),
-    "cpu": lambda seconds, _: _job_row(cpu_count=len(seconds), cpu_us=_microseconds(seconds)),
-    "cpu_runs": lambda seconds, _: _job_row(cpu_run_us=_microseconds(seconds)),
-    "peaks": lambda sizes, _: _job_row(peak_bytes=round(max(sizes)) + 1),
-    "growth": lambda sizes, _: _job_row(heap_bytes=round(sum(sizes)), heap_measured=1),
-}
-
-
-def count_runs(row: SparseRow) -> int:
-    """Add up a job row's buckets, failures and retries, which come first in it."""
-    return sum(count for position, count in row.items() if position <= _FIELD["retries"])

@@ -1,7 +1,7 @@
 """The status that a worker sends with each flush: who it is, and what it is running.
 
-A worker may have several processes. Each writes a snapshot to its status file at every flush, and
-one that sends the status reads the others' files. Runs come from those files' entries, so one is
+A worker may have several processes. Each writes a snapshot to its journal at every flush, and
+one that sends the status reads the others' journals. Runs come from their entries, so one is
 seen even while it keeps its own process's sender from running.
 """
 
@@ -17,13 +17,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-from histostore.journal import status_layout, status_reader
+from histostore.journal import layout, reader
 from histostore.journal.checks import LONGEST_SECONDS
 from histostore.journal.errors import describe_frames
+from histostore.journal.files import is_locked
+from histostore.journal.journal import Journal
 from histostore.journal.processes import process_id
-from histostore.journal.status_file import StatusFile
-from histostore.journal.status_reader import Job
+from histostore.journal.reader import Job
 from histostore.process.stacks import frames_of
+from histostore.reasons import SHUTDOWN
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
 from histostore.storage.schema.live import RunningJob, Waiting, WorkerStatus, add_up
@@ -36,6 +38,7 @@ MAX_LISTED_RUNS = 100
 MAX_STACKS = 20
 MAX_QUEUES = 200
 _MAX_CLASSES = 20
+_SHUTDOWN_CELL = layout.reason_cell(SHUTDOWN)
 
 
 class Broker(Protocol):
@@ -58,6 +61,10 @@ class WorkerInfo:
     slots: Callable[[], int | None]
     held: Callable[[], Mapping[str, Waiting] | None] = dict
     broker: Broker | None = None
+    # The pids of the children that run its jobs, if it has a pool of them.
+    children: Callable[[], Iterable[int]] | None = None
+    # Whether those last. Otherwise they count as part of this process on the fleet's charts.
+    has_pool: bool = True
     # The process that people started. If that is the parent, its children are one worker.
     main_pid: int = field(default_factory=lambda: os.getpid())
     # A fork inherits this object, and is not the worker.
@@ -72,7 +79,7 @@ class LiveStatus:
         settings: Settings,
         info: WorkerInfo | None,
         running: dict[object, Run],
-        series: dict[str, Any],
+        journal: Journal,
         folder: str,
         *,
         is_pool_child: bool,
@@ -82,16 +89,16 @@ class LiveStatus:
         self.main_pid = os.getppid() if is_pool_child else os.getpid()
         self.main_pid = self.info.main_pid if self.info else self.main_pid
         self.readings: dict[str, Waiting] = {}  # from record_queue, until the next flush
-        self.status_file: StatusFile | None = None
         # A process that only calls record() is no worker.
         self.is_on = settings.live and self.info is not None
         self._settings = settings
         self._running = running
-        self._series = series
+        self._journal = journal
         self._folder = folder
         self._is_pool_child = is_pool_child
         self._started = time.perf_counter()
         self._is_listed = self._has_left = False
+        self._without_journal: set[int] = set()
 
     @cached_property
     def worker_id(self) -> int:
@@ -99,7 +106,7 @@ class LiveStatus:
 
     @property
     def is_shared(self) -> bool:
-        """Whether other processes of the worker read this one's status file."""
+        """Whether other processes of the worker read this one's journal."""
         return self._settings.live and self.main_pid != os.getpid()
 
     def beat(self, cut_off_seconds: float) -> list[Command | Dated]:
@@ -116,31 +123,45 @@ class LiveStatus:
             return self.leave()
         runs = sorted(self._running.copy().values(), key=lambda run: run.started)
         snapshot = self._snapshot(runs)
-        if self.is_shared and self.status_file is not None:
-            self.status_file.write_snapshot(_fitting(snapshot))
+        if self.is_shared:
+            self._journal.file.write_snapshot(_fitting(snapshot))
         if self._is_pool_child:
             return []
         jobs = [Job(r.job_class, r.queue, r.is_ignored, r.started, r.job_id) for r in runs]
         processes = [(os.getpid(), jobs, snapshot)]
-        processes += [(s.pid, list(s.jobs), _parse(s.snapshot)) for s in self._other_processes()]
+        others = self._other_processes()
+        processes += [(each.pid, list(each.jobs), _parse(each.snapshot)) for each in others]
+        status, stacks = self._status(processes)
+        status.is_busy_known = self._sees_every_process(others)
+        status.is_stopping = self._journal.file.cells[layout.REASON] == _SHUTDOWN_CELL
         is_new, self._is_listed = not self._is_listed, True
-        return [self.commands.status(*self._status(processes), cut_off_seconds, is_new=is_new)]
+        return [self.commands.status(status, stacks, cut_off_seconds, is_new=is_new)]
+
+    def _sees_every_process(self, others: list[reader.Status]) -> bool:
+        """A child that has no journal at two flushes in a row is not merely starting."""
+        children = {*self.info.children()} if self.info and self.info.children else set()
+        before, self._without_journal = self._without_journal, children - {s.pid for s in others}
+        is_cut_off = (self.is_shared or children) and self._journal.file.path is None
+        return not (is_cut_off or before & self._without_journal)
 
     def leave(self) -> list[Command]:
         """Return the commands that take the worker off the list, if no process of it is left."""
         self._has_left = self.is_on
         was_listed, self._is_listed = self._is_listed, False
-        if self.is_shared and self.status_file is not None:
-            self.status_file.write_snapshot(b"")
+        if self.is_shared:
+            self._journal.file.write_snapshot(b"")
         # Looked at after that write, so that of two which leave together one sees the other gone.
         is_last = was_listed and not (
             self.is_shared and any(status.snapshot for status in self._other_processes())
         )
         return self.commands.leave(f"{self.worker_id:x}") if is_last else []
 
-    def _other_processes(self) -> list[status_reader.Status]:
-        statuses = status_reader.read_children(self._folder, self.main_pid) if self.info else []
-        return [each for each in statuses if each.is_alive and each.worker_id == self.worker_id]
+    def _other_processes(self) -> list[reader.Status]:
+        paths = reader.journals_in(self._folder, of_parent=self.main_pid) if self.info else []
+        statuses = reader.read_all(
+            p for p in paths if p != self._journal.file.path and is_locked(p)
+        )
+        return [each for each in statuses if each.identity.worker_id == self.worker_id]
 
     def _snapshot(self, runs: list[Run]) -> dict[str, Any]:
         stacks = []
@@ -148,7 +169,7 @@ class LiveStatus:
             frames = [(frame, frame.f_lineno) for frame in frames_of(run.thread_id, run.task)]
             if frames and run in self._running.copy().values():
                 stack = describe_frames(frames, run.job_class)
-                stacks.append([run.job_class, run.job_id, run.started, stack])
+                stacks.append([run.started, stack])
         return {
             "taken": time.perf_counter(),
             "stacks": stacks,
@@ -162,12 +183,10 @@ class LiveStatus:
         now, interval = time.perf_counter(), self._settings.flush_interval
         every_job = [(job, pid, snapshot) for pid, jobs, snapshot in processes for job in jobs]
         counted = [each for each in every_job if not each[0].is_ignored]
-        dated = sorted(
-            (each for each in counted if each[0].started), key=lambda e: e[0].started or 0
-        )
+        dated = sorted(counted, key=lambda each: each[0].started)
         running, stacks = [], dict[str, Any]()
         for job, pid, snapshot in dated[:MAX_LISTED_RUNS]:
-            age_seconds, key = max(now - (job.started or now), 0), None
+            age_seconds, key = max(now - job.started, 0), None
             # A process that has stopped taking snapshots may be on any other line by now.
             is_current = snapshot.get("taken", 0) > now - 2 * interval - 1
             stack = _stack_of(job, snapshot) if age_seconds > interval and is_current else None
@@ -181,7 +200,7 @@ class LiveStatus:
             for queue, waiting in snapshot.get("held", {}).items():
                 held[queue].append(Waiting(*waiting))
         slots = [count for _, _, snapshot in processes if (count := snapshot.get("slots"))]
-        seen_queues = {*self._series.copy(), *(job.queue for job, _, _ in counted)}
+        seen_queues = {*self._journal.numbers.copy(), *(job.queue for job, _, _ in counted)}
         classes = Counter(job.job_class for job, _, _ in counted)
         status = WorkerStatus(
             id=f"{self.worker_id:x}",
@@ -221,18 +240,15 @@ def waiting_of(jobs: Iterable[tuple[str | None, float | None]], unread: int = 0)
 
 
 def _stack_of(job: Job, snapshot: dict[str, Any]) -> Any:
-    """Match by names and start. A status file dates a run a moment before its own clock does."""
-    alike = [each for each in snapshot.get("stacks", ()) if each[:2] == [job.job_class, job.job_id]]
-    nearest = min(alike, key=lambda each: abs(each[2] - job.started), default=None)
-    return nearest[3] if nearest and abs(nearest[2] - job.started) < 1 else None
+    return next((stack for at, stack in snapshot.get("stacks", ()) if at == job.started), None)
 
 
 def _fitting(snapshot: dict[str, Any]) -> bytes:
-    """Leave out the youngest runs' stacks until the snapshot fits the status file."""
+    """Leave out the youngest runs' stacks until the snapshot fits the journal."""
     stacks = snapshot["stacks"]
     for count in range(len(stacks), -1, -1):
         data = json.dumps({**snapshot, "stacks": stacks[:count]}).encode()
-        if len(data) <= status_layout.SNAPSHOT_BYTES:
+        if len(data) <= layout.SNAPSHOT_BYTES:
             return data
     return b"{}"
 

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from histostore import settings as _settings
 from histostore.cost import Meter
-from histostore.journal import files, status_reader
-from histostore.journal.buffer import Buffer, Series
-from histostore.journal.handover import Handover
-from histostore.journal.processes import ancestors
-from histostore.journal.status_file import StatusFile
+from histostore.journal import endings, errors, files, layout, reader, records
+from histostore.journal.collector import Collector
+from histostore.journal.delivery import Delivery
+from histostore.journal.journal import Journal
+from histostore.journal.layout import Identity
+from histostore.journal.processes import ancestors, peak_bytes, resident_bytes
+from histostore.journal.rows import row_at
 from histostore.names import check_name
-from histostore.process.live import LiveStatus, WorkerInfo, default_name
+from histostore.process.live import LiveStatus, default_name
 from histostore.process.queue_sampler import QueueSampler
+from histostore.process.role import Duty, Role
 from histostore.process.sender import Sender
 from histostore.settings import Settings
 from histostore.storage.schema.fleet_tables import HEAP_OBSTACLE_EVENTS
@@ -30,75 +35,90 @@ from histostore.storage.write.writer import store_key
 if TYPE_CHECKING:
     from histostore.recording.run import Run
 
+log = logging.getLogger("histostore")
 
-@dataclass(frozen=True)
-class Role:
-    """What is known of this process that outlasts ``configure()``, and that forks inherit."""
-
-    worker: WorkerInfo | None = None
-    worker_name: str | None = None
-    is_pool_child: bool = False
-    runs_one_job: bool = False
-    # The peak at which the framework recycles the process.
-    memory_limit_bytes: int | None = None
-    # The parent's store, for a child that may not share the parent's settings.
-    handover_key: str | None = None
-    # Inherited, since a parent's release is not new in its child, even after a long outage.
-    reported_releases: set[tuple[str, str | None]] = field(default_factory=set)
+_NO_DUTY = Duty()
 
 
 class Runtime:
     """All that histostore holds in one process. Making one starts and opens nothing."""
 
-    def __init__(self, settings: Settings, role: Role, status_file: StatusFile | None) -> None:
+    def __init__(self, settings: Settings, role: Role, duty: Duty = _NO_DUTY) -> None:
         self.settings = settings
         self.role = role
-        self.buffer = Buffer()
-        self.series = self.buffer.series
+        self.duty = duty
+        self.journal = Journal(Identity(role.worker_name or default_name()))
         # The runs in progress, without those that are steps of another. See Run._key.
         self.running: dict[object, Run] = {}
         self.is_prepared = False
         self.meter: Meter | None = None
-        self.status_file = status_file
+        # The numbers of the names whose runs have been measured and recorded.
+        self.measured: set[int] = set()
+        # With recording off, this is given each run's class, queue, outcome and seconds.
+        self.on_run: Callable[[str, str, str, float], None] | None = None
         self.folder = files.directory()
-        self.handover = Handover(self.folder, role.handover_key or store_key(settings))
-        self.buffer.settings = settings
-        self.buffer.worker_name = role.worker_name or default_name()
+        self.collector = Collector(settings, self.folder, role.store_key or store_key(settings))
         self.live = LiveStatus(
             settings,
             role.worker,
             self.running,
-            self.series,
+            self.journal,
             self.folder,
             is_pool_child=role.is_pool_child,
         )
+        delivery = Delivery(settings, self.journal, self.collector, self._running_starts)
+        self.sender = Sender(settings, role, self.journal, self.collector, delivery, self.live)
+        self.journal.wake_sender = self.sender.wake
         self._queue_sampler: QueueSampler | None = None
-        self._sender = Sender(
-            settings,
-            self.buffer,
-            self.handover,
-            self.live,
-            role.reported_releases,
-            is_pool_child=role.is_pool_child,
-        )
-        self._started = threading.Lock()
         self._preparing = threading.RLock()
-        self._has_tried_status_file = status_file is not None
-        self._share_status_file()
+        self._is_open = self._is_started = False
 
-    def start(self) -> None:
-        """Start the sender, if recording is on and that has not been done."""
-        if self.settings.enabled and self._started.acquire(blocking=False):
+    def open_journal(self, pids: tuple[int, int, int] | None = None) -> None:
+        """Make the journal's file. The pids are those of its process, parent and grandparent."""
+        with self._preparing:
+            if self._is_open or not self.settings.enabled:
+                return
+            self._is_open, pids = True, pids or (os.getpid(), *ancestors())
+            try:
+                path = files.journal_path(self.folder, self.collector.key, *pids[:2])
+                self.journal.open(path, pids)
+            except OSError as error:
+                log.warning(
+                    "histostore cannot write this process's journal (%s), so a kill would lose its "
+                    "last runs; set TMPDIR to a writable directory",
+                    error,
+                )
+            self.take_on(self.duty)
+
+    def take_on(self, duty: Duty) -> None:
+        self.duty, journal, live = duty, self.journal, self.live
+        journal.set_identity(
+            Identity(journal.identity.worker_name, live.worker_id, live.main_pid, *duty[:3])
+        )
+        journal.file.cells[layout.AWAITS_PARENT] = duty.awaits_parent
+        outcome = "failure" if duty.counts_lost_jobs else None
+        journal.file.cells[layout.LOST_OUTCOME] = layout.LOST_OUTCOMES.index(outcome)
+
+    def start(self, *, is_exiting: bool = False) -> None:
+        """Open the journal and start the sender, if recording is on and that has not been done."""
+        with self._preparing:
+            if self._is_started or not self.settings.enabled:
+                return
+            self._is_started = True
+            self.open_journal()
             _finish_with_multiprocessing(self)
-            if not self.role.is_pool_child:
-                self.handover.sweep()
-            if self.live.is_shared:
-                self.open_status_file()
-            self._sender.start()
+            self.sender.start(is_exiting=is_exiting)
             if self.live.is_on and self.live.info and self.live.info.broker:
                 broker = self.live.info.broker
                 self._queue_sampler = QueueSampler(self.settings, broker, self.add_row)
                 self._queue_sampler.start()
+
+    def start_in_child(self) -> None:
+        """Become the runtime of a fork that runs one job. Its parent has opened the journal."""
+        PROCESS["runtime"], self._is_started = self, True
+        _lasting.role, _lasting.duty = self.role, self.duty
+        self.journal.file.cells[layout.PID] = os.getpid()
+        self.sender.start_briefly()
 
     def prepare_for_runs(self) -> None:
         """Set up what timed runs need, before the first one so that it is not part of its cost."""
@@ -108,19 +128,16 @@ class Runtime:
             settings, role = self.settings, self.role
             self.live.is_on = settings.live
             self.start()
-            if settings.enabled and (settings.insights or role.runs_one_job):
-                self.open_status_file()
             if settings.enabled and settings.insights:
-                heap_share = 0 if role.runs_one_job else settings.heap_sampling
                 self.meter = Meter(
                     skip_first_job=settings.skip_first_job and not role.runs_one_job,
-                    heap_share=heap_share,
+                    heap_share=0 if role.runs_one_job else settings.heap_sampling,
                     keep_peak_above_bytes=role.memory_limit_bytes,
                     on_heap_growth=self._add_heap_growth,
                     on_largest_growth=self._write_largest_growth,
                     on_heap_obstacle=self._add_heap_obstacle,
-                    buffered_bytes=self.buffer.size_bytes,
-                    is_sending=lambda: self._sender.is_working,
+                    buffered_bytes=self.journal.size_bytes,
+                    is_sending=lambda: self.sender.is_working,
                 )
             self.is_prepared = True  # last, so that another thread's first run waits for all this
 
@@ -131,83 +148,161 @@ class Runtime:
         if self.meter is not None:
             self.meter.between_jobs()
 
-    def open_status_file(self) -> StatusFile | None:
-        with self._preparing:
-            if not self._has_tried_status_file:
-                self._has_tried_status_file = True
-                if not self.role.handover_key:  # else the parent sweeps, once and not for each job
-                    status_reader.sweep(self.folder)
-                self.status_file = StatusFile.open(self.folder)
-                self._share_status_file()
-        return self.status_file
+    def number_of(self, job_class: str, queue: str) -> int:
+        """Return the journal's number for a pair of names, or 0 if recording is off."""
+        try:
+            return self.journal.numbers[queue][job_class]
+        except (KeyError, TypeError):
+            names = check_name(job_class, "job_class"), check_name(queue, "queue")
+        self.start()
+        return self.journal.add_name(*names) if self.settings.enabled else 0
 
-    def _share_status_file(self) -> None:
-        self.live.status_file = self.status_file
-        if self.status_file is not None:
-            self.status_file.write_worker_id(self.live.worker_id)
+    def describe(
+        self, job_class: str, outcome: str, error: BaseException | None, is_expected: bool = False
+    ) -> object:
+        """Return the ``failure`` of a run's details. A retry that no error caused is expected."""
+        if outcome not in ("failure", "retry"):
+            return None
+        return errors.describe(
+            error,
+            job_class,
+            with_message=self.settings.error_messages,
+            is_expected=is_expected or (error is None and outcome == "retry"),
+            expected_errors=self.settings.expected_errors,
+        )
 
-    def explain_silence(self, worker_id: int) -> None:
-        """Say that a worker's end is recorded, so that it is not also listed as vanished."""
-        if self.settings.live and worker_id:
-            self._sender.add_clean_up([self.live.commands.explain(f"{worker_id:x}")])
+    def add_run(
+        self,
+        job_class: str,
+        queue: str,
+        times: tuple[float, float, float],
+        details: records.Details,
+    ) -> int:
+        """Record a run's start, seconds and end, and return the number of its names."""
+        if number := self.number_of(job_class, queue):
+            record = records.pack(number, *times, details)
+            try:
+                self.journal.write(record)
+            except ValueError:
+                self.journal.add_to_full_ring(record)
+        elif self.on_run is not None:
+            self.on_run(job_class, queue, details[0], times[1])
+        return number
 
     def add_row(
         self, table: Table, names: tuple[str, ...], at: float, values: dict[str, int]
     ) -> None:
-        positions = {table.positions[name]: int(value) for name, value in values.items()}
-        self.add_item(Row(table, names, int(at // 60) * 60, positions))
+        self.add_item(row_at(table, names, at, values))
 
-    def add_item(self, item: Row | Event) -> None:
+    def add_item(self, *items: Row | Event) -> None:
         if self.settings.enabled:
-            self.buffer.items.append(item)
+            self.journal.items += items
             self.start()
 
     def flush(self, timeout_seconds: float) -> bool:
-        if self.settings.enabled and not self._started.locked() and self.handover.waiting():
+        if self.settings.enabled and not self._is_started:
+            if not self.collector.has_work(is_thorough=True):
+                return True
             self.start()
-        return not self._started.locked() or self._sender.flush(timeout_seconds)
+        return not self._is_started or self.sender.flush(timeout_seconds)
 
     def write_exit_reason(self, reason: str) -> None:
-        """Leave one of ``EXIT_REASONS`` for the reporter. Safe in a signal handler."""
-        if self.settings.enabled and status_reader.is_watched(self.folder, *ancestors()):
-            self.open_status_file()
-        if self.status_file is not None:
-            if reason == "memory":
-                at_start_bytes = self.meter.peak_at_start_bytes if self.meter else None
-                self.status_file.write_last_peak(at_start_bytes, self.role.memory_limit_bytes)
-                if self.meter is not None:
-                    self.meter.finish()
-            self.status_file.write_exit_reason(reason)
+        """Say why the process is about to end. Safe in a signal handler.
 
-    def finish(self) -> None:
-        """Do what an orderly exit needs. It may be called more than once."""
-        self._send_the_rest()
-        if self.status_file is not None:
-            self.status_file.close()
+        The first reason stands: a SIGTERM handler must not hide why the worker asked to go.
+        """
+        if not self._is_open and files.is_watched(self.folder, *ancestors()):
+            self.open_journal()
+        file = self.journal.file
+        cells = file.cells
+        if cells[layout.REASON]:
+            return
+        cells[layout.MEMORY_BYTES] = peak_bytes() if reason == "memory" else resident_bytes()
+        if reason == "memory":
+            at_start_bytes = self.meter.peak_at_start_bytes if self.meter else None
+            limit_bytes = cells[layout.LIMIT_BYTES] = self.role.memory_limit_bytes or 0
+            rise_bytes = cells[layout.MEMORY_BYTES] - (at_start_bytes or resident_bytes())
+            cells[layout.LAST_RISE_BYTES] = max(rise_bytes, 0)
+            was_over_before = 0 < limit_bytes < (at_start_bytes or 0)
+            if self.journal.free_entries and not was_over_before:
+                last_entry = self.journal.free_entries[-1]
+                cells[layout.LAST_JOB] = file.numbers[last_entry] % layout.DETAILED
+            if self.meter is not None:
+                self.meter.finish()
+        cells[layout.REASON] = layout.reason_cell(reason)
 
-    def close(self) -> None:
-        """Send what is held and stop, since another runtime takes this one's place."""
-        self._send_the_rest()
-        self._sender.close()
-        if self.meter is not None:
-            self.meter.close()
+    def record_announced_end(self) -> None:
+        """A worker with no parent to collect its journal records the restart that it asked for."""
+        cells, supervisor = self.journal.file.cells, self.duty.supervisor
+        is_due = cells[layout.REASON] and not cells[layout.IS_END_RECORDED]
+        if is_due and supervisor and self.duty.is_worker:
+            cells[layout.DIED_AT] = time.time()
+            status = self.journal.status()
+            cells[layout.DIED_AT] = 0
+            if items := endings.restart(supervisor, status.reason or "", [status]):
+                cells[layout.IS_END_RECORDED] = 1
+                self.add_item(*items)
 
-    def _send_the_rest(self) -> None:
+    def send_the_rest(self) -> bool:
+        """Flush briefly, for a process that is about to end. True if nothing is left."""
         if self._queue_sampler is not None:
             self._queue_sampler.stop()
         if self.meter is not None:
             self.meter.finish()
-        if self._started.locked():
-            self._sender.finish()
+        self.record_announced_end()
+        if not self._is_started:
+            return True
+        return self.sender.finish(leaves_to_parent=self._has_collecting_parent)
+
+    def finish(self) -> bool:
+        """Do what an orderly end needs. It may be called again. True if nothing is left."""
+        self.journal.file.cells[layout.IS_CLOSED] = 1
+        return self.send_the_rest()
+
+    def exit(self) -> None:
+        """Finish, and remove the journal unless a collector or a reporter has a use for it."""
+        if self.finish() and not self.running and not files.is_watched(self.folder, *ancestors()):
+            self.journal.file.remove()
+        # A daemon thread that wakes while Python ends aborts a process with no free descriptor.
+        self.sender.stop_using_threads()
+
+    def close(self) -> None:
+        """Send what is held and stop, since another runtime takes this one's place."""
+        file, self.duty = self.journal.file, _NO_DUTY
+        for cell in (layout.IS_CLOSED, layout.IS_END_RECORDED, layout.IS_SEEN_BY_REPORTER):
+            file.cells[cell] = 1
+        file.cells[layout.AWAITS_PARENT] = 0
+        # The runs in progress go on, and end in the next runtime.
+        file.cells[layout.LOST_OUTCOME] = layout.LOST_OUTCOMES.index(None)
+        if self.send_the_rest():
+            file.remove()
+        self.sender.close()
+        self.detach()
+
+    def detach(self) -> None:
+        self.journal.detach()
+        if self.meter is not None:
+            self.meter.close()
+
+    @property
+    def _has_collecting_parent(self) -> bool:
+        is_child = self.role.is_pool_child and self.duty.is_worker
+        return is_child and os.getppid() == self.live.main_pid
+
+    def _running_starts(self) -> list[float]:
+        return [run.started for run in self.running.copy().values()]
 
     def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
-        # A class that is ignored has no series, and must not get one.
-        if series := self.series.get(queue, {}).get(job_class):
-            series.add_growth(time.time(), growth_bytes)
+        if self.number_of(job_class, queue) in self.measured:  # unlike a class that is ignored
+            details = None, None, None, None, growth_bytes, None, None, False
+            self.add_run(job_class, queue, (0, 0, time.time()), details)
 
     def _write_largest_growth(self, job_class: str, queue: str, size_bytes: int) -> None:
-        if self.status_file is not None:
-            self.status_file.write_largest_growth(job_class, queue, size_bytes)
+        cells = self.journal.file.cells
+        cells[layout.LEAKER], cells[layout.LEAK_BYTES] = (
+            self.number_of(job_class, queue),
+            size_bytes,
+        )
 
     def _add_heap_obstacle(self, reason: str) -> None:
         self.add_item(Event(HEAP_OBSTACLE_EVENTS, time.time(), reason))
@@ -215,10 +310,10 @@ class Runtime:
 
 @dataclass
 class _Lasting:
-    """What outlasts ``configure()``. A reporter knows a process by its one status file."""
+    """What outlasts ``configure()``."""
 
     role: Role = field(default_factory=Role)
-    status_file: StatusFile | None = None
+    duty: Duty = _NO_DUTY
 
 
 # The runtime, under the key "runtime". A plain dict is quick to read for each run, and
@@ -230,70 +325,39 @@ _lasting = _Lasting()
 def runtime() -> Runtime:
     if existing := PROCESS.get("runtime"):
         return existing
-    settings = _settings.for_worker()
-    return PROCESS.setdefault("runtime", Runtime(settings, _lasting.role, _lasting.status_file))
+    made = Runtime(_settings.for_worker(), _lasting.role, _lasting.duty)
+    return PROCESS.setdefault("runtime", made)
 
 
-def open_series(job_class: object, queue: object) -> Series | None:
-    """Check a new pair of names and return its series, or None if recording is off."""
-    names = check_name(job_class, "job_class"), check_name(queue, "queue")
-    current = runtime()
-    if not current.settings.enabled:
-        return None
-    current.start()
-    return current.buffer.open_series(*names)
-
-
-def restart(role: Role | None = None) -> None:
-    """Send what the runtime holds, and let the next use make a new one, in this role if given."""
-    _lasting.role = role or _lasting.role
+def restart(duty: Duty | None = None, **role: Any) -> None:
+    """Send what the runtime holds, and let the next use make a new one, with these changes."""
+    _lasting.role, _lasting.duty = replace(_lasting.role, **role), duty or _lasting.duty
     if old := PROCESS.pop("runtime", None):
-        _lasting.status_file = old.status_file
         old.close()
 
 
-def become_worker(info: WorkerInfo) -> None:
-    """Say that a framework's worker starts in this process, and start the runtime."""
-    restart(replace(_lasting.role, worker=info, worker_name=info.name, is_pool_child=False))
-    runtime().start()
+def take_on(duty: Duty) -> None:
+    _lasting.duty = duty
+    runtime().take_on(duty)
 
 
-def become_pool_child(
-    worker_name: str | None = None,
-    *,
-    runs_one_job: bool,
-    memory_limit_bytes: int | None = None,
-    handover_key: str | None = None,
-) -> None:
-    """Say that this process runs jobs for its parent, which is the worker that people know."""
-    restart(
-        replace(
-            _lasting.role,
-            worker_name=worker_name,
-            is_pool_child=True,
-            runs_one_job=runs_one_job,
-            memory_limit_bytes=memory_limit_bytes,
-            handover_key=handover_key,
-        )
-    )
-
-
-def finish() -> None:
+def _at_exit() -> None:
+    util = sys.modules.get("multiprocessing.util")
+    if util and not util.is_exiting():  # its own hook comes later, and ends its children
+        util.Finalize(None, _at_exit, exitpriority=-200)
+    # A script may have recorded nothing itself, and have children that were terminated.
+    has_children = reader.journals_in(files.directory(), of_parent=os.getpid())
+    if has_children and runtime().collector.has_work(is_thorough=False):
+        runtime().start(is_exiting=True)
     if current := PROCESS.get("runtime"):
-        current.finish()
-    elif _lasting.status_file is not None:
-        _lasting.status_file.close()
+        current.exit()
 
 
 def _after_fork_in_child() -> None:
-    # The parent still sends its own buffer. The child shares no lock, socket or writer id with it.
-    inherited = PROCESS.pop("runtime", None)
-    status_file = inherited.status_file if inherited else _lasting.status_file
-    _lasting.status_file = None
-    if status_file is not None:
-        status_file.detach()
-    if inherited is not None and inherited.meter is not None:
-        inherited.meter.close()
+    # The parent still sends its own runs. The child shares no lock, socket or writer id with it.
+    _lasting.duty = _NO_DUTY
+    if inherited := PROCESS.pop("runtime", None):
+        inherited.detach()
 
 
 def _finish_with_multiprocessing(owner: Runtime) -> None:
@@ -311,18 +375,19 @@ def _finish_with_multiprocessing(owner: Runtime) -> None:
 
 def _finish_after_other_threads() -> None:
     """Finalizers run before a child waits for its threads, and those may still record."""
-    finish()
     main = threading.main_thread()
     others = [thread for thread in threading.enumerate() if not thread.daemon and thread != main]
 
     def wait_and_finish() -> None:
         for thread in others:
             thread.join()
-        finish()
+        _at_exit()
 
     if others and main.is_alive():
         threading.Thread(target=wait_and_finish, name="histostore-exit", daemon=False).start()
+    else:
+        _at_exit()
 
 
-atexit.register(finish)
+atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,5 +1,6 @@
-"""The thread that empties a process's buffer, and the last flush of a process that ends."""
+"""The thread that empties a process's journal, and the last flush of a process that ends."""
 
+import _thread
 import contextlib
 import logging
 import threading
@@ -7,10 +8,13 @@ import time
 from dataclasses import dataclass, field
 
 from histostore.errors import StoreError
-from histostore.journal.buffer import Buffer
+from histostore.journal import layout
+from histostore.journal.collector import Collector
 from histostore.journal.delivery import Delivery
-from histostore.journal.handover import Handover
+from histostore.journal.journal import Journal
+from histostore.journal.processes import resident_bytes
 from histostore.process.live import LiveStatus
+from histostore.process.role import Role
 from histostore.process.signal_safe_queue import SignalSafeQueue
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
@@ -42,44 +46,56 @@ class Sender:
     def __init__(
         self,
         settings: Settings,
-        buffer: Buffer,
-        handover: Handover,
+        role: Role,
+        journal: Journal,
+        collector: Collector,
+        delivery: Delivery,
         live: LiveStatus,
-        reported_releases: set[tuple[str, str | None]],
-        *,
-        is_pool_child: bool,
     ) -> None:
         self._settings = settings
-        self._handover = handover
+        self._role = role
+        self._journal = journal
+        self._collector = collector
+        self._delivery = delivery
         self._live = live
-        self._delivery = Delivery(settings, buffer, handover)
-        self._reported_releases = reported_releases
-        self._release_key = (handover.key, settings.release)
+        self._release_key = (collector.key, settings.release)
         self._release: ReleaseReporter | None = None
-        if settings.release and not is_pool_child:
-            is_new = self._release_key not in reported_releases
-            connection = self._delivery.writer.connection
-            self._release = ReleaseReporter(settings, connection, is_new=is_new)
+        if settings.release and not role.is_pool_child:
+            is_new = self._release_key not in role.reported_releases
+            self._release = ReleaseReporter(settings, delivery.writer.connection, is_new=is_new)
         self._requests = SignalSafeQueue[_Flush | None]()
-        self._started = threading.Lock()
-        self._can_have_thread = True
+        self._thread: threading.Thread | None = None
+        self._has_thread = self._has_sent = self._has_finished = self._has_failed = False
         self._sending_without_thread = threading.RLock()
         self.is_working = False
-        self._has_finished = self._is_closed = self._has_beat_failed = False
         self._sent_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
-        self._logged_loss = 0
+        self._logged_runs = 0
 
-    def start(self) -> None:
-        if not self._started.acquire(blocking=False):
-            return
+    def start(self, *, is_exiting: bool = False) -> None:
+        self._requests = requests = SignalSafeQueue[_Flush | None]()
+        thread = threading.Thread(None, self._run, "histostore-sender", [requests], daemon=True)
+        self._has_thread = True
         try:
-            threading.Thread(target=self._run, name="histostore-sender", daemon=True).start()
+            thread.start()
+            self._thread = thread
         except RuntimeError as error:
-            self._can_have_thread = False
-            log.warning("histostore has no thread (%s); it writes only when flushed.", error)
+            self._has_thread = False
+            if not is_exiting:  # when Python 3.12 starts none
+                log.warning("histostore has no thread (%s); it writes only when flushed.", error)
+
+    def start_briefly(self) -> None:
+        """For a process that will most likely end before its first flush: nothing is waited for."""
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(self._run, (self._requests,))
+            self._has_thread = True
+
+    def wake(self) -> None:
+        self._requests.put(None)
 
     def flush(self, timeout_seconds: float) -> bool:
+        if self._journal.is_interrupted:
+            return False  # the sender would wait for the very code that this handler stopped
         request = self._ask(_Flush())
         try:
             if request.wait(timeout_seconds):
@@ -87,39 +103,55 @@ class Sender:
         finally:
             request.gave_up = True
         if self._has_finished:
-            self._delivery.hand_over()
+            self._delivery.save_the_rest()
         return False
 
-    def finish(self) -> None:
-        """Send what is left or, failing that, leave it on the host. It may be called again."""
-        delivery, handover = self._delivery, self._handover
+    def finish(self, *, leaves_to_parent: bool) -> bool:
+        """Send what is left or, failing that, leave it in the journal. True if nothing is left."""
+        delivery, journal = self._delivery, self._journal
+        if journal.is_interrupted:
+            return False
+        leaves_to_parent = leaves_to_parent and journal.file.path is not None
+        if leaves_to_parent and not (self._has_sent or journal.items or self._live.readings):
+            return False
         with delivery.lock:
             self._has_finished = True
             delivery.add_clean_up([*self._live.take_readings(), *self._live.leave()])
-        handover.stop_collecting()
-        # Asked again afterwards, since the parent may have stopped collecting in between.
-        is_left = handover.parent_collects() and delivery.hand_over() is not None
-        if is_left and handover.parent_collects():
-            return
+            if leaves_to_parent:
+                delivery.free_guards()
+                if delivery.save_the_rest()[1]:
+                    return False
+        if self._has_thread and delivery.leave_fold_behind():
+            self.start()
         is_failing = delivery.trouble_since is not None
         if self._flush_last(_RETRY_SECONDS if is_failing else _EXIT_WAIT_SECONDS, retries=False):
-            return
-        runs = delivery.hand_over()
-        if runs:
-            log.warning(
-                "histostore leaves %s unsent runs in %s, for the next process on this machine.",
-                f"{runs:,}",
-                handover.folder,
-            )
-        elif runs is None and not self._flush_last(_EXIT_WAIT_SECONDS, retries=True):
-            self._log_loss(delivery.count_undelivered_runs())
+            return True
+        runs, is_saved = delivery.save_the_rest()
+        if runs is None or (not is_saved and self._flush_last(_EXIT_WAIT_SECONDS, retries=True)):
+            return True
+        if runs > self._logged_runs:
+            self._logged_runs = runs
+            if is_saved:
+                message = "histostore leaves %s unsent runs in %s, for the next process there."
+            else:
+                message = "histostore stops with %s runs unconfirmed by %s; they may be lost."
+            place = journal.file.path if is_saved else f"Redis at {self._settings.address}"
+            log.warning(message, f"{runs:,}", place)
+        return False
 
     def add_clean_up(self, commands: list[Command]) -> None:
         self._delivery.add_clean_up(commands)
 
+    def stop_using_threads(self) -> None:
+        """End the thread, unless Redis keeps it waiting. A later flush does the work itself."""
+        if self._thread is not None and not self.is_working:
+            self.close()
+            self._thread.join(_RETRY_SECONDS)
+            self._thread, self._has_thread = None, False
+
     def close(self) -> None:
-        self._is_closed = True
-        self._requests.put(None)
+        requests, self._requests = self._requests, SignalSafeQueue()
+        requests.put(None)
 
     def _flush_last(self, wait_seconds: float, *, retries: bool) -> bool:
         """Wait for as long as Redis takes batches, and briefly if it does not."""
@@ -134,18 +166,8 @@ class Sender:
             self._exit_wait_seconds -= time.monotonic() - began
         return bool(result)
 
-    def _log_loss(self, runs: int) -> None:
-        if runs > self._logged_loss:
-            self._logged_loss = runs
-            log.warning(
-                "histostore stops with %s runs unconfirmed by Redis at %s; they may be lost.",
-                f"{runs:,}",
-                self._settings.address,
-            )
-
     def _ask(self, request: _Flush) -> _Flush:
-        self.start()  # whoever began to start the runtime may not have got this far
-        if self._can_have_thread:
+        if self._has_thread:
             self._requests.put(request)
         else:
             with self._sending_without_thread:
@@ -153,62 +175,72 @@ class Sender:
                     request.result.put(False)  # nobody will try again
         return request
 
-    def _run(self) -> None:
+    def _run(self, requests: SignalSafeQueue[_Flush | None]) -> None:
+        """Work until the sender takes its requests from another queue."""
         waiting: list[_Flush] = []
-        # A release and a framework's worker are reported at once, before their first jobs.
-        is_urgent = self._release or self._live.info
+        # A release, a framework's worker and what dead processes left are reported at once.
+        is_urgent = not self._role.is_pool_child and (
+            self._release or self._live.info or self._collector.has_work(is_thorough=True)
+        )
         due = time.monotonic() + (0 if is_urgent else self._settings.flush_interval)
         while True:
             pause = _RETRY_SECONDS if waiting else due - time.monotonic()
-            waiting += filter(None, self._requests.take(pause))
-            if self._is_closed:
-                return self._delivery.writer.close()
+            waiting += filter(None, requests.take(pause))
+            if requests is not self._requests:
+                break
             due = time.monotonic() + self._settings.flush_interval
             self.is_working = True
             waiting = self._send(waiting)
+            if requests is not self._requests:
+                return
             self.is_working = False
+        self._delivery.writer.close()
 
     def _send(self, requests: list[_Flush]) -> list[_Flush]:
         """Send all that has been recorded. Return the requests that must wait on."""
-
-        def may_adopt() -> bool:
-            # A process that is about to end, or is likelier than its parent to be killed, must
-            # not take files that nobody then waits for it to send.
-            if any(not request.gave_up for request in requests):
-                return True
-            return not self._has_finished and not self._handover.parent_collects()
-
+        is_first, self._has_sent = not self._has_sent, True
         is_last = any(request.is_last for request in requests)
-        commands = [] if is_last else self._beat()
-        is_sent = self._delivery.deliver(commands, may_adopt, into_rows=bool(requests))
+        commands: list[Command | Dated] = []
+        is_collected = True
+        try:
+            commands = [] if is_last else self._beat()
+            if not self._role.is_pool_child:
+                if is_first:
+                    self._collector.sweep()
+                is_collected = self._delivery.collect(is_thorough=is_first or bool(requests))
+        except Exception:
+            if not self._has_failed:
+                log.exception("histostore cannot tell the state of this worker; jobs go on")
+            self._has_failed = True
+        is_sent = self._delivery.deliver(commands, into_rows=bool(requests))
         if is_sent:
             self._sent_at = time.monotonic()
-            self._exit_wait_seconds, self._logged_loss = _EXIT_WAIT_SECONDS, 0
+            self._exit_wait_seconds, self._logged_runs = _EXIT_WAIT_SECONDS, 0
             self._report_release(is_last=is_last)
             if is_last:
                 self._delivery.free_guards()
-                self._delivery.deliver([], lambda: False)
+                self._delivery.deliver([])
+        waiting = []
         for request in requests:
-            if is_sent or not request.retries:
+            if (is_sent and is_collected) or not request.retries:
                 request.result.put(is_sent)
-        return [each for each in requests if not is_sent and each.retries and not each.gave_up]
+            elif not request.gave_up:
+                waiting.append(request)
+        return waiting
 
     def _beat(self) -> list[Command | Dated]:
+        file = self._journal.file
+        file.note_life()
+        if not file.cells[layout.REASON]:
+            file.cells[layout.MEMORY_BYTES] = resident_bytes()
         is_failing = self._delivery.trouble_since is not None
-        cut_off_seconds = time.monotonic() - self._sent_at if is_failing else 0
-        try:
-            with self._delivery.lock:
-                return self._live.beat(cut_off_seconds)
-        except Exception:
-            if not self._has_beat_failed:
-                log.exception("histostore cannot tell this worker's status; jobs go on")
-            self._has_beat_failed = True
-            return []
+        with self._delivery.lock:
+            return self._live.beat(time.monotonic() - self._sent_at if is_failing else 0)
 
     def _report_release(self, *, is_last: bool) -> None:
         if self._release is not None:
             with contextlib.suppress(StoreError):  # the next flush tries again
                 self._release.report()
-                self._reported_releases.add(self._release_key)
+                self._role.reported_releases.add(self._release_key)
                 if is_last:
                     self._release.leave()

@@ -11,7 +11,7 @@ from typing import Any
 from histostore.query.errors import Frame
 from histostore.query.results import Document, instant
 from histostore.storage.read.live import LiveReader
-from histostore.storage.read.store import Store
+from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.live import (
     SILENT_LISTED_SECONDS,
     QueueLoad,
@@ -34,7 +34,11 @@ class LastRun(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Worker(Document):
-    """``slots`` is None where no integration tells it. ``last_running`` is a silent worker's."""
+    """``slots`` is None where no integration tells it. ``last_running`` is a silent worker's.
+
+    ``busy`` is None where the worker cannot see its pool's processes. ``is_stopping`` says that
+    it has been asked to stop.
+    """
 
     name: str
     host: str
@@ -45,8 +49,9 @@ class Worker(Document):
     seen_at: datetime
     state: str
     slots: int | None
-    busy: int
+    busy: int | None
     last_running: tuple[LastRun, ...]
+    is_stopping: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +82,7 @@ class QueueNow(Document):
     drain_seconds: float | None = None
     measured_at: datetime | None = None
     slots: int | None
-    busy: int
+    busy: int | None
     busy_classes: Mapping[str, int]
     waiting_classes: Mapping[str, int]
 
@@ -98,8 +103,8 @@ class NowReport(Document):
     warnings: tuple[str, ...]
 
 
-def read_now(store: Store) -> NowReport:
-    reader = store.live
+def read_now(snapshot: Snapshot) -> NowReport:
+    reader = snapshot.live
     now = reader.now()
     statuses = list(reader.workers(silent_from=now - SILENT_LISTED_SECONDS))
     alive = [status for status in statuses if status.silent_at > now]
@@ -110,12 +115,19 @@ def read_now(store: Store) -> NowReport:
     warnings = []
     if is_outage:
         warnings.append("Redis has not been taking writes, so a silent worker may be alive.")
+    blind = [status for status in alive if not status.is_busy_known]
+    if blind:
+        warnings.append(
+            f"What {blind[0].name}{f' and {len(blind) - 1:,} more' if blind[1:] else ''} runs is "
+            "not known: journals cannot be written there. Set TMPDIR to a folder with room."
+        )
     if left_out:
         warnings.append(f"The list of running jobs is cut: it has {len(running):,} of {total:,}.")
 
     loads, readings = queue_loads(alive), {each.queue: each for each in reader.readings()}
     names = {*loads, *readings, *(queue for status in statuses for queue in status.queues)}
-    queues = [_queue(name, loads[name], readings.get(name)) for name in names]
+    unseen = {queue for status in blind for queue in status.queues}
+    queues = [_queue(name, loads[name], readings.get(name), name in unseen) for name in names]
     workers = [_worker(status, now) for status in statuses]
     return NowReport(
         at=instant(now),
@@ -130,9 +142,9 @@ def read_now(store: Store) -> NowReport:
     )
 
 
-def read_vanished(store: Store, start: float, end: float) -> tuple[Worker, ...]:
-    """Return the workers that went silent with runs and have no recorded crash, newest first."""
-    reader = store.live
+def read_vanished(snapshot: Snapshot, start: float, end: float) -> tuple[Worker, ...]:
+    """Return the workers that went silent with runs and whose end is not recorded, newest first."""
+    reader = snapshot.live
     now = reader.now()
     statuses = list(reader.workers(silent_from=start))
     cut_off = _cut_off(reader, statuses, now)
@@ -173,7 +185,8 @@ def _worker(status: WorkerStatus, now: float) -> Worker:
         seen_at=instant(status.seen_at),
         state="alive" if is_alive else "silent",
         slots=status.slots,
-        busy=status.busy if is_alive else 0,
+        busy=(status.busy if status.is_busy_known else None) if is_alive else 0,
+        is_stopping=status.is_stopping,
         last_running=tuple(LastRun(job_class=r[0], queue=r[1], job_id=r[2]) for r in last_runs),
     )
 
@@ -219,7 +232,7 @@ def _frame(stored: Sequence[Any]) -> Frame:
     return Frame(file=stored[0], line=stored[1] or None, function=stored[2])
 
 
-def _queue(name: str, load: QueueLoad, reading: QueueReading | None) -> QueueNow:
+def _queue(name: str, load: QueueLoad, reading: QueueReading | None, is_unseen: bool) -> QueueNow:
     measured: dict[str, Any] = {"waiting_classes": {}}
     if reading is not None:
         measured = {
@@ -234,7 +247,7 @@ def _queue(name: str, load: QueueLoad, reading: QueueReading | None) -> QueueNow
         queue=name,
         workers=load.workers,
         slots=load.slots,
-        busy=load.busy,
+        busy=None if is_unseen else load.busy,
         busy_classes=dict(load.busy_classes.most_common(5)),
         **measured,
     )

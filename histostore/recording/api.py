@@ -16,8 +16,10 @@ from histostore.journal.checks import (
     check_outcome,
     check_wait,
 )
+from histostore.journal.journal import MAX_SERIES
+from histostore.journal.records import pack_head
 from histostore.names import check_name
-from histostore.process.runtime import PROCESS, open_series, restart, runtime
+from histostore.process.runtime import PROCESS, restart, runtime
 from histostore.reasons import EXIT_REASONS
 from histostore.storage.schema.live import BACKLOG, QueueLoad, Waiting, backlog_row
 
@@ -38,50 +40,61 @@ def configure(url: str | None = None, **settings: Any) -> None:
 def record(
     job_class: str,
     seconds: float,
-    *,
+    # Meant as keywords. With a `*`, Python would look each default up by name on every call.
     queue: str = "default",
-    outcome: str = "success",
+    outcome: str | None = None,
     wait_seconds: float | None = None,
     cpu_seconds: float | None = None,
-    peak_memory_bytes: int | None = None,
-    heap_growth_bytes: int | None = None,
+    peak_memory_bytes: float | None = None,
+    heap_growth_bytes: float | None = None,
     at: float | datetime | None = None,
     job_id: object = None,
     error: BaseException | None = None,
 ) -> None:
-    """Record one run that ended now, or at ``at``. It touches only memory.
+    """Record one run that ended now, or at ``at``. It never waits for Redis.
 
     ``outcome`` is ``success``, ``failure``, ``retry`` or ``skipped``, and ``error`` the exception
-    behind a failure or a retry. A wrong argument stores nothing, and raises ValueError or
-    TypeError.
+    behind a failure or a retry. The outcome defaults to ``success``, or to ``failure`` if there is
+    an error. A wrong argument stores nothing, and raises ValueError or TypeError.
     """
     if type(seconds) is not float or not 0.0 <= seconds <= LONGEST_SECONDS:
         seconds = check_amount(seconds, "seconds", 0, LONGEST_SECONDS)
-    if outcome != "success":
-        check_outcome(outcome)
-        check_error(error)
+    if (
+        (outcome is None or outcome == "success")
+        and wait_seconds is None
+        and cpu_seconds is None
+        and peak_memory_bytes is None
+        and heap_growth_bytes is None
+        and at is None
+        and job_id is None
+        and error is None
+    ):
+        try:
+            journal = PROCESS["runtime"].journal
+            journal.write(pack_head(journal.numbers[queue][job_class], 0.0, seconds, time()))
+            return
+        except (KeyError, TypeError, ValueError):
+            pass  # the names are new, or the ring is full
+    check_error(error)
+    outcome = ("failure" if error is not None else "success") if outcome is None else outcome
+    outcome = check_outcome(outcome)
     ended_at = time() if at is None else check_instant(at)
-    if wait_seconds is not None:
-        wait_seconds = check_wait(wait_seconds)
-    if job_id is not None:
-        job_id = check_job_id(job_id)
-    peak = growth = None
+    wait = None if wait_seconds is None else check_wait(wait_seconds)
+    job_id = None if job_id is None else check_job_id(job_id)
+    cpu = peak = growth = None
     if cpu_seconds is not None:
-        cpu_seconds = check_amount(cpu_seconds, "cpu_seconds", 0, LONGEST_SECONDS)
+        cpu = check_amount(cpu_seconds, "cpu_seconds", 0, LONGEST_SECONDS)
     if peak_memory_bytes is not None:
         peak = check_amount(peak_memory_bytes, "peak_memory_bytes", 0, _LARGEST_BYTES)
     if heap_growth_bytes is not None:
         limit = _LARGEST_BYTES
         growth = check_amount(heap_growth_bytes, "heap_growth_bytes", -limit, limit)
-    try:
-        series = PROCESS["runtime"].series[queue][job_class]
-    except (KeyError, TypeError):
-        series = None
-    if series is None and (series := open_series(job_class, queue)) is None:
-        return
-    if growth is not None and outcome == "success":
-        series.add_growth(ended_at, growth)
-    series.add(ended_at, seconds, outcome, wait_seconds, cpu_seconds, peak, job_id, error)
+        growth = growth if outcome == "success" else None
+    own = runtime()
+    own.number_of(job_class, queue)  # which checks the names
+    failure = own.describe(job_class, outcome, error)
+    details = outcome, wait, cpu, peak, growth, job_id, failure, False
+    own.add_run(job_class, queue, (0.0, seconds, ended_at), details)
 
 
 def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = None) -> None:
@@ -99,7 +112,9 @@ def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = N
         oldest_age_seconds = max(age, 0.0)
     own = runtime()
     if own.settings.enabled and own.settings.live:
-        waiting = own.live.readings[queue] = Waiting(int(count), None, oldest_age_seconds)
+        waiting = Waiting(int(count), None, oldest_age_seconds)
+        if queue in own.live.readings or len(own.live.readings) < MAX_SERIES:
+            own.live.readings[queue] = waiting
         own.add_row(BACKLOG, (queue,), time(), backlog_row(waiting, QueueLoad()))
 
 
@@ -117,4 +132,4 @@ def report_exit(reason: str) -> None:
     if reason not in EXIT_REASONS:
         raise QueryError(f"reason must be one of {', '.join(EXIT_REASONS)}, not {reason!r}")
     runtime().write_exit_reason(reason)
-    runtime().finish()
+    runtime().send_the_rest()

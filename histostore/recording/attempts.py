@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import fnmatch
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import time
 from typing import Any
 
-from histostore.errors import NotRegistered, TimeLimitExceeded, WorkerLost
-from histostore.journal.checks import LONGEST_SECONDS
+from histostore.errors import NotRegistered
+from histostore.journal import reader
+from histostore.journal.checks import LONGEST_SECONDS, check_job_id
 from histostore.journal.errors import clean
 from histostore.names import MAX_NAME_LENGTH, check_name
-from histostore.process.runtime import runtime
+from histostore.process.runtime import PROCESS, runtime
 from histostore.recording.api import record
-from histostore.recording.run import Run, begin
+from histostore.recording.run import Run, UnrecordedRun, begin, current
 from histostore.recording.track import TRACKED_AS
 from histostore.storage.schema.job_tables import UNSTAMPED
 from histostore.storage.schema.tables import Event
@@ -23,7 +25,7 @@ from histostore.storage.schema.tables import Event
 log = logging.getLogger("histostore")
 
 # Stands for a job class or a queue that the framework does not tell.
-UNKNOWN = "(unknown)"
+UNKNOWN = reader.UNKNOWN
 
 # The option ``name``: given a job's usual name, args and kwargs, another name or None.
 Namer = Callable[[str, tuple[Any, ...], dict[str, Any]], str | None]
@@ -42,10 +44,8 @@ class Attempts:
         self._ignored: re.Pattern[str] | None = None
         self._namer: Namer | None = None
         self._has_warned = False
-        self._unstamped: tuple[float, set[str]] = (
-            0,
-            set(),
-        )  # a minute, and the classes noted in it
+        # A minute, and the classes noted in it.
+        self._unstamped: tuple[float, set[str]] = 0, set()
 
     def set_options(
         self, supervisor: str | None, ignore: str | Iterable[str] | None, name: Namer | None = None
@@ -117,6 +117,15 @@ class Attempts:
             run.tracked_as = job_class, *names_of_function(function)
         return run
 
+    def begin_inline(self, read_names: Callable[[], tuple[str, str | None]]) -> Run | None:
+        """For a job that is called in place, or with recording off. Only ``capture()`` sees it.
+
+        Elsewhere it gets a run that records nothing, so that ``current()`` works inside it.
+        """
+        if (own := PROCESS.get("runtime")) and own.on_run:
+            return self.begin(*read_names(), None, math.nan)
+        return None if current() else UnrecordedRun(*read_names())
+
     def _note_unstamped(self, job_class: str) -> None:
         now = time()
         minute, noted = self._unstamped
@@ -150,6 +159,11 @@ class Attempts:
                 error=error,
             )
 
+    def job(self, job_class: str, queue: str | None, job_id: object) -> reader.Job:
+        """Describe a job that another process was given."""
+        names = clean(job_class, MAX_NAME_LENGTH), clean(queue or UNKNOWN, MAX_NAME_LENGTH)
+        return reader.Job(*names, self.is_ignored(job_class), job_id=check_job_id(job_id))
+
     def record_skipped(self, job_class: str, queue: str | None) -> None:
         """Count a job that was dropped before it ran: expired, revoked, or locked out."""
         self.record_ended(job_class, queue, None, outcome="skipped")
@@ -170,11 +184,6 @@ def names_of_function(function: object) -> tuple[object, ...]:
 def outcome_of(*, failed: bool, runs_again: bool) -> str:
     """An attempt that the framework repeats is a retry, whether or not it raised."""
     return "retry" if runs_again else "failure" if failed else "success"
-
-
-def error_of_lost_job(restart_reason: str | None = None) -> BaseException:
-    """Name the error of a job whose process ended under it."""
-    return TimeLimitExceeded() if restart_reason == "timeout" else WorkerLost()
 
 
 def _wait_seconds(due_at: float | None, started_at: float) -> float | None:

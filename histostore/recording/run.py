@@ -8,15 +8,18 @@ from contextvars import ContextVar
 from sys import modules
 from threading import get_ident
 from time import perf_counter, time
-from typing import Any
+from typing import Any, cast
 
 from histostore.cost import Measurement
 from histostore.journal.checks import check_error, check_job_id, check_outcome, check_wait
+from histostore.journal.layout import IGNORED, SPARE_ENTRY
+from histostore.journal.records import pack_head
 from histostore.names import check_name
-from histostore.process.runtime import PROCESS, Runtime, open_series
+from histostore.process.runtime import PROCESS, Runtime
 from histostore.process.runtime import runtime as make_runtime
 
 _DISCARDED = "discarded"
+_NO_NAME = 'a with-block needs a name, as in track("reports.Export")'
 # The CPU readings enclose the clock's, so they can exceed the run time by a little. A larger excess
 # is the tick of a coarse clock, which makes up for the runs that read as zero.
 _CPU_READING_SECONDS = 0.0005
@@ -31,23 +34,26 @@ class Run:
     __slots__ = (
         *("_cost", "_entry", "_error", "_outcome", "_outer", "_runtime", "_seconds", "_wait"),
         *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id", "tracked_as"),
+        *("_number", "is_expected"),
     )
     _is_block = False
 
     job_class: str
-    queue: str
+    queue: Any  # None in a block that has yet to start, and takes the queue of the run around it
     job_id: str | None
     started: float  # by the monotonic clock
     thread_id: int
     task: Any  # the asyncio task or the greenlet that it runs in, if any
     tracked_as: tuple[object, ...]  # a block inside it by one of these names is this very run
+    is_expected: bool  # its framework says that the error is no fault
     _key: object  # among the runtime's running
     _wait: float | None
     _outcome: str | None
     _error: BaseException | None
     _seconds: float | None
     _cost: Measurement | None
-    _entry: int | None  # in the status file
+    _number: int  # of its names, in its runtime's journal
+    _entry: int | None  # in the journal; a step has none
     _outer: Run | None
     _runtime: Runtime | None  # None once the run has ended
 
@@ -58,7 +64,7 @@ class Run:
 
     @outcome.setter
     def outcome(self, outcome: str) -> None:
-        check_outcome(outcome)
+        outcome = check_outcome(outcome)
         if self._outcome != _DISCARDED:
             self._outcome = outcome
 
@@ -79,7 +85,7 @@ class Run:
         """
         check_error(error)
         if outcome is not None:
-            check_outcome(outcome)
+            outcome = check_outcome(outcome)
             self._outcome = self._outcome or outcome
         self._end(None, error, None)
 
@@ -97,9 +103,8 @@ class Run:
     def ignore(self) -> None:
         """Record nothing, even if the process dies. The run still occupies it until it ends."""
         self._outcome = _DISCARDED
-        status_file = self._runtime and self._runtime.status_file
-        if status_file and self._entry is not None:
-            status_file.ignore(self._entry)
+        if self._runtime is not None and self._entry is not None:
+            self._runtime.journal.file.numbers[self._entry] |= IGNORED
 
     def stop_clock(self) -> None:
         """End the timing now, for a framework that learns the outcome later."""
@@ -124,41 +129,61 @@ class Run:
         return await (coroutine if self._cost is None else self._cost.drive(coroutine))
 
     def _start(self) -> Run:
-        if not self.job_class:
-            raise TypeError('a with-block needs a name, as in track("reports.Export")')
-        self._runtime = runtime = PROCESS.get("runtime") or make_runtime()
+        try:
+            runtime = PROCESS["runtime"]
+        except KeyError:
+            runtime = make_runtime()
         if not runtime.is_prepared:
             runtime.prepare_for_runs()
         self._outcome = self._error = self._seconds = self._cost = self._entry = None
-        self._outer = outer = current() if runtime.running else None
-        if outer is not None and self._is_block and outer._is_tracked_as(self.job_class, runtime):
-            self._runtime = self._outer = None
-            return outer
-        self.tracked_as = ()
-        self.thread_id = get_ident()
-        self.task = None
-        if (loop := _get_running_loop()) is not None:
-            self.task = current_task(loop)
+        self._runtime = self._outer = outer = task = None
+        if runtime.running and (outer := current()) is not None:
+            outer = None if type(outer) is UnrecordedRun else outer
+        if outer is not None:
+            if self._is_block and outer._is_tracked_as(self.job_class, runtime):
+                return outer
+            self._outer = outer
+        if self.queue is None:
+            self.queue = "default" if outer is None else outer.queue
+        journal = runtime.journal
+        try:
+            number = journal.numbers[self.queue][self.job_class]
+        except KeyError:
+            if not self.job_class:
+                raise TypeError(_NO_NAME) from None
+            number = runtime.number_of(self.job_class, self.queue)
+        self._number = number
+        self.tracked_as, self.is_expected = (), False
+        self._key = self.thread_id = get_ident()
+        if _get_running_loop() is not None:
+            task = current_task()
         elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
-            self.task = modules["greenlet"].getcurrent()
-        if self._is_block and outer is None and self.task is None:
-            # It has its thread to itself, and a context variable would add a tenth to its cost.
-            self._key = self.thread_id
-        else:
+            task = modules["greenlet"].getcurrent()
+        self.task = task
+        # A block that has its thread to itself needs no context variable, which is dear.
+        if task is not None or outer is not None or not self._is_block:
             self._key = self
             _current.set(self)
-        self.started = perf_counter()
+        self._runtime = runtime
         try:
+            if runtime.meter is not None:
+                self._cost = runtime.meter.start(self.job_class, self.queue)
+            self.started = started = perf_counter()
             # A block inside another run is a step of it, and no job of its own to list.
             if outer is None or not self._is_block:
                 runtime.running[self._key] = self
-                if runtime.status_file is not None:
-                    self._entry = runtime.status_file.begin(self.job_class, self.queue, self.job_id)
-            if runtime.meter is not None:
-                self._cost = runtime.meter.start(self.job_class, self.queue)
-                self.started = perf_counter()
+                try:
+                    self._entry = entry = journal.free_entries.pop()
+                except IndexError:
+                    self._entry = entry = next(journal.new_entries, SPARE_ENTRY)
+                if self.job_id is not None or self._wait is not None:
+                    number += journal.describe_entry(entry, self._wait, self.job_id)
+                file = journal.file
+                file.numbers[entry] = number
+                file.starts[entry] = started
         except BaseException:
             # A time limit's signal raises on any line. Left in, the run would never end.
+            self.started = 0.0
             Run.discard(self)
             raise
         return self
@@ -173,20 +198,43 @@ class Run:
         if runtime is None:
             return
         self._runtime = None
-        runtime.running.pop(self._key, None)
-        self._key = self.task = None
-        if self._entry is not None and runtime.status_file is not None:
-            runtime.status_file.end(self._entry)
-        seconds = self._seconds
-        cost = self._cost
-        if seconds is None:
-            seconds = perf_counter() - self.started
-            if cost is not None:
-                cost.stop()
-        if self._outer is not None:
-            if _current.get() is self:
-                _current.set(self._outer)
-            self._outer = None
+        journal, entry, seconds = runtime.journal, self._entry, self._seconds
+        try:
+            runtime.running.pop(self._key, None)
+            if seconds is None:
+                seconds = perf_counter() - self.started
+                if self._cost is not None:
+                    self._cost.stop()
+            if (
+                error is None
+                and self._outcome is None
+                and self._cost is None
+                and self._wait is None
+                and self.job_id is None
+                and self._error is None
+                and self._outer is None
+                and self._number
+                and runtime is PROCESS.get("runtime")  # the job may have forked, or configured
+            ):
+                record = pack_head(self._number, self.started, seconds, time())
+                try:
+                    journal.write(record)
+                except ValueError:
+                    journal.add_to_full_ring(record)
+            else:
+                self._record(seconds, error)
+        finally:
+            # Last, so that a kill finds the run either running or recorded.
+            self._key = self.task = None
+            if entry is not None:
+                journal.file.starts[entry] = 0.0
+                if entry != SPARE_ENTRY:
+                    journal.free_entries.append(entry)
+
+    def _record(self, seconds: float, error: BaseException | None) -> None:
+        outer, self._outer = self._outer, None
+        if outer is not None and _current.get() is self:
+            _current.set(outer)
         if self._error is not None:
             error, self._error = self._error, None
         outcome = self._outcome
@@ -194,22 +242,33 @@ class Run:
             outcome = self._outcome = "success" if error is None else "failure"
         elif outcome == _DISCARDED:
             return
-        try:
-            # Looked up again, since the job may have forked or called configure().
-            series = PROCESS["runtime"].series[self.queue][self.job_class]
-        except KeyError:
-            opened = open_series(self.job_class, self.queue)
-            if opened is None:
-                return
-            series = opened
-        cpu_seconds = peak_bytes = None
+        runtime = PROCESS.get("runtime") or make_runtime()
+        cost, cpu, peak, failure = self._cost, None, None, None
         if cost is not None:
-            cpu_seconds, peak_bytes = cost.cpu_seconds, cost.peak_bytes
-            if cpu_seconds is not None and 0.0 < cpu_seconds - seconds < _CPU_READING_SECONDS:
-                cpu_seconds = seconds
-        series.add(
-            time(), seconds, outcome, self._wait, cpu_seconds, peak_bytes, self.job_id, error
-        )
+            cpu, peak = cost.cpu_seconds, cost.peak_bytes
+            if cpu is not None and 0.0 < cpu - seconds < _CPU_READING_SECONDS:
+                cpu = seconds
+            runtime.measured.add(self._number)
+        if outcome != "success":
+            failure = runtime.describe(self.job_class, outcome, error, self.is_expected)
+        is_step = self._entry is None and outer is not None and not outer.is_ignored
+        details = outcome, self._wait, cpu, peak, None, self.job_id, failure, is_step
+        runtime.add_run(self.job_class, self.queue, (self.started, seconds, time()), details)
+
+
+class UnrecordedRun(Run):
+    """Is what ``current()`` returns until it ends, and touches no runtime."""
+
+    __slots__ = ()
+
+    def __init__(self, job_class: str, queue: str | None) -> None:
+        self.job_class, self.queue, self.tracked_as = job_class, queue, ()
+        self.job_id = self._outcome = self._error = self._cost = self._entry = self._seconds = None
+        self.started, self._runtime = perf_counter(), cast(Runtime, self)
+        _current.set(self)
+
+    def _end(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._runtime = self._error = None
 
 
 def begin(
@@ -224,7 +283,9 @@ def begin(
     ``wait_seconds`` is how long the job stood in its queue.
     """
     try:
-        PROCESS["runtime"].series[queue][job_class]  # names that have a series have been checked
+        PROCESS["runtime"].journal.numbers[queue][
+            job_class
+        ]  # names with a number have been checked
     except (KeyError, TypeError):
         job_class, queue = check_name(job_class, "job_class"), check_name(queue, "queue")
     run = Run()
@@ -238,7 +299,8 @@ def begin(
 def current() -> Run | None:
     """Return the innermost run of the calling thread, task or greenlet, or None outside any."""
     run = _current.get()
-    if run is not None and run._runtime is not None:
+    if run is not None and run._runtime is not None and type(run) is not UnrecordedRun:
         return run
     runtime = PROCESS.get("runtime")
-    return runtime.running.get(get_ident()) if runtime else None
+    block = runtime.running.get(get_ident()) if runtime else None
+    return block or (run if run is not None and run._runtime is not None else None)

@@ -78,7 +78,7 @@ class TrackedRun(Run):
 def track(
     job_class: str | None = None,
     *,
-    queue: str = "default",
+    queue: str | None = None,
     wait_seconds: float | None = None,
     job_id: object = None,
 ) -> TrackedRun: ...
@@ -86,25 +86,27 @@ def track(
 def track(
     job_class: Job,
     *,
-    queue: str = "default",
+    queue: str | None = None,
     wait_seconds: float | None = None,
     job_id: object = None,
 ) -> Job: ...
 def track(
-    job_class: Any = None, *, queue: str = "default", wait_seconds: Any = None, job_id: Any = None
+    job_class: Any = None, queue: Any = None, wait_seconds: Any = None, job_id: Any = None
 ) -> Any:
     """Time a job and record it; with insights on, measure its cost too.
 
     As a with-block it needs a name, and yields the run. As a decorator of a plain or async
     function, bare or called, the name defaults to `module.qualname`. An exception counts as a
     failure and passes through unchanged. `wait_seconds` is how long the job stood in its queue.
+    `queue` defaults to that of the run around it, or else to `default`.
     """
     try:
-        PROCESS["runtime"].series[queue][job_class]  # names that have a series have been checked
+        # Names with a number have been checked.
+        PROCESS["runtime"].journal.numbers["default" if queue is None else queue][job_class]
     except (KeyError, TypeError):
         if callable(job_class) or isinstance(job_class, classmethod):
             return track(queue=queue, wait_seconds=wait_seconds, job_id=job_id)(job_class)
-        queue = check_name(queue, "queue")
+        queue = None if queue is None else check_name(queue, "queue")
         job_class = "" if job_class is None else check_name(job_class, "job_class")
     run = TrackedRun()
     run.job_class = job_class

@@ -110,9 +110,9 @@ def test_where_the_mark_cannot_be_reset_there_is_no_peak_and_the_reason_is_given
 
 def test_a_mark_above_the_frameworks_limit_is_left_for_it_to_see(run_jobs):
     jobs = run_jobs("""
-        from histostore.process.runtime import become_pool_child
+        from histostore.process.runtime import restart
 
-        become_pool_child(runs_one_job=False, memory_limit_bytes=resident() + 100 * MB)
+        restart(memory_limit_bytes=resident() + 100 * MB)
         for name, size in (("under", 50 * MB), ("reset", 0), ("over", 120 * MB), ("kept", 0)):
             with track(name):
                 touch(size)
@@ -142,15 +142,14 @@ def test_with_insights_off_nothing_is_measured_and_the_mark_is_left_alone(run_jo
         """
         touch(200 * MB)
         with track("job"):
-            print(os.listdir(os.environ["TMPDIR"]))
+            pass
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         """,
         insights=None,
     )
 
-    files, mark_kib = jobs.output.splitlines()
-    assert (jobs["job"].successes, figures(jobs["job"]), files) == (1, NOTHING, "[]")
-    assert int(mark_kib) * 1024 > 200 * MB
+    assert (jobs["job"].successes, figures(jobs["job"])) == (1, NOTHING)
+    assert int(jobs.output) * 1024 > 200 * MB
 
 
 FIRST_AND_SECOND = """

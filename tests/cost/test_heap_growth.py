@@ -163,7 +163,7 @@ def test_what_the_sender_holds_in_mid_flush_is_no_jobs_growth(run_jobs):
                 replies.get()
             with track("next"):
                 turns.put("go on")
-                while histostore.process.runtime.runtime()._sender.is_working:
+                while histostore.process.runtime.runtime().sender.is_working:
                     time.sleep(0.001)
             for _ in range(4):
                 with track("leaks"):

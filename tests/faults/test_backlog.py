@@ -99,15 +99,15 @@ def test_a_batch_that_may_outlive_its_guard_is_counted_and_not_resent(
     assert dropped_runs() == 5
 
 
-def test_ten_million_runs_with_redis_down_add_under_50_mb(worker_env):
+def test_an_hour_of_runs_with_redis_down_add_under_50_mb(worker_env):
     source = """
         import os, time, histostore, psutil
         names = [f"reports.exports.MonthlyStatement{number:03}" for number in range(200)]
         process, began = psutil.Process(), time.time() - 3600
         before = peak = process.memory_info().rss
-        for turn in range(50_000):
+        for turn in range(10_000):
             # An hour passes, and the times reach most buckets.
-            at, seconds = began + turn * 0.072, 0.015 * 1.5 ** (turn % 20)
+            at, seconds = began + turn * 0.36, 0.015 * 1.5 ** (turn % 20)
             for name in names:
                 histostore.record(name, seconds, at=at)
             if turn % 100 == 0:

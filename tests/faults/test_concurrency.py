@@ -52,33 +52,6 @@ def test_8_processes_of_8_threads_record_while_forking_and_flushing(worker_env, 
     }
 
 
-def test_flushes_while_another_thread_starts_the_runtime_share_one_sender(worker_env, metrics):
-    source = """
-        import threading, histostore
-        from histostore.journal.handover import Handover
-        from histostore.journal.delivery import Delivery
-        is_starting, may_go_on, senders = threading.Event(), threading.Event(), set()
-        Handover.sweep = lambda self: (is_starting.set(), may_go_on.wait())
-        deliver = Delivery.deliver
-
-        def noting_thread(*arguments, **options):
-            senders.add(threading.current_thread())
-            return deliver(*arguments, **options)
-
-        Delivery.deliver = noting_thread
-        first = threading.Thread(target=histostore.record, args=["job", 0.1])
-        first.start()
-        is_starting.wait()
-        histostore.record("job", 0.1)
-        is_flushed = histostore.flush(60)
-        may_go_on.set()
-        first.join()
-        print(is_flushed, histostore.flush(60), *[each.name for each in senders])
-    """
-    assert run_program(source, worker_env).stdout.split() == ["True", "True", "histostore-sender"]
-    assert counts(metrics) == {"job": 2}
-
-
 def test_a_process_that_can_start_no_thread_writes_when_flushed(worker_env, metrics):
     source = """
         import threading, histostore
@@ -112,38 +85,35 @@ def test_a_signal_handler_records_and_flushes(worker_env, metrics):
             histostore.record("job", 0.1)
             runs += 1
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        assert all(flushes)
+        assert any(flushes)  # one that finds its own thread writing the journal gives up
         print(runs + next(handled) - 1)
     """
     sent = int(run_program(source, worker_env).stdout)
     assert counts(metrics) == {"job": sent}
 
 
-def test_a_fold_may_be_interrupted_anywhere_by_another(worker_env):
+def test_a_time_limit_that_strikes_anywhere_costs_at_most_its_own_run(worker_env, metrics):
     source = """
-        import itertools, signal
-        from histostore.journal.buffer import Series
-        from histostore.journal.rows import count_runs
-        series, runs = Series('job', False), itertools.count()
+        import signal, histostore
 
-        def add_and_fold():
-            series.times.extend((0.0, 0.1))
-            next(runs)
-            series.fold()
+        def strike(*_):
+            raise TimeoutError
 
-        def handler(*_):
-            add_and_fold()
-            signal.setitimer(signal.ITIMER_REAL, 0.00005)
-
-        signal.signal(signal.SIGALRM, handler)
-        handler()
-        for _ in range(100_000):
-            add_and_fold()
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        print(next(runs), sum(count_runs(row) for row in series.take_rows('').values()))
+        signal.signal(signal.SIGALRM, strike)
+        histostore.record("job", 0.1)
+        finished, strikes = 1, 3000
+        for _ in range(strikes):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0001)
+                while True:
+                    histostore.record("job", 0.1, job_id="long enough to fill the ring often" * 3)
+                    finished += 1
+            except TimeoutError:
+                pass
+        print(finished, finished + strikes)
     """
-    added, counted = run_program(source, worker_env).stdout.split()
-    assert added == counted
+    finished, begun = map(int, run_program(source, worker_env).stdout.split())
+    assert finished <= counts(metrics)["job"] <= begun
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])

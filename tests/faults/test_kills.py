@@ -17,7 +17,7 @@ from histostore.storage.write import fold
 from histostore.storage import scripts
 from histostore.storage.connection import Connection
 from histostore.storage.write.writer import Writer
-from histostore.journal.buffer import Buffer
+from tests.support.rows import rows_of
 
 # A fold then takes several pages, several calls for each shard and several passes.
 batches._WEIGHT_PER_CALL, fold._BATCHES_PER_ROUND_TRIP, fold._ROWS_PER_FOLD = 40, 2, 200
@@ -45,13 +45,13 @@ def write(chance):
         return replies
 
     Connection._round_trip = mortal_round_trip
-    writer, buffer = Writer(settings.current(), print), Buffer()
+    writer = Writer(settings.current(), print)
     while True:
         unsent = [(f"job{n}", chance.random() < 0.2) for n in chance.sample(range(60), 30)]
-        for name, failed in unsent:
-            at, outcome = time.time() - chance.choice((0, 60)), "failure" if failed else "success"
-            buffer.open_series(name, "q").add(at, 0.002, outcome, 1, None, None, None, None)
-        rows = [each for each in buffer.take() if isinstance(each, batches.Row)]
+        rows = rows_of(
+            (name, 0.002, "failure" if failed else "success", time.time() - chance.choice((0, 60)))
+            for name, failed in unsent
+        )
         is_urgent = chance.random() < 0.3
         [call] = writer.seal(rows, [])
         # Some batches are sent again, as after a lost reply, even when they have been folded.

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from histostore.storage.schema.fleet_tables import FLEET, KILLERS, RESTARTS, SUSPECTS
+from histostore.storage.schema.fleet_tables import FLEET, SUSPECTS
 from tests.conftest import PROJECT_ROOT
 from tests.fleet.conftest import IDLE
 from tests.support.waiting import wait_until
@@ -60,6 +60,6 @@ def test_the_stored_fields_are_as_documented():
     documented = re.findall(r"^(\w) +``(\w+)`` +(\d+) +(\d+) +(sum|max)", page, re.MULTILINE)
     assert documented == [
         (table.code, field.name, str(offset), str(field.bits // 8), field.merge)
-        for table in (FLEET, RESTARTS, KILLERS, SUSPECTS)
+        for table in (FLEET, SUSPECTS)
         for field, offset in zip(table.fields, table.byte_offsets, strict=False)
     ]

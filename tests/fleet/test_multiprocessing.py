@@ -62,4 +62,4 @@ def test_workers_and_restarts_are_seen(start_method, stored, worker_env, tmp_pat
 
     restarts = {(restart.reason, restart.job_class) for restart in stored.restarts().recent}
     assert restarts == {("max_jobs", None), ("crashed", "fatal")}
-    assert (stored.reasons().total(), stored.failures()) == (2, {"fatal": 1})
+    assert (stored.reasons().total(), stored.failures()["fatal"]) == (2, 1)

@@ -138,7 +138,7 @@ def test_samples_wait_for_the_flush_interval(supervisor, server, configure):
     configure(url=server.url, insights=True, sample_interval=0.01, flush_interval="1h")
     histostore.record("job", 1)
     with Reporter("pool", pid=supervisor.pid):
-        wait_until(lambda: len(runtime().buffer.items) > 20, "ten samples")
+        wait_until(lambda: len(runtime().journal.items) > 20, "ten samples")
         assert server.client.keys() == []
     assert histostore.flush(30)
     assert histostore.Metrics().fleet().supervisors

@@ -2,6 +2,7 @@ import os
 import platform
 import re
 import signal
+from collections import Counter
 
 import psutil
 import pytest
@@ -161,21 +162,14 @@ def test_a_deploy_that_replaces_every_worker_records_nothing(supervisor, watch, 
     assert stored.reasons() == {}
 
 
-@pytest.mark.parametrize(("ending", "failures"), [(KILL_SELF, {"draining": 1}), ("pass", {})])
-def test_a_job_fails_in_a_planned_stop_only_if_killed(supervisor, watch, stored, ending, failures):
+@pytest.mark.parametrize(("ending", "count"), [(KILL_SELF, 1), ("pass", 0)])
+def test_a_job_fails_in_a_planned_stop_only_if_killed(supervisor, watch, stored, ending, count):
     reporter = watch()
     supervisor.spawn(in_job("draining", f"histostore.report_exit('shutdown'); {ending}"), IDLE)
     supervisor.wait_for_ready_workers(1)
     reporter.stop()
-    assert (stored.reasons(), stored.failures()) == ({}, failures)
-
-
-def test_a_worker_that_outlives_its_reporter_leaves_no_file(supervisor, watch):
-    reporter = watch()
-    supervisor.spawn_ready("histostore.report_exit('shutdown'); idle()")
-    assert len(supervisor.files("slot")) == 1
-    reporter.stop()
-    assert supervisor.files() == []
+    assert stored.reasons() == Counter(stop_timeout=count)
+    assert stored.failures().get("draining", 0) == count
 
 
 def test_a_scale_down_is_no_crash_even_when_another_worker_is_recycled(supervisor, watch, stored):
@@ -227,12 +221,12 @@ def test_a_script_s_sleep_commands_are_not_crashing_workers(supervisor, watch, s
     assert stored.reasons() == {}
 
 
-def test_deaths_from_before_the_watch_are_not_recorded(supervisor, watch, stored):
+def test_a_death_from_before_the_watch_is_a_lost_job_and_no_restart(supervisor, watch, stored):
     end(supervisor.spawn_ready(in_job("long ago")))
     reporter = watch()
     supervisor.spawn_ready()
     reporter.stop()
-    assert (stored.reasons(), stored.failures(), supervisor.files()) == ({}, {}, [])
+    assert (stored.reasons(), stored.failures(), supervisor.files()) == ({}, {"long ago": 1}, [])
 
 
 def test_abrupt_counts_the_unreplaced_dead_but_not_siblings_that_stop(supervisor, watch, stored):
@@ -292,11 +286,8 @@ OWN_REPORTER = (
 
 
 def test_a_worker_that_reports_on_itself_is_recorded_by_its_replacement(supervisor, stored):
-    solo, stranger = OWN_REPORTER.format(name="solo"), OWN_REPORTER.format(name="stranger")
+    solo = OWN_REPORTER.format(name="solo")
     end(supervisor.spawn_ready(solo + in_job("fatal")))
-    supervisor.spawn_ready(stranger + "histostore.flush(30); idle()")
-    assert stored.reasons() == {}
-
     for _ in range(2):
         supervisor.spawn_ready(solo + "histostore.flush(30); idle()")
     restart = stored.only_restart()

@@ -14,6 +14,7 @@ import rq
 from celery import Celery
 
 import histostore
+from tests.support.programs import run_program
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 
@@ -76,11 +77,11 @@ def test_the_next_container_records_one_crash_and_a_failure_for_each_job(
     (tmp_path / "jobs.py").write_text(APP)
     shared = Path(worker_env["TMPDIR"])
 
-    def wait_for_a_new_reporter(known=frozenset()):
-        def owners():
-            return {path for path in shared.iterdir() if "-owner-" in path.name} - known
+    def journals():
+        return {path for path in shared.iterdir() if "-journal-" in path.name}
 
-        return wait_until(owners, "a reporter", timeout=120)
+    def wait_for_workers(count):
+        wait_until(lambda: len(metrics.now().workers) >= count, f"{count} workers", timeout=120)
 
     with RedisServer() as broker:
         command = COMMANDS[framework].format(url=broker.url).split()
@@ -89,18 +90,16 @@ def test_the_next_container_records_one_crash_and_a_failure_for_each_job(
         # Dramatiq 1 has a Prometheus exporter on by default, at a fixed port on every interface.
         env |= {"dramatiq_prom_host": "127.0.0.1", "dramatiq_prom_port": "0"}
         with container(command, env, tmp_path):
-            killed = wait_for_a_new_reporter()
             for _ in range(jobs):
                 send(framework, broker)
             wait_until(lambda: broker.client.get("started") == b"%d" % jobs, "jobs", timeout=120)
-            # One that starts beside it finds the same pids, and must not take it for dead.
-            with container(command, env, tmp_path):
-                beside = wait_for_a_new_reporter(killed)
-                assert all(path.exists() for path in killed)
-                for path in beside:
-                    path.unlink()
+            wait_for_workers(1)
+            killed = journals()
+            # A process of another pid namespace must not take it for dead.
+            run_program("import histostore; assert histostore.flush(30)", env)
+            assert killed <= journals()
         with container(command, env, tmp_path), container(command, env, tmp_path):
-            wait_until(lambda: len(wait_for_a_new_reporter(killed)) == 2, "both", timeout=120)
+            wait_for_workers(3)
             wait_until(lambda: metrics.job("jobs.hog").failures, "the failures", timeout=120)
             wait_until(lambda: metrics.restarts().recent, "the crash", timeout=120)
 

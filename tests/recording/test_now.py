@@ -137,7 +137,7 @@ def test_ages_and_silence_do_not_depend_on_the_workers_clock(hours, worker_env, 
     assert metrics.now().workers == ()
 
 
-@pytest.mark.parametrize("key", ["live:workers", "inbox:1", "inbox:2:state", "inbox:1:guards"])
+@pytest.mark.parametrize("key", ["live:workers", "inbox:2", "inbox:2:state", "inbox:2:guards"])
 def test_a_running_worker_replaces_a_key_of_another_type(key, server, configure, namespace):
     configure(url=server.url, flush_interval=0.05)
     name = f"{namespace}:{{qp}}:{key}"
@@ -229,12 +229,13 @@ def test_a_broker_that_hangs_delays_no_flush_and_no_exit(worker_env, metrics):
     source = """
         import threading
         from histostore.process.live import WorkerInfo
-        from histostore.process.runtime import become_worker
+        from histostore.process.runtime import restart, runtime
         asked = threading.Event()
         class Hanging:
             def queue_names(self): return ["mail"]
             def measure(self, queues): asked.set(); time.sleep(600)
-        become_worker(WorkerInfo("w", lambda: ["mail"], lambda: 1, broker=Hanging()))
+        restart(worker=WorkerInfo("w", lambda: ["mail"], lambda: 1, broker=Hanging()))
+        runtime().start()
         asked.wait()
         histostore.record("job", 1)
         assert histostore.flush(30)

@@ -83,7 +83,7 @@ def test_a_misspelt_outcome_or_attribute_raises_where_it_is_set(recorded):
         ({"job_class": 7}, TypeError, "job_class"),
         ({"job_class": ["job"]}, TypeError, "job_class"),
         ({"job_class": "job", "queue": ""}, ValueError, "queue"),
-        ({"job_class": "job", "queue": None}, TypeError, "queue"),
+        ({"job_class": "job", "queue": 7}, TypeError, "queue"),
         ({"job_class": "job", "wait_seconds": math.nan}, ValueError, "wait_seconds"),
         ({"job_class": "job", "wait_seconds": "3"}, TypeError, "wait_seconds"),
     ],
@@ -220,7 +220,7 @@ def test_a_run_stopped_early_keeps_that_time_and_takes_a_later_outcome(recorded)
     assert recorded()["job"].total_seconds <= elapsed
 
 
-def test_runs_beyond_the_buffers_fold_are_all_counted(recorded):
+def test_runs_beyond_the_rings_size_are_all_counted(recorded):
     for number in range(3000):
         with track("job") as run:
             run.outcome = ("success", "failure", "retry")[number % 3]

@@ -17,12 +17,11 @@ from tests.webui.test_pages import text_of
 
 def record_memory_restart(last_job, suspect):
     names = {"supervisor": "main", "queue_group": "q", "running": (last_job,)}
-    restart = RestartEvent(at=time.time() - 120, reason="memory", **names)
+    restart = RestartEvent(at=time.time() - 120, reason="memory", suspect=suspect, **names)
     for table, series, row in restart.rows():
         runtime().add_row(table, series, restart.at, row)
     runtime().add_item(restart.to_event())
     runtime().add_row(SUSPECTS, *suspect.row(restart))
-    runtime().add_item(suspect.to_event(restart))
 
 
 def test_restarts_are_explained_by_their_suspects_alone(insights_client):

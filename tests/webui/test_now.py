@@ -26,7 +26,8 @@ def incident(insights_client):
     def status(name, flush_interval):
         run = ["reports.Export", "mail", f"id-of-{name}", 7, 840, "key"]
         busy = {"reports.Export": 1}
-        worker = WorkerStatus(name, "host", 7, ["mail"], "v1", 900, 1, 1, busy, [run], 0, {}, name)
+        worker = WorkerStatus(name, "host", 7, ["mail"], "v1", 900, 1, 1, busy, [run], 0, {})
+        worker.id = name
         commands = LiveCommands(settings.load(**where, flush_interval=flush_interval))
         return commands.status(worker, {"key": [[frame], frame, 3]}, 0, is_new=True)(time.time())
 

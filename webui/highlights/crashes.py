@@ -26,14 +26,14 @@ class CrashHighlight:
 
 
 def highlight(site: Site, period: Period) -> CrashHighlight | None:
-    if not site.settings.insights:
-        return None
     restarts = site.metrics.restarts(end=period.end)
-    return CrashHighlight(is_measured(period), restarts, killers(restarts))
+    if not (site.settings.insights or restarts.counts or restarts.vanished):
+        return None
+    return CrashHighlight(is_measured(period) or bool(restarts.counts), restarts, killers(restarts))
 
 
 def is_measured(period: Period) -> bool:
-    """Whether a reporter was watching the workers. Without one, no crash is ever recorded."""
+    """Whether a reporter watched the workers. Without one, only integrations record crashes."""
     sampled_at, ran_at = period.contents.last_sample_at, period.contents.last_run_at
     needed_until = min(period.window.end, ran_at.timestamp()) if ran_at else period.window.start
     return sampled_at is not None and sampled_at.timestamp() + _SAMPLE_LAG_SECONDS >= needed_until

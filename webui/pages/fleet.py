@@ -26,6 +26,7 @@ from webui.view import Period, Site, render
 _REASONS = {
     "crashed": ("Crashed", "var(--text)"),
     "timeout": ("Job's time limit", series_colour(3)),
+    "stop_timeout": ("Stop outlasted its grace period", series_colour(4)),
     "lost_connection": ("Lost its connection", series_colour(1)),
     "memory": ("Memory limit", series_colour(0)),
     "max_time": ("Age limit", series_colour(2)),
@@ -41,19 +42,21 @@ def fleet_page(site: Site) -> str:
     axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
     load = site.metrics.series(**period.query)
     charts = [runs_chart(axis, load.series, period.step), wait_chart(axis, load.series)]
-    if not site.settings.insights:
-        return render(site, "fleet", period=period, warnings=load.warnings, charts=charts)
-
-    fleet, restarts = site.metrics.fleet(**period.query), site.metrics.restarts(**period.query)
-    memory, cpu, supervisor_memory = _usage_charts(fleet, axis)
-    jobs = site.metrics.jobs(**period.query).jobs
+    restarts = site.metrics.restarts(**period.query)
+    fleet = site.metrics.fleet(**period.query) if site.settings.insights else None
+    if fleet is not None:
+        memory, cpu, supervisor_memory = _usage_charts(fleet, axis)
+        charts = [memory, cpu, *charts, supervisor_memory]
+    if site.settings.insights or restarts.counts:
+        charts.append(_restart_chart(restarts, axis, period))
+    jobs = site.metrics.jobs(**period.query).jobs if site.settings.insights else ()
     return render(
         site,
         "fleet",
         period=period,
-        warnings=[*load.warnings, *fleet.warnings, *restarts.warnings],
-        charts=[memory, cpu, *charts, supervisor_memory, _restart_chart(restarts, axis, period)],
-        supervisors=[_row(each, restarts) for each in fleet.supervisors],
+        warnings=[*load.warnings, *(fleet.warnings if fleet else ()), *restarts.warnings],
+        charts=charts,
+        supervisors=[_row(each, restarts) for each in fleet.supervisors] if fleet else [],
         restarts=restarts,
         crashes=_listed(restarts, crashed=True),
         recycles=_listed(restarts, crashed=False),

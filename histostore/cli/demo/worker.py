@@ -21,7 +21,7 @@ from histostore.cli.demo.scenario import (
 )
 from histostore.cli.stopping import StopRequest
 from histostore.process.live import WorkerInfo
-from histostore.process.runtime import become_worker
+from histostore.process.runtime import restart, runtime
 
 _LEAKED: list[bytes] = []
 
@@ -89,5 +89,7 @@ def work(queue: socket.socket) -> str:
 
 if __name__ == "__main__":
     pool = next(each for each in SUPERVISORS if each.name == sys.argv[1])
-    become_worker(WorkerInfo(f"{pool.name}-{os.getpid()}", lambda: pool.queues, slots=lambda: 1))
+    info = WorkerInfo(f"{pool.name}-{os.getpid()}", lambda: pool.queues, slots=lambda: 1)
+    restart(worker=info, worker_name=info.name)
+    runtime().start()
     histostore.report_exit(work(socket.socket(fileno=sys.stdin.fileno())))

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from arq.worker import Worker
 
-from histostore.integrations.arq.worker import WorkerHooks
-from histostore.integrations.common import guarded
+from histostore.integrations.common import guarded, if_supported
 from histostore.recording.attempts import Attempts, Namer
 
 __all__ = ["instrument"]
@@ -60,8 +59,11 @@ class _OnStartup:
         self._start()
 
     @guarded
+    @if_supported("arq")
     def _start(self) -> None:
         """arq tells its hooks neither a job's name nor its outcome, nor which worker calls them."""
+        from histostore.integrations.arq.worker import WorkerHooks
+
         frame = inspect.currentframe()
         while frame is not None and not isinstance(frame.f_locals.get("self"), Worker):
             frame = frame.f_back

@@ -99,6 +99,7 @@ class JobHooks:
         outcome = outcome_of(failed=True, runs_again=not is_final and not raised.is_last_try)
         if raised.run.outcome == "retry":  # the job's own word, which cannot know of that
             raised.run.outcome = outcome
+        raised.run.is_expected = outcome == "retry" and isinstance(error, Retry)
         raised.run.finish(outcome, error=error)
 
     @guarded

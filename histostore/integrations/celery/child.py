@@ -15,7 +15,8 @@ from celery import signals
 
 from histostore.integrations.celery.between_tasks import BetweenTasks
 from histostore.integrations.common import guarded, has_insights, warn_once
-from histostore.process.runtime import become_pool_child, runtime
+from histostore.integrations.life_cycle import start_child, stop_child
+from histostore.process.runtime import runtime
 
 
 class PoolChild:
@@ -38,9 +39,10 @@ class PoolChild:
                 BetweenTasks(loop).install()
         except AttributeError as error:
             warn_once(f"cannot read this Celery child's limits ({error}); recycles are not counted")
-        become_pool_child(
+        start_child(
             worker_name,
             runs_one_job=self._max_tasks == 1,
+            awaits_parent=True,
             memory_limit_bytes=self._max_memory_kib * 1024 if self._max_memory_kib else None,
         )
 
@@ -48,10 +50,7 @@ class PoolChild:
     def _leave(self, exitcode: int, **_: Any) -> None:
         # The child leaves through os._exit, so atexit never runs.
         with _termination_deferred():
-            reason = self._recycle_reason() if exitcode == EX_RECYCLE else None
-            if reason is not None:
-                runtime().write_exit_reason(reason)
-            runtime().finish()
+            stop_child(self._recycle_reason() if exitcode == EX_RECYCLE else None)
 
     def _recycle_reason(self) -> str | None:
         """Both limits give one exit code. When both are reached, memory is the one that fires."""

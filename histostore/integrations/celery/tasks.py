@@ -12,7 +12,7 @@ from celery.app.task import Context, Task
 from celery.backends.base import Backend
 from celery.exceptions import Ignore, Reject, Retry
 
-from histostore.integrations.celery.messages import due_at, name_of, queue_of
+from histostore.integrations.celery.messages import destination_of, due_at, name_of, queue_of
 from histostore.integrations.celery.never_run import NeverRun
 from histostore.integrations.celery.wrapping import call_before, connect
 from histostore.integrations.common import guarded
@@ -66,6 +66,15 @@ class TaskHooks:
         self._undo.close()
         self.app = None
 
+    def start_inline(self, task: Any, attempts: Attempts) -> None:
+        request = task.request
+
+        def names() -> tuple[str, str]:
+            return name_of(task.name, request, attempts), destination_of(task.s(), task.app)
+
+        if run := attempts.begin_inline(names):
+            self._running[request] = _Attempt(run, sys.exc_info()[1])
+
     @guarded
     def _start(self, task: Any, args: Any = (), **_: Any) -> None:
         request = task.request
@@ -109,9 +118,8 @@ class TaskHooks:
         error = sys.exc_info()[1]
         if error is attempt.earlier_error:
             self._record(task, attempt, state, retval)
-        elif runtime().role.is_pool_child and not isinstance(error, Exception):
-            attempt.run.discard()  # the main process counts it, as for any lost child
-        else:
+        elif not (runtime().role.is_pool_child and isinstance(error, SystemExit)):
+            # Otherwise the child is on its way out, and the run is lost with it.
             attempt.run.finish("failure", error=error)
 
     def _record(self, task: Any, attempt: _Attempt, state: str | None, retval: Any) -> None:
@@ -121,10 +129,15 @@ class TaskHooks:
             attempt.run.discard()  # it has only looked whether the chord's members have ended
         elif state == states.IGNORED and attempt.stated_outcome and not runs_again:
             attempt.run.finish(attempt.stated_outcome, error=_cause(retval, attempt.stated_error))
-            self._never_run.skip_chain_after(task.request)
+            if not task.request.is_eager and self.app is not None:
+                self._never_run.skip_chain_after(task.request)
         else:
             outcome = outcome_of(failed=state not in _GOOD_STATES, runs_again=runs_again)
             error = None if outcome == "success" else _cause(retval, attempt.retry_cause)
+            is_bare_signal = error is retval and isinstance(error, Retry | Reject)
+            attempt.run.is_expected = (runs_again and is_bare_signal) or isinstance(
+                error, tuple(task.throws)
+            )
             attempt.run.finish(outcome, error=error)
 
 

@@ -6,6 +6,7 @@ from django.apps import AppConfig, apps
 from django.core import checks
 from django.core.signals import setting_changed
 
+from histostore.integrations.common import if_supported
 from histostore.integrations.django import project
 from histostore.integrations.django.tasks import TaskHooks
 
@@ -26,7 +27,12 @@ def _follow_tasks() -> None:
     hooks = TaskHooks(project.task_options())
     hooks.connect()
     if apps.is_installed("django_tasks_db"):
-        # Imported here, since it needs that package and its models.
-        from histostore.integrations.django.db_worker import follow_workers
+        _follow_db_workers(hooks)
 
-        follow_workers(hooks)
+
+@if_supported("django-tasks-db")
+def _follow_db_workers(hooks: TaskHooks) -> None:
+    # Imported here, since it needs that package and its models.
+    from histostore.integrations.django.db_worker import follow_workers
+
+    follow_workers(hooks)

@@ -4,36 +4,34 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django_tasks_db.management.commands.db_worker import Worker
 from django_tasks_db.models import get_date_max
 
 from histostore.errors import NotRegistered
-from histostore.integrations.common import guarded, make_reporter
+from histostore.integrations.common import guarded
 from histostore.integrations.django.database import DatabaseQueues
 from histostore.integrations.django.tasks import TaskHooks, due_at
+from histostore.integrations.life_cycle import LifeCycle
 from histostore.process.live import WorkerInfo
-from histostore.process.runtime import become_worker, runtime
-
-if TYPE_CHECKING:
-    from histostore.fleet import Reporter
+from histostore.process.runtime import runtime
+from histostore.reasons import CRASHED, SHUTDOWN
 
 # What a row gives whose path leads to nothing, or to something that is no task.
 _NO_SUCH_TASK = ("ImportError", "ModuleNotFoundError", "SuspiciousOperation")
 
 
-@guarded
 def follow_workers(hooks: TaskHooks) -> None:
-    run, run_task, shutdown = Worker.run, Worker.run_task, Worker.shutdown
+    run, run_task, life = Worker.run, Worker.run_task, LifeCycle("django", hooks.attempts)
 
     @functools.wraps(run)
     def run_as_worker(worker: Any) -> Any:
-        reporter = _start(worker, hooks)
+        _start(worker, life)
         try:
             return run(worker)
         finally:
-            _finish(worker, reporter)
+            life.stop(_exit_reason(worker) or SHUTDOWN)
 
     @functools.wraps(run_task)
     def run_and_count(worker: Any, row: Any) -> Any:
@@ -44,16 +42,12 @@ def follow_workers(hooks: TaskHooks) -> None:
         finally:
             _count_unannounced(row, hooks)
 
-    @functools.wraps(shutdown)
-    def note_shutdown(*args: Any) -> Any:
-        guarded(runtime().write_exit_reason)("shutdown")  # even if it is killed while it drains
-        return shutdown(*args)
-
-    Worker.run, Worker.run_task, Worker.shutdown = run_as_worker, run_and_count, note_shutdown
+    Worker.run, Worker.run_task = run_as_worker, run_and_count
+    Worker.shutdown = life.before(Worker.shutdown)
 
 
 @guarded
-def _start(worker: Any, hooks: TaskHooks) -> Reporter | None:
+def _start(worker: Any, life: LifeCycle) -> None:
     named = [name for name in worker.queue_names if name != "*"]
     queues = DatabaseQueues(worker.backend_name, named)
 
@@ -61,22 +55,15 @@ def _start(worker: Any, hooks: TaskHooks) -> Reporter | None:
         every = queues.known if worker.process_all_queues else named
         return {*every} - {*worker.excluded_queue_names}
 
-    become_worker(WorkerInfo(worker.worker_id, served, slots=lambda: 1, broker=queues))
-    reporter = make_reporter("django", hooks.attempts, worker.queue_names, workers="self")
-    if reporter is not None:
-        reporter.start()
-    return reporter
+    info = WorkerInfo(worker.worker_id, served, slots=lambda: 1, broker=queues)
+    life.start(info, queues=worker.queue_names)
 
 
 @guarded
-def _finish(worker: Any, reporter: Reporter | None) -> None:
-    if reporter is not None:
-        if isinstance(sys.exc_info()[1], Exception):
-            reporter.worker_ended("crashed")  # it quits on any error of its database
-        is_used_up = worker.running and worker.max_tasks and worker._run_tasks >= worker.max_tasks
-        runtime().write_exit_reason("max_jobs" if is_used_up else "shutdown")
-        reporter.stop()
-    runtime().finish()
+def _exit_reason(worker: Any) -> str | None:
+    if isinstance(sys.exc_info()[1], Exception):
+        return CRASHED  # it quits on any error of its database
+    return "max_jobs" if worker.max_tasks and worker._run_tasks >= worker.max_tasks else None
 
 
 @guarded

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from dramatiq import Broker
 
-from histostore.integrations.dramatiq.middleware import Histostore
+from histostore.integrations.common import if_supported
 from histostore.recording.attempts import Namer
 
 __all__ = ["instrument"]
 
 
+@if_supported("dramatiq")
 def instrument(
     broker: Broker,
     *,
@@ -30,6 +31,8 @@ def instrument(
     """
     if not isinstance(broker, Broker):
         raise TypeError(f"instrument takes a Dramatiq broker, not {type(broker).__name__}")
+    from histostore.integrations.dramatiq.middleware import Histostore
+
     middleware = next((m for m in broker.middleware if isinstance(m, Histostore)), Histostore())
     middleware.attempts.set_options(supervisor, ignore, name)
     if middleware not in broker.middleware:

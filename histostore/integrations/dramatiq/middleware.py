@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import multiprocessing
-import os
-import socket
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -17,16 +14,13 @@ from dramatiq.common import q_name
 
 from histostore.integrations.common import guarded, has_insights
 from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_at, held_messages
-from histostore.journal.processes import resident_kib, starter_pid
+from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
 from histostore.process.live import WorkerInfo
-from histostore.process.runtime import become_worker, runtime
 from histostore.recording.attempts import Attempts, outcome_of
 from histostore.recording.run import Run
 
 # A message option, in epoch seconds.
 _DELAYED_UNTIL = "histostore_delayed_until"
-
-_FORK_START_SECONDS = 120
 
 
 @dataclass
@@ -42,6 +36,7 @@ _attempt: ContextVar[_Attempt | None] = ContextVar("histostore_message", default
 class Histostore(Middleware):
     def __init__(self) -> None:
         self.attempts = Attempts()
+        self._life = LifeCycle("dramatiq", self.attempts)
 
     @property
     def forks(self) -> list[Callable[[], int]]:
@@ -49,28 +44,22 @@ class Histostore(Middleware):
 
     @guarded
     def before_worker_boot(self, broker: Broker, worker: Any) -> None:
-        # The dramatiq command starts its processes through multiprocessing.
-        main_pid = starter_pid() if multiprocessing.parent_process() else os.getpid()
+        main_pid = command_pid()
         info = WorkerInfo(
-            f"dramatiq@{socket.gethostname()}:{main_pid}",
+            worker_name("dramatiq", main_pid),
             queues=lambda: set(worker.consumer_whitelist or broker.queues),
             slots=lambda: worker.worker_threads,
             held=guarded(lambda: held_messages(worker)),
             broker=DramatiqBroker(broker),
             main_pid=main_pid,
         )
-        become_worker(info)
-        # The reporter knows a worker, and its crash, by its file. It starts after the workers.
-        if has_insights() and (status_file := runtime().open_status_file()) is not None:
-            status_file.keep_for(_FORK_START_SECONDS, resident_kib() * 1024)
+        self._life.start(info, has_reporter=False)  # that runs in a fork
 
-    @guarded
     def before_worker_shutdown(self, broker: Broker, worker: Any) -> None:
-        runtime().write_exit_reason("shutdown")  # even if it is killed while it drains
+        self._life.stopping()
 
-    @guarded
     def after_worker_shutdown(self, broker: Broker, worker: Any) -> None:
-        runtime().finish()
+        self._life.stop()
 
     @guarded
     def before_delay_message(self, broker: Broker, message: Any) -> None:
@@ -111,7 +100,9 @@ class Histostore(Middleware):
                 outcome = "skipped"  # it was locked out, which is what the limiter is for
             # Retry is raised in place of the error that is being handled, if there is one.
             is_wrapper = isinstance(exception, Retry) and exception.__context__
-            attempt.run.finish(outcome, error=exception.__context__ if is_wrapper else exception)
+            error = exception.__context__ if is_wrapper else exception
+            attempt.run.is_expected = outcome == "retry" and isinstance(error, Retry)
+            attempt.run.finish(outcome, error=error)
             if outcome == "failure":
                 self._skip_pipeline_after(message)
 

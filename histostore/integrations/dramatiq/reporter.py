@@ -9,8 +9,10 @@ import threading
 
 from dramatiq.cli import import_broker, make_argument_parser
 
-from histostore.integrations.common import guarded, make_reporter, warn_once
-from histostore.journal import status_reader
+from histostore.fleet import Reporter
+from histostore.integrations.common import guarded, warn_once
+from histostore.integrations.life_cycle import supervisor_of
+from histostore.journal import reader
 from histostore.journal.processes import starter_pid
 from histostore.process.runtime import runtime
 from histostore.recording.attempts import Attempts
@@ -44,14 +46,11 @@ def _run_late() -> None:
 def _watch(main_pid: int) -> None:
     def worker_pids() -> list[int]:
         # Not all children: other middleware has forks too.
-        statuses = status_reader.read_all(runtime().folder)
-        return [each.pid for each in statuses if each.is_alive and each.parent_pid == main_pid]
+        statuses = reader.read_all(reader.journals_in(runtime().folder, of_parent=main_pid))
+        return [each.pid for each in statuses if each.is_alive and each.identity.is_worker]
 
-    attempts, queues = _load_application()
-    options = {"pid": main_pid, "workers": worker_pids, "crashes": "abrupt"}
-    reporter = make_reporter("dramatiq", attempts, queues, **options)
-    if reporter is None:
-        return
+    name, queues = supervisor_of("dramatiq", *_load_application())
+    reporter = Reporter(name, queues=queues, pid=main_pid, workers=worker_pids, crashes="abrupt")
     with reporter:
         while not reporter.wait(_POLL_SECONDS):
             if _stopping.is_set() and not worker_pids():

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from huey import Huey
 
-from histostore.integrations.huey.instance import Instrumented
+from histostore.integrations.common import if_supported
 from histostore.recording.attempts import Namer
 
 __all__ = ["instrument"]
 
 
+@if_supported("huey")
 def instrument(
     huey: Huey,
     *,
@@ -30,6 +31,8 @@ def instrument(
     """
     if not isinstance(huey, Huey):
         raise TypeError(f"instrument takes a Huey instance, not {type(huey).__name__}")
+    from histostore.integrations.huey.instance import Instrumented
+
     if not isinstance(huey, Instrumented):
         # A subclass, so that what other tools patch into Huey is called, whenever they patch it.
         huey.__class__ = type(type(huey).__name__, (Instrumented, type(huey)), {})

@@ -45,13 +45,15 @@ class Instrumented(Huey):  # type: ignore[misc]
         super().notify_interrupted_tasks()
         self._histostore_tasks.finish_all()
         if self._histostore_consumer is not None:
-            self._histostore_consumer.finish()
+            self._histostore_consumer.life.stop()
 
     def execute(self, task: Any, timestamp: Any = None) -> Any:
         try:
             result = super().execute(task, timestamp)
         except BaseException as error:
             self._histostore_tasks.finish(task, error)
+            if self._histostore_consumer is not None and isinstance(error, SystemExit):
+                self._histostore_consumer.has_task_exited = True
             raise
         self._histostore_tasks.finish(task)
         return result

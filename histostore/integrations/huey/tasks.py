@@ -10,9 +10,10 @@ from typing import Any
 
 from huey import exceptions, signals
 
+from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
 from histostore.integrations.huey import messages
-from histostore.recording.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
 
 DUE_AT = "_histostore_due_at"  # an attribute of a task
@@ -63,14 +64,16 @@ class TaskHooks:
             outcome, error = "skipped", None
         elif error is not None and (is_cancelled or isinstance(error, exceptions.RetryTask)):
             error = error.__context__ or error  # raised in place of the one being handled
+        is_bare_signal = isinstance(error, exceptions.RetryTask | exceptions.CancelExecution)
+        attempt.run.is_expected = outcome == "retry" and is_bare_signal
         attempt.run.finish(outcome, error=error)
-        if outcome != "success" and not runs_again:
+        if outcome != "success" and not runs_again and not self._huey.immediate:
             self._skip_pipeline(task.on_complete)
 
     def finish_all(self) -> None:
         """For threads, which a consumer that ends leaves where they are."""
         for attempt in list(self._running.values()):
-            attempt.error = attempt.error or error_of_lost_job()
+            attempt.error = attempt.error or WorkerLost()
             self.finish(attempt.task)
 
     @guarded
@@ -91,6 +94,8 @@ class TaskHooks:
             function = _function_of(task.__class__)
             run = self.attempts.begin(name, self._huey.name, task.id, due_at, function)
             self._running[id(task)] = _Attempt(task, run)
+        elif inline := self.attempts.begin_inline(lambda: (self._name_of(task), self._huey.name)):
+            self._running[id(task)] = _Attempt(task, inline)
 
     @guarded
     def _skip(self, signal: str, task: Any) -> None:

@@ -1,209 +1,25 @@
 """RQ workers that record their jobs: ``rq worker -w histostore.integrations.rq.Worker``."""
 
-from __future__ import annotations
-
-import contextlib
-import functools
-import inspect
-from collections.abc import Iterable, Iterator
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import redis
 import rq.worker
-from rq.job import Job
 
-from histostore.integrations.common import guarded, make_reporter
-from histostore.integrations.rq.broker import RqBroker
-from histostore.integrations.rq.horses import Horses, become_horse
-from histostore.integrations.rq.jobs import Attempt
-from histostore.process.live import WorkerInfo
-from histostore.process.runtime import become_worker, runtime
-from histostore.recording.attempts import Attempts
-
-if TYPE_CHECKING:
-    from histostore.fleet import Reporter
-
-    _Base = rq.worker.Worker
-else:
-    _Base = object
+from histostore.integrations.common import if_supported
 
 __all__ = ["SimpleWorker", "SpawnWorker", "Worker", "WorkerMixin"]
 
+if TYPE_CHECKING or if_supported("rq")(import_module)(f"{__name__}.mixin"):
+    from histostore.integrations.rq.mixin import WorkerMixin
+else:
 
-class WorkerMixin(_Base):
-    """Adds recording to an RQ worker class: ``class Mine(WorkerMixin, rq.Worker)``.
+    class WorkerMixin:
+        """Takes the same options, and records nothing."""
 
-    The options are class attributes, for the command line, and keywords of the constructor.
-
-    Attributes:
-        supervisor: The name on the fleet charts. By default, ``rq:`` and the queues.
-        ignore: Shell-style patterns of job names that are not recorded.
-        name: Given a job's usual name, args and kwargs, returns another name or None. A text
-            is the worker's own name, as always in RQ.
-    """
-
-    supervisor: str | None = None
-    ignore: str | Iterable[str] | None = None
-
-    def __init__(
-        self,
-        *args: Any,
-        supervisor: str | None = None,
-        ignore: str | Iterable[str] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        if supervisor is not None:
-            self.supervisor = supervisor
-        if ignore is not None:
-            self.ignore = ignore
-        namer: Any = kwargs.pop("name") if callable(kwargs.get("name")) else None
-        # Read now, before RQ puts the worker's name in its place.
-        namer = namer or getattr(self, "name", None)
-        # Mangled names, since this object also belongs to RQ and to the application's subclass.
-        self.__attempts = Attempts()
-        self.__attempts.set_options(
-            self.supervisor, self.ignore, namer if callable(namer) else None
-        )
-        self.__attempt: Attempt | None = None
-        self.__horses = Horses(self, self.__attempts)
-        self.__reporter: Reporter | None = None
-        self.__is_recording = False
-        self.__is_stopping = False
-        self.__has_lost_connection = False
-        self.__jobs_left: int | None = None
-        super().__init__(*args, **kwargs)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        ahead = cls.__mro__[: cls.__mro__.index(WorkerMixin)]
-        if any(base.__module__.startswith("rq.") for base in ahead):
-            raise TypeError(
-                f"{cls.__name__} would record nothing: list WorkerMixin before RQ's worker class"
-            )
-
-    def work(self, *args: Any, **kwargs: Any) -> bool:
-        self.__start(args, kwargs)
-        try:
-            return super().work(*args, **kwargs)
-        finally:
-            self.__finish()  # RQ skips teardown when it fails to start
-
-    def teardown(self) -> None:
-        self.__finish()  # first, because RQ's own teardown can block on Redis
-        super().teardown()  # type: ignore[no-untyped-call]
-
-    def unsubscribe(self) -> None:
-        # RQ wakes its pub/sub thread and then tells it to stop. A thread that is quicker than that
-        # sleeps for another minute, which redis-py 8.2 waits out. Earlier ones take no timeout.
-        if self.pubsub_thread is not None:
-            with contextlib.suppress(TypeError):
-                self.pubsub_thread.stop(timeout=0)
-        super().unsubscribe()  # type: ignore[no-untyped-call]
-
-    def handle_warm_shutdown_request(self) -> None:
-        self.__is_stopping = True
-        if self.__reporter is not None:
-            guarded(runtime().write_exit_reason)("shutdown")
-        super().handle_warm_shutdown_request()  # type: ignore[no-untyped-call]
-
-    def dequeue_job_and_maintain_ttl(self, *args: Any, **kwargs: Any) -> Any:
-        with self.__noting_lost_connection():
-            return super().dequeue_job_and_maintain_ttl(*args, **kwargs)
-
-    def heartbeat(self, *args: Any, **kwargs: Any) -> None:
-        with self.__noting_lost_connection():
-            super().heartbeat(*args, **kwargs)
-
-    def execute_job(self, *args: Any, **kwargs: Any) -> None:
-        with self.__noting_lost_connection():
-            super().execute_job(*args, **kwargs)
-        if self.__jobs_left is not None:
-            self.__jobs_left -= 1
-
-    def fork_work_horse(self, job: Job, *args: Any, **kwargs: Any) -> None:
-        if self.__is_recording:
-            self.__horses.expect(job)
-        super().fork_work_horse(job, *args, **kwargs)
-
-    def monitor_work_horse(self, *args: Any, **kwargs: Any) -> None:
-        try:
-            super().monitor_work_horse(*args, **kwargs)
-        finally:  # a cold shutdown leaves through here
-            self.__horses.settle(None if self.__is_stopping else self.__reporter)
-
-    def wait_for_horse(self) -> Any:
-        ending = super().wait_for_horse()
-        self.__horses.note_end(*ending)
-        return ending
-
-    def handle_work_horse_killed(self, job: Job, retpid: Any, *args: Any, **kwargs: Any) -> None:
-        # RQ passes no pid when it has killed the horse itself, for outliving the job's timeout.
-        self.__horses.note_killed(by_timeout=retpid is None)
-        super().handle_work_horse_killed(job, retpid, *args, **kwargs)  # type: ignore[no-untyped-call]
-
-    def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
-        perform_job = functools.partial(super().perform_job, job, *args, **kwargs)
-        if not (become_horse(self.name) if self.is_horse else self.__is_recording):
-            return perform_job()
-        guarded(runtime().between_jobs)()  # RQ's time limit has not started yet
-        self.__attempt = Attempt(job, self.__attempts)
-        try:
-            return self.__attempt.run(perform_job)
-        finally:
-            self.__attempt = None
-            if self.is_horse:
-                guarded(runtime().finish)()  # the horse leaves through os._exit
-
-    def handle_exception(self, job: Job, *exc_info: Any) -> None:
-        if self.__attempt is not None:
-            self.__attempt.error = self.__attempt.error or exc_info[1]
-        super().handle_exception(job, *exc_info)
-
-    @contextlib.contextmanager
-    def __noting_lost_connection(self) -> Iterator[None]:
-        """RQ's loop logs such an error and quits as if all were well, unless it gets over it."""
-        try:
-            yield
-        except (redis.ConnectionError, redis.TimeoutError):
-            self.__has_lost_connection = True
-            raise
-        self.__has_lost_connection = False
-
-    @guarded
-    def __start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not runtime().settings.enabled:
-            return
-        self.__is_recording = True
-        self.__is_stopping = self.__has_lost_connection = False
-        broker = RqBroker(self.connection, self.queue_names)
-        become_worker(WorkerInfo(self.name, self.queue_names, slots=lambda: 1, broker=broker))
-        given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
-        self.__jobs_left = given.arguments.get("max_jobs")
-        self.__reporter = make_reporter("rq", self.__attempts, self.queue_names(), workers="self")
-        if self.__reporter is not None:
-            self.__reporter.start()
-
-    @guarded
-    def __finish(self) -> None:
-        if not self.__is_recording or self.is_horse:
-            return
-        self.__is_recording = False
-        reporter, self.__reporter = self.__reporter, None
-        try:
-            self.__horses.close()
-            if reporter is not None:
-                runtime().write_exit_reason(self.__exit_reason())
-                reporter.stop()
-        finally:
-            runtime().finish()
-
-    def __exit_reason(self) -> str:
-        if not self.__is_stopping:
-            if self.__has_lost_connection:
-                return "lost_connection"
-            if self.__jobs_left is not None and self.__jobs_left <= 0:
-                return "max_jobs"
-        return "shutdown"
+        def __init__(self, *args: Any, supervisor=None, ignore=None, **kwargs: Any) -> None:
+            if callable(kwargs.get("name")):
+                del kwargs["name"]
+            super().__init__(*args, **kwargs)
 
 
 class Worker(WorkerMixin, rq.worker.Worker):
@@ -214,5 +30,7 @@ class SimpleWorker(WorkerMixin, rq.worker.SimpleWorker):
     """Runs jobs in its own process, and so has their heap growth too."""
 
 
-class SpawnWorker(WorkerMixin, rq.worker.SpawnWorker):
-    """Starts a new interpreter for each job."""
+if hasattr(rq.worker, "SpawnWorker"):
+
+    class SpawnWorker(WorkerMixin, rq.worker.SpawnWorker):
+        """Starts a new interpreter for each job."""

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from taskiq import AsyncBroker
 
-from histostore.integrations.taskiq.middleware import Histostore, follow_receivers
+from histostore.integrations.common import if_supported
 from histostore.recording.attempts import Namer
 
 __all__ = ["instrument"]
 
 
+@if_supported("taskiq")
 def instrument(
     broker: AsyncBroker,
     *,
@@ -30,6 +31,8 @@ def instrument(
     """
     if not isinstance(broker, AsyncBroker):
         raise TypeError(f"instrument takes a taskiq broker, not {type(broker).__name__}")
+    from histostore.integrations.taskiq.middleware import Histostore, follow_receivers
+
     middleware = Histostore.of(broker) or Histostore()
     middleware.attempts.set_options(supervisor, ignore, name)
     if middleware not in broker.middlewares:

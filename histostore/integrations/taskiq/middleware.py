@@ -50,6 +50,8 @@ def follow_receivers() -> None:
             return await listen(self, finish_event)
         process = middleware.process
         process.follow(self)
+        # The command's signal handler sets this event, even while a task blocks the loop.
+        finish_event.set = process.life.before(finish_event.set)
         try:
             await listen(self, finish_event)
         except Exception:

@@ -15,9 +15,10 @@ from typing import Any
 from taskiq import AckableMessage
 from taskiq.exceptions import NoResultError
 
+from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
 from histostore.integrations.taskiq.messages import SENT_AT, due_at, queue_of, stamp
-from histostore.recording.attempts import UNKNOWN, Attempts, error_of_lost_job, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
 from histostore.recording.track import TRACKED_AS
 
@@ -105,7 +106,7 @@ class TaskHooks:
     def finish_all(self) -> None:
         """For the tasks that a shutdown has stopped waiting for."""
         for attempt in list(self.unfinished):
-            self.finish(attempt, error_of_lost_job())
+            self.finish(attempt, WorkerLost())
 
     @guarded
     def _prepare(self, attempt: Attempt, target: Any, message: Any) -> Any:

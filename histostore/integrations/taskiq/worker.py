@@ -1,45 +1,36 @@
-"""The life of one of taskiq's worker processes. Their manager never imports the application."""
+"""Translates the hooks of a taskiq worker process. The manager never imports the application."""
 
 from __future__ import annotations
 
-import multiprocessing
-import os
-import socket
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from histostore.integrations.common import guarded, make_reporter
-from histostore.integrations.siblings import count_jobs_of_dead_siblings
+from histostore.integrations.common import guarded
+from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
 from histostore.integrations.taskiq.broker import TaskiqBroker, rest_of_batch
 from histostore.integrations.taskiq.messages import served_queues
 from histostore.integrations.taskiq.tasks import TaskHooks, notice_sending
-from histostore.journal.processes import starter_pid
 from histostore.process.live import WorkerInfo, waiting_of
-from histostore.process.runtime import become_worker, runtime
+from histostore.reasons import SHUTDOWN
 from histostore.recording.attempts import UNKNOWN, Attempts
 from histostore.storage.schema.live import Waiting
 
-if TYPE_CHECKING:
-    from histostore.fleet import Reporter
-
 
 class WorkerProcess:
-    """Each is its own reporter, and records the crash of the one that it replaces."""
-
     def __init__(self, attempts: Attempts) -> None:
-        self.exit_reason: str | None = None
+        self.life = LifeCycle("taskiq", attempts)
+        self.exit_reason = SHUTDOWN
         self._attempts = attempts
         self._tasks: TaskHooks | None = None
-        self._reporter: Reporter | None = None
         self._slots: int | None = None
         self._listening: Any = None
 
     @guarded
     def follow(self, receiver: Any) -> None:
         """A receiver inside an application is followed by a new one after each broker error."""
-        is_first, self.exit_reason = self._tasks is None, None
+        is_first, self.exit_reason = self._tasks is None, SHUTDOWN
         self._tasks = TaskHooks(receiver, self._attempts)
         self._tasks.connect()
         self._slots = receiver.sem and receiver.sem._value  # the limit is kept nowhere else
@@ -51,13 +42,7 @@ class WorkerProcess:
         if self._tasks is None:
             return  # a producer
         self._tasks.finish_all()
-        if self._reporter is not None:
-            if self.exit_reason == "max_jobs":
-                runtime().write_exit_reason("max_jobs")
-            elif self.exit_reason is not None:
-                self._reporter.worker_ended(self.exit_reason)
-            self._reporter.stop()
-        runtime().finish()
+        self.life.stop(self.exit_reason)
 
     def _start(self, broker: Any) -> None:
         notice_sending(broker.formatter)
@@ -71,22 +56,16 @@ class WorkerProcess:
                     yield message
 
         broker.listen = listen_and_count
-        # The taskiq command starts its processes through multiprocessing.
-        main_pid = starter_pid() if multiprocessing.parent_process() else os.getpid()
-        if main_pid != os.getpid():
-            count_jobs_of_dead_siblings()
+        main_pid = command_pid()
         info = WorkerInfo(
-            f"taskiq@{socket.gethostname()}:{main_pid}",
+            worker_name("taskiq", main_pid),
             queues=lambda: queues,
             slots=lambda: self._slots,
             held=guarded(lambda: self._held(queues[0] if queues else UNKNOWN)),
             broker=TaskiqBroker(broker),
             main_pid=main_pid,
         )
-        become_worker(info)
-        self._reporter = make_reporter("taskiq", self._attempts, queues, workers="self")
-        if self._reporter is not None:
-            self._reporter.start()
+        self.life.start(info)
 
     def _held(self, own_queue: str) -> dict[str, Waiting]:
         """Count what this process has taken and not started, also for want of a thread."""

@@ -157,9 +157,6 @@ class Suspect(NamedTuple):
         names = restart.supervisor, self.job_class, self.cause
         return names, restart.at, {"count": 1, "most_bytes": self.size_bytes}
 
-    def to_event(self, restart: RestartEvent) -> Event:
-        return Event(SUSPECT_EVENTS, restart.at, json.dumps([restart.id, *self]))
-
     @classmethod
     def parse(cls, text: str) -> tuple[str, "Suspect"]:
         """Return the restart's id, and its suspect."""

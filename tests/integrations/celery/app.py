@@ -220,3 +220,13 @@ def leave(self):
 def die_once(self):
     if is_first_time(self.request):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+@task(throws=(KeyError,))
+def declined(self):
+    raise KeyError
+
+
+@task()
+def sets_outcome(self):
+    histostore.current().outcome = "retry"

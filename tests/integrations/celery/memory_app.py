@@ -26,6 +26,11 @@ def spikes():
 
 @app.task(name="leaks")
 def leaks(megabytes, then_raise=False):
-    kept.append(b"x" * (megabytes * MB))
+    kept.append(b"x" * int(megabytes * MB))
     if then_raise:
         raise ValueError("after the leak")
+
+
+@app.task(name="takes")
+def takes(megabytes):
+    return len(b"x" * (megabytes * MB))

@@ -59,6 +59,21 @@ def test_a_task_that_leaks_and_raises_is_named_whichever_task_came_last(site):
     assert site.job("leaks").heap_growth_bytes > 50 * MB
 
 
+@pytest.mark.parametrize("brief_megabytes", [40, 25])
+def test_a_slow_leak_is_named_before_the_task_that_tips_the_child_over(site, brief_megabytes):
+    site.start("--max-memory-per-child=105000", app=APP)
+    for _ in range(25):
+        site.send("leaks", 0.4, times=8)
+        site.send("takes", brief_megabytes)
+    site.wait_for_restarts(2)
+
+    restarts = site.metrics.restarts().recent
+    assert {each.job_class for each in restarts} == {"takes"}
+    assert {(each.suspect.job_class, each.suspect.cause) for each in restarts} == {
+        ("leaks", "leak")
+    }
+
+
 def test_a_leak_in_a_childs_first_task_is_named(site):
     start(site)
     site.send("leaks", 140)

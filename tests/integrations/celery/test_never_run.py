@@ -82,7 +82,6 @@ def test_the_body_of_a_failed_chord_is_skipped_and_polling_is_no_retry(
 def test_the_steps_behind_one_that_ends_for_good_are_skipped_once(site, start_with, step):
     worker = start_with("redis")
     hour_ago = datetime.now(timezone.utc) - timedelta(hours=1)
-    # The two that lose their child come first, since it takes its unsent runs along.
     firsts = [step("segfault"), step("stuck", time_limit=0.5), step("fail"), step("removed")]
     firsts += [step("flaky", 9), step("ok", expires=hour_ago), step("give_up", "FAILURE")]
     firsts.append(group(step("ok"), step("fail")))

@@ -109,7 +109,7 @@ def test_a_child_that_dies_is_a_crash_with_its_task_and_one_failure(site):
     assert site.metrics.restarts().recent[-1].memory_bytes > 10 * MEGABYTE
 
 
-def test_with_insights_off_a_killed_task_that_is_put_back_is_one_failure_and_no_restart(site):
+def test_with_insights_off_a_killed_task_that_is_put_back_is_one_failure_and_a_crash(site):
     worker = site.start(HISTOSTORE_INSIGHTS="false")
     site.send("die_once")
     site.wait_for_executions(2)
@@ -121,8 +121,21 @@ def test_with_insights_off_a_killed_task_that_is_put_back_is_one_failure_and_no_
     totals = dict(site.metrics._store.snapshot().totals(JOBS))
     assert totals["die_once", "celery"]["wait_count"] == 1  # none for the second delivery
     assert site.job("die_once").mean_cpu_seconds is None
-    assert site.restarts() == []
+    assert site.restarts()[0] == ("crashed", "die_once", "SIGKILL")
     assert site.fleet_points() == {}
+
+
+def test_children_that_are_killed_again_and_again_lose_no_finished_task(site):
+    worker = site.start(size=4, HISTOSTORE_INSIGHTS="false", HISTOSTORE_FLUSH_INTERVAL="5")
+    for _ in range(10):
+        site.send("ok", times=99)
+        site.send("segfault")
+    site.wait_for_executions(1000)
+    site.wait_for_restarts(10)
+    worker.stop()
+
+    assert site.counts() == {"ok": (990, 0, 0), "segfault": (0, 10, 0)}
+    assert site.restarts() == [("crashed", "segfault", "SIGSEGV")] * 10
 
 
 @only_on_redis

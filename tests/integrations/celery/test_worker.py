@@ -16,6 +16,8 @@ from histostore.integrations.celery import instrument
 from tests.conftest import PROJECT_ROOT
 from tests.faults.test_outages import out_of_memory
 from tests.integrations.celery.app import MEGABYTE
+from tests.integrations.figures import documented
+from tests.support.now import now_when, queue_in
 
 ENDS = {
     "cold": lambda site, worker: worker.process.send_signal(signal.SIGQUIT),
@@ -148,13 +150,13 @@ def test_a_missing_private_attribute_costs_only_its_own_figure(site):
     worker = site.start("--max-tasks-per-child=2", EXTRA_CODE=hide_reaper)
     site.send("segfault")
     site.send("ok", times=2)
-    site.wait_for_restarts(1)
+    site.wait_for_ends(2)
     site.wait_for("a sample", site.fleet_points)
     worker.stop()
 
-    assert worker.log.count("cannot watch Celery's pool") == 1
+    assert worker.log.count("does not support celery") == 1
     assert site.counts() == {"segfault": (0, 1, 0), "ok": (2, 0, 0)}
-    assert site.restarts() == [("max_jobs", None, None)]
+    assert site.restarts()[0] == ("crashed", "segfault", None)
 
 
 @pytest.mark.parametrize("outlasts_worker", [False, True])
@@ -188,7 +190,7 @@ def test_children_that_are_recycled_while_the_store_refuses_lose_nothing(
 )
 def test_a_worker_that_is_not_to_record_stores_nothing(site, switch):
     worker = site.start(HISTOSTORE_RELEASE="v1", **switch)
-    site.send("ok")
+    site.send("sets_outcome")
     worker.wait_for_log("succeeded")
     worker.stop()
 
@@ -220,13 +222,41 @@ def test_wrong_arguments_are_refused_at_the_call():
         instrument(app, ignore=[print])
 
 
-def test_the_example_in_the_docs_runs(site, tmp_path):
+@pytest.mark.parametrize("app", ["shop", "recorded"])
+def test_the_examples_in_the_docs_run(site, tmp_path, app):
     page = (PROJECT_ROOT / "docs" / "celery.rst").read_text()
     example = re.search(r"code-block:: python\n\n((?:   .*\n|\n)+)", page)[1]
+    example = example if app == "shop" else example.replace("   instrument(app)\n", "")
     (tmp_path / "shop.py").write_text(textwrap.dedent(example))
+    (tmp_path / "recorded.py").write_text(documented("celery.rst", "celery-wrapper"))
     path = os.pathsep.join([str(tmp_path), site.env["PYTHONPATH"]])
-    site.start(app="shop", PYTHONPATH=path, CELERY_BROKER_URL=site.broker_url)
+    site.start(app=app, PYTHONPATH=path, CELERY_BROKER_URL=site.broker_url)
     site.send("shop.send_receipt", 7)
     site.wait_for_executions(1)
 
     assert site.counts() == {"shop.send_receipt": (1, 0, 0)}
+
+
+def test_declared_errors_and_retries_that_no_error_caused_are_expected(site):
+    site.start(pool="solo")
+    for name, *arguments in ("declined",), ("fail",), ("flaky", 1), ("retry_loudly",):
+        site.send(name, *arguments)
+    site.wait_for_executions(6)
+
+    jobs = site.metrics.jobs().jobs
+    expected = {job.job_class: (job.expected_failures, job.expected_retries) for job in jobs}
+    assert expected == {"declined": (1, 0), "fail": (0, 0), "flaky": (0, 1), "retry_loudly": (0, 0)}
+
+
+def test_children_with_no_journal_are_not_taken_for_idle_and_their_tasks_count(site):
+    no_room = "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    site.start(size=2, EXTRA_CODE=no_room, HISTOSTORE_INSIGHTS="false")
+    site.send("segfault")
+    site.wait_for_restarts(1)
+    site.begin("gated")
+    now = now_when(lambda now: now.workers[0].busy is None, "the worker to admit it")
+    assert queue_in(now, "celery").busy is None and "not known" in now.warnings[0]
+    site.events.rpush("gate", 1)
+    site.wait_for_executions(2)
+
+    assert site.counts() == {"segfault": (0, 1, 0), "gated": (1, 0, 0)}

@@ -1,6 +1,4 @@
 import contextlib
-import os
-from pathlib import Path
 
 import pytest
 import rq
@@ -10,12 +8,6 @@ from tests.integrations.harness import WorkerCommand
 from tests.support.servers import RedisServer
 
 JOBS = "tests.integrations.rq.jobs."
-
-
-@pytest.fixture
-def worker_env(worker_env):
-    folders = [worker_env["PYTHONPATH"], str(Path(__file__).parent / "site")]
-    return {**worker_env, "PYTHONPATH": os.pathsep.join(folders)}
 
 
 @pytest.fixture

@@ -183,7 +183,7 @@ def test_heap_growth_is_left_out_for_a_horse(kind, queue, work_off, figures):
         assert growth_bytes == pytest.approx(20 * 100 * 1024, rel=0.35)
 
 
-def test_with_insights_off_jobs_are_counted_and_nothing_else(queue, work_off, figures):
+def test_with_insights_off_jobs_and_crashes_are_counted_and_nothing_else(queue, work_off, figures):
     queue.enqueue(jobs.burn, 0.01)
     queue.enqueue(jobs.die, 9)
 
@@ -192,7 +192,7 @@ def test_with_insights_off_jobs_are_counted_and_nothing_else(queue, work_off, fi
     assert figures.counts() == {"burn": (1, 0, 0), "die": (0, 1, 0)}
     stored = figures.jobs()["burn"]
     assert (stored.mean_cpu_seconds, stored.peak_memory_bytes) == (None, None)
-    assert (figures.restarts(), figures.fleet()) == ([], {})
+    assert (figures.restarts(), figures.fleet()) == ([("crashed", "die", "SIGKILL")], {})
 
 
 def test_a_disabled_worker_runs_its_jobs_and_records_nothing(queue, work_off, figures):

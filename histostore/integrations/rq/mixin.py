@@ -1,0 +1,199 @@
+"""Translates the hooks of an RQ worker, which are its own methods."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import redis
+import rq.worker
+from rq.job import Job
+
+from histostore.integrations.common import guarded
+from histostore.integrations.life_cycle import LifeCycle, stop_child
+from histostore.integrations.rq.broker import RqBroker
+from histostore.integrations.rq.horses import Horses
+from histostore.integrations.rq.jobs import Attempt
+from histostore.process.live import WorkerInfo
+from histostore.process.runtime import runtime
+from histostore.recording.attempts import UNKNOWN, Attempts
+from histostore.recording.run import UnrecordedRun
+
+if TYPE_CHECKING:
+    _Base = rq.worker.Worker
+else:
+    _Base = object
+
+
+@guarded
+def _between_jobs() -> None:
+    runtime().between_jobs()
+
+
+class WorkerMixin(_Base):
+    """Adds recording to an RQ worker class: ``class Mine(WorkerMixin, rq.Worker)``.
+
+    The options are class attributes, for the command line, and keywords of the constructor.
+
+    Attributes:
+        supervisor: The name on the fleet charts. By default, ``rq:`` and the queues.
+        ignore: Shell-style patterns of job names that are not recorded.
+        name: Given a job's usual name, args and kwargs, returns another name or None. A text
+            is the worker's own name, as always in RQ.
+    """
+
+    supervisor: str | None = None
+    ignore: str | Iterable[str] | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        supervisor: str | None = None,
+        ignore: str | Iterable[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if supervisor is not None:
+            self.supervisor = supervisor
+        if ignore is not None:
+            self.ignore = ignore
+        namer: Any = kwargs.pop("name") if callable(kwargs.get("name")) else None
+        # Read now, before RQ puts the worker's name in its place.
+        namer = namer or getattr(self, "name", None)
+        # Mangled names, since this object also belongs to RQ and to the application's subclass.
+        self.__attempts = Attempts()
+        self.__attempts.set_options(
+            self.supervisor, self.ignore, namer if callable(namer) else None
+        )
+        self.__attempt: Attempt | None = None
+        self.__life = LifeCycle("rq", self.__attempts)
+        self.__horses = Horses(self, self.__attempts, self.__life)
+        self.__is_recording = False
+        self.__has_lost_connection = False
+        self.__jobs_left: int | None = None
+        super().__init__(*args, **kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        ahead = cls.__mro__[: cls.__mro__.index(WorkerMixin)]
+        if any(base.__module__.startswith("rq.") for base in ahead):
+            raise TypeError(
+                f"{cls.__name__} would record nothing: list WorkerMixin before RQ's worker class"
+            )
+
+    def work(self, *args: Any, **kwargs: Any) -> bool:
+        self.__start(args, kwargs)
+        try:
+            return super().work(*args, **kwargs)
+        finally:
+            self.__finish()  # RQ skips teardown when it fails to start
+
+    def teardown(self) -> None:
+        self.__finish()  # first, because RQ's own teardown can block on Redis
+        super().teardown()  # type: ignore[no-untyped-call]
+
+    def unsubscribe(self) -> None:
+        # RQ wakes its pub/sub thread and then tells it to stop. A thread that is quicker than that
+        # sleeps for another minute, which redis-py 8.2 waits out. Earlier ones take no timeout.
+        if self.pubsub_thread is not None:
+            with contextlib.suppress(TypeError):
+                self.pubsub_thread.stop(timeout=0)
+        super().unsubscribe()  # type: ignore[no-untyped-call]
+
+    def handle_warm_shutdown_request(self) -> None:
+        self.__life.stopping()
+        super().handle_warm_shutdown_request()  # type: ignore[no-untyped-call]
+
+    def dequeue_job_and_maintain_ttl(self, *args: Any, **kwargs: Any) -> Any:
+        with self.__noting_lost_connection():
+            return super().dequeue_job_and_maintain_ttl(*args, **kwargs)
+
+    def heartbeat(self, *args: Any, **kwargs: Any) -> None:
+        with self.__noting_lost_connection():
+            super().heartbeat(*args, **kwargs)
+
+    def execute_job(self, *args: Any, **kwargs: Any) -> None:
+        with self.__noting_lost_connection():
+            super().execute_job(*args, **kwargs)
+        if self.__jobs_left is not None:
+            self.__jobs_left -= 1
+
+    def fork_work_horse(self, job: Job, *args: Any, **kwargs: Any) -> None:
+        if self.__is_recording:
+            self.__horses.expect(job)
+        super().fork_work_horse(job, *args, **kwargs)
+
+    def monitor_work_horse(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().monitor_work_horse(*args, **kwargs)
+        finally:  # a cold shutdown leaves through here
+            self.__horses.settle()
+
+    def wait_for_horse(self) -> Any:
+        ending = super().wait_for_horse()
+        self.__horses.note_end(*ending)
+        return ending
+
+    def handle_work_horse_killed(self, job: Job, retpid: Any, *args: Any, **kwargs: Any) -> None:
+        # RQ passes no pid when it has killed the horse itself, for outliving the job's timeout.
+        self.__horses.note_killed(by_timeout=retpid is None)
+        super().handle_work_horse_killed(job, retpid, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
+        perform_job = functools.partial(super().perform_job, job, *args, **kwargs)
+        if not (self.__horses.become_horse() if self.is_horse else self.__is_recording):
+            unrecorded = UnrecordedRun(UNKNOWN, job.origin)
+            try:
+                return perform_job()
+            finally:
+                unrecorded.discard()
+        _between_jobs()  # RQ's time limit has not started yet
+        self.__attempt = Attempt(job, self.__attempts)
+        try:
+            return self.__attempt.run(perform_job)
+        finally:
+            self.__attempt = None
+            if self.is_horse:
+                stop_child()
+
+    def handle_exception(self, job: Job, *exc_info: Any) -> None:
+        if self.__attempt is not None:
+            self.__attempt.error = self.__attempt.error or exc_info[1]
+        super().handle_exception(job, *exc_info)
+
+    @contextlib.contextmanager
+    def __noting_lost_connection(self) -> Iterator[None]:
+        """RQ's loop logs such an error and quits as if all were well, unless it gets over it."""
+        try:
+            yield
+        except (redis.ConnectionError, redis.TimeoutError):
+            self.__has_lost_connection = True
+            raise
+        self.__has_lost_connection = False
+
+    @guarded
+    def __start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not runtime().settings.enabled:
+            return
+        self.__is_recording = True
+        self.__has_lost_connection = False
+        info = WorkerInfo(
+            self.name,
+            self.queue_names,
+            slots=lambda: 1,
+            broker=RqBroker(self.connection, self.queue_names),
+            children=self.__horses.pids,
+            has_pool=False,
+        )
+        self.__life.start(info)
+        given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
+        self.__jobs_left = given.arguments.get("max_jobs")
+
+    def __finish(self) -> None:
+        if self.__is_recording and not self.is_horse:
+            self.__is_recording = False
+            is_used_up = self.__jobs_left is not None and self.__jobs_left <= 0
+            reason = "max_jobs" if is_used_up else "shutdown"
+            self.__life.stop("lost_connection" if self.__has_lost_connection else reason)

@@ -1,0 +1,203 @@
+"""Takes over the journals of dead processes, whoever finds them: parent, sibling or successor.
+
+One collector at a time works in a folder. It adds the files to its own backlog, saves that with
+their names, and removes them last. So a kill at any point leaves each run in exactly one journal.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from histostore.journal import endings, files, format_1, layout, reader, rows
+from histostore.journal.backlog import Backlog
+from histostore.journal.processes import process_id
+from histostore.journal.reader import Status
+from histostore.reasons import CRASHED, SHUTDOWN, STOP_TIMEOUT
+from histostore.settings import Settings
+from histostore.storage.write.live import LiveCommands
+
+log = logging.getLogger("histostore")
+
+# However many processes a host has, about this many look at all its journals in a flush interval.
+_SEARCHES_PER_INTERVAL = 8
+_UNFINISHED_SECONDS = 60
+_PARENT_WAIT_SECONDS = 30
+_ABANDONED_SECONDS = 30 * 86_400
+
+
+class Collector:
+    """Collects the files of one user for one store, which ``key`` stands for."""
+
+    def __init__(self, settings: Settings, folder: str, key: str) -> None:
+        self.folders = {folder}  # a reporter adds its supervisor's
+        self.key = key
+        self._settings = settings
+        self._prefix = files.journal_prefix(key)
+
+    def has_work(self, *, is_thorough: bool) -> bool:
+        """Look at this process's children and, if thorough or now and then, at all others."""
+        for folder in self.folders.copy():
+            paths = files.paths(folder, self._prefix)
+            # The application's own random numbers stay as they would be.
+            if not is_thorough and secrets.randbelow(len(paths) or 1) >= _SEARCHES_PER_INTERVAL:
+                paths = [path for path in paths if path.endswith(files.child_suffix(os.getpid()))]
+            if any(not files.is_locked(path) for path in paths) or format_1.unsent(
+                folder, self.key
+            ):
+                return True
+        return False
+
+    def collect(self, backlog: Backlog, save: Callable[[list[str]], None]) -> tuple[int, bool]:
+        """Return how many runs were too old to keep, and whether no folder was busy."""
+        dropped_runs, is_complete = 0, True
+        for folder in self.folders.copy():
+            with ExitStack() as stack:
+                try:
+                    marker = files.claim(os.path.join(folder, f"histostore-2-{self._owner}"))
+                except OSError:
+                    continue  # a folder that is read-only would keep its files too
+                if marker is None:
+                    is_complete = False
+                    continue
+                stack.callback(files.release, *marker)
+                format_1.rename_unsent(folder, self.key, self._prefix)
+                paths, runs = self._load(folder, backlog)
+                dropped_runs += runs
+                if paths:
+                    save(paths)
+                for path in paths:
+                    files.remove(path)
+        return dropped_runs, is_complete
+
+    def sweep(self) -> None:
+        """Remove dead processes' markers, and the files of stores that nobody writes to."""
+        for folder in self.folders.copy():
+            files.remove_if_dead(files.paths(folder, "histostore-2-"))
+            format_1.sweep(folder)
+            for prefix in (files.JOURNAL_PREFIX, format_1.UNSENT_PREFIX):
+                for path in files.paths(folder, f"{prefix}{os.geteuid()}-"):
+                    is_old = self.key not in path and files.age_seconds(path) > _ABANDONED_SECONDS
+                    if is_old and not files.is_locked(path) and files.remove(path):
+                        log.warning("histostore removed %s: nobody took its runs in 30 days", path)
+
+    @property
+    def _owner(self) -> str:
+        return f"collector-{os.geteuid()}-{self.key}"
+
+    def _load(self, folder: str, backlog: Backlog) -> tuple[list[str], int]:
+        paths = [path for path in files.paths(folder, self._prefix) if files.is_this_users(path)]
+        journals = [path for path in paths if not path.endswith(format_1.SUFFIX)]
+        everyone = reader.read_all(journals, whole_if_alive=False)
+        # The collector before this one may have been killed between saving and removing.
+        for status in reader.read_all(s.path for s in everyone if s[layout.IS_ADOPTING]):
+            for path in {*status.adopted} & {*paths}:
+                files.remove(path)
+        awaited = {
+            s.path for s in everyone if s.is_alive or _is_awaited(s, everyone, self._settings)
+        }
+        taken, dead, dropped_runs = [], [], 0
+        for path in {*paths} - awaited:
+            try:
+                if path.endswith(format_1.SUFFIX):
+                    is_expired = files.age_seconds(path) > self._settings.trend_retention
+                    with suppress(OSError), open(path, "rb") as file:
+                        dropped_runs += backlog.load(file.read(), is_expired=is_expired)
+                elif (found := reader.read(path, take=True)) and not found.is_alive:
+                    dropped_runs += self._add_runs(found, backlog)
+                    dead.append(replace(found, chunks=(), backlog=b""))
+                elif found or files.age_seconds(path) < _UNFINISHED_SECONDS:
+                    continue
+            except (*reader.DAMAGE, zlib.error) as error:
+                log.warning("histostore lost the runs in a damaged file, %s: %r", path, error)
+            taken.append(path)
+        for owner, reason, statuses in _restarts(dead, everyone):
+            if owner.identity.supervisor is not None:
+                backlog.add_all(endings.restart(owner.identity.supervisor, reason, statuses))
+            if self._settings.live:  # so that the worker is not also listed as vanished
+                ids = {f"{status.identity.worker_id:x}" for status in statuses}
+                backlog.commands += map(LiveCommands(self._settings).explain, ids)
+        return taken, dropped_runs
+
+    def _add_runs(self, status: Status, backlog: Backlog) -> int:
+        is_expired = status.ended_at < time.time() - self._settings.trend_retention
+        items = rows.summarise(status.chunks, status.names, status.identity.worker_name)
+        items += endings.lost_jobs(status)
+        if unsaved_runs := status[layout.UNSAVED_RUNS]:
+            message = "histostore lost %s runs of %s, which died when its journal had no room."
+            log.warning(message, f"{unsaved_runs:,}", status.identity.worker_name)
+            items.append(rows.drop_row(unsaved_runs, status.ended_at))
+        lines = zlib.decompress(status.backlog).splitlines() if status.backlog else []
+        dropped_runs = sum(backlog.load(line, is_expired=is_expired) for line in lines)
+        return dropped_runs + backlog.add_all(items, is_expired=is_expired)
+
+
+def _is_awaited(status: Status, everyone: list[Status], settings: Settings) -> bool:
+    """Whether a living reporter or parent has yet to say how this process ended."""
+    folder = os.path.dirname(status.path)
+    if not status[layout.IS_SEEN_BY_REPORTER] and files.is_watched(
+        folder, *status.ancestors, namespace=status.namespace
+    ):
+        return True
+    is_overdue = time.time() - status.ended_at > settings.flush_interval + _PARENT_WAIT_SECONDS
+    if is_overdue or not status[layout.AWAITS_PARENT]:
+        return False
+    parent = _parent_of(status, everyone)
+    return parent is not None and parent.is_alive and not parent[layout.IS_CLOSED]
+
+
+def _parent_of(status: Status, everyone: list[Status]) -> Status | None:
+    """A restarted container can have the same pids, but its workers have other ids."""
+    for each in everyone:
+        if each.pid == status.ancestors[0]:
+            for parent in reader.read_all([each.path]) if each.is_alive else [each]:
+                is_same_worker = parent.identity.worker_id == status.identity.worker_id
+                if is_same_worker and parent.identity.supervisor:
+                    return parent
+    return None
+
+
+def _owner_of(status: Status, everyone: list[Status]) -> Status | None:
+    """Find the journal that has the names under which this process's end is a restart."""
+    if status.identity.is_worker:
+        return status if status.identity.supervisor else _parent_of(status, everyone)
+    for each in everyone:  # a reporter that died with its workers
+        watched_pid = 0 if each[layout.IS_CLOSED] else each.identity.watched_pid
+        is_neighbour = each.path != status.path and each.namespace == status.namespace
+        if is_neighbour and watched_pid and watched_pid in status.ancestors:
+            return each
+    return None
+
+
+def _restarts(
+    dead: list[Status], everyone: list[Status]
+) -> Iterator[tuple[Status, str, list[Status]]]:
+    """A worker that died whole, as when its container was killed, is one restart."""
+    together: dict[int, list[Status]] = defaultdict(list)
+    owners = {}
+    for status in dead:
+        reason = endings.reason_of(status) or (SHUTDOWN if status[layout.IS_CLOSED] else CRASHED)
+        owner = None if status[layout.IS_END_RECORDED] else _owner_of(status, everyone)
+        if owner is None or reason == SHUTDOWN:
+            continue
+        worker_id, main_pid = owner.identity.worker_id, owner.identity.main_pid
+        is_gone = not owner.is_alive and (
+            owner.pid == main_pid or process_id(main_pid) != worker_id
+        )
+        if is_gone and status.reason in (None, SHUTDOWN):
+            together[worker_id].append(status)
+            owners[worker_id] = owner
+        else:
+            yield owner, reason, [status]
+    for worker_id, statuses in together.items():
+        if not any(each.reason == SHUTDOWN for each in (owners[worker_id], *statuses)):
+            yield owners[worker_id], CRASHED, statuses
+        elif any(status.jobs for status in statuses):
+            yield owners[worker_id], STOP_TIMEOUT, statuses

@@ -1,0 +1,239 @@
+"""A process's journal: what it is running, and every run that Redis has not confirmed.
+
+A finished run is one ``mmap.write`` into the ring, with no lock. The ring is the only buffer: the
+sender and a collector read the same bytes, so they cannot disagree on where a flush ended.
+"""
+
+import json
+import logging
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from histostore.journal import layout, records, rows
+from histostore.journal.file import JournalFile
+from histostore.journal.layout import Identity, frame
+from histostore.journal.processes import resident_bytes
+from histostore.journal.reader import Status, decode, frames_in, names_in
+from histostore.names import printable
+from histostore.storage.schema.tables import OTHER, Event
+from histostore.storage.write.batches import Row
+
+log = logging.getLogger("histostore")
+
+MAX_SERIES = 2000
+# With this much waiting, the sender is woken. With twice as much, the recording thread sums it up.
+_WAKE_BYTES = 4 << 20
+
+
+class Journal:
+    """Making one opens nothing. Until ``open``, and if that fails, it lives in memory alone."""
+
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
+        # By queue, then by job class: two lookups of cached string hashes beat building a tuple.
+        self.numbers: dict[str, dict[str, int]] = {}
+        self.items: deque[Row | Event] = deque()
+        self.free_entries: list[int] = []
+        self.new_entries = iter(range(layout.SPARE_ENTRY))
+        self.wake_sender: Callable[[], None] = lambda: None
+        self._use(JournalFile())
+        self._names: dict[int, tuple[str, str]] = {}
+        self._chunks: list[bytes] = []  # former rings
+        self._summed_runs = self._chunk_bytes = 0
+        self._ended: list[float] = []
+        self._known_tail = 0.0
+        self._has_warned = False
+        # Held while the tail is written. A signal handler finds it taken by its own thread.
+        self._lock = threading.RLock()
+        self._writing_thread: int | None = None
+
+    def _use(self, file: JournalFile) -> None:
+        self.file, self.write = file, file.map.write
+
+    def open(self, path: str, pids: tuple[int, int, int]) -> None:
+        """Move into a file, before anything is recorded. Raises OSError if it cannot."""
+        file = JournalFile(path)
+        file.note_life()
+        file.cells[layout.START_BYTES] = file.cells[layout.MEMORY_BYTES] = resident_bytes()
+        # The pid comes last, and tells readers that the file is ready.
+        file.cells[layout.GRANDPARENT_PID], file.cells[layout.PARENT_PID] = pids[2], pids[1]
+        file.cells[layout.PID] = pids[0]
+        self._use(file)
+
+    def detach(self) -> None:
+        """Leave the file as it is. Runs in flight, as in a forked child, end in memory."""
+        file = self.file
+        self._use(JournalFile())
+        file.close()
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether the caller is a signal handler that stopped its thread in mid-write."""
+        return self._writing_thread == threading.get_ident()
+
+    def set_identity(self, identity: Identity) -> None:
+        self.identity = identity
+        self._alone(lambda: self.file.append(_json_frame(layout.IDENTITY, identity)))
+
+    def add_name(self, job_class: str, queue: str) -> int:
+        """Return the number that stands for a pair of checked names."""
+        with self._lock:
+            if job_class not in self.numbers.get(queue, ()) and len(self._names) >= MAX_SERIES:
+                self._warn_of_names(job_class)
+                job_class, queue = OTHER, queue if queue in self.numbers else OTHER
+            if number := self.numbers.get(queue, {}).get(job_class):
+                return number
+            names, number = (job_class, queue), len(self._names) + 1
+            while self._names.setdefault(number, names) is not names:
+                number += 1
+            self._alone(lambda: self.file.append(_json_frame(layout.NAMES, [[number, *names]])))
+            self.numbers.setdefault(queue, {})[job_class] = number
+            return number
+
+    def describe_entry(self, entry: int, wait_seconds: float | None, job_id: str | None) -> int:
+        """Write a running job's details. Return what to add to the number in its entry."""
+        if entry >= layout.DETAIL_COUNT:
+            return 0
+        details = -1.0 if wait_seconds is None else wait_seconds, (job_id or "").encode()
+        layout.DETAIL.pack_into(
+            self.file.map, layout.DETAILS + entry * layout.DETAIL.size, *details
+        )
+        return layout.DETAILED
+
+    def add_to_full_ring(self, record: bytes) -> None:
+        """For a record that ``write`` has refused with ValueError. It never waits for Redis."""
+        if not self._alone(lambda: self._empty_ring(record)):
+            self._chunks.append(record)
+        elif self._chunk_bytes > 2 * _WAKE_BYTES:
+            self._alone(self._sum_up)
+        elif self._chunk_bytes > _WAKE_BYTES:
+            self.wake_sender()
+
+    def take(self, running_starts: Callable[[], Iterable[float]] = list) -> list[Row | Event]:
+        """Remove and return all that was recorded. The file keeps it until the next ``save``."""
+        with self._lock:
+            if self.file.map.tell() > layout.RING:
+                self._alone(lambda: self._empty_ring(b""))
+            chunks, self._chunks = self._chunks, []
+            self._chunk_bytes = self._summed_runs = 0
+            items = [self.items.popleft() for _ in range(len(self.items))]
+        # A thread may have written its run, and not yet have cleared its entry.
+        ending = {*self.file.starts[: layout.SPARE_ENTRY]} - {0, *running_starts()}
+        self._ended = [
+            started
+            for started in ending
+            if started in self._ended or any(layout.CELL.pack(started) in each for each in chunks)
+        ]
+        return [*rows.summarise(chunks, self._names, self.identity.worker_name), *items]
+
+    def save(self, backlog: bytes, count_runs: Callable[[], int], adopted: list[str]) -> bool:
+        """Put the backlog in the place of all that was taken. False if the folder has no room.
+
+        The file then holds none of it, since a collector would send again what has been sent.
+        """
+
+        def write() -> None:
+            file, chunk = self.file, b"".join(self._chunks)
+            frames = self._essentials() + _json_frame(layout.ENDED, self._ended)
+            more = frame(layout.BACKLOG, backlog) + _json_frame(layout.ADOPTED, adopted)
+            more += frame(layout.RUNS, layout.CELL.pack(-1) + chunk)
+            if not file.replace_tail(frames + more):
+                file.cells[layout.UNSAVED_RUNS] = (
+                    self._summed_runs + count_runs() + records.count(chunk)
+                )
+                file.cells[layout.TAIL] = 0
+                if not file.replace_tail(frames + more):
+                    file.replace_tail(frames)
+                    return
+            file.cells[layout.UNSAVED_RUNS] = self._summed_runs
+            saved.append(True)
+
+        saved: list[bool] = []
+        if self.file.path is not None:
+            self._alone(write)
+        return bool(saved)
+
+    def catch_up_with_child(self) -> bool:
+        """Go on from where a child left off. False if it did more than add names and runs."""
+        mapped, cells = self.file.map, self.file.cells
+        ends = records.whole_records(mapped, mapped.tell())
+        mapped.seek(max(ends, default=mapped.tell()))
+        if cells[layout.TAIL] != self._known_tail:
+            self._known_tail = cells[layout.TAIL]
+            tail = self.file.read_tail()
+            if any(kind == layout.BACKLOG for kind, _ in frames_in(tail)):
+                return False
+            for number, (job_class, queue) in names_in(tail).items():
+                self._names[number] = job_class, queue
+                self.numbers.setdefault(queue, {})[job_class] = number
+        return bool(cells[layout.TAIL]) and not cells[layout.RING_NUMBER]
+
+    def status(self) -> Status:
+        """Say what another process would read, but for the runs."""
+        return decode(self.file.path or "", self.file.map[: layout.RING], self._essentials())
+
+    def size_bytes(self) -> int:
+        """What unsent runs take on the heap, which is no job's growth."""
+        return sum(map(sys.getsizeof, self._chunks))
+
+    def _alone(self, write: Callable[[], object]) -> bool:
+        """Run ``write`` with nobody else writing. False if this thread is in the middle of one."""
+        with self._lock:
+            if self._writing_thread is not None:
+                return False
+            try:
+                self._writing_thread = threading.get_ident()
+                write()
+            finally:
+                self._writing_thread = None
+        return True
+
+    def _empty_ring(self, record: bytes) -> None:
+        """A time limit's signal may raise on any line. The next call then does this again."""
+        mapped, cells = self.file.map, self.file.cells
+        end = layout.MAPPED_BYTES - len(mapped.read())  # from here on, every write is refused
+        chunk, number = mapped[layout.RING : end] + record, cells[layout.RING_NUMBER]
+        has_room = not self._summed_runs  # or else the tail is as long as it may get
+        is_saved = has_room and self.file.append(
+            frame(layout.RUNS, layout.CELL.pack(number) + chunk)
+        )
+        unsaved_runs = 0 if is_saved or self.file.path is None else records.count(chunk)
+        zeros, size_bytes = bytes(end - layout.RING), len(chunk)
+        # No call and no `if` in these five: those are where CPython runs a signal handler.
+        self._chunks += (chunk,)
+        self._chunk_bytes += size_bytes
+        cells[layout.UNSAVED_RUNS] += unsaved_runs
+        mapped[layout.RING : end] = zeros
+        cells[layout.RING_NUMBER] = number + 1
+        mapped.seek(layout.RING)
+
+    def _sum_up(self) -> None:
+        """Bound the memory and the file of a process whose sender cannot keep up."""
+        chunks = self._chunks[:]
+        items = rows.summarise(chunks, self._names, self.identity.worker_name)
+        runs, taken = rows.runs_in(items), slice(len(chunks))
+        self.items += items
+        del self._chunks[taken]
+        self._chunk_bytes = 0
+        self._summed_runs += runs
+
+    def _essentials(self) -> bytes:
+        names = [[number, *pair] for number, pair in self._names.copy().items()]
+        return _json_frame(layout.IDENTITY, self.identity) + _json_frame(layout.NAMES, names)
+
+    def _warn_of_names(self, job_class: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "histostore has seen %s pairs of job class and queue in this process. New "
+                "ones, such as %s, count under %s. Keep ids and arguments out of names.",
+                f"{MAX_SERIES:,}",
+                printable(job_class),
+                OTHER,
+            )
+
+
+def _json_frame(kind: bytes, document: object) -> bytes:
+    return frame(kind, json.dumps(document).encode())

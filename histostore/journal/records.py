@@ -1,0 +1,46 @@
+"""A finished run as bytes: a head, and details unless it is a success with nothing more to say."""
+
+import struct
+from collections.abc import Iterator
+from marshal import dumps
+from mmap import mmap
+from typing import Any
+from zlib import crc32
+
+# The key; the start by the monotonic clock, or 0; the seconds; the end in epoch seconds.
+HEAD = struct.Struct("=Qddd")
+# The key is the name's number, plus the details' length in heads and their checksum.
+LENGTH_UNIT, _CHECKSUM_UNIT = 1 << 16, 1 << 32
+_MARSHAL_VERSION = 2
+
+# Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, and whether the run is a
+# step of another. An outcome of None is no run, and only carries growth. New fields go last.
+Details = tuple[Any, ...]
+
+pack_head = HEAD.pack
+
+
+def pack(number: int, started: float, seconds: float, at: float, details: Details) -> bytes:
+    data = dumps(details, _MARSHAL_VERSION)
+    data += bytes(-len(data) & 31)
+    key = crc32(data) << 32 | len(data) << 11 | number
+    return pack_head(key, started, seconds, at or 0.001) + data
+
+
+def details_length(key: int) -> int:
+    return key % _CHECKSUM_UNIT // LENGTH_UNIT * HEAD.size
+
+
+def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:
+    """Yield where each record ends, up to the first that a kill tore or that was never written."""
+    while offset < len(ring):
+        key, _, _, at = HEAD.unpack_from(ring, offset)
+        start = offset + HEAD.size
+        offset = start + details_length(key)
+        if not key or not at or crc32(ring[start:offset]) != key // _CHECKSUM_UNIT:
+            return
+        yield offset
+
+
+def count(chunk: bytes) -> int:
+    return sum(1 for _ in whole_records(chunk))

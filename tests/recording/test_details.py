@@ -1,0 +1,41 @@
+import os
+
+import histostore
+from tests.support.now import now_when
+
+
+class Declined(LookupError):
+    pass
+
+
+def test_errors_match_by_their_name_or_a_base_s_and_a_bare_retry_is_expected(metrics_with):
+    metrics = metrics_with(expected_errors="LookupError, *.Nothing")
+    histostore.record("job", 1, error=Declined())
+    histostore.record("job", 1, outcome="retry", error=KeyError())
+    histostore.record("job", 1, outcome="retry")
+    histostore.record("job", 1, outcome="retry", error=OSError())
+    histostore.record("job", 1, outcome="failure")
+    assert histostore.flush(30)
+
+    job = metrics.job("job")
+    assert (job.failures, job.retries, job.expected_failures, job.expected_retries) == (2, 3, 1, 2)
+
+
+def test_a_step_takes_its_job_s_queue_and_its_time_counts_once(metrics):
+    with histostore.track("job", queue="mail"):
+        for name in ("read", "write"):
+            with histostore.track(name):
+                sum(range(300_000))
+    assert histostore.flush(30)
+
+    [queue], job = metrics.queues().queues, metrics.job("job")
+    assert (queue.queue, metrics.job("read", queue="mail").successes) == ("mail", 1)
+    assert abs(queue.total_seconds - job.total_seconds) < 1e-5
+
+
+def test_an_id_that_is_no_valid_unicode_is_listed_and_stored(metrics_with):
+    metrics = metrics_with(flush_interval=0.05)
+    with histostore.track("job", job_id=os.fsdecode(b"caf\xe9.csv")):
+        assert now_when(lambda now: now.running, "the run").running[0].job_id == "caf?.csv"
+    assert histostore.flush(30)
+    assert metrics.job("job").slowest[0].job_id == "caf?.csv"

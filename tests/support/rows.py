@@ -1,0 +1,16 @@
+"""The rows that a worker would make of some runs, for those who drive a Writer themselves."""
+
+from histostore.journal import errors, records, rows
+from histostore.storage.write.batches import Row
+
+
+def rows_of(runs, queue="default"):
+    """Each run is its class, seconds, outcome and end. It waited a second."""
+    numbers, chunk = {}, []
+    for name, seconds, outcome, at in runs:
+        failure = None if outcome == "success" else errors.describe(None, name)
+        details = outcome, 1.0, None, None, None, "id", failure, False
+        number = numbers.setdefault(name, len(numbers) + 1)
+        chunk.append(records.pack(number, 0, seconds, at, details))
+    names = {number: (name, queue) for name, number in numbers.items()}
+    return [each for each in rows.summarise(chunk, names, "worker") if isinstance(each, Row)]
