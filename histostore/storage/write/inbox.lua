@@ -9,7 +9,8 @@ local STATE = '>i8i8i8i8i8i8'
 local LEASE, MAX_SKEW, NEVER, HOUR = 1e6, 120e6, 1e15, 3600e6
 local KEEP_SECONDS, GUARD_HOURS, NUMBERS, ARRIVALS, DAMAGE_ENTRIES = 2592000, 6, 2 ^ 32, 100, 100
 -- The member `begun` is scored by this plus the last serial that a fold may have added to rows.
-local BEGUN, ASIDE_ENTRIES = 2 ^ 52, 10
+local BEGUN = 2 ^ 52
+local ASIDE_ENTRIES, LONG_MEMBER = 10, string.rep('-', 65)
 local action, state, batches, guards, damage, aside = ARGV[1], unpack(KEYS)
 
 -- Run a command, replacing a key that holds something of another type.
@@ -74,7 +75,8 @@ local function admit()
   call('ZADD', batches, '+inf', 'end')
   save()
   if #admitted > 0 then call('ZADD', batches, unpack(admitted)) end
-  if #guarded > 0 then call('ZADD', guards, unpack(guarded)) end
+  -- One long member, which goes with the old guards, makes Redis index the set and not scan it.
+  if #guarded > 0 then call('ZADD', guards, 0, LONG_MEMBER, unpack(guarded)) end
   local left = #arrivals - #admitted / 2
   if left > 0 then call('ZREMRANGEBYRANK', batches, 0, left - 1) end
   -- Old guards go last, since a batch that waits may be the second copy of a very old one.

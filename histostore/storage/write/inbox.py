@@ -72,7 +72,7 @@ class InboxState(NamedTuple):
     @property
     def is_overdue(self) -> bool:
         """Whether it is well past the time at which a living worker would have folded."""
-        allowed = _OVERDUE_MICROSECONDS + 2 * _WORKERS_WAIT_INTERVALS * self.interval
+        allowed = _OVERDUE_MICROSECONDS + (_WORKERS_WAIT_INTERVALS + 2) * self.interval
         return self.head > 0 and self.rows > 0 and self.now - self.head >= allowed
 
     def _has_waited(self, intervals: float) -> bool:

@@ -33,6 +33,8 @@ if action == 'join' then
   -- Its plain ZADD follows, which can neither mend the index nor remove workers that are long gone.
   local keep_seconds, cut_off_seconds = unpack(ARGV, 3)
   add_scored(index, clock[1] + 1, id, keep_seconds)
+  -- A long member, though it is pruned at once, makes Redis index the set and not scan it each time.
+  add_scored(index, 0, string.rep('-', 65), keep_seconds)
   if cut_off_seconds ~= '0' then
     redis.call('SET', entry, (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
   end

@@ -57,7 +57,6 @@ class LiveCommands:
                 _STATUS_SECONDS,
             ),
             *commands,
-            # A small sorted set parses all its scores at each ZADD, unless they are whole.
             ("ZADD", index, math.ceil(now + silence_seconds), status.id),
             ("EXPIRE", index, _STATUS_SECONDS),
         ]
