@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
@@ -98,14 +97,9 @@ def check_range(period: Period, end: Instant) -> tuple[float | None, float | Non
 
 
 def resolve(
-    settings: Settings,
-    period: Period = None,
-    end: Instant = None,
-    default: float = HOUR_SECONDS,
-    state: State | None = None,
+    settings: Settings, period: Period, end: Instant, default: float, state: State
 ) -> Window:
     """Return whole steps that cover the period, of the finest tier that still has all of it."""
-    state = state or State(time.time(), {}, {})
     length, last = check_range(period, end)
     longest = settings.history_retention
     length = length or min(default, longest)

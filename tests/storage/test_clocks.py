@@ -6,8 +6,10 @@ import time
 import pytest
 
 import histostore
+from histostore import settings
 from histostore.storage.schema.keys import Keys
 from histostore.storage.write.server_clock import ServerClock
+from histostore.storage.write.writer import Writer
 from tests.storage.support import job_row, runs, write
 from tests.support.programs import run_program
 from tests.webui.scenes import flush
@@ -64,3 +66,24 @@ def test_runs_show_after_redis_steps_back_ten_minutes(server, configure, namespa
     for _ in range(30):
         write([job_row()], fold=False)
     assert runs() == 31
+
+
+@pytest.mark.parametrize("step_seconds", [-600, 600])
+def test_a_writer_notices_with_its_next_batch_that_redis_has_stepped(step_seconds, configure):
+    configure()
+    writer = Writer(settings.current(), lambda damages: None)
+    writer._clock.read(lambda: time.time() - step_seconds)
+    for _ in range(2):
+        writer.send(writer.seal([job_row()], []), [], is_urgent=False)
+    assert writer._clock.now() == pytest.approx(time.time(), abs=60)
+
+
+@pytest.mark.parametrize("ahead_seconds", [1800, 86_400])
+def test_a_check_on_a_fast_host_finds_no_healthy_class_stopped(ahead_seconds, metrics, monkeypatch):
+    for minutes_ago in range(300):
+        for _ in range(10):
+            histostore.record("healthy", 1, at=time.time() - 60 * minutes_ago)
+    flush()
+    monkeypatch.setattr(time, "time", lambda: TRUE_TIME() + ahead_seconds)
+    report = metrics.problems()
+    assert report.problems == report.notices == ()

@@ -63,8 +63,6 @@ class Snapshot:
     def fetch(self, commands: Iterable[Command]) -> list[Any]:
         return self.connection.fetch(commands)
 
-    _fetch = fetch
-
     def kept_since(self, tier: Tier) -> float:
         """Return the time from which reading this tier gives every run."""
         return self.state.kept_since(tier, self.settings)

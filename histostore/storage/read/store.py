@@ -18,10 +18,7 @@ from histostore.storage.write.inbox import Inbox, InboxState
 _FOLD_RETRY_SECONDS = 5
 
 
-_AnySnapshot: Any = object
-
-
-class Store(_AnySnapshot):  # type: ignore[misc]
+class Store:
     """Every method raises StoreError when Redis cannot be used.
 
     ``settings`` are those of the latest snapshot, or this process's own before the first.
@@ -38,12 +35,6 @@ class Store(_AnySnapshot):  # type: ignore[misc]
         ]
         self._folds_again_at = -math.inf
         self.live = LiveReader(self._connection, settings.namespace)
-
-    def __getattr__(self, name: str) -> Any:
-        """For the callers that do not take a snapshot yet."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.snapshot(), name)
 
     @property
     def client(self) -> Any:

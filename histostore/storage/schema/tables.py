@@ -66,10 +66,6 @@ class Tier:
     def block_seconds(self) -> int:
         return self.step_seconds * self.steps_per_block
 
-    @property
-    def is_trend(self) -> bool:
-        return self.setting != "retention"
-
     def retention_seconds(self, settings: Settings) -> int:
         return round(float(getattr(settings, self.setting)))
 
