@@ -121,7 +121,7 @@ def _run_workers(url, namespace, sidekiq_url, workers, series, ready, process):
     info = WorkerInfo("", lambda: ["default"], lambda: 4, broker=_Broker())
     fleet = []
     for number in range(process, workers, PROCESSES):
-        runtime = Runtime(own, Role(replace(info, name=f"celery@worker-{number}")), None)
+        runtime = Runtime(own, Role(replace(info, name=f"celery@worker-{number}")))
         runtime.live.worker_id = number + 1
         fleet.append((chance.uniform(0, INTERVAL_SECONDS), runtime, redis.from_url(sidekiq_url)))
     fleet.sort(key=lambda worker: worker[0])
@@ -156,5 +156,7 @@ def _draw_run(name, chance):
 
 def _record(runtime, run, chance):
     error = chance.choice(workload.ERRORS) if run.outcome == "failure" else None
-    figures = run.at, run.seconds, run.outcome, workload.run_seconds(chance), None, None
-    runtime.buffer.open_series(run.job_class, "default").add(*figures, str(uuid.uuid4()), error)
+    failure = runtime.describe(run.job_class, run.outcome, error)
+    wait, job_id = workload.run_seconds(chance), str(uuid.uuid4())
+    details = run.outcome, wait, None, None, None, job_id, failure, False
+    runtime.add_run(run.job_class, "default", (0, run.seconds, run.at), details)
