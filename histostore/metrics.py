@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Literal
 
 from histostore.detect.deploys.history import DeployHistory, compare
 from histostore.detect.deploys.results import CompareReport, VerdictsReport
@@ -98,7 +98,7 @@ class Metrics:
 
     def now(self) -> NowReport:
         """Return the workers, their running jobs and each queue's backlog, as they are now."""
-        return read_now(cast(Any, self._take()))
+        return read_now(self._take())
 
     def backlog(
         self, *, queue: str | None = None, period: Period = None, end: Instant = None

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, cast
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -155,7 +154,7 @@ def _summary(jobs: Totals, figure: str, meaning: str) -> Metric:
 
 
 def _now(snapshot: Snapshot) -> Iterator[Metric]:
-    report = read_now(cast(Any, snapshot))
+    report = read_now(snapshot)
     for figure, name, meaning in (
         ("depth", "depth", "Jobs that are due and have not started."),
         ("scheduled", "scheduled", "Jobs that are due later."),

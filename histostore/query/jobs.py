@@ -38,8 +38,7 @@ from histostore.query.waits import wait_figures
 from histostore.query.window import Window
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.single_runs import LastRuns
-from histostore.storage.read.snapshot import Select as Select
-from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.read.snapshot import Select, Snapshot
 from histostore.storage.schema.job_tables import DETAILS, SKIPS, WAITS
 from histostore.storage.schema.tables import DROPS, JOBS
 

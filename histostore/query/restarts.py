@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, cast
 
 import numpy as np
 
@@ -123,7 +122,7 @@ def read_restarts(snapshot: Snapshot, window: Window) -> RestartsReport:
             for (supervisor, queue_group, reason), count in _ranked(restarts)
         ),
         points=_points(restarts, window),
-        vanished=read_vanished(cast(Any, snapshot), window.start, window.last_instant),
+        vanished=read_vanished(snapshot, window.start, window.last_instant),
         recent=tuple(
             _restart(event, event.suspect or by_restart.get(event.id)) for event in events
         ),

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Connection
-from histostore.storage.read.index import Index, Names, Series, find
+from histostore.storage.read.index import Index, Indexes, Names, Series
 from histostore.storage.read.live import LiveReader
 from histostore.storage.read.single_runs import SingleRuns
 from histostore.storage.replies import scored
@@ -37,7 +37,7 @@ Select = Callable[[Names], bool]
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Redis's time and the store's settings stay as they were. Rows are read when asked for.
+    """The time, the settings and each table's series stay as first read. Rows do not.
 
     Every method raises StoreError when Redis cannot be used.
     """
@@ -107,7 +107,7 @@ class Snapshot:
         oldest = self.now - tier.retention_seconds(self.settings)
         first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
         window = range(first_step, int(end // tier.step_seconds) + 1)
-        (index, *of_details), damages = self._find(
+        (index, *of_details), damages = self._indexes.find(
             [table, *details], first_step * tier.step_seconds
         )
         damages += [Damage("waiting", "state")] if self.is_behind else []
@@ -133,12 +133,13 @@ class Snapshot:
             rows.problems = describe(damages)
             yield rows
 
-    def _find(self, tables: list[Table], since: float) -> tuple[list[Index], list[Damage]]:
-        return find(self.connection, self.keys, tables, since, self.now)
+    @cached_property
+    def _indexes(self) -> Indexes:
+        return Indexes(self.connection, self.keys, self.now)
 
     def index(self, table: Table, since: float) -> Index:
         """Return the series that have a row in the minute of ``since`` or later, in no order."""
-        return self._find([table], since // 60 * 60)[0][0]
+        return self._indexes.find([table], since // 60 * 60)[0][0]
 
     def series_names(self, table: Table, since: float) -> list[Names]:
         return [series.names for series in self.index(table, since)]

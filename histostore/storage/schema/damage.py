@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from histostore.names import printable
@@ -46,6 +47,7 @@ class Damage(NamedTuple):
         return cls(reason, table_code, index_entry)
 
 
+@lru_cache(maxsize=32_768)
 def names_in(index_entry: str) -> tuple[str, ...] | None:
     """Return the names that an index entry spells, or None if it is not one of ours."""
     try:
