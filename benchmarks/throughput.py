@@ -1,5 +1,6 @@
 """No-op jobs a second in each framework's real worker, with histostore and without."""
 
+import compileall
 import contextlib
 import functools
 import os
@@ -105,6 +106,8 @@ class Worker(contextlib.ExitStack):
 
 
 def no_op_jobs(framework, server):
+    # As pip does. Compiling at import leaves holes in the heap, for which each fork then pays.
+    compileall.compile_dir(os.path.dirname(histostore.__file__), quiet=1)
     size, sides = JOBS_PER_BURST[framework], list(SIDES) * WORKERS_PER_SIDE
     with contextlib.ExitStack() as stack:
         workers = [

@@ -33,14 +33,13 @@ def lost_jobs(status: Status) -> list[Row | Event]:
     outcome, at = layout.LOST_OUTCOMES[status[layout.LOST_OUTCOME]], status.ended_at
     error = error_of_lost_job(reason_of(status))
     lost = [job for job in status.jobs if outcome and not job.is_ignored]
-    numbers = {job[:2]: number for number, job in enumerate(lost, 1)}
+    names = {n: (job.job_class, job.queue, job.schedule) for n, job in enumerate(lost, 1)}
     chunks = []
-    for job in lost:
+    for number, job in enumerate(lost, 1):
         seconds = min(max(at - status.time_of(job.started), 0), LONGEST_SECONDS)
         failure = errors.describe(error, job.job_class)
         details = outcome, job.wait_seconds, None, None, None, job.job_id, failure, False
-        chunks.append(records.pack(numbers[job[:2]], 0, seconds if job.started else 0, at, details))
-    names = {number: pair for pair, number in numbers.items()}
+        chunks.append(records.pack(number, 0, seconds if job.started else 0, at, details))
     return rows.summarise(chunks, names, status.identity.worker_name)
 
 

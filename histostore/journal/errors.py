@@ -37,7 +37,7 @@ class Failure(NamedTuple):
     kind: Kind
     message: str | None
     line: int | None
-    stack: bytes  # marshalled frames, of which only an example's are ever loaded
+    stack: bytes | int  # marshalled frames, or the checksum of an earlier failure's
     is_expected: bool
 
 

@@ -10,10 +10,11 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import length_hint
 
 from histostore.journal import layout, records, rows
 from histostore.journal.file import JournalFile
-from histostore.journal.layout import Identity, frame
+from histostore.journal.layout import Identity, Names, frame
 from histostore.journal.processes import resident_bytes
 from histostore.journal.reader import Status, decode, frames_in, names_in
 from histostore.names import printable
@@ -33,13 +34,17 @@ class Journal:
     def __init__(self, identity: Identity) -> None:
         self.identity = identity
         # By queue, then by job class: two lookups of cached string hashes beat building a tuple.
+        # A scheduled run's number is not here.
         self.numbers: dict[str, dict[str, int]] = {}
         self.items: deque[Row | Event] = deque()
+        # The stacks that were written since the last flush. A failure refers to one of them.
+        self.stacks: dict[bytes, int] = {}
         self.free_entries: list[int] = []
         self.new_entries = iter(range(layout.SPARE_ENTRY))
         self.wake_sender: Callable[[], None] = lambda: None
         self._use(JournalFile())
-        self._names: dict[int, tuple[str, str]] = {}
+        self._names: dict[int, Names] = {}
+        self._by_names: dict[Names, int] = {}
         self._chunks: list[bytes] = []  # former rings
         self._summed_runs = self._chunk_bytes = 0
         self._ended: list[float] = []
@@ -77,20 +82,26 @@ class Journal:
         self.identity = identity
         self._alone(lambda: self.file.append(_json_frame(layout.IDENTITY, identity)))
 
-    def add_name(self, job_class: str, queue: str) -> int:
-        """Return the number that stands for a pair of checked names."""
+    def add_name(self, job_class: str, queue: str, schedule: str | None) -> int:
+        """Return the number that stands for these checked names."""
+        names = job_class, queue, schedule
         with self._lock:
-            if job_class not in self.numbers.get(queue, ()) and len(self._names) >= MAX_SERIES:
+            if names not in self._by_names and len(self._names) >= MAX_SERIES:
                 self._warn_of_names(job_class)
-                job_class, queue = OTHER, queue if queue in self.numbers else OTHER
-            if number := self.numbers.get(queue, {}).get(job_class):
-                return number
-            names, number = (job_class, queue), len(self._names) + 1
-            while self._names.setdefault(number, names) is not names:
-                number += 1
-            self._alone(lambda: self.file.append(_json_frame(layout.NAMES, [[number, *names]])))
-            self.numbers.setdefault(queue, {})[job_class] = number
+                names = OTHER, queue if queue in self.numbers else OTHER, None
+            if not (number := self._by_names.get(names, 0)):
+                number = len(self._names) + 1
+                while self._names.setdefault(number, names) is not names:  # a signal handler's
+                    number += 1
+                self._alone(lambda: self.file.append(_json_frame(layout.NAMES, [[number, *names]])))
+            self._learn(number, names)
             return number
+
+    def _learn(self, number: int, names: Names) -> None:
+        self._names[number], self._by_names[names] = names, number
+        of_queue = self.numbers.setdefault(names[1], {})
+        if names[2] is None:
+            of_queue[names[0]] = number
 
     def describe_entry(self, entry: int, wait_seconds: float | None, job_id: str | None) -> int:
         """Write a running job's details. Return what to add to the number in its entry."""
@@ -118,9 +129,13 @@ class Journal:
                 self._alone(lambda: self._empty_ring(b""))
             chunks, self._chunks = self._chunks, []
             self._chunk_bytes = self._summed_runs = 0
+            self.stacks.clear()
             items = [self.items.popleft() for _ in range(len(self.items))]
         # A thread may have written its run, and not yet have cleared its entry.
-        ending = {*self.file.starts[: layout.SPARE_ENTRY]} - {0, *running_starts()}
+        ending = {*self.file.starts[: layout.SPARE_ENTRY - length_hint(self.new_entries)]} - {
+            0,
+            *running_starts(),
+        }
         self._ended = [
             started
             for started in ending
@@ -165,9 +180,8 @@ class Journal:
             tail = self.file.read_tail()
             if any(kind == layout.BACKLOG for kind, _ in frames_in(tail)):
                 return False
-            for number, (job_class, queue) in names_in(tail).items():
-                self._names[number] = job_class, queue
-                self.numbers.setdefault(queue, {})[job_class] = number
+            for number, names in names_in(tail).items():
+                self._learn(number, names)
         return bool(cells[layout.TAIL]) and not cells[layout.RING_NUMBER]
 
     def status(self) -> Status:
@@ -218,9 +232,10 @@ class Journal:
         del self._chunks[taken]
         self._chunk_bytes = 0
         self._summed_runs += runs
+        self.stacks.clear()
 
     def _essentials(self) -> bytes:
-        names = [[number, *pair] for number, pair in self._names.copy().items()]
+        names = [[number, *names] for number, names in self._names.copy().items()]
         return _json_frame(layout.IDENTITY, self.identity) + _json_frame(layout.NAMES, names)
 
     def _warn_of_names(self, job_class: str) -> None:

@@ -12,10 +12,11 @@ from struct import error as struct_error
 from typing import NamedTuple
 
 from histostore.journal import files, layout, records
-from histostore.journal.layout import Identity, Supervisor
+from histostore.journal.layout import Identity, Names, Supervisor
 from histostore.journal.processes import signal_name
 
 UNKNOWN = "(unknown)"
+_NO_NAMES = UNKNOWN, UNKNOWN, None
 # What reading a damaged file may raise.
 DAMAGE = (LookupError, TypeError, ValueError, EOFError, struct_error)
 
@@ -29,6 +30,7 @@ class Job(NamedTuple):
     started: float = 0.0
     job_id: str | None = None
     wait_seconds: float | None = None
+    schedule: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Status:
     is_alive: bool = False
     cells: Mapping[int, float] = field(default_factory=dict)  # those of the header that are set
     identity: Identity = field(default_factory=Identity)
-    names: Mapping[int, tuple[str, str]] = field(default_factory=dict)
+    names: Mapping[int, Names] = field(default_factory=dict)
     jobs: tuple[Job, ...] = ()
     snapshot: bytes = b""
     chunks: tuple[bytes, ...] = ()
@@ -168,9 +170,9 @@ def decode(path: str, mapped: bytes, tail: bytes, *, is_alive: bool = True) -> S
     )
 
 
-def names_in(tail: bytes) -> dict[int, tuple[str, str]]:
+def names_in(tail: bytes) -> dict[int, Names]:
     lists = (json.loads(data) for kind, data in frames_in(tail) if kind == layout.NAMES)
-    return {number: (job_class, queue) for each in lists for number, job_class, queue in each}
+    return {row[0]: (row[1], row[2], row[3]) for rows in lists for row in rows}
 
 
 def _cells(header: bytes) -> dict[int, float]:
@@ -190,19 +192,23 @@ def frames_in(tail: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield kind, tail[offset - length : offset]
 
 
-def _jobs(mapped: bytes, names: Mapping[int, tuple[str, str]]) -> Iterator[Job]:
+def _jobs(mapped: bytes, names: Mapping[int, Names]) -> Iterator[Job]:
     starts = memoryview(mapped)[layout.STARTS : layout.NUMBERS].cast("d")
     numbers = memoryview(mapped)[layout.NUMBERS : layout.DETAILS].cast("H")
-    for entry, started in enumerate(starts[: layout.SPARE_ENTRY]):
+    used = len(mapped[layout.STARTS : layout.NUMBERS - layout.CELL.size].rstrip(b"\0"))
+    for entry, started in enumerate(starts[: -(-used // layout.CELL.size)]):
         if started:
             number, wait_seconds, job_id = numbers[entry], -1, b""
             if number & layout.DETAILED:
                 offset = layout.DETAILS + entry * layout.DETAIL.size
                 wait_seconds, job_id = layout.DETAIL.unpack_from(mapped, offset)
+            job_class, queue, schedule = names.get(number % layout.DETAILED, _NO_NAMES)
             yield Job(
-                *names.get(number % layout.DETAILED, (UNKNOWN, UNKNOWN)),
+                job_class,
+                queue,
                 bool(number & layout.IGNORED),
                 started,
                 job_id.decode(errors="ignore") or None,
                 wait_seconds if wait_seconds >= 0 else None,
+                schedule,
             )

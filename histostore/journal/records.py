@@ -9,9 +9,10 @@ from zlib import crc32
 
 # The key; the start by the monotonic clock, or 0; the seconds; the end in epoch seconds.
 HEAD = struct.Struct("=Qddd")
-# The key is the name's number, plus the details' length in heads and their checksum.
-LENGTH_UNIT, _CHECKSUM_UNIT = 1 << 16, 1 << 32
+# The key has 32 bits of the details' checksum, 16 of their length in heads, and the name's number.
+NUMBER_MASK = LENGTH_MASK = 0xFFFF
 _MARSHAL_VERSION = 2
+_PADDING = [bytes(length) for length in range(HEAD.size)]
 
 # Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, and whether the run is a
 # step of another. An outcome of None is no run, and only carries growth. New fields go last.
@@ -22,13 +23,9 @@ pack_head = HEAD.pack
 
 def pack(number: int, started: float, seconds: float, at: float, details: Details) -> bytes:
     data = dumps(details, _MARSHAL_VERSION)
-    data += bytes(-len(data) & 31)
-    key = crc32(data) << 32 | len(data) << 11 | number
+    data += _PADDING[-len(data) % 32]
+    key = crc32(data) << 32 | len(data) // 32 << 16 | number
     return pack_head(key, started, seconds, at or 0.001) + data
-
-
-def details_length(key: int) -> int:
-    return key % _CHECKSUM_UNIT // LENGTH_UNIT * HEAD.size
 
 
 def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:
@@ -36,8 +33,8 @@ def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:
     while offset < len(ring):
         key, _, _, at = HEAD.unpack_from(ring, offset)
         start = offset + HEAD.size
-        offset = start + details_length(key)
-        if not key or not at or crc32(ring[start:offset]) != key // _CHECKSUM_UNIT:
+        offset = start + (key >> 16 & LENGTH_MASK) * HEAD.size
+        if not key or not at or crc32(ring[start:offset]) != key >> 32:
             return
         yield offset
 

@@ -1,13 +1,14 @@
 """Sums up a journal's records, into rows for each series and minute."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from marshal import loads
 from operator import itemgetter, length_hint
 from struct import Struct
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from histostore.buckets import (
     FAST_BUCKETS,
@@ -16,7 +17,8 @@ from histostore.buckets import (
     SLOW_BUCKETS,
 )
 from histostore.journal.errors import Failure, Kind, clean
-from histostore.journal.records import HEAD, LENGTH_UNIT, Details, details_length
+from histostore.journal.layout import Names
+from histostore.journal.records import HEAD, LENGTH_MASK, NUMBER_MASK, Details
 from histostore.storage.schema.job_tables import (
     ERRORS,
     EXPECTED,
@@ -32,6 +34,7 @@ from histostore.storage.schema.job_tables import (
     pack_instant,
     worker_digest,
 )
+from histostore.storage.schema.schedules import ScheduledRun
 from histostore.storage.schema.tables import DROPS, JOBS, OTHER, Event, SparseRow, Table
 from histostore.storage.write.batches import Row
 
@@ -57,6 +60,7 @@ class _Runs:
     """The runs of one series in one minute. Only a success feeds time, histogram and cost."""
 
     def __init__(self) -> None:
+        self.scheduled: list[tuple[float, float, Details]] = []
         self.times: list[float] = []
         self.last_success_at = 0.0
         self.failed: list[_Failed] = []
@@ -93,12 +97,12 @@ class _Runs:
         if (job_id is not None or failure) and (not self.slowest or seconds > self.slowest[0]):
             self.slowest = seconds, at, outcome, job_id or ""
 
-    def rows(self, worker_name: str) -> Rows:
+    def rows(self, worker_name: str, stacks: Mapping[int, bytes]) -> Rows:
         rows: Rows = defaultdict(dict)
         if self.times:
             _add_successes(rows, self.times, self.last_success_at)
         if self.failed:
-            _add_failures(rows, self.failed, worker_name)
+            _add_failures(rows, self.failed, worker_name, stacks)
         if self.waits:
             _add_waits(rows, self.waits)
         if self.cpu_count:
@@ -115,45 +119,62 @@ class _Runs:
 
 
 def summarise(
-    chunks: Iterable[bytes], names: Mapping[int, tuple[str, str]], worker_name: str
+    chunks: Iterable[bytes], names: Mapping[int, Names], worker_name: str
 ) -> list[Row | Event]:
     """Runs whose name a full folder kept out of the journal are counted as dropped."""
     items: list[Row | Event] = []
     worker_name = clean(worker_name)
-    for minute, by_number in _group(chunks).items():
+    minutes = _group(chunks, {number for number, each in dict(names).items() if each[2]})
+    failed = (run for each in minutes.values() for runs in each.values() for run in runs.failed)
+    stacks = {
+        crc32(stack): stack for run in failed if isinstance(stack := run.failure.stack, bytes)
+    }
+    for minute, by_number in minutes.items():
         by_number.pop(0, None)  # the part of a ring that was never written
         for number, runs in by_number.items():
-            pair = names.get(number, (OTHER, OTHER))
+            job_class, queue, schedule = names.get(number, (OTHER, OTHER, None))
             own = [
-                Row(table, pair[1:] if table is WAITS else pair + more, minute, values)
-                for (table, more), values in runs.rows(worker_name).items()
+                Row(
+                    table, (queue,) if table is WAITS else (job_class, queue, *more), minute, values
+                )
+                for (table, more), values in runs.rows(worker_name, stacks).items()
             ]
             items += own if number in names else [drop_row(runs_in(own), minute)]
+            items += (_end_of(job_class, *run).to_event(schedule or "") for run in runs.scheduled)
         if any(runs.slowest for runs in by_number.values()):
             items.append(Event(WORKER_NAMES, minute, worker_name))
     return items
 
 
-def _group(chunks: Iterable[bytes]) -> dict[int, dict[int, _Runs]]:
+def _end_of(job_class: str, seconds: float, at: float, details: Details) -> ScheduledRun:
+    outcome, wait, _, _, _, job_id, failure = details[:7]
+    is_expected = bool(failure) and Failure._make(failure[:5]).is_expected
+    facts = at - seconds, wait, job_id, outcome, seconds, is_expected
+    return ScheduledRun(*facts, job_class=job_class)
+
+
+def _group(chunks: Iterable[bytes], scheduled: set[int]) -> dict[int, dict[int, _Runs]]:
     minutes: dict[int, dict[int, _Runs]] = defaultdict(lambda: defaultdict(_Runs))
-    start = end = 0.0
+    start, end, head_bytes = 0.0, 0.0, HEAD.size
     for chunk in chunks:
         heads: Iterator[Any] = _HEAD_WITHOUT_START.iter_unpack(chunk)
         for key, seconds, at in heads:
             if not start <= at < end:
                 start = at // 60 * 60
                 end, by_number = start + 60, minutes[int(start)]
-            if key < LENGTH_UNIT:
+            if key <= NUMBER_MASK:
                 runs = by_number[key]
                 runs.times.append(seconds)
                 if at > runs.last_success_at:
                     runs.last_success_at = at
             else:
-                offset, length = len(chunk) - length_hint(heads) * HEAD.size, details_length(key)
-                deque(islice(heads, length // HEAD.size), 0)
-                by_number[key % LENGTH_UNIT].add(
-                    seconds, at, loads(chunk[offset : offset + length])
-                )
+                number, length = key & NUMBER_MASK, key >> 16 & LENGTH_MASK
+                offset = len(chunk) - length_hint(heads) * head_bytes
+                details = loads(chunk[offset : offset + length * head_bytes])
+                next(islice(heads, length - 1, None))  # which skips the details
+                by_number[number].add(seconds, at, details)
+                if number in scheduled and details[0]:
+                    by_number[number].scheduled.append((seconds, at, details))
     return minutes
 
 
@@ -207,7 +228,9 @@ def _add_successes(rows: Rows, seconds: list[float], last_at: float) -> None:
     row[_FIELD["last_success"]] = pack_instant(last_at)
 
 
-def _add_failures(rows: Rows, runs: list[_Failed], worker_name: str) -> None:
+def _add_failures(
+    rows: Rows, runs: list[_Failed], worker_name: str, stacks: Mapping[int, bytes]
+) -> None:
     for table, own in (JOBS, runs), (EXPECTED, [run for run in runs if run.failure.is_expected]):
         if own:
             failures = sum(run.outcome == "failure" for run in own)
@@ -221,7 +244,9 @@ def _add_failures(rows: Rows, runs: list[_Failed], worker_name: str) -> None:
     for kind, own in by_kind.items():
         own.sort(key=itemgetter(0))
         at, _, _, job_id, (_, message, line, stack, is_expected) = own[-1]
-        example = Example(at, job_id, worker_name, message, line, loads(stack), is_expected)
+        packed = stacks.get(stack) if isinstance(stack, int) else stack
+        frames = loads(packed) if packed else ()
+        example = Example(at, job_id, worker_name, message, line, frames, is_expected)
         rows[ERRORS, kind] = _row(
             ERRORS,
             count=len(own),

@@ -1,10 +1,12 @@
 """What a process is to its framework. It outlasts ``configure()``."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from histostore.journal.layout import Supervisor
 from histostore.process.live import WorkerInfo
+from histostore.storage.connection import Connection
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Role:
     store_key: str | None = None
     # Inherited, since a parent's release is not new in its child, even after a long outage.
     reported_releases: set[tuple[str, str | None]] = field(default_factory=set)
+    # The classes whose every run belongs to the schedule of the same name.
+    scheduled_classes: set[str] = field(default_factory=set)
+    # What is to be written once to each store, with the keys of the stores that have it.
+    declarations: dict[Callable[[Connection], object], set[str]] = field(default_factory=dict)
 
 
 class Duty(NamedTuple):

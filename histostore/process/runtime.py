@@ -8,7 +8,9 @@ import os
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,7 @@ from histostore.process.queue_sampler import QueueSampler
 from histostore.process.role import Duty, Role
 from histostore.process.sender import Sender
 from histostore.settings import Settings
+from histostore.storage.connection import Connection
 from histostore.storage.schema.fleet_tables import HEAP_OBSTACLE_EVENTS
 from histostore.storage.schema.tables import Event, Table
 from histostore.storage.write.batches import Row
@@ -52,8 +55,8 @@ class Runtime:
         self.running: dict[object, Run] = {}
         self.is_prepared = False
         self.meter: Meter | None = None
-        # The numbers of the names whose runs have been measured and recorded.
-        self.measured: set[int] = set()
+        # The classes whose runs have been measured and recorded.
+        self.measured: set[str] = set()
         # With recording off, this is given each run's class, queue, outcome and seconds.
         self.on_run: Callable[[str, str, str, float], None] | None = None
         self.folder = files.directory()
@@ -148,14 +151,18 @@ class Runtime:
         if self.meter is not None:
             self.meter.between_jobs()
 
-    def number_of(self, job_class: str, queue: str) -> int:
-        """Return the journal's number for a pair of names, or 0 if recording is off."""
-        try:
-            return self.journal.numbers[queue][job_class]
-        except (KeyError, TypeError):
-            names = check_name(job_class, "job_class"), check_name(queue, "queue")
+    def number_of(self, job_class: str, queue: str, schedule: str | None = None) -> int:
+        """Return the journal's number for these names, or 0 if recording is off."""
+        if schedule is None:
+            with suppress(KeyError, TypeError):
+                return self.journal.numbers[queue][job_class]
+        names = check_name(job_class, "job_class"), check_name(queue, "queue")
         self.start()
-        return self.journal.add_name(*names) if self.settings.enabled else 0
+        schedule = self.schedule_of(job_class, schedule)
+        return self.journal.add_name(*names, schedule) if self.settings.enabled else 0
+
+    def schedule_of(self, job_class: str, schedule: str | None) -> str | None:
+        return schedule or (job_class if job_class in self.role.scheduled_classes else None)
 
     def describe(
         self, job_class: str, outcome: str, error: BaseException | None, is_expected: bool = False
@@ -163,13 +170,16 @@ class Runtime:
         """Return the ``failure`` of a run's details. A retry that no error caused is expected."""
         if outcome not in ("failure", "retry"):
             return None
-        return errors.describe(
+        kind, message, line, stack, is_expected = errors.describe(
             error,
             job_class,
             with_message=self.settings.error_messages,
             is_expected=is_expected or (error is None and outcome == "retry"),
             expected_errors=self.settings.expected_errors,
         )
+        if (checksum := self.journal.stacks.get(stack)) is None and self.settings.enabled:
+            self.journal.stacks[stack] = zlib.crc32(stack)
+        return kind, message, line, checksum or stack, is_expected
 
     def add_run(
         self,
@@ -177,17 +187,22 @@ class Runtime:
         queue: str,
         times: tuple[float, float, float],
         details: records.Details,
-    ) -> int:
-        """Record a run's start, seconds and end, and return the number of its names."""
-        if number := self.number_of(job_class, queue):
-            record = records.pack(number, *times, details)
+        schedule: str | None = None,
+    ) -> None:
+        """Record a run, given its start by the monotonic clock, its seconds and its end."""
+        journal, (started, seconds, at) = self.journal, times
+        try:
+            number = journal.numbers[queue][job_class] if schedule is None else 0
+        except KeyError:
+            number = 0
+        if number or (number := self.number_of(job_class, queue, schedule)):
+            record = records.pack(number, started, seconds, at, details)
             try:
-                self.journal.write(record)
+                journal.write(record)
             except ValueError:
-                self.journal.add_to_full_ring(record)
+                journal.add_to_full_ring(record)
         elif self.on_run is not None:
-            self.on_run(job_class, queue, details[0], times[1])
-        return number
+            self.on_run(job_class, queue, details[0], seconds)
 
     def add_row(
         self, table: Table, names: tuple[str, ...], at: float, values: dict[str, int]
@@ -201,7 +216,7 @@ class Runtime:
 
     def flush(self, timeout_seconds: float) -> bool:
         if self.settings.enabled and not self._is_started:
-            if not self.collector.has_work(is_thorough=True):
+            if not (self.sender.undeclared or self.collector.has_work(is_thorough=True)):
                 return True
             self.start()
         return not self._is_started or self.sender.flush(timeout_seconds)
@@ -293,7 +308,7 @@ class Runtime:
         return [run.started for run in self.running.copy().values()]
 
     def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
-        if self.number_of(job_class, queue) in self.measured:  # unlike a class that is ignored
+        if job_class in self.measured:  # unlike a class that is ignored
             details = None, None, None, None, growth_bytes, None, None, False
             self.add_run(job_class, queue, (0, 0, time.time()), details)
 
@@ -341,13 +356,27 @@ def take_on(duty: Duty) -> None:
     runtime().take_on(duty)
 
 
+def follow_schedule(job_class: str) -> None:
+    """From now on, count each run of this class for the schedule of the same name."""
+    _lasting.role.scheduled_classes.add(job_class)
+    if current := PROCESS.get("runtime"):
+        for numbers in current.journal.numbers.copy().values():
+            numbers.pop(job_class, None)
+
+
+def declare(write: Callable[[Connection], object]) -> None:
+    """Have this called at each flush, and at exit, until it has raised no StoreError."""
+    _lasting.role.declarations.setdefault(write, set())
+
+
 def _at_exit() -> None:
     util = sys.modules.get("multiprocessing.util")
     if util and not util.is_exiting():  # its own hook comes later, and ends its children
         util.Finalize(None, _at_exit, exitpriority=-200)
     # A script may have recorded nothing itself, and have children that were terminated.
     has_children = reader.journals_in(files.directory(), of_parent=os.getpid())
-    if has_children and runtime().collector.has_work(is_thorough=False):
+    has_declarations = _lasting.role.declarations and runtime().sender.undeclared
+    if has_declarations or (has_children and runtime().collector.has_work(is_thorough=False)):
         runtime().start(is_exiting=True)
     if current := PROCESS.get("runtime"):
         current.exit()

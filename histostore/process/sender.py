@@ -5,6 +5,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from histostore.errors import StoreError
@@ -17,7 +18,7 @@ from histostore.process.live import LiveStatus
 from histostore.process.role import Role
 from histostore.process.signal_safe_queue import SignalSafeQueue
 from histostore.settings import Settings
-from histostore.storage.connection import Command, Dated
+from histostore.storage.connection import Command, Connection, Dated
 from histostore.storage.write.marks import ReleaseReporter
 
 log = logging.getLogger("histostore")
@@ -90,6 +91,11 @@ class Sender:
             _thread.start_new_thread(self._run, (self._requests,))
             self._has_thread = True
 
+    @property
+    def undeclared(self) -> list[Callable[[Connection], object]]:
+        declarations = self._role.declarations.copy()
+        return [each for each, stores in declarations.items() if self._collector.key not in stores]
+
     def wake(self) -> None:
         self._requests.put(None)
 
@@ -111,7 +117,7 @@ class Sender:
         delivery, journal = self._delivery, self._journal
         if journal.is_interrupted:
             return False
-        leaves_to_parent = leaves_to_parent and journal.file.path is not None
+        leaves_to_parent = leaves_to_parent and bool(journal.file.path) and not self.undeclared
         if leaves_to_parent and not (self._has_sent or journal.items or self._live.readings):
             return False
         with delivery.lock:
@@ -201,13 +207,18 @@ class Sender:
         is_first, self._has_sent = not self._has_sent, True
         is_last = any(request.is_last for request in requests)
         commands: list[Command | Dated] = []
-        is_collected = True
+        is_complete = True
         try:
             commands = [] if is_last else self._beat()
             if not self._role.is_pool_child:
                 if is_first:
                     self._collector.sweep()
-                is_collected = self._delivery.collect(is_thorough=is_first or bool(requests))
+                is_complete = self._delivery.collect(is_thorough=is_first or bool(requests))
+            for declare in self.undeclared:
+                declare(self._delivery.writer.connection)
+                self._role.declarations[declare].add(self._collector.key)
+        except StoreError:
+            is_complete = False  # the delivery meets the same trouble, or the next flush none
         except Exception:
             if not self._has_failed:
                 log.exception("histostore cannot tell the state of this worker; jobs go on")
@@ -222,7 +233,7 @@ class Sender:
                 self._delivery.deliver([])
         waiting = []
         for request in requests:
-            if (is_sent and is_collected) or not request.retries:
+            if (is_sent and is_complete) or not request.retries:
                 request.result.put(is_sent)
             elif not request.gave_up:
                 waiting.append(request)

@@ -91,7 +91,10 @@ def record(
         growth = check_amount(heap_growth_bytes, "heap_growth_bytes", -limit, limit)
         growth = growth if outcome == "success" else None
     own = runtime()
-    own.number_of(job_class, queue)  # which checks the names
+    try:
+        own.journal.numbers[queue][job_class]  # names with a number have been checked
+    except (KeyError, TypeError):
+        job_class, queue = check_name(job_class, "job_class"), check_name(queue, "queue")
     failure = own.describe(job_class, outcome, error)
     details = outcome, wait, cpu, peak, growth, job_id, failure, False
     own.add_run(job_class, queue, (0.0, seconds, ended_at), details)

@@ -16,8 +16,7 @@ from histostore.journal.checks import LONGEST_SECONDS, check_job_id
 from histostore.journal.errors import clean
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.process.runtime import PROCESS, runtime
-from histostore.recording.api import record
-from histostore.recording.run import Run, UnrecordedRun, begin, current
+from histostore.recording.run import Run, UnrecordedRun, begin_scheduled, current
 from histostore.recording.track import TRACKED_AS
 from histostore.storage.schema.job_tables import UNSTAMPED
 from histostore.storage.schema.tables import Event
@@ -96,6 +95,8 @@ class Attempts:
         job_id: object,
         due_at: float | None,
         function: object = None,
+        *,
+        schedule: str | None = None,
     ) -> Run:
         """Start a job's run.
 
@@ -105,13 +106,11 @@ class Attempts:
         """
         if due_at is None:
             self._note_unstamped(job_class)
-        run = begin(
-            job_class[:MAX_NAME_LENGTH],
-            queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
-            wait_seconds=_wait_seconds(due_at, time()),
-            job_id=job_id,
-        )
-        if self.is_ignored(job_class):
+        is_ignored = self.is_ignored(job_class)
+        names = job_class[:MAX_NAME_LENGTH], (queue or UNKNOWN)[:MAX_NAME_LENGTH]
+        wait_seconds = _wait_seconds(due_at, time())
+        run = begin_scheduled(*names, wait_seconds, job_id, None if is_ignored else schedule)
+        if is_ignored:
             run.ignore()
         else:
             run.tracked_as = job_class, *names_of_function(function)
@@ -146,27 +145,31 @@ class Attempts:
         error: BaseException | None = None,
         seconds: float = 0.0,
         due_at: float | None = None,
+        schedule: str | None = None,
     ) -> None:
         """Record an attempt that has just ended in another process, which could not record it."""
         if not self.is_ignored(job_class):
-            record(
-                job_class[:MAX_NAME_LENGTH],
-                max(seconds, 0.0),
-                queue=(queue or UNKNOWN)[:MAX_NAME_LENGTH],
-                outcome=outcome,
-                wait_seconds=_wait_seconds(due_at, time() - seconds),
-                job_id=job_id,
-                error=error,
-            )
+            own, seconds = runtime(), min(max(seconds, 0.0), LONGEST_SECONDS)
+            job = self.job(job_class, queue, job_id)
+            wait = _wait_seconds(due_at, time() - seconds)
+            failure = own.describe(job.job_class, outcome, error)
+            details = outcome, wait and max(wait, 0.0), None, None, None, job.job_id, failure, False
+            own.add_run(job.job_class, job.queue, (0.0, seconds, time()), details, schedule)
 
     def job(self, job_class: str, queue: str | None, job_id: object) -> reader.Job:
         """Describe a job that another process was given."""
         names = clean(job_class, MAX_NAME_LENGTH), clean(queue or UNKNOWN, MAX_NAME_LENGTH)
-        return reader.Job(*names, self.is_ignored(job_class), job_id=check_job_id(job_id))
+        return reader.Job(
+            *names,
+            self.is_ignored(job_class),
+            job_id=None if job_id is None else check_job_id(job_id),
+        )
 
-    def record_skipped(self, job_class: str, queue: str | None) -> None:
+    def record_skipped(
+        self, job_class: str, queue: str | None, *, schedule: str | None = None
+    ) -> None:
         """Count a job that was dropped before it ran: expired, revoked, or locked out."""
-        self.record_ended(job_class, queue, None, outcome="skipped")
+        self.record_ended(job_class, queue, None, outcome="skipped", schedule=schedule)
 
     def record_unregistered(
         self, job_class: object, queue: str | None, job_id: object, due_at: float | None = None

@@ -17,9 +17,9 @@ from histostore.journal.records import pack_head
 from histostore.names import check_name
 from histostore.process.runtime import PROCESS, Runtime
 from histostore.process.runtime import runtime as make_runtime
+from histostore.storage.schema.schedules import ScheduledRun
 
 _DISCARDED = "discarded"
-_NO_NAME = 'a with-block needs a name, as in track("reports.Export")'
 # The CPU readings enclose the clock's, so they can exceed the run time by a little. A larger excess
 # is the tick of a coarse clock, which makes up for the runs that read as zero.
 _CPU_READING_SECONDS = 0.0005
@@ -34,7 +34,7 @@ class Run:
     __slots__ = (
         *("_cost", "_entry", "_error", "_outcome", "_outer", "_runtime", "_seconds", "_wait"),
         *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id", "tracked_as"),
-        *("_number", "is_expected"),
+        *("_number", "is_expected", "schedule"),
     )
     _is_block = False
 
@@ -46,13 +46,14 @@ class Run:
     task: Any  # the asyncio task or the greenlet that it runs in, if any
     tracked_as: tuple[object, ...]  # a block inside it by one of these names is this very run
     is_expected: bool  # its framework says that the error is no fault
+    schedule: str | None  # the name of the schedule that sent it
     _key: object  # among the runtime's running
     _wait: float | None
     _outcome: str | None
     _error: BaseException | None
     _seconds: float | None
     _cost: Measurement | None
-    _number: int  # of its names, in its runtime's journal
+    _number: int  # of its names in its runtime's journal, or 0 if it needs details to be recorded
     _entry: int | None  # in the journal; a step has none
     _outer: Run | None
     _runtime: Runtime | None  # None once the run has ended
@@ -94,7 +95,7 @@ class Run:
         self._outcome = _DISCARDED
         self._end(None, None, None)
 
-    # The next six are for integrations.
+    # The next seven are for integrations.
 
     @property
     def is_ignored(self) -> bool:
@@ -124,6 +125,12 @@ class Run:
         if cost is not None:
             cost.stop()
 
+    def set_cost(self, cpu_seconds: float, peak_bytes: int) -> None:
+        """End the timing now, with what the run's work took in another process."""
+        self.stop_clock()
+        self._cost = cost = Measurement()
+        cost.cpu_seconds, cost.peak_bytes = cpu_seconds, peak_bytes
+
     async def drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Await the job's coroutine, leaving out the CPU time of the tasks that run in between."""
         return await (coroutine if self._cost is None else self._cost.drive(coroutine))
@@ -147,12 +154,11 @@ class Run:
             self.queue = "default" if outer is None else outer.queue
         journal = runtime.journal
         try:
-            number = journal.numbers[self.queue][self.job_class]
+            self._number = number = journal.numbers[self.queue][self.job_class]
+            if self.schedule is not None:
+                number = self._look_up(runtime)
         except KeyError:
-            if not self.job_class:
-                raise TypeError(_NO_NAME) from None
-            number = runtime.number_of(self.job_class, self.queue)
-        self._number = number
+            number = self._look_up(runtime)
         self.tracked_as, self.is_expected = (), False
         self._key = self.thread_id = get_ident()
         if _get_running_loop() is not None:
@@ -187,6 +193,17 @@ class Run:
             Run.discard(self)
             raise
         return self
+
+    def _look_up(self, runtime: Runtime) -> int:
+        """Return the number of names that are new, or of a run that a schedule has sent."""
+        if not self.job_class:
+            raise TypeError('a with-block needs a name, as in track("reports.Export")') from None
+        self._number = 0
+        if schedule := runtime.schedule_of(self.job_class, self.schedule):
+            facts = time(), self._wait, self.job_id, None, None
+            start = ScheduledRun(*facts, is_listed=runtime.live.is_on, job_class=self.job_class)
+            runtime.add_item(start.to_event(schedule))
+        return runtime.number_of(self.job_class, self.queue, schedule)
 
     def _is_tracked_as(self, job_class: str, runtime: Runtime) -> bool:
         # A fork inherits its parent's run, which it will never end.
@@ -248,12 +265,13 @@ class Run:
             cpu, peak = cost.cpu_seconds, cost.peak_bytes
             if cpu is not None and 0.0 < cpu - seconds < _CPU_READING_SECONDS:
                 cpu = seconds
-            runtime.measured.add(self._number)
+            runtime.measured.add(self.job_class)
         if outcome != "success":
             failure = runtime.describe(self.job_class, outcome, error, self.is_expected)
         is_step = self._entry is None and outer is not None and not outer.is_ignored
         details = outcome, self._wait, cpu, peak, None, self.job_id, failure, is_step
-        runtime.add_run(self.job_class, self.queue, (self.started, seconds, time()), details)
+        times = self.started, seconds, time()
+        runtime.add_run(self.job_class, self.queue, times, details, self.schedule)
 
 
 class UnrecordedRun(Run):
@@ -282,6 +300,12 @@ def begin(
 
     ``wait_seconds`` is how long the job stood in its queue.
     """
+    return begin_scheduled(job_class, queue, wait_seconds, job_id, None)
+
+
+def begin_scheduled(
+    job_class: str, queue: str, wait_seconds: float | None, job_id: object, schedule: str | None
+) -> Run:
     try:
         PROCESS["runtime"].journal.numbers[queue][
             job_class
@@ -291,6 +315,7 @@ def begin(
     run = Run()
     run.job_class = job_class
     run.queue = queue
+    run.schedule = schedule
     run.job_id = None if job_id is None else check_job_id(job_id)
     run._wait = None if wait_seconds is None else check_wait(wait_seconds)
     return run._start()

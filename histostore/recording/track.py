@@ -111,6 +111,7 @@ def track(
     run = TrackedRun()
     run.job_class = job_class
     run.queue = queue
+    run.schedule = None
     run.job_id = None if job_id is None else check_job_id(job_id)
     run._wait = None if wait_seconds is None else check_wait(wait_seconds)
     return run

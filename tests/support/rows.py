@@ -12,5 +12,5 @@ def rows_of(runs, queue="default"):
         details = outcome, 1.0, None, None, None, "id", failure, False
         number = numbers.setdefault(name, len(numbers) + 1)
         chunk.append(records.pack(number, 0, seconds, at, details))
-    names = {number: (name, queue) for name, number in numbers.items()}
+    names = {number: (name, queue, None) for name, number in numbers.items()}
     return [each for each in rows.summarise(chunk, names, "worker") if isinstance(each, Row)]
