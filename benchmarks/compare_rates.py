@@ -57,12 +57,12 @@ def false_alarms(random, effects, deploys):
     return [blamed[span] / deploys for span in SPANS]
 
 
-def caught(random, change, share, deploys):
+def caught(random, change, share, deploys, history_minutes=190):
     """Return for each span the share of changes that are caught, amid every untidy effect."""
     found = Counter()
     for _ in range(deploys):
         at = random.uniform(DAY, WEEK)
-        start, end = int(at - 190) // 60 * 60, int(at) + 32
+        start, end = int(at - history_minutes) // 60 * 60, int(at) + 32
         probes = [
             week.any_class(random, f"{span}:{number}", 200 / span, failure_rate=0.01)
             for span in SPANS

@@ -65,7 +65,7 @@ class Arrays:
         source.last_run_at = {name: max(at) for name, at in ran.items()}
         return source
 
-    def _read(self, plan, names):
+    def _read(self, plan, names, is_fine=True):
         edges, rows = edges_of(plan), [self._numbers[name] for name in names]
         columns = {name: np.zeros((len(rows), len(edges) - 1), np.float32) for name in COLUMNS}
         for tier, start, stop in plan:

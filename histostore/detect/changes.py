@@ -289,37 +289,48 @@ def undoes(shift: Shift) -> bool:
     return not is_large(track, usual(track, left), shift.after, size)
 
 
-def is_habit(shift: Shift) -> bool:
-    """Say whether the class has done the like before: at this time of day or week, or often."""
-    track, direction = shift.track, 1 if shift.is_rise else -1
-    steps = _active(track, slice(int(track.edges.searchsorted(shift.earliest))))
-    counts = track.counts[steps]
-    distances = direction * track.distance(track.amounts[steps], counts, shift.before)
-    # Older steps are longer, and dilute a burst.
-    half = direction * track.distance(shift.after * counts, counts, shift.before) / 2
-    is_alike = distances >= np.maximum(
-        half, numbers.OUTLIER_SCORE * np.sqrt(track.variance / counts)
-    )
-    starts, stops = track.edges[steps], track.edges[steps + 1]
-    end = min(shift.ended_at or math.inf, track.edges[shift.span.stop])
-    least_seconds = (end - shift.began_at) / 2
+def _alike(shift: Shift, steps: Steps, means: Floats | float, share: float) -> NDArray[np.bool_]:
+    """Say which earlier steps stood out from these means, by this share of the change."""
+    track, counts = shift.track, shift.track.counts[steps]
+    size = track.distance(shift.after * counts, counts, shift.before)
+    distances = track.distance(track.amounts[steps], counts, means) * np.sign(size)
+    _, ordinary = _ordinary(track, shift.baseline.stop, 0)
+    least = np.maximum(share * abs(size), numbers.OUTLIER_SCORE * np.sqrt(track.variance / counts))
+    return np.asarray(distances >= least.clip(numbers.LEAST_DEPLOY_SCORE * ordinary**0.5))
 
-    days = np.arange(1, 15)[:, None] * DAY_SECONDS
-    first, last = shift.began_at - days - HOUR_SECONDS, end - days + HOUR_SECONDS
-    overlaps = (np.minimum(stops, last) - np.maximum(starts, first)).clip(0)
-    repeats, is_seen = overlaps @ is_alike >= least_seconds, overlaps.sum(axis=1) > 0
+
+def _half_length(shift: Shift) -> float:
+    end = min(shift.ended_at or math.inf, shift.track.edges[shift.span.stop])
+    return float(end - shift.began_at) / 2
+
+
+def is_seasonal(shift: Shift) -> bool:
+    """Say whether the class does the like at this time of the day or week."""
+    track, steps = shift.track, _active(shift.track, slice(shift.track.step_at(shift.earliest)))
+    first = shift.began_at - np.arange(1, 15)[:, None] * DAY_SECONDS - HOUR_SECONDS
+    last = first + 2 * (_half_length(shift) + HOUR_SECONDS)
+    overlaps = np.minimum(track.edges[steps + 1], last) - np.maximum(track.edges[steps], first)
+    seconds = overlaps.clip(0) @ _alike(shift, steps, shift.before, 2 / 3)
+    repeats, is_seen = seconds >= _half_length(shift), (overlaps > 0).sum(axis=1) > 0
     # A change of load is only a notice, so one earlier day can excuse it, as one earlier week can.
-    like_days = slice(None) if track.signal.notice else slice(6, None, 7)
-    seen = repeats[like_days][is_seen[like_days]]
-    if repeats.sum() >= numbers.HABIT_COUNT - 1 or (len(seen) and seen.all()):
-        return True
-    # Failures that come often, at no set time, are still failures.
-    if track.signal.problem == "failing" or not shift.is_rise:
-        return False
-    is_alike &= starts > end - 7 * DAY_SECONDS
-    is_alike &= distances >= math.log(numbers.SLOW_FACTOR)
-    bursts = np.bincount((~is_alike).cumsum(), (stops - starts) * is_alike)
-    return bool((bursts >= least_seconds).sum() >= numbers.HABIT_COUNT)
+    days = slice(None) if track.signal.notice else slice(6, None, 7)
+    seen = repeats[days][is_seen[days]]
+    return bool(repeats.sum() >= numbers.HABIT_COUNT - 1 or (len(seen) and seen.all()))
+
+
+def is_frequent(shift: Shift) -> bool:
+    """Say whether the class often has such bursts, at no set time."""
+    track, steps = shift.track, _active(shift.track, slice(shift.track.step_at(shift.earliest)))
+    # A burst stands out from the steps before it, which a slow part of each day does not.
+    amounts, counts = (
+        np.convolve(np.append(0, each[steps]), np.ones(numbers.FEWEST_RUNS))[: len(steps)]
+        for each in (track.amounts, track.counts)
+    )
+    means = np.maximum(np.where(counts > 0, amounts / counts.clip(1e-9), shift.before), shift.before)
+    # Older steps are longer, and dilute a burst.
+    is_alike = _alike(shift, steps, means, 1 / 2)
+    bursts = np.bincount((~is_alike).cumsum(), np.diff(track.edges)[steps] * is_alike)
+    return bool((bursts >= _half_length(shift)).sum() >= numbers.HABIT_COUNT)
 
 
 def streak(track: Track, first: int, stop: int) -> Shift | None:

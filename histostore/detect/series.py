@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, SLOW_BUCKETS
 from histostore.detect.numbers import TAIL_FACTOR
 from histostore.query.summaries import JOB_CLASS
+from histostore.storage.read.index import Index
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.single_runs import LastRuns
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import EXPECTED, FAST, SKIPS, SLOW
-from histostore.storage.schema.tables import HOURS, JOBS, MINUTES, TEN_MINUTES, Tier
+from histostore.storage.schema.tables import HOURS, JOBS, MINUTES, TEN_MINUTES, Table, Tier
 
 Floats = NDArray[np.floating[Any]]
 
@@ -80,19 +81,28 @@ class Source:
         return self.store.runs.last()
 
     @cached_property
+    def _last_ended_at(self) -> dict[str, float]:
+        return {
+            name: max(success or 0, failure or 0) for name, (success, failure) in self.last.items()
+        }
+
+    @cached_property
+    def _skips(self) -> Index:
+        return self.store.index(SKIPS, 0)
+
+    @cached_property
     def last_by_series(self) -> dict[tuple[str, ...], float]:
         """When each class last ran on each queue. A retry or a skip is known only by its minute."""
         found: dict[tuple[str, ...], float] = {}
-        for table in (JOBS, SKIPS):
-            for series, minute in self.store.index(table, 0).items():
-                exact = (at for at in self.last.get(series.names[JOB_CLASS], ()) if at)
-                at = max((at for at in exact if 0 <= at - minute < 60), default=minute + 59)
-                found[series.names] = max(found.get(series.names, 0), min(at, self.store.now))
+        for series, minute in (*self.store.index(JOBS, 0).items(), *self._skips.items()):
+            at = self._last_ended_at.get(series.names[JOB_CLASS], 0)
+            at = at if 0 <= at - minute < 60 else min(minute + 59, self.store.now)
+            found[series.names] = max(found.get(series.names, 0), at)
         return found
 
     @cached_property
     def last_run_at(self) -> dict[str, float]:
-        found = {name: max(at or 0 for at in last) for name, last in self.last.items()}
+        found = dict(self._last_ended_at)
         for names, at in self.last_by_series.items():
             found[names[JOB_CLASS]] = max(found.get(names[JOB_CLASS], 0), at)
         return dict(sorted(found.items()))
@@ -117,14 +127,18 @@ class Source:
         for first in range(0, len(names), CLASSES_PER_PART):
             yield self.read(plan, names[first : first + CLASSES_PER_PART])
 
-    def read(self, plan: Plan, names: Sequence[str]) -> Series:
-        """Add up each class's queues."""
+    def read(self, plan: Plan, names: Sequence[str], *, is_fine: bool = True) -> Series:
+        """Add up each class's queues. The finer buckets of very short and long runs cost more."""
         edges = edges_of(plan)
         numbers = {name: number for number, name in enumerate(names)}
         shape = len(names), len(edges) - 1
         columns: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
-        for tier, start, stop in plan:
-            for table, details in ((JOBS, (FAST, SLOW, EXPECTED)), (SKIPS, ())):
+        tables: list[tuple[Table, tuple[Table, ...]]] = [
+            (JOBS, (EXPECTED, *(FAST, SLOW) * is_fine))
+        ]
+        tables += [(SKIPS, ())] * any(each.names[JOB_CLASS] in numbers for each in self._skips)
+        for tier, start, stop in plan if names else ():
+            for table, details in tables:
                 for rows in self.store.read_parts(
                     table, tier, start, stop - 1, lambda each: each[JOB_CLASS] in numbers, details
                 ):

@@ -135,7 +135,7 @@ class Judgement:
                 numbers.FEWEST_RUNS / 2 / track.counts[span].sum() + (track.signal is not TIME) / 2
             )
             is_certain = shift.score >= needed + margin
-            if is_certain and not changes.is_habit(shift):
+            if is_certain and not changes.is_seasonal(shift):
                 return shift
             is_likely = shift.score >= needed * 0.8 or shift.factor >= numbers.LARGE_FACTOR
             if is_likely and shift.is_rise and track.signal.metric:
@@ -207,7 +207,8 @@ class Judgement:
         is_time = signal in (TIME, TAIL, CPU)
         is_passing = not is_withdrawn and changes.fades(shift, at + numbers.ROLL_OUT_SECONDS)
         if signal.notice:
-            if not is_passing and not changes.undoes(shift):
+            is_burst = shift.is_rise and changes.is_frequent(shift)
+            if not (is_passing or is_burst or changes.undoes(shift)):
                 self._note_load(name, shift)
         elif not shift.is_rise:
             if not is_passing and shift.span.start > self._own and signal is not SKIPPED:

@@ -26,7 +26,7 @@ _WATCHED = {each.name: each for each in SIGNALS if each.problem or each.notice =
 _SWEEP_SECONDS = 600
 # Random arrivals leave one gap in 250 that is this many times their median.
 _QUIET_GAPS = 8
-_LATEST_STEPS = np.array([30, 20, 14, 10, 7, 5])
+_LATEST_STEPS = np.array([15, 10, 7, 5])
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Classes:
 
         names = list(source.last_run_at)
         plan = source.plan(self._now - HOUR_SECONDS, self._now)
-        recent = source.read(within(plan, self._now - HOUR_SECONDS), names)
+        recent = source.read(within(plan, self._now - numbers.SPAN_SECONDS), names, is_fine=False)
         swings = read_swings(
             source, plan, recent, self._now - numbers.SHORTEST_SECONDS, self._shared_change
         )
@@ -100,7 +100,7 @@ class Classes:
             limits = (self._alerts.limit(kind, name) for kind in _KINDS if self._alerts.rules)
             if (
                 (is_overdue and runs >= numbers.FEWEST_RUNS)
-                or (failure_at or 0) > (success_at or 0)
+                or (failure_at or 0) // 60 > (success_at or 0) // 60
                 or any(limit.stands_alone and limit.value < math.inf for limit in limits)
             ):
                 yield name

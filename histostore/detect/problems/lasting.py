@@ -51,8 +51,11 @@ def lasting(track: Track, starts: list[int], limit: Limit) -> Shift | None:
         if is_brief or track.counts[steps].sum() < numbers.FEWEST_RUNS:
             continue
         shift = changes.find(track, steps, _size(track, limit), is_problem=True)
-        is_certain = shift and shift.is_rise and shift.score >= numbers.PROBLEM_SCORE
-        if shift and is_certain and not shift.ended_at and not changes.is_habit(shift):
+        if not shift or not shift.is_rise or shift.score < numbers.PROBLEM_SCORE or shift.ended_at:
+            continue
+        # Failures that come often, at no set time, are still failures.
+        is_excused = track.signal.problem != "failing" and changes.is_frequent(shift)
+        if not is_excused and not changes.is_seasonal(shift):
             return shift
     return None
 
