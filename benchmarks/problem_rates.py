@@ -17,6 +17,7 @@ from benchmarks.simulation.fleet import Fleet, put_queue, put_worker, simulated_
 from benchmarks.simulation.player import Player
 from benchmarks.simulation.week import DAY, Fault
 from histostore.alerts import KINDS
+from histostore.detect.problems.report import _sweeps
 from tests.support.servers import RedisServer
 
 BUSY_RUNS_A_MINUTE = 60
@@ -143,13 +144,15 @@ def cost(server):
         for minute in (*range(480, end, 480), end):
             player.play_to(minute)
         metrics = player.metrics
-        check, overview = best_seconds(
+        check, overview, sweep = best_seconds(
             lambda: metrics.problems().to_dict(),
             lambda: metrics.jobs(period="8h").to_dict(),
+            lambda: _sweeps.clear() or metrics.problems(),
             repeats=3,
         )
-    work = "a check of 2,000 classes, against their 8-hour overview, process CPU"
-    yield Figure(work, check * 1e3, "ms", overview * 1e3, at_most=1)
+    work = "check of 2,000 classes, against their 8-hour overview, process CPU"
+    yield Figure(f"a repeated {work}", check * 1e3, "ms", overview * 1e3, at_most=1)
+    yield Figure(f"a first {work}", sweep * 1e3, "ms", overview * 1e3)
 
 
 def main():

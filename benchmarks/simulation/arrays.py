@@ -48,7 +48,7 @@ class Arrays:
             np.maximum.accumulate((minutes[name] > 0) * counts, axis=1)
             for name in ("successes", "failures", "errors")
         ]
-        self._sweep, self._failing = Sweep(), {}
+        self._sweep, self._rises = Sweep(), {}
 
     def at(self, minute):
         """Return a source that stands at the last instant before this minute."""
@@ -78,8 +78,8 @@ class Arrays:
 
     def check(self, minute):
         """Judge the classes as a `check` that keeps running does."""
-        classes = Classes(self.at(minute), self._sweep, self._failing, ())
-        self._sweep, self._failing = classes.sweep, classes.failing
+        classes = Classes(self.at(minute), self._sweep, self._rises, ())
+        self._sweep, self._rises = classes.sweep, classes.rises
         return classes
 
     def regressed(self, marks, minute):

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histostore.detect import numbers
-from histostore.detect.series import Floats
-from histostore.detect.signals import FAILURES, LOG_TIME, Size, Track
+from histostore.detect.series import Floats, Series
+from histostore.detect.signals import FAILURES, LOG_TIME, TAIL, Size, Track
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 
 Steps = NDArray[np.intp]
@@ -268,6 +268,14 @@ def end_of(track: Track, onset: int, before: float, after: float) -> float | Non
     return float(track.edges[peaks[is_over.argmax()]]) if is_over.any() else None
 
 
+def adds_time(series: Series, shift: Shift, factor: float) -> bool:
+    """A tail also grows when most runs get faster, so it counts only if the mean moves with it."""
+    old, new = series.mean_seconds(shift.baseline), series.mean_seconds(shift.span)
+    return shift.track.signal is not TAIL or (
+        new >= factor * old if shift.is_rise else old >= factor * new
+    )
+
+
 def fades(shift: Shift, by: float) -> bool:
     """Say whether the change ended by then, or is mostly gone in the later half of its span."""
     track, span = shift.track, shift.span
@@ -326,7 +334,9 @@ def is_frequent(shift: Shift) -> bool:
         np.convolve(np.append(0, each[steps]), np.ones(numbers.FEWEST_RUNS))[: len(steps)]
         for each in (track.amounts, track.counts)
     )
-    means = np.maximum(np.where(counts > 0, amounts / counts.clip(1e-9), shift.before), shift.before)
+    means = np.maximum(
+        np.where(counts > 0, amounts / counts.clip(1e-9), shift.before), shift.before
+    )
     # Older steps are longer, and dilute a burst.
     is_alike = _alike(shift, steps, means, 1 / 2)
     bursts = np.bincount((~is_alike).cumsum(), np.diff(track.edges)[steps] * is_alike)

@@ -63,6 +63,9 @@ class Series:
         """Every sign that work was sent, whatever became of it."""
         return self.total("successes", "errors", "expected", "skipped")
 
+    def mean_seconds(self, steps: slice) -> float:
+        return float(self["seconds"][steps].sum() / max(self["successes"][steps].sum(), 1))
+
     def of(self, row: int) -> Series:
         """Return one class, whose columns have one dimension."""
         columns = {name: values[row] for name, values in self.columns.items()}

@@ -176,12 +176,3 @@ def _run_variance(series: Series) -> Floats:
     between = total((logs - runs * mean) ** 2 / runs.clip(1)) / (total(runs) - 1).clip(1)
     pooled = (total(series["squares"]) + 5 * between) / (total((runs - 1).clip(0)) + 5)
     return np.asarray(pooled + numbers.PRECISION**2)
-
-
-def adds_time(series: Series, before: slice, after: slice, factor: float) -> bool:
-    """Say whether one class's mean run time rose by this factor."""
-    old, new = (
-        series["seconds"][steps].sum() / max(series["successes"][steps].sum(), 1)
-        for steps in (before, after)
-    )
-    return bool(new >= max(factor * old, old + _SMALLEST_SECONDS))

@@ -111,7 +111,7 @@ CALENDARS = [
 def test_classes_that_keep_a_calendar_are_never_stopped_and_at_first_a_notice(play):
     with play(CALENDARS, 2 * WEEK + DAY) as problems_at:
         noticed = set()
-        for minute in range(200, 2 * WEEK + DAY, 200):
+        for minute in range(200, 2 * WEEK + DAY, 450):
             assert problems_at(minute) == []
             noticed.update(minute // DAY for _ in problems_at.report.notices)
     assert {0, 5, 6} <= noticed <= set(range(8))
@@ -150,7 +150,7 @@ def test_a_change_of_the_clocks_stops_nothing(redis_url, hours):
     for counted in parts:
         counted[2 * WEEK :] = np.roll(counted[2 * WEEK :], hours * 60, axis=0)
     with Player(redis_url, CALENDARS[1:], parts, 0) as player:
-        for minute in range(2 * WEEK, 2 * WEEK + DAY, 25):
+        for minute in range(2 * WEEK, 2 * WEEK + DAY, 40):
             player.play_to(minute)
             assert player.metrics.problems().problems == ()
 

@@ -135,7 +135,7 @@ def test_retries_count_as_failures_and_outweigh_a_gain_in_speed(metrics):
     at = mark("v2", step_start(60))
     across("job", at, 2, 1, each=8)
     run("job", at, AFTER, 1, each=1, outcome="failure")
-    run("job", at, AFTER, 1, each=1, outcome="retry")
+    run("job", at, AFTER, 1, each=1, outcome="retry", error=TimeoutError())
     (job,) = metrics.compare().jobs
     assert [change.verdict for change in job.changes] == [job.verdict, "improved"]
     assert job.changes[0].text == "failure rate 0% → 20% over 300 runs"

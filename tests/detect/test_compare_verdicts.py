@@ -40,7 +40,7 @@ def test_the_player_stores_what_a_worker_would(metrics, redis_url):
     counted = np.zeros((150, week.FAST.stop), np.int64)
     for minute, seconds in ((0, 0.5), (1, 7.0), (140, 0.03), (141, 0.002)):
         histostore.record("job", seconds, at=(start + minute) * 60)
-        histostore.record("job", 0, outcome="retry", at=(start + minute) * 60)
+        histostore.record("job", 0, outcome="retry", error=TimeoutError(), at=(start + minute) * 60)
         counted[minute, [bucket_of(seconds), week.RETRIES]] = 1
         counted[minute, [week.TOTAL_US, week.LONGEST_US]] = seconds * 1e6
     counted[141, week.FAST.start + 10] = 1

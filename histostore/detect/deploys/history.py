@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
 
 from histostore.detect import numbers
 from histostore.detect.deploys import saved
@@ -79,9 +78,7 @@ def _if_rolled_out(store: Snapshot, marks: Sequence[Mark], report: CompareReport
     """Withhold a good verdict on the latest mark while the workers state only earlier releases."""
     if report.verdict == "regressed" or report.deploy != as_deploy(marks[-1]):
         return report
-    releases = {
-        each.release for each in read_now(cast(Any, store)).workers if each.state == "alive"
-    }
+    releases = {each.release for each in read_now(store).workers if each.state == "alive"}
     stated = sorted(filter(None, releases))
     labels = [
         label for _, label in between(marks, marks[-1][0] - numbers.ROLL_OUT_SECONDS, math.inf)

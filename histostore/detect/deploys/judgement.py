@@ -25,7 +25,6 @@ from histostore.detect.signals import (
     TIME,
     TRAFFIC,
     Track,
-    adds_time,
 )
 from histostore.detect.swings import read_swings
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
@@ -173,7 +172,7 @@ class Judgement:
                     shift = self._certain(track.of(row), proposed[row], name, self._needed)
                 if not shift and name in self._quiet and signal in (ERRORS, FAILURES, SKIPPED):
                     shift = self._always_wrong(track.of(row))
-                if not shift or (signal is TAIL and not _tail_matters(own, shift)):
+                if not shift or not changes.adds_time(own, shift, numbers.RECOVERED_FACTOR):
                     continue
                 if signal is TIME and shift.is_rise and _is_restored(shift):
                     self._notice("restored", name, f"{shift.words}: back to its usual time")
@@ -285,11 +284,6 @@ _DOUBTS = {
 def _length(shift: Shift) -> float:
     end = min(shift.track.edges[shift.span.stop], shift.ended_at or np.inf)
     return float(end - shift.track.edges[shift.span.start])
-
-
-def _tail_matters(series: Series, shift: Shift) -> bool:
-    spans = (shift.baseline, shift.span) if shift.is_rise else (shift.span, shift.baseline)
-    return adds_time(series, *spans, numbers.RECOVERED_FACTOR)
 
 
 def _is_restored(shift: Shift) -> bool:

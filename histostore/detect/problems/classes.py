@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from histostore.alerts import Kind, Limit
 from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift
 from histostore.detect.problems import lasting
+from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.results import Problem, counted, problem, span
 from histostore.detect.series import CLASSES_PER_PART, Floats, Series, Source, within
 from histostore.detect.signals import FAILURES, SIGNALS, SKIPPED, Track
@@ -39,13 +39,8 @@ class Sweep:
     on_schedule: frozenset[str] = frozenset()
 
 
-class Failing(NamedTuple):
-    """What a failing class used to do, which is remembered for longer than its rows."""
-
-    signal: str
-    since: float
-    before: float
-    after: float
+# The rises that were found and have not ended, by class and by signal.
+Rises = dict[str, dict[str, Rise]]
 
 
 class Classes:
@@ -56,14 +51,16 @@ class Classes:
     """
 
     def __init__(
-        self, source: Source, sweep: Sweep, failing: dict[str, Failing], scheduled: Collection[str]
+        self, source: Source, sweep: Sweep, rises: Rises, scheduled: Collection[str]
     ) -> None:
         self._source, self._scheduled = source, scheduled
         self._now, self._alerts = source.store.now, source.store.settings.alerts
         self.problems: list[Problem] = []
         self.notices: list[Problem] = []
         self.unsure: list[Problem] = []
-        self.failing = {name: each for name, each in failing.items() if name in source.last_run_at}
+        self.rises = {
+            name: dict(own) for name, own in rises.items() if own and name in source.last_run_at
+        }
 
         names = list(source.last_run_at)
         plan = source.plan(self._now - HOUR_SECONDS, self._now)
@@ -74,7 +71,7 @@ class Classes:
         if len(names) <= CLASSES_PER_PART / 2 or not 0 <= self._now - sweep.at < _SWEEP_SECONDS:
             sweep = Sweep(self._now)
         else:
-            suspects = {*self._suspects(recent, swings), *sweep.troubled, *self.failing}
+            suspects = {*self._suspects(recent, swings), *sweep.troubled, *self.rises}
             names = [name for name in names if name in suspects or name not in sweep.first_run_at]
         first_run_at = dict(sweep.first_run_at)
         self._on_schedule = set(sweep.on_schedule) - set(names)
@@ -127,33 +124,24 @@ class Classes:
 
     def _judge_signal(self, series: Series, tracks: Track, row: int, starts: list[int]) -> bool:
         [name], signal = series.names, tracks.signal
-        known = self.failing.get(name)
-        known = known if known and known.signal == signal.name else None
+        known = self.rises.get(name, {}).pop(signal.name, None)
         is_final = signal in (FAILURES, SKIPPED) and tracks.amounts[row].any()
         if not (starts or known or is_final):
             return False
         track = tracks.of(row)
         limit = self._alerts.limit(signal.problem, name) if signal.problem else Limit(0)
-        shift = lasting.lasting(track, starts, limit)
-        if is_final and not shift:
-            shift = _always_wrong(track)
-        if known and changes.end_of(track, track.step_at(known.since), known.before, known.after):
-            del self.failing[name]
-            known = None
-        if not known and shift and lasting.is_slower(series, shift):
-            known = Failing(signal.name, float(shift.began_at), shift.before, shift.after)
-            # A streak needs no memory, and ends with the first success.
-            if signal.problem == "failing" and shift.score < math.inf:
-                self.failing.setdefault(name, known)
-        found = known and lasting.describe(series, track, known.before, known.since, limit)
-        if not found:
+        rise = known and lasting.still(track, known)
+        rise = rise or Rise.of(series, lasting.lasting(track, starts, limit))
+        if rise:
+            self.rises.setdefault(name, {})[signal.name] = rise
+        elif is_final:
+            rise = Rise.of(series, lasting.always_wrong(track))
+        if not rise or not (found := lasting.describe(series, track, rise, limit)):
             return False
-        silence = self._now - self._source.last_run_at[name]
+        silence = self._now - track.edges[np.flatnonzero(track.counts).max(initial=0) + 1]
         if silence > max(numbers.SHORTEST_SECONDS, _QUIET_GAPS * changes.usual_gap_seconds(track)):
             self.unsure.append(found)
-        elif signal.notice or (
-            shift and signal.problem == "slow" and not lasting.is_harmful(series, shift)
-        ):
+        elif signal.notice or (signal.problem == "slow" and lasting.is_harmless(series, rise)):
             self.notices.append(found)
         else:
             self.problems.append(found)
@@ -196,13 +184,3 @@ class Classes:
             else:
                 text += ", at a time of the day or week that has not been seen yet"
                 self.notices.append(problem("stopped", name, last_at, text))
-
-
-def _always_wrong(track: Track) -> Shift | None:
-    """Find failures or skips that have no better past to be tested against, or too few runs."""
-    stop = len(track.counts)
-    first = int(np.flatnonzero(track.counts > track.amounts).max(initial=-1)) + 1
-    shift = changes.streak(track, first, stop)
-    if not shift and track.signal is FAILURES:
-        shift = changes.from_the_start(track, stop, 0.5)
-    return None if shift and shift.ended_at else shift

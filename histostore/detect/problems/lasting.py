@@ -4,21 +4,49 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from histostore.alerts import Limit
 from histostore.detect import changes, numbers
-from histostore.detect.changes import Shift, Steps
+from histostore.detect.changes import Shift, Steps, adds_time
 from histostore.detect.problems.results import Problem, counted, problem, span
 from histostore.detect.series import Floats, Series
-from histostore.detect.signals import ERRORS, TAIL, TIME, Size, Track, adds_time
+from histostore.detect.signals import ERRORS, FAILURES, TIME, Size, Track
 from histostore.query import formats
 from histostore.query.window import HOUR_SECONDS
 
 # The best onset is sought within each of these, so that an old incident hides no new one.
 _HORIZONS_SECONDS = (math.inf, 6 * HOUR_SECONDS, HOUR_SECONDS, 900)
 _LATELY_SECONDS = 600
+
+
+class Rise(NamedTuple):
+    """What later checks remember of a change, so that it ends only when runs show that it has."""
+
+    since: float
+    before: float
+    after: float
+
+    @classmethod
+    def of(cls, series: Series, shift: Shift | None) -> Rise | None:
+        if not shift or not adds_time(series, shift, numbers.SLOW_FACTOR):
+            return None
+        return cls(float(shift.began_at), shift.before, shift.after)
+
+
+def still(track: Track, rise: Rise) -> Rise | None:
+    """Return the rise if it goes on. Only a failure does so after the good runs have expired."""
+    onset = track.step_at(rise.since)
+    before = changes.level_before(track, onset)
+    if before is None and track.signal.problem != "failing":
+        return None
+    if before is not None and track.signal is TIME:
+        # Each check measures the shared swings from a level of its own.
+        before = max(before, changes.usual(track, onset))
+        rise = Rise(rise.since, before, before + rise.after - rise.before)
+    return None if changes.end_of(track, onset, rise.before, rise.after) else rise
 
 
 def propose(track: Track, now: float, starts: Steps | None = None) -> dict[int, list[int]]:
@@ -60,6 +88,16 @@ def lasting(track: Track, starts: list[int], limit: Limit) -> Shift | None:
     return None
 
 
+def always_wrong(track: Track) -> Shift | None:
+    """Find failures or skips that have no better past to be tested against, or too few runs."""
+    stop = len(track.counts)
+    first = int(np.flatnonzero(track.counts > track.amounts).max(initial=-1)) + 1
+    shift = changes.streak(track, first, stop)
+    if not shift and track.signal is FAILURES:
+        shift = changes.from_the_start(track, stop, 0.5)
+    return None if shift and shift.ended_at else shift
+
+
 def lately(counts: Floats, edges: Floats, since: float = 0, fewest: int = 0) -> slice:
     """The last ten minutes, or as many more as hold so many runs, but nothing before `since`."""
     enough = len(counts) - 1 - counts[::-1].cumsum().searchsorted(fewest)
@@ -67,14 +105,12 @@ def lately(counts: Floats, edges: Floats, since: float = 0, fewest: int = 0) -> 
     return slice(int(max(first, edges.searchsorted(since), 0)), len(counts))
 
 
-def describe(
-    series: Series, track: Track, before: float, since: float, limit: Limit
-) -> Problem | None:
+def describe(series: Series, track: Track, rise: Rise, limit: Limit) -> Problem | None:
     """Word a rise by its latest runs. Return None if they are under the limit of its kind."""
-    signal, [name] = track.signal, series.names
+    signal, [name], (since, before, _) = track.signal, series.names, rise
     steps = lately(track.counts, track.edges, since, numbers.FEWEST_RUNS)
     runs, now = float(track.counts[steps].sum()), track.mean(steps)
-    if (_mean_seconds(series, steps) if signal.problem == "slow" else now) < limit.value:
+    if (series.mean_seconds(steps) if signal.problem == "slow" else now) < limit.value:
         return None
     if signal is not TIME:
         text = signal.change.format(f"{formats.share(now)} of its last {round(runs):,}")
@@ -90,23 +126,16 @@ def describe(
     return problem(signal.problem or signal.notice, name, since, text)  # type: ignore[arg-type]
 
 
-def _mean_seconds(series: Series, steps: slice) -> float:
-    return float(series["seconds"][steps].sum() / max(series["successes"][steps].sum(), 1))
-
-
-def is_harmful(series: Series, shift: Shift) -> bool:
-    """Say whether a slowdown adds enough to a run, or to the slots that the class keeps busy."""
-    mean = _mean_seconds(series, shift.span)
-    added = mean * (1 - 1 / (shift.factor if shift.track.signal is TIME else numbers.SLOW_FACTOR))
-    seconds = series.edges[shift.span.stop] - series.edges[shift.span.start]
-    slots = added * series["successes"][shift.span].sum() / seconds
-    return bool(added >= numbers.HARMFUL_SECONDS or slots >= numbers.HARMFUL_SLOTS)
-
-
-def is_slower(series: Series, shift: Shift) -> bool:
-    """A tail also grows when most runs get faster, which harms nobody."""
-    is_tail = shift.track.signal is TAIL
-    return not is_tail or adds_time(series, shift.baseline, shift.span, numbers.SLOW_FACTOR)
+def is_harmless(series: Series, rise: Rise) -> bool:
+    """Say whether a slowdown adds little to a run, and to the slots that the class keeps busy."""
+    onset = max(int(series.edges.searchsorted(rise.since)), 1)
+    span, earlier = (
+        slice(onset, None),
+        lately(series["successes"][:onset], series.edges[: onset + 1], 0, 200),
+    )
+    added = series.mean_seconds(span) - series.mean_seconds(earlier)
+    slots = added * series["successes"][span].sum() / (series.edges[-1] - rise.since)
+    return bool(added < numbers.HARMFUL_SECONDS and slots < numbers.HARMFUL_SLOTS)
 
 
 def stalled(series: Series, success_at: float | None, now: float) -> Iterator[Problem]:

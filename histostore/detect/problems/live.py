@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Live:
         self._ran_at: dict[str, float] = defaultdict(float)
         for (_, queue), at in source.last_by_series.items():
             self._ran_at[queue] = max(self._ran_at[queue], at)
-        self.report = read_now(cast(Any, source.store))
+        self.report = read_now(source.store)
         self._now = self.report.at.timestamp()
 
     def is_fresh(self, queue: QueueNow) -> bool:
@@ -165,7 +165,7 @@ class Live:
         # A worker that vanished names no supervisor, and its successors may have other names.
         supervisors = {frozenset(names[1].split(",")): names[0] for names in rows.names}
         alike = defaultdict(list)
-        for worker in read_vanished(cast(Any, self._store), start, self._now):
+        for worker in read_vanished(self._store, start, self._now):
             alike[frozenset(worker.queues)].append(worker)
         classes: dict[str, Counter[str]] = defaultdict(Counter)
         for queues, workers in alike.items():

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from histostore.alerts import KINDS
-from histostore.detect.problems.classes import Classes, Failing, Sweep
+from histostore.detect.problems.classes import Classes, Sweep
+from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.live import Live
 from histostore.detect.problems.results import MANY, Checked, Problem, ProblemsReport, span
 from histostore.detect.problems.stuck import stuck
@@ -79,16 +80,16 @@ def read_problems(store: Snapshot) -> ProblemsReport:
 
 def _judge_classes(source: Source, scheduled: Collection[str]) -> Classes:
     """Judge them with what earlier checks left, and leave the same for the next."""
-    connection, failing = source.store.connection, {}
-    shared = SharedDocument(connection, source.store.settings.namespace, "failing classes")
+    connection, rises = source.store.connection, {}
+    shared = SharedDocument(connection, source.store.settings.namespace, "rises")
     for name, saved in shared.load().items():
-        with contextlib.suppress(TypeError, ValueError):
-            failing[name] = Failing(str(saved[0]), *map(float, saved[1:]))
-    classes = Classes(source, _sweeps.get(connection, Sweep()), failing, scheduled)
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            rises[name] = {signal: Rise(*map(float, each)) for signal, each in saved.items()}
+    classes = Classes(source, _sweeps.get(connection, Sweep()), rises, scheduled)
     _sweeps[connection] = classes.sweep
-    if classes.failing or failing:
+    if classes.rises or rises:
         with contextlib.suppress(StoreError):
-            shared.save(dict(classes.failing))
+            shared.save(dict(classes.rises))
     return classes
 
 

@@ -1,0 +1,66 @@
+"""Polling, expected errors, skips, waits and traffic, recorded as workers record them."""
+
+import time
+
+import pytest
+
+from tests.detect.scenes import kinds, record_minutes
+from tests.detect.test_compare import AFTER, BEFORE, mark, step_start
+
+
+def past_and_present(metrics, past, present):
+    """Record two hours of one mix of outcomes in each minute, and then half an hour of another."""
+    record_minutes("job", time.time(), range(-150, -30), past)
+    record_minutes("job", time.time(), range(-30, 0), present)
+    return metrics.problems()
+
+
+@pytest.mark.parametrize(
+    ("past", "present", "text"),
+    [
+        (
+            {"success": 10, "retry": 20},
+            {"success": 6, "retry": 20, "failure": 4},
+            "40% of its last",
+        ),
+        ({"success": 10}, {"success": 3, "skipped": 7}, "skipped jobs 70%"),
+        ({"success": 1}, {"skipped": 1}, "skipped jobs 100%"),
+        ({"success": 5, "retry": 10}, {"retry": 15}, "450 retries and no success"),
+    ],
+    ids=["a polling task fails", "jobs expire", "locked out", "only retries"],
+)
+def test_jobs_that_no_longer_get_done_are_failing(metrics, past, present, text):
+    [found] = past_and_present(metrics, past, present).problems
+    assert (found.kind, text in found.text) == ("failing", True), found.text
+
+
+def test_a_task_that_starts_to_poll_is_only_a_notice(metrics):
+    report = past_and_present(metrics, {"success": 10}, {"success": 10, "retry": 20})
+    assert (report.problems, kinds(report.notices)) == ((), [("expected", "job")])
+
+
+def test_expected_errors_are_only_a_notice(metrics_with):
+    metrics = metrics_with(expected_errors="KeyError")
+    report = past_and_present(metrics, {"success": 10}, {"success": 5, KeyError(): 5})
+    assert (report.problems, kinds(report.notices)) == ((), [("expected", "job")])
+
+
+@pytest.mark.parametrize(
+    ("after", "figures", "verdict", "notices"),
+    [
+        ({"success": 10}, {"wait_seconds": 200}, "unchanged", ["waiting"]),
+        ({"success": 300}, {}, "unchanged", ["more_runs"]),
+        ({"success": 10, "retry": 15}, {}, "unchanged", ["expected"]),
+        ({"success": 5, KeyError(): 5}, {}, "unchanged", ["expected"]),
+        ({"success": 5, ValueError(): 5}, {}, "regressed", []),
+        ({"success": 3, "skipped": 7}, {}, "regressed", []),
+    ],
+    ids=["wait", "traffic", "polling", "expected errors", "other errors", "skips"],
+)
+def test_what_regresses_and_what_is_only_a_notice(metrics_with, after, figures, verdict, notices):
+    metrics = metrics_with(expected_errors="KeyError")
+    at = mark("v2", step_start(60))
+    record_minutes("job", at, BEFORE, {"success": 10}, wait_seconds=0.2)
+    record_minutes("job", at, AFTER, after, **{"wait_seconds": 0.2, **figures})
+    report = metrics.compare()
+    assert (report.verdict, [each.kind for each in report.notices]) == (verdict, notices)
