@@ -224,6 +224,9 @@ def _variance(track: Track, steps: Steps, block_minutes: float, ordinary: float)
     amounts, counts = track.amounts[steps], track.counts[steps]
     scatter = counts @ track.distance(amounts, counts, track.mean(steps)) ** 2
     chance = max(track.variance[0], scatter / max(len(steps) - 1, 1)) / counts.sum()
+    if len(steps) < numbers.HABIT_COUNT:
+        # So few steps cannot show that one of them holds a bad minute.
+        chance += track.signal.scale.unknown_movement**2 / len(steps)
     # Swings last, so they average out more slowly than chance does.
     blocks = max(minutes_with_runs(track, steps) / block_minutes, 1)
     return float(chance + ordinary / math.sqrt(blocks))
@@ -268,12 +271,11 @@ def end_of(track: Track, onset: int, before: float, after: float) -> float | Non
     return float(track.edges[peaks[is_over.argmax()]]) if is_over.any() else None
 
 
-def adds_time(series: Series, shift: Shift, factor: float) -> bool:
+def adds_time(series: Series, shift: Shift) -> bool:
     """A tail also grows when most runs get faster, so it counts only if the mean moves with it."""
-    old, new = series.mean_seconds(shift.baseline), series.mean_seconds(shift.span)
-    return shift.track.signal is not TAIL or (
-        new >= factor * old if shift.is_rise else old >= factor * new
-    )
+    spans = (shift.baseline, shift.span) if shift.is_rise else (shift.span, shift.baseline)
+    low, high = map(series.mean_seconds, spans)
+    return shift.track.signal is not TAIL or high >= numbers.SLOW_FACTOR * low
 
 
 def fades(shift: Shift, by: float) -> bool:

@@ -3,9 +3,9 @@
 # A week of checks on 200 classes is a million chances of a false alarm. In standard deviations.
 PROBLEM_SCORE = 5.0
 # Each class is one chance of a false alarm at a deploy. They share this much chance between them.
-DEPLOY_CHANCE = 0.0125
+DEPLOY_CHANCE = 0.025
 # Spreads are estimated from few steps, so even one class must pass this score.
-LEAST_DEPLOY_SCORE = 3.0
+LEAST_DEPLOY_SCORE = 3.1
 # Nobody wants to be woken for less than twice the time, or three times the odds or the traffic.
 SLOW_FACTOR = 2.0
 LARGE_FACTOR = 3.0

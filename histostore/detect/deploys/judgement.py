@@ -74,7 +74,7 @@ class Judgement:
         before, after = np.split(near.runs, [self._before - self._offset], axis=1)
         is_quiet = np.minimum(before.sum(axis=1) / 2, after.sum(axis=1)) < numbers.FEWEST_RUNS
         self._quiet = {names[row] for row in np.flatnonzero(is_quiet)}
-        chance = numbers.DEPLOY_CHANCE / max(len(names) - len(self._quiet), 1)
+        chance = numbers.DEPLOY_CHANCE / max(len(names), 1)
         self._needed = max(-NormalDist().inv_cdf(chance), numbers.LEAST_DEPLOY_SCORE)
 
         swings = read_swings(source, self.plan, near, at, self._shared_change)
@@ -93,9 +93,11 @@ class Judgement:
     def _candidates(self, track: Track, is_quiet: bool) -> list[slice]:
         """Spans to test: the whole, the first ten minutes, and up to each of the next marks."""
         start, first = self.spans.after_start, self._own + 1
-        lengths = (numbers.SPAN_SECONDS, numbers.ROLL_OUT_SECONDS, *_QUIET_SECONDS * is_quiet)
+        lengths = [numbers.SPAN_SECONDS, *_QUIET_SECONDS * is_quiet]
+        lengths += [numbers.ROLL_OUT_SECONDS] * (self.spans.step_seconds == 60)
         later = between(self._marks, start, start + max(lengths))[:3]
         ends = [*(start + each for each in lengths), *(at for at, _ in later)]
+        ends += [at + 600 for at, _ in later[:1] if self.spans.step_seconds > 60]
         stops = dict.fromkeys(map(self._step_at, ends))
         if track.signal is TRAFFIC:
             # Old workers go on for the first minutes of a roll-out.
@@ -130,9 +132,8 @@ class Judgement:
             ):
                 continue
             # The bell curve fits many run times well, and few runs or other signals less so.
-            margin = (
-                numbers.FEWEST_RUNS / 2 / track.counts[span].sum() + (track.signal is not TIME) / 2
-            )
+            margin = numbers.FEWEST_RUNS / 2 / track.counts[span].sum()
+            margin += (track.signal is not TIME) / 2 + (name in self._quiet)
             is_certain = shift.score >= needed + margin
             if is_certain and not changes.is_seasonal(shift):
                 return shift
@@ -172,7 +173,7 @@ class Judgement:
                     shift = self._certain(track.of(row), proposed[row], name, self._needed)
                 if not shift and name in self._quiet and signal in (ERRORS, FAILURES, SKIPPED):
                     shift = self._always_wrong(track.of(row))
-                if not shift or not changes.adds_time(own, shift, numbers.RECOVERED_FACTOR):
+                if not shift or not changes.adds_time(own, shift):
                     continue
                 if signal is TIME and shift.is_rise and _is_restored(shift):
                     self._notice("restored", name, f"{shift.words}: back to its usual time")
@@ -185,13 +186,14 @@ class Judgement:
         if not track.amounts[self._own :].any():
             return None
         if track.counts[: self._before].any():
-            first = self._own + (track.amounts[self._own] < track.counts[self._own])
-            clean = np.flatnonzero(track.counts[first:] > track.amounts[first:])
-            stop = int(first + clean.min(initial=len(track.counts) - first))
-            # A class that was failing already, or fails now and then, blames no deploy.
-            is_clean = track.mean(slice(first)) < numbers.PROBLEM_SHARE_GAP
-            is_final = is_clean and track.signal is not ERRORS
-            shift = changes.streak(track, int(first), stop) if is_final else None
+            # The streak is the one that holds the first run after the mark's own step.
+            clean = np.flatnonzero(track.counts > track.amounts)
+            first = int(clean[clean <= self._own].max(initial=-1)) + 1
+            stop = int(clean[clean > self._own].min(initial=len(track.counts)))
+            # A class that fails now and then needs a longer streak to blame a deploy.
+            chance = track.mean(slice(first)) ** track.counts[first:stop].sum()
+            is_final = chance < NormalDist().cdf(-self._needed) and track.signal is not ERRORS
+            shift = changes.streak(track, first, stop) if is_final and first else None
         else:
             enough = track.counts.cumsum().searchsorted(10 * numbers.FEWEST_RUNS) + 1
             share = 1 if track.signal is not FAILURES else 1 / numbers.LARGE_FACTOR
@@ -203,17 +205,21 @@ class Judgement:
         signal, at = shift.track.signal, self._mark[0]
         blamed = suspects(self._marks, shift)
         is_withdrawn = bool(ended_by(self._marks, at, shift.ended_at))
+        # Where a class runs seldom, the last deploy before its run answers for it.
+        is_last = blamed[-1][0] - at <= numbers.SPAN_SECONDS
         is_time = signal in (TIME, TAIL, CPU)
         is_passing = not is_withdrawn and changes.fades(shift, at + numbers.ROLL_OUT_SECONDS)
         if signal.notice:
             is_burst = shift.is_rise and changes.is_frequent(shift)
-            if not (is_passing or is_burst or changes.undoes(shift)):
+            usual = changes.usual(shift.track, self._before)
+            is_unusual = changes.is_large(shift.track, usual, shift.after, signal.scale.deploy)
+            if is_unusual and not is_passing and not is_burst:
                 self._note_load(name, shift)
         elif not shift.is_rise:
-            if not is_passing and shift.span.start > self._own and signal is not SKIPPED:
+            if is_last and not is_passing and shift.span.start > self._own:
                 self.shifts[name].append(shift)
                 return True
-        elif blamed[-1][0] - at > numbers.SPAN_SECONDS:
+        elif not is_last:
             self._doubt("slower" if is_time else "failed", name, f"{shift.words} at its next run")
         elif is_time and is_passing:
             self._notice("warm_up", name, f"{shift.words} at first, which did not last")

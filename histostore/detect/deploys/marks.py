@@ -79,7 +79,10 @@ def suspects(marks: Sequence[Mark], shift: Shift) -> list[Mark]:
     latest, ended_at = shift.latest + 120, shift.ended_at or math.inf
     # A class that is new may have had no occasion to run until long after its deploy.
     reach = numbers.ROLL_OUT_SECONDS if shift.baseline.start < shift.baseline.stop else math.inf
-    found = between(marks, shift.earliest - 60, shift.latest)
+    # A change that began late in a step hardly shows until the next.
+    step = shift.track.step_at(shift.earliest)
+    slack = min(shift.track.edges[step + 1] - shift.track.edges[step], numbers.ROLL_OUT_SECONDS)
+    found = between(marks, shift.earliest - slack, shift.latest)
     found = found or between(marks, shift.earliest - reach, latest)[-1:]
     if not found:
         return []

@@ -31,7 +31,7 @@ class Rise(NamedTuple):
 
     @classmethod
     def of(cls, series: Series, shift: Shift | None) -> Rise | None:
-        if not shift or not adds_time(series, shift, numbers.SLOW_FACTOR):
+        if not shift or not adds_time(series, shift):
             return None
         return cls(float(shift.began_at), shift.before, shift.after)
 
