@@ -1,8 +1,10 @@
 """What a fleet's flushes cost Redis, with real writers at their real pace."""
 
 import contextlib
+import os
 import random
 import resource
+import tempfile
 import threading
 import time
 import uuid
@@ -18,6 +20,7 @@ import histostore
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure
 from histostore import settings
+from histostore.journal.files import directory
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import Role, Runtime
 from histostore.storage.schema.live import Waiting
@@ -27,7 +30,9 @@ from tests.support.topologies import cluster
 CLASSES = workload.class_names(200)
 INTERVAL_SECONDS = settings.Settings().flush_interval
 # A whole minute, since the first write of each minute costs both sides more.
-WARM_UP_FLUSHES, MEASURED_FLUSHES = 3, 12
+WARM_UP_FLUSHES, MEASURED_FLUSHES = 8, 12
+# Starting a thousand runtimes at once would be more than two cores can do.
+STARTING_FLUSHES = 6
 PROCESSES = 4
 FAILING_SHARE = 0.02
 # Workers, series in each flush, and the most Redis CPU allowed against Sidekiq's.
@@ -119,8 +124,10 @@ def _run_workers(url, namespace, sidekiq_url, workers, series, ready, process):
             ),
         )
     info = WorkerInfo("", lambda: ["default"], lambda: 4, broker=_Broker())
-    fleet = []
+    fleet, hosts = [], tempfile.TemporaryDirectory(dir=directory())
     for number in range(process, workers, PROCESSES):
+        # Each has a host's folder to itself, or it would list all the others' journals.
+        os.environ["TMPDIR"] = tempfile.mkdtemp(dir=hosts.name)
         runtime = Runtime(own, Role(replace(info, name=f"celery@worker-{number}")))
         runtime.live.worker_id = number + 1
         fleet.append((chance.uniform(0, INTERVAL_SECONDS), runtime, redis.from_url(sidekiq_url)))
@@ -132,7 +139,9 @@ def _run_workers(url, namespace, sidekiq_url, workers, series, ready, process):
             senders = [each for each in threading.enumerate() if each.name == "histostore-sender"]
             clocks = [time.pthread_getcpuclockid(each.ident) for each in senders]
             before = [*map(time.clock_gettime, clocks)]
-        for phase, runtime, sidekiq_client in fleet:
+        for place, (phase, runtime, sidekiq_client) in enumerate(fleet):
+            if flush < place % STARTING_FLUSHES:
+                continue
             early_seconds = started + flush * INTERVAL_SECONDS + phase - time.monotonic()
             assert early_seconds > -INTERVAL_SECONDS, "this machine is too busy to keep the pace"
             time.sleep(max(early_seconds, 0))
@@ -146,6 +155,7 @@ def _run_workers(url, namespace, sidekiq_url, workers, series, ready, process):
     shares = [(time.clock_gettime(c) - b) / seconds for c, b in zip(clocks, before, strict=True)]
     for _, runtime, _ in fleet:
         runtime.close()
+    hosts.cleanup()
     return run_count, shares
 
 
