@@ -293,7 +293,10 @@ def undoes(shift: Shift) -> bool:
     """Say whether the class went back to its usual level, which it had left within the last day."""
     track = shift.track
     _, left, _ = _onset(track, 0, shift.baseline.stop, shift.after, shift.before)
-    if shift.began_at - track.edges[left] > DAY_SECONDS or len(_active(track, slice(left))) < 3:
+    runs = track.counts[:left].sum()
+    is_known = math.log(shift.factor) ** 2 * runs >= numbers.PROBLEM_SCORE**2 * track.variance[0]
+    is_known &= minutes_with_runs(track, slice(left)) * 60 >= numbers.ROLL_OUT_SECONDS
+    if not is_known or shift.began_at - track.edges[left] > DAY_SECONDS:
         return False
     size = Size(min(numbers.RECOVERED_FACTOR, shift.factor**0.5), 0)
     return not is_large(track, usual(track, left), shift.after, size)

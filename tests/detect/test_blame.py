@@ -113,6 +113,17 @@ def test_a_rollback_is_neither_suspicious_nor_a_regression(deploys, factor, blam
         assert told and all("back to its usual time" in each.text for each in told)
 
 
+def test_a_gain_in_a_class_whose_times_vary_widely_is_not_called_a_return(deploys):
+    humped = replace(BUSY, slow_share=0.5, hump_gap=100)
+    for seed in range(4):
+        with deploys(
+            [humped], AT + 40, [AT + 0.5], Fault("busy", AT + 1, DAY, 0.6), seed=seed
+        ) as player:
+            player.play_to(AT + 40)
+            [change] = player.metrics.compare().jobs[0].changes
+            assert (change.verdict, "usual" in change.text) == ("improved", False)
+
+
 def test_a_bad_release_that_is_deployed_again_regresses_again(deploys):
     faults = Fault("busy", AT + 1, AT + 41, factor=5), Fault("busy", AT + 81, DAY, factor=5)
     with deploys([BUSY], AT + 120, [AT + 0.5, AT + 40.5, AT + 80.5], *faults) as player:

@@ -21,10 +21,10 @@ def past_and_present(metrics, past, present):
         (
             {"success": 10, "retry": 20},
             {"success": 6, "retry": 20, "failure": 4},
-            "40% of its last",
+            "0% → 40% over",
         ),
-        ({"success": 10}, {"success": 3, "skipped": 7}, "skipped jobs 70%"),
-        ({"success": 1}, {"skipped": 1}, "skipped jobs 100%"),
+        ({"success": 10}, {"success": 3, "skipped": 7}, "skipped jobs 0% → 70%"),
+        ({"success": 1}, {"skipped": 1}, "skipped jobs 0% → 100%"),
         ({"success": 5, "retry": 10}, {"retry": 15}, "450 retries and no success"),
     ],
     ids=["a polling task fails", "jobs expire", "locked out", "only retries"],

@@ -160,13 +160,15 @@ def _minute_start(started_at: float, minutes_back: int) -> float:
 
 def fill(started_at: float) -> None:
     """Write the newest hours first, and print a line once the first pages have what they show."""
-    for deploy in DEPLOYS:
-        at = _minute_start(started_at, deploy.minutes_before_start) + 30
-        histostore.mark_deploy(deploy.label, at=at)
     for hours_back in range(_HOURS):
         for supervisor in SUPERVISORS:
             _SimulatedHour(supervisor, hours_back, started_at).play()
         histostore.flush(timeout=60)
+        # A verdict is saved when it is first read, so a mark waits for the hour before it.
+        for deploy in DEPLOYS:
+            if deploy.minutes_before_start // 60 + 1 == hours_back:
+                at = _minute_start(started_at, deploy.minutes_before_start) + 30
+                histostore.mark_deploy(deploy.label, at=at)
         if hours_back + 1 == _HOURS_BEFORE_READY:
             print("ready", flush=True)
 

@@ -123,7 +123,9 @@ DEPLOYS = (
         "[sample] 9a03f5d Cache the search analyzers",
         {"search.reindex_product": {"median_seconds": 0.8}},
     ),
+    Deploy(290, "[sample] e3d90b1 Update the translations"),
     Deploy(400, "[sample] c71d2e0 Reword the receipt"),
+    Deploy(700, "[sample] 12ac7f4 Log the order number"),
     Deploy(
         960,
         "[sample] 58f6ab4 Keep decoded images in memory",

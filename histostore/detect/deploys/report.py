@@ -74,11 +74,8 @@ def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
     # A class that changed is shown over the runs that it was judged on.
     by_span: dict[tuple[str, float, float], set[str]] = defaultdict(set)
     for name, (shift, *_) in found.shifts.items():
-        edges = shift.track.edges
-        start = edges[shift.baseline.start]
-        if shift.track.counts[shift.track.step_at(spans.start) : shift.baseline.stop].sum() >= 30:
-            start = max(start, spans.start)
-        by_span["before", start, edges[shift.baseline.stop]].add(name)
+        edges, shown = shift.track.edges, _shown_before(shift, spans.start)
+        by_span["before", edges[shown.start], edges[shown.stop]].add(name)
         end = min(edges[shift.span.stop], shift.ended_at or math.inf)
         by_span["after", edges[shift.span.start], end].add(name)
     for (side, start, end), names in by_span.items():
@@ -92,7 +89,10 @@ def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
             **(after.get(name) or _empty(store, "after")),
         }
         old, new = fields["before"], fields["after"]
-        moved = sorted((_change(each, old, new) for each in found.shifts.get(name, ())), key=_order)
+        moved = sorted(
+            (_change(each, spans.start, old, new) for each in found.shifts.get(name, ())),
+            key=_order,
+        )
         is_sure = min(old.successes, new.successes) >= _FEWEST_RUNS_FOR_UNCHANGED
         calm: Verdict = "unchanged" if is_sure and name not in found.unsure else "not_enough_data"
         verdict = moved[0].verdict if moved else calm
@@ -170,8 +170,19 @@ def _empty(store: Snapshot, side: str) -> Side:
     return {side: summary, f"{side}_histogram": (0,) * BUCKET_COUNT}
 
 
-def _change(shift: Shift, old: Summary, new: Summary) -> Change:
-    signal, was, now, text = shift.track.signal, shift.before, shift.after, shift.words
+def _shown_before(shift: Shift, start: float) -> slice:
+    """Show the report's own span, unless the class has too few runs in it."""
+    own = slice(max(shift.track.step_at(start), shift.baseline.start), shift.baseline.stop)
+    return own if shift.track.counts[own].sum() >= _FEWEST_RUNS_FOR_UNCHANGED else shift.baseline
+
+
+def _change(shift: Shift, start: float, old: Summary, new: Summary) -> Change:
+    signal, was, now = (
+        shift.track.signal,
+        shift.track.mean(_shown_before(shift, start)),
+        shift.after,
+    )
+    text = replace(shift, before=was).words
     metric, runs = signal.metric or "executions", shift.track.counts[shift.span].sum()
     if signal is TRAFFIC:
         was, now, text = old.executions, new.executions, f"stopped: {text}"

@@ -113,12 +113,9 @@ def describe(series: Series, track: Track, rise: Rise, limit: Limit) -> Problem 
     if (series.mean_seconds(steps) if signal.problem == "slow" else now) < limit.value:
         return None
     if signal is not TIME:
-        text = signal.change.format(f"{formats.share(now)} of its last {round(runs):,}")
-        text += (
-            f", usually {formats.share(before)}"
-            if track.counts[: track.step_at(since)].any()
-            else ""
-        )
+        was = f"{formats.share(before)} → " if track.counts[: track.step_at(since)].any() else ""
+        text = signal.change.format(was + formats.share(now))
+        text += f" over its last {counted(round(runs), 'run')}"
     else:
         swing = float(np.mean(track.swings[steps]))
         was, taken = (formats.duration(math.exp(each + swing)) for each in (before, now))
