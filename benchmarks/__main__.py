@@ -27,6 +27,7 @@ BENCHMARKS = {
     "now": "benchmarks.query:now_of_1000_workers",
     "percentiles": "benchmarks.percentiles:error",
     "check": "benchmarks.problem_rates:cost",
+    "schedules": "benchmarks.schedules:added_to_a_check",
     "flush": "benchmarks.fleet_load:against_sidekiq",
     "flush-watched": "benchmarks.fleet_load:with_a_reader",
     "flush-cluster": "benchmarks.fleet_load:on_a_cluster",

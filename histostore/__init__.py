@@ -6,6 +6,7 @@ from histostore.errors import QueryError, StoreError
 from histostore.recording.api import configure, flush, record, record_queue, report_exit
 from histostore.recording.deploys import mark_deploy
 from histostore.recording.run import begin, current
+from histostore.recording.schedules import schedule
 from histostore.recording.track import track
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ __all__ = [
     "record",
     "record_queue",
     "report_exit",
+    "schedule",
     "track",
 ]
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, get_args
 from histostore.errors import QueryError
 
 # Worst first.
-Kind = Literal["no_workers", "crashing", "backlog", "stuck", "failing", "stopped", "slow"]
+Kind = Literal["no_workers", "crashing", "backlog", "stuck", "failing", "missed", "stopped", "slow"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 ParseDuration = Callable[[object, str], float]

@@ -10,6 +10,8 @@ from histostore.detect.deploys.history import DeployHistory, compare
 from histostore.detect.deploys.results import CompareReport, VerdictsReport
 from histostore.detect.problems.report import read_problems
 from histostore.detect.problems.results import ProblemsReport
+from histostore.detect.schedules.results import SchedulesReport
+from histostore.detect.schedules.states import read_schedules
 from histostore.errors import NotFoundError, QueryError
 from histostore.names import check_name
 from histostore.prometheus import exposition
@@ -44,6 +46,7 @@ from histostore.query.window import (
 from histostore.settings import Settings, for_reader
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
+from histostore.storage.write.schedules import ScheduleWriter
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
@@ -110,6 +113,16 @@ class Metrics:
     def problems(self) -> ProblemsReport:
         """Say what is wrong right now, worst first."""
         return read_problems(self._take())
+
+    def schedules(self) -> SchedulesReport:
+        """List the declared schedules, each with its state and its latest due times."""
+        return read_schedules(self._take())
+
+    def forget_schedule(self, name: str) -> None:
+        """Remove a schedule that nothing declares any more; `LookupError` if there is none."""
+        name, snapshot = check_name(name, "name"), self._take()
+        if not ScheduleWriter(snapshot.connection, snapshot.settings.namespace).remove([name]):
+            raise NotFoundError(f"There is no schedule named {name!r}")
 
     def jobs(
         self,

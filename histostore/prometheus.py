@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -17,6 +18,8 @@ from prometheus_client.registry import Collector
 
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
 from histostore.detect.problems.report import read_problems
+from histostore.detect.schedules.results import State
+from histostore.detect.schedules.states import current_states
 from histostore.query.fleet import latest_usage
 from histostore.query.now import read_now
 from histostore.query.summaries import group
@@ -54,6 +57,7 @@ class _Scrape(Collector):
             _errors(self.snapshot),
             _expected(self.snapshot),
             _problems(self.snapshot),
+            *_schedules(self.snapshot),
             _waits(self.snapshot),
             *_now(self.snapshot),
             _restarts(self.snapshot),
@@ -128,6 +132,27 @@ def _problems(snapshot: Snapshot) -> Metric:
     for problem in read_problems(snapshot).problems:
         family.add_metric((problem.kind, problem.subject), 1)
     return family
+
+
+def _schedules(snapshot: Snapshot) -> Iterator[Metric]:
+    labels = ("schedule", "job_class")
+    states = GaugeMetricFamily(
+        "histostore_schedule_state",
+        "1 for the state that a schedule is in.",
+        labels=(*labels, "state"),
+    )
+    successes = GaugeMetricFamily(
+        "histostore_schedule_last_success_timestamp_seconds",
+        "When one of its runs last succeeded.",
+        labels=labels,
+    )
+    for each in current_states(snapshot):
+        for state in get_args(State):
+            states.add_metric((each.name, each.job_class, state), int(state == each.state))
+        if each.last_success_at:
+            successes.add_metric((each.name, each.job_class), each.last_success_at.timestamp())
+    yield states
+    yield successes
 
 
 def _waits(snapshot: Snapshot) -> Metric:

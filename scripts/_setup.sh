@@ -53,7 +53,7 @@ install_pinned() {
 setup_arq() {
     [ -x "$ARQ_PYTHON" ] || "$VENV/bin/python" -m venv "$TOOLS/arq"
     say "Installing histostore[arq] and what its tests need into $TOOLS/arq"
-    install_pinned "$ARQ_PYTHON" arq arq==0.28.0 redis==5.3.1 \
+    install_pinned "$ARQ_PYTHON" arq arq==0.28.0 redis==5.3.1 rq-scheduler==0.14.0 \
         docutils httpx pytest pytest-timeout pytest-xdist sentry-sdk
     "$ARQ_PYTHON" -c 'import arq'  # without it, its tests would be skipped
 }

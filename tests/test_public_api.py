@@ -14,6 +14,7 @@ PARAMETERS = {
     histostore.record: "job_class seconds * queue outcome wait_seconds cpu_seconds "
     "peak_memory_bytes heap_growth_bytes at",
     histostore.track: "job_class * queue wait_seconds",
+    histostore.schedule: "job_class cron * timezone",
     histostore.flush: "timeout",
     histostore.mark_deploy: "label * at",
     histostore.report_exit: "reason",
@@ -65,5 +66,6 @@ def test_the_package_exports_only_the_contract():
         "record",
         "record_queue",
         "report_exit",
+        "schedule",
         "track",
     ]

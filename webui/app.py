@@ -9,7 +9,7 @@ from werkzeug.exceptions import HTTPException
 from histostore import Metrics, StoreError
 from histostore.errors import NotFoundError, QueryError
 from webui import access, api, assets, responses
-from webui.pages import deploys, errors, fleet, job, now, ranking
+from webui.pages import deploys, errors, fleet, job, now, ranking, schedules
 from webui.sharing import SharedPages
 from webui.view import Site
 
@@ -19,6 +19,7 @@ _PAGES = {
     "queues": ("/queues", ranking.queues_page),
     "errors": ("/errors", errors.errors_page),
     "job": ("/job", job.job_page),
+    "schedules": ("/schedules", schedules.schedules_page),
     "deploys": ("/deploys", deploys.deploys_page),
     "fleet": ("/fleet", fleet.fleet_page),
 }

@@ -13,8 +13,9 @@ from histostore.cli import options
 from histostore.cli.notify import Target
 from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import console, print_json, print_warnings, warn
-from histostore.detect.problems.results import ProblemsReport, span
+from histostore.detect.problems.results import ProblemsReport
 from histostore.names import printable
+from histostore.query.formats import span
 from histostore.settings import parse_duration
 
 EXIT_PROBLEMS = 1

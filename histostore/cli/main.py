@@ -25,6 +25,8 @@ _SUMMARIES = {
     "top": "List job classes, most total time first.",
     "job": "Show one class's figures and histogram.",
     "errors": "List failures by exception and place.",
+    "schedules": "List the schedules, and how their latest due times went.",
+    "run": "Run a crontab line's command, and record it.",
     "mark-deploy": "Mark a deploy on every chart.",
     "compare": "Say what a deploy changed.",
     "watch": "Report a supervisor's worker memory, CPU and restarts.",

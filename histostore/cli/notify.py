@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from histostore.detect.problems.results import ProblemsReport, counted, span
+from histostore.detect.problems.results import ProblemsReport, counted
 from histostore.errors import QueryError, StoreError
 from histostore.names import printable
+from histostore.query.formats import span
 from histostore.storage.problem_state import SharedDocument
 from histostore.storage.read.store import Store
 

@@ -15,6 +15,9 @@ _PARENT_PID = 1
 _START_TIME = 19
 
 
+MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+
+
 def ancestors() -> tuple[int, int]:
     """Return the parent's pid and, since a shell may stand in between, the grandparent's."""
     parent_pid = starter_pid()

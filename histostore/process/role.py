@@ -26,7 +26,7 @@ class Role:
     # The classes whose every run belongs to the schedule of the same name.
     scheduled_classes: set[str] = field(default_factory=set)
     # What is to be written once to each store, with the keys of the stores that have it.
-    declarations: dict[Callable[[Connection], object], set[str]] = field(default_factory=dict)
+    declarations: dict[Callable[[Connection, str], object], set[str]] = field(default_factory=dict)
 
 
 class Duty(NamedTuple):

@@ -283,6 +283,8 @@ class Runtime:
 
     def close(self) -> None:
         """Send what is held and stop, since another runtime takes this one's place."""
+        # A schedule at the top of a module comes before configure(), and belongs to the next store.
+        self.sender.declares = False
         file, self.duty = self.journal.file, _NO_DUTY
         for cell in (layout.IS_CLOSED, layout.IS_END_RECORDED, layout.IS_SEEN_BY_REPORTER):
             file.cells[cell] = 1
@@ -349,6 +351,8 @@ def restart(duty: Duty | None = None, **role: Any) -> None:
     _lasting.role, _lasting.duty = replace(_lasting.role, **role), duty or _lasting.duty
     if old := PROCESS.pop("runtime", None):
         old.close()
+    if _lasting.role.declarations:
+        runtime().start()
 
 
 def take_on(duty: Duty) -> None:
@@ -364,9 +368,10 @@ def follow_schedule(job_class: str) -> None:
             numbers.pop(job_class, None)
 
 
-def declare(write: Callable[[Connection], object]) -> None:
-    """Have this called at each flush, and at exit, until it has raised no StoreError."""
-    _lasting.role.declarations.setdefault(write, set())
+def declare(write: Callable[[Connection, str], object]) -> None:
+    """Have this called with the namespace at each flush, until it has raised no StoreError."""
+    _lasting.role.declarations[write] = set()
+    runtime().start()
 
 
 def _at_exit() -> None:

@@ -69,6 +69,7 @@ class Sender:
         self._has_thread = self._has_sent = self._has_finished = self._has_failed = False
         self._sending_without_thread = threading.RLock()
         self.is_working = False
+        self.declares = True
         self._sent_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
         self._logged_runs = 0
@@ -92,9 +93,11 @@ class Sender:
             self._has_thread = True
 
     @property
-    def undeclared(self) -> list[Callable[[Connection], object]]:
-        declarations = self._role.declarations.copy()
-        return [each for each, stores in declarations.items() if self._collector.key not in stores]
+    def undeclared(self) -> list[tuple[Callable[[Connection, str], object], set[str]]]:
+        declarations = self._role.declarations.copy().items() if self.declares else ()
+        return [
+            (each, stores) for each, stores in declarations if self._collector.key not in stores
+        ]
 
     def wake(self) -> None:
         self._requests.put(None)
@@ -214,9 +217,9 @@ class Sender:
                 if is_first:
                     self._collector.sweep()
                 is_complete = self._delivery.collect(is_thorough=is_first or bool(requests))
-            for declare in self.undeclared:
-                declare(self._delivery.writer.connection)
-                self._role.declarations[declare].add(self._collector.key)
+            for declare, stores in self.undeclared:
+                declare(self._delivery.writer.connection, self._settings.namespace)
+                stores.add(self._collector.key)
         except StoreError:
             is_complete = False  # the delivery meets the same trouble, or the next flush none
         except Exception:

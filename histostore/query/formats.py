@@ -42,6 +42,17 @@ def period(seconds: float) -> str:
     return f"{seconds / length:.10g}{unit}"
 
 
+def span(seconds: float) -> str:
+    """Format a length of time that needs no precision."""
+    if seconds >= 2 * 86_400:
+        return f"{seconds / 86_400:.0f} days"
+    if seconds < 1:
+        return duration(seconds)
+    unit = 1800 if seconds >= 7200 else 60 if seconds >= 60 else 1
+    rounded = round(seconds / unit) * unit
+    return f"{rounded // 60} min" if 60 <= rounded < 7200 else duration(rounded)
+
+
 def percentile(seconds: float | None) -> str:
     return BUCKET_LABELS[0] if isinstance(seconds, CoarseEstimate) else duration(seconds)
 

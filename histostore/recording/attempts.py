@@ -172,11 +172,19 @@ class Attempts:
         self.record_ended(job_class, queue, None, outcome="skipped", schedule=schedule)
 
     def record_unregistered(
-        self, job_class: object, queue: str | None, job_id: object, due_at: float | None = None
+        self,
+        job_class: object,
+        queue: str | None,
+        job_id: object,
+        due_at: float | None = None,
+        *,
+        schedule: str | None = None,
     ) -> None:
         """Count a failure for a message that names no job of this worker's, or none at all."""
         name = job_class if isinstance(job_class, str) and job_class.strip() else UNKNOWN
-        self.record_ended(name, queue, job_id, error=NotRegistered(), due_at=due_at)
+        self.record_ended(
+            name, queue, job_id, error=NotRegistered(), due_at=due_at, schedule=schedule
+        )
 
 
 def names_of_function(function: object) -> tuple[object, ...]:

@@ -125,7 +125,7 @@ class Run:
         if cost is not None:
             cost.stop()
 
-    def set_cost(self, cpu_seconds: float, peak_bytes: int) -> None:
+    def set_cost(self, cpu_seconds: float, peak_bytes: int | None) -> None:
         """End the timing now, with what the run's work took in another process."""
         self.stop_clock()
         self._cost = cost = Measurement()

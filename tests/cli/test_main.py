@@ -11,6 +11,8 @@ COMMANDS = [
     "top",
     "job",
     "errors",
+    "schedules",
+    "run",
     "mark-deploy",
     "compare",
     "watch",

@@ -37,6 +37,6 @@ def test_the_ends_of_scheduled_runs_outlive_their_process(host):
 def test_a_declaration_is_written_at_exit_by_a_process_that_recorded_nothing(server, host):
     host.run("""
         from histostore.process.runtime import declare
-        declare(lambda connection: connection.fetch([("INCR", "declared")]))
+        declare(lambda connection, namespace: connection.fetch([("INCR", "declared")]))
     """)
     assert server.client.get("declared") == b"1"

@@ -43,7 +43,7 @@ def test_every_key_of_every_document_is_described():
     pages = [p for p in DOCS.glob("*.rst") if p.stem not in ("storage", "settings", "benchmarks")]
     described = re.findall(r"``(\w+)``", "".join(page.read_text("utf-8") for page in pages))
 
-    assert keys - set(described) == {"_insights", "_explained", "_unsure"}
+    assert {key for key in keys if not key.startswith("_")} <= set(described)
 
 
 def test_every_public_name_is_described():

@@ -13,11 +13,12 @@ from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift
 from histostore.detect.problems import lasting
 from histostore.detect.problems.lasting import Rise
-from histostore.detect.problems.results import Problem, counted, problem, span
+from histostore.detect.problems.results import Problem, counted, problem
 from histostore.detect.series import CLASSES_PER_PART, Floats, Series, Source, within
 from histostore.detect.signals import FAILURES, SIGNALS, SKIPPED, Track
 from histostore.detect.silence import SHORTEST_SILENCE_SECONDS, WEEK_SECONDS, judge_silence
 from histostore.detect.swings import read_swings
+from histostore.query.formats import span
 from histostore.query.window import HOUR_SECONDS
 from histostore.storage.read.single_runs import LastRuns
 

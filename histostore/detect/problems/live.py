@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from histostore.detect.problems.results import Problem, counted, problem, span
+from histostore.detect.problems.results import Problem, counted, problem
 from histostore.detect.series import Source
+from histostore.query.formats import span
 from histostore.query.now import QueueNow, drain_seconds, read_now, read_vanished
 from histostore.query.summaries import QUEUE, group, name_keys
 from histostore.query.window import DAY_SECONDS

@@ -11,11 +11,14 @@ from histostore.alerts import KINDS
 from histostore.detect.problems.classes import Classes, Sweep
 from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.live import Live
-from histostore.detect.problems.results import MANY, Checked, Problem, ProblemsReport, span
+from histostore.detect.problems.results import MANY, Checked, Problem, ProblemsReport
+from histostore.detect.problems.schedules import schedule_problems
 from histostore.detect.problems.stuck import stuck
 from histostore.detect.renames import describe_renames, renames
+from histostore.detect.schedules.states import current_states
 from histostore.detect.series import Source
 from histostore.errors import StoreError
+from histostore.query.formats import span
 from histostore.query.results import instant
 from histostore.query.window import DAY_SECONDS
 from histostore.storage.connection import Connection
@@ -30,13 +33,18 @@ _sweeps: WeakKeyDictionary[Connection, Sweep] = WeakKeyDictionary()
 
 def read_problems(store: Snapshot) -> ProblemsReport:
     source = Source(store)
-    classes, live = _judge_classes(source, scheduled=()), Live(source)
+    schedules, live = current_states(store), Live(source)
+    classes = _judge_classes(source, scheduled={each.job_class for each in schedules})
+    unserved = list(live.no_workers())
+    of_schedules, explained = schedule_problems(store, schedules, {p.subject for p in unserved})
+    told = {(each.kind, each.subject) for each in of_schedules}
     found = [
-        *live.no_workers(),
+        *unserved,
+        *of_schedules,
         *live.crashing(),
         *live.backlog(),
         *stuck(store, live.report.running),
-        *classes.problems,
+        *(each for each in classes.problems if (each.kind, each.subject) not in told),
     ]
     workers = sum(worker.state == "alive" for worker in live.report.workers)
     listed, notices = _unexplained(found, classes.notices, source, live, workers)
@@ -58,11 +66,14 @@ def read_problems(store: Snapshot) -> ProblemsReport:
         workers > 0
         or store.now - last_run_at < _RECENT_DATA_SECONDS
         or bool(classes.sweep.on_schedule)
+        or any(each.state == "ok" and each.next_due_at for each in schedules)
         or any(map(live.is_fresh, live.report.queues))
     )
     names = {*source.last_run_at, *(run.job_class for run in live.report.running)}
     warnings = [*source.warnings]
     warnings += store.settings.alerts.unmatched(("stuck", "failing", "stopped", "slow"), names)
+    scheduled = [each.name for each in schedules]
+    warnings += store.settings.alerts.unmatched(["missed"], scheduled)
     if live.report.store_outage:
         warnings.append("Redis has not been taking writes, so silence tells nothing.")
     return ProblemsReport(
@@ -73,7 +84,9 @@ def read_problems(store: Snapshot) -> ProblemsReport:
         has_recent_data=is_recent and not live.report.store_outage,
         last_run_at=instant(int(last_run_at)) if last_run_at else None,
         warnings=tuple(dict.fromkeys(warnings)),
-        _explained=frozenset((each.kind, each.subject) for each in {*found} - {*listed}),
+        _explained=frozenset(
+            (each.kind, each.subject) for each in {*found, *explained} - {*listed}
+        ),
         _unsure=frozenset((each.kind, each.subject) for each in classes.unsure),
     )
 

@@ -6,7 +6,7 @@ from typing import Literal
 from urllib.parse import urlencode
 
 from histostore.alerts import Kind
-from histostore.query import formats
+from histostore.query.formats import span
 from histostore.query.results import Document, instant
 
 # The subject of one problem that stands for most classes.
@@ -27,6 +27,8 @@ class Problem(Document):
     @property
     def path(self) -> str:
         """The page that explains it, relative to the UI's root."""
+        if self.kind == "missed":
+            return "schedules"
         if self.kind == "crashing":
             return "fleet"
         if self.kind in ("no_workers", "backlog", "stuck") or self.subject == MANY:
@@ -80,14 +82,3 @@ class ProblemsReport(Document):
 
 def counted(number: int, singular: str, many: str | None = None) -> str:
     return f"{number:,} {singular if number == 1 else many or singular + 's'}"
-
-
-def span(seconds: float) -> str:
-    """Format a length of time that needs no precision."""
-    if seconds >= 2 * 86_400:
-        return f"{seconds / 86_400:.0f} days"
-    if seconds < 1:
-        return formats.duration(seconds)
-    unit = 1800 if seconds >= 7200 else 60 if seconds >= 60 else 1
-    rounded = round(seconds / unit) * unit
-    return f"{rounded // 60} min" if 60 <= rounded < 7200 else formats.duration(rounded)

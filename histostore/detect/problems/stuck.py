@@ -7,7 +7,8 @@ from statistics import NormalDist
 import numpy as np
 
 from histostore.detect import numbers
-from histostore.detect.problems.results import Problem, counted, problem, span
+from histostore.detect.problems.results import Problem, counted, problem
+from histostore.query.formats import span
 from histostore.query.now import Running
 from histostore.query.summaries import JOB_CLASS, Groups, group, name_keys
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS

@@ -13,6 +13,7 @@ from typing import Any
 from arq.jobs import SerializationError, deserialize_result
 from arq.worker import Retry
 
+from histostore.integrations.arq.schedules import schedule_of
 from histostore.integrations.common import guarded
 from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
@@ -84,7 +85,11 @@ class JobHooks:
     def _begin(self, function: Any, ctx: dict[str, Any], args: Any, kwargs: Any) -> Run:
         name = self._attempts.name_of(function.name, lambda: (args, kwargs))
         queue = self._worker.queue_name
-        return self._attempts.begin(name, queue, ctx["job_id"], _due_at(ctx), function.coroutine)
+        job_id, due_at = ctx["job_id"], _due_at(ctx)
+        schedule = schedule_of(self._worker, function.name, job_id)
+        return self._attempts.begin(
+            name, queue, job_id, due_at, function.coroutine, schedule=schedule
+        )
 
     @guarded
     def _finish(self, raised: _Raised, *, is_final: bool) -> None:

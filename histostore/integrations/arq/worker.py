@@ -8,6 +8,7 @@ from typing import Any
 
 from histostore.integrations.arq.broker import ArqBroker
 from histostore.integrations.arq.jobs import JobHooks
+from histostore.integrations.arq.schedules import follow_worker
 from histostore.integrations.life_cycle import LifeCycle, worker_name
 from histostore.process.live import WorkerInfo
 from histostore.recording.attempts import Attempts
@@ -19,6 +20,7 @@ class WorkerHooks:
     def __init__(self, worker: Any, attempts: Attempts) -> None:
         self._worker = worker
         self._on_shutdown = worker.on_shutdown
+        self._attempts = attempts
         self._life = LifeCycle("arq", attempts)
 
     @classmethod
@@ -40,6 +42,7 @@ class WorkerHooks:
             broker=ArqBroker(vars(worker)),
         )
         self._life.start(info)
+        follow_worker(worker, self._attempts)
 
     async def __call__(self, ctx: dict[Any, Any]) -> None:
         try:

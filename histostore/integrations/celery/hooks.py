@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery, bootsteps, current_app, signals
 from celery.utils.log import current_process_index
 
+from histostore.integrations.celery.beat import follow_beat, follow_configuration
 from histostore.integrations.celery.child import PoolChild
 from histostore.integrations.celery.messages import stamp
 from histostore.integrations.celery.tasks import TaskHooks
@@ -28,6 +29,7 @@ def connect(app: Celery) -> Attempts:
     app.steps["worker"].add(_Histostore)
     signals.before_task_publish.connect(stamp)
     signals.worker_process_init.connect(_start_child)
+    signals.beat_init.connect(_start_beat)
     _hooks.connect_end()
     signals.task_prerun.connect(_start_inline)
     return _attempts_by_app.setdefault(app, Attempts())
@@ -53,10 +55,17 @@ class _Histostore(bootsteps.StartStopStep):  # type: ignore[misc]
 
             self.main = MainProcess(worker, _hooks)
             self.main.start()
+            follow_configuration(worker.app, _hooks.attempts)
 
     def close(self, worker: Any) -> None:
         if self.main is not None:
             self.main.life.stopping()
+
+
+@guarded
+def _start_beat(sender: Any, **_: Any) -> None:
+    if (attempts := _attempts_by_app.get(sender.app)) and runtime().settings.enabled:
+        follow_beat(sender.scheduler, attempts)
 
 
 @guarded

@@ -6,6 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
 from time import time
 from typing import Any
 
@@ -16,6 +17,10 @@ from histostore.integrations.common import guarded
 from histostore.recording.attempts import UNKNOWN, Attempts
 
 SENT_AT_HEADER = "histostore_sent_at"
+_SCHEDULE_HEADER = "histostore_schedule"
+
+# The name of the entry whose task beat is sending.
+sending_schedule: ContextVar[str | None] = ContextVar("histostore_schedule", default=None)
 
 # With quorum queues a delayed task goes through exchanges of Celery's own, with the delay in
 # binary before its routing key.
@@ -28,6 +33,19 @@ _ANY_EXCHANGE = "*"
 def stamp(headers: dict[str, Any], **_: Any) -> None:
     """Celery's messages carry no time. A retry arrives here with its old stamp, to be replaced."""
     headers[SENT_AT_HEADER] = time()
+    if schedule := sending_schedule.get():
+        headers[_SCHEDULE_HEADER] = schedule
+
+
+def schedule_of(request: Any) -> str | None:
+    schedule = _header(request, _SCHEDULE_HEADER)
+    return schedule if isinstance(schedule, str) else None
+
+
+def _header(request: Any, name: str) -> object:
+    # request.headers is only the nested header "headers" if there is one, as there is with Sentry.
+    # With message protocol 1 it is the only place.
+    return getattr(request, name, None) or (getattr(request, "headers", None) or {}).get(name)
 
 
 def name_of(task_name: str, request: Any, attempts: Attempts) -> str:
@@ -41,10 +59,7 @@ def name_of(task_name: str, request: Any, attempts: Attempts) -> str:
 @guarded
 def due_at(request: Any, app: Any) -> float | None:
     """Return when a request was due: None with no stamp, and NaN with one that is out of date."""
-    # request.headers is only the nested header "headers" if there is one, as there is with Sentry.
-    # With message protocol 1 it is the only place.
-    nested = getattr(request, "headers", None) or {}
-    sent_at = getattr(request, SENT_AT_HEADER, None) or nested.get(SENT_AT_HEADER)
+    sent_at = _header(request, SENT_AT_HEADER)
     if not isinstance(sent_at, float):
         return None
     if not request.eta or math.isnan(sent_at):

@@ -11,7 +11,13 @@ from celery import signals
 from celery.app.task import Context
 from celery.backends.base import Backend
 
-from histostore.integrations.celery.messages import destination_of, due_at, name_of, queue_of
+from histostore.integrations.celery.messages import (
+    destination_of,
+    due_at,
+    name_of,
+    queue_of,
+    schedule_of,
+)
 from histostore.integrations.celery.wrapping import call_before, connect
 from histostore.integrations.common import guarded
 from histostore.recording.attempts import UNKNOWN, Attempts
@@ -40,14 +46,16 @@ class NeverRun:
     def _on_revoked(self, sender: Any, request: Any, terminated: bool, **_: Any) -> None:
         if not terminated:  # else it was running, and counts as a failure
             name = name_of(sender.name, request, self._attempts)
-            self._attempts.record_skipped(name, queue_of(request, self._app))
+            self._attempts.record_skipped(
+                name, queue_of(request, self._app), schedule=schedule_of(request)
+            )
         self.skip_chain_after(request)
 
     @guarded
     def _on_unknown(self, name: str, id: str, message: Any, **_: Any) -> None:
         request = _request_in(message)
         queue, due = queue_of(request, self._app), due_at(request, self._app)
-        self._attempts.record_unregistered(name, queue, id, due)
+        self._attempts.record_unregistered(name, queue, id, due, schedule=schedule_of(request))
         with suppress(Exception):  # Celery has not decoded it, and it may be of any form
             self._skip(id, message.decode()[2]["chain"])
 

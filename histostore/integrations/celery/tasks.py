@@ -12,7 +12,13 @@ from celery.app.task import Context, Task
 from celery.backends.base import Backend
 from celery.exceptions import Ignore, Reject, Retry
 
-from histostore.integrations.celery.messages import destination_of, due_at, name_of, queue_of
+from histostore.integrations.celery.messages import (
+    destination_of,
+    due_at,
+    name_of,
+    queue_of,
+    schedule_of,
+)
 from histostore.integrations.celery.never_run import NeverRun
 from histostore.integrations.celery.wrapping import call_before, connect
 from histostore.integrations.common import guarded
@@ -83,7 +89,7 @@ class TaskHooks:
             name = name_of(task.name, request, self.attempts)
             sent = request if request.delivery_info else _first_of_batch(args) or request
             queue, due = queue_of(sent, self.app), due_at(sent, self.app)
-            run = self.attempts.begin(name, queue, request.id, due)
+            run = self.attempts.begin(name, queue, request.id, due, schedule=schedule_of(sent))
             self._running[request] = _Attempt(run, sys.exc_info()[1])
 
     @guarded

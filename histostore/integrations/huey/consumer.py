@@ -7,6 +7,7 @@ from typing import Any
 
 from histostore.integrations.common import guarded
 from histostore.integrations.huey.broker import HueyBroker
+from histostore.integrations.huey.schedules import follow_consumer
 from histostore.integrations.life_cycle import LifeCycle, start_child, stop_child, worker_name
 from histostore.process.live import WorkerInfo
 from histostore.process.queue_sampler import QueueSampler
@@ -23,7 +24,8 @@ class ConsumerHooks:
         self._consumer = consumer
         self._name = worker_name("huey", os.getpid())
         self._forks = consumer.worker_type == "process"
-        self._is_measuring = not self._forks
+        self._attempts = attempts
+        self._has_started_in_scheduler = False
         self._max_tasks: int | None = getattr(consumer, "max_tasks", None)  # from Huey 3 on
 
     @guarded
@@ -43,12 +45,13 @@ class ConsumerHooks:
             huey.on_shutdown("histostore")(self._stop_child)
 
     @guarded
-    def measure_in_scheduler(self) -> None:
+    def start_in_scheduler(self) -> None:
         """A process that forks must keep off the storage: its children would share a connection."""
-        if not self._is_measuring:
-            self._is_measuring, own = True, runtime()
-            if own.settings.enabled and own.settings.live:
+        if not self._has_started_in_scheduler:
+            self._has_started_in_scheduler, own = True, runtime()
+            if self._forks and own.settings.enabled and own.settings.live:
                 QueueSampler(own.settings, HueyBroker(self._consumer.huey), own.add_row).start()
+            follow_consumer(self._consumer, self._attempts)
 
     def _worker_pids(self) -> list[int]:
         return [process.pid for _, process in self._consumer.worker_threads if process.pid]

@@ -10,6 +10,7 @@ from huey import Huey
 
 from histostore.integrations.huey import messages
 from histostore.integrations.huey.consumer import ConsumerHooks
+from histostore.integrations.huey.schedules import marked
 from histostore.integrations.huey.tasks import DUE_AT, TaskHooks
 
 # An attribute of a task on its way into or out of the schedule. It gets no stamp: it is due at its
@@ -79,13 +80,16 @@ class Instrumented(Huey):  # type: ignore[misc]
             self._histostore_consumer.tasks_taken += 1
         return task
 
+    def read_periodic(self, timestamp: Any = None) -> Any:
+        return [marked(task) for task in super().read_periodic(timestamp)]
+
     def add_schedule(self, task: Any) -> Any:
         setattr(task, _IS_SCHEDULED, True)
         return super().add_schedule(task)
 
     def read_schedule(self, timestamp: Any = None) -> Any:
         if self._histostore_consumer is not None:
-            self._histostore_consumer.measure_in_scheduler()
+            self._histostore_consumer.start_in_scheduler()
         tasks = _taking(super().read_schedule, timestamp)
         for task in tasks:
             setattr(task, _IS_SCHEDULED, True)

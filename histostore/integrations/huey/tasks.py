@@ -13,6 +13,7 @@ from huey import exceptions, signals
 from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
 from histostore.integrations.huey import messages
+from histostore.integrations.huey.schedules import schedule_of
 from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
 
@@ -92,7 +93,9 @@ class TaskHooks:
         if not self._huey.immediate:
             name, due_at = self._name_of(task), getattr(task, DUE_AT, None)
             function = _function_of(task.__class__)
-            run = self.attempts.begin(name, self._huey.name, task.id, due_at, function)
+            run = self.attempts.begin(
+                name, self._huey.name, task.id, due_at, function, schedule=schedule_of(task)
+            )
             self._running[id(task)] = _Attempt(task, run)
         elif inline := self.attempts.begin_inline(lambda: (self._name_of(task), self._huey.name)):
             self._running[id(task)] = _Attempt(task, inline)
@@ -104,7 +107,9 @@ class TaskHooks:
 
     def _skip_pipeline(self, task: Any) -> None:
         while task is not None:
-            self.attempts.record_skipped(self._name_of(task), self._huey.name)
+            self.attempts.record_skipped(
+                self._name_of(task), self._huey.name, schedule=schedule_of(task)
+            )
             task = task.on_complete
 
     def _notice_cut(self, signal: str, task: Any) -> None:

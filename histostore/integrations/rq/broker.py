@@ -24,12 +24,12 @@ _CALLED_FUNCTION = re.compile(r"(\w+(?:\.\w+)+)\(")
 class RqBroker:
     def __init__(self, connection: Any, served: Callable[[], Iterable[str]] = list) -> None:
         self._served = served
-        self._redis = connection
+        self.redis = connection
         if pool := getattr(connection, "connection_pool", None):
             # A pool of our own, or a horse could be forked while this thread holds its lock.
             options = {**pool.connection_kwargs, "socket_timeout": BROKER_TIMEOUT_SECONDS}
             own = redis.ConnectionPool(connection_class=pool.connection_class, **options)
-            self._redis = redis.Redis(connection_pool=own)
+            self.redis = redis.Redis(connection_pool=own)
         self._known: list[str] = []
 
     def queue_names(self) -> list[str]:
@@ -42,13 +42,13 @@ class RqBroker:
         return {name: self._measure(name) for name in (*queues, *new)}
 
     def _read_queue_names(self) -> list[str]:
-        keys = self._redis.smembers(Queue.redis_queues_keys)
+        keys = self.redis.smembers(Queue.redis_queues_keys)
         return [as_text(key).removeprefix(Queue.redis_queue_namespace_prefix) for key in keys]
 
     def _measure(self, name: str) -> Waiting:
-        queue, now = Queue(name, connection=self._redis), time.time()
+        queue, now = Queue(name, connection=self.redis), time.time()
         scheduled_key = queue.scheduled_job_registry.key
-        pipeline = self._redis.pipeline(transaction=False)
+        pipeline = self.redis.pipeline(transaction=False)
         pipeline.llen(queue.key).lrange(queue.key, 0, HEAD_LENGTH - 1).zcard(scheduled_key)
         pipeline.zcount(scheduled_key, 0, now).zrange(scheduled_key, 0, 0, withscores=True)
         length, job_ids, scheduled, overdue, first_scheduled = pipeline.execute()

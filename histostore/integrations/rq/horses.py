@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,7 @@ from histostore import settings
 from histostore.integrations.common import guarded
 from histostore.integrations.life_cycle import LifeCycle, start_child
 from histostore.integrations.rq.jobs import due_at, job_class_of, runs_again
+from histostore.journal.processes import MAXRSS_UNIT_BYTES
 from histostore.process.lending import Lender
 from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED, SHUTDOWN
@@ -29,7 +29,6 @@ _WORKER_VARIABLE = "HISTOSTORE_RQ_WORKER"
 _HORSE_SETTINGS = ("insights", "live", "error_messages", "flush_interval", "expected_errors")
 # RQ 2 spawns its own worker class whatever ours is, so that horse cannot record.
 _SPAWNED_HORSES_ARE_SILENT = VERSION.startswith("2.")
-_MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 @dataclass
@@ -84,7 +83,7 @@ class Horses:
             self._horse.pid = pid or self._worker.horse_pid
             if status is not None and usage is not None:
                 self._horse.wait_status = status
-                self._horse.peak_bytes = usage.ru_maxrss * _MAXRSS_UNIT_BYTES
+                self._horse.peak_bytes = usage.ru_maxrss * MAXRSS_UNIT_BYTES
 
     def note_killed(self, *, by_timeout: bool) -> None:
         if self._horse is not None:

@@ -68,10 +68,11 @@ class Attempt:
     callback that raises fails the job.
     """
 
-    def __init__(self, job: Job, attempts: Attempts) -> None:
+    def __init__(self, job: Job, attempts: Attempts, schedule: str | None) -> None:
         self.error: BaseException | None = None
         self._job = job
         self._attempts = attempts
+        self._schedule = schedule
         self._run: Run | None = None
         self._has_asked_for_retry = False
 
@@ -106,7 +107,11 @@ class Attempt:
     def _begin(self) -> None:
         job = self._job
         self._run = self._attempts.begin(
-            job_class_of(job, self._attempts), job.origin, job.id, due_at(job)
+            job_class_of(job, self._attempts),
+            job.origin,
+            job.id,
+            due_at(job),
+            schedule=self._schedule,
         )
 
     @_guarded_in_job

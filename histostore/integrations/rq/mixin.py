@@ -17,6 +17,7 @@ from histostore.integrations.life_cycle import LifeCycle, stop_child
 from histostore.integrations.rq.broker import RqBroker
 from histostore.integrations.rq.horses import Horses
 from histostore.integrations.rq.jobs import Attempt
+from histostore.integrations.rq.schedules import RqSchedules
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import runtime
 from histostore.recording.attempts import UNKNOWN, Attempts
@@ -70,6 +71,7 @@ class WorkerMixin(_Base):
         self.__attempt: Attempt | None = None
         self.__life = LifeCycle("rq", self.__attempts)
         self.__horses = Horses(self, self.__attempts, self.__life)
+        self.__schedules = RqSchedules(self, self.__attempts)
         self.__is_recording = False
         self.__has_lost_connection = False
         self.__jobs_left: int | None = None
@@ -122,6 +124,7 @@ class WorkerMixin(_Base):
 
     def fork_work_horse(self, job: Job, *args: Any, **kwargs: Any) -> None:
         if self.__is_recording:
+            self.__schedules.refresh()
             self.__horses.expect(job)
         super().fork_work_horse(job, *args, **kwargs)
 
@@ -150,7 +153,7 @@ class WorkerMixin(_Base):
             finally:
                 unrecorded.discard()
         _between_jobs()  # RQ's time limit has not started yet
-        self.__attempt = Attempt(job, self.__attempts)
+        self.__attempt = Attempt(job, self.__attempts, self.__schedules.schedule_of(job))
         try:
             return self.__attempt.run(perform_job)
         finally:
@@ -179,15 +182,17 @@ class WorkerMixin(_Base):
             return
         self.__is_recording = True
         self.__has_lost_connection = False
+        broker = RqBroker(self.connection, self.queue_names)
         info = WorkerInfo(
             self.name,
             self.queue_names,
             slots=lambda: 1,
-            broker=RqBroker(self.connection, self.queue_names),
+            broker=broker,
             children=self.__horses.pids,
             has_pool=False,
         )
         self.__life.start(info)
+        self.__schedules.start(broker.redis)
         given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
         self.__jobs_left = given.arguments.get("max_jobs")
 

@@ -31,10 +31,15 @@ def instrument(
     """
     if not isinstance(broker, AsyncBroker):
         raise TypeError(f"instrument takes a taskiq broker, not {type(broker).__name__}")
-    from histostore.integrations.taskiq.middleware import Histostore, follow_receivers
+    from histostore.integrations.taskiq.middleware import (
+        Histostore,
+        follow_receivers,
+        follow_schedulers,
+    )
 
     middleware = Histostore.of(broker) or Histostore()
     middleware.attempts.set_options(supervisor, ignore, name)
     if middleware not in broker.middlewares:
         broker.add_middlewares(middleware)
     follow_receivers()
+    follow_schedulers()

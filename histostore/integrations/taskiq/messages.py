@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import time
+from contextvars import ContextVar
 from typing import Any
 
 # A label, in epoch seconds. It is text, since some brokers make headers of labels.
 SENT_AT = "histostore_sent_at"
+SCHEDULE = "histostore_schedule"
+
+# The name of the schedule whose task the scheduler is sending.
+sending_schedule: ContextVar[str | None] = ContextVar("histostore_schedule", default=None)
 
 
 def stamp(message: Any) -> None:
     message.labels[SENT_AT] = f"{time.time():.6f}"
+    if schedule := sending_schedule.get():
+        message.labels[SCHEDULE] = schedule
 
 
 def due_at(broker: Any, message: Any) -> float | None:

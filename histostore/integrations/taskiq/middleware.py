@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from taskiq import AsyncBroker, TaskiqMessage, TaskiqMiddleware
+from taskiq import AsyncBroker, TaskiqMessage, TaskiqMiddleware, TaskiqScheduler
 from taskiq.receiver import Receiver
 
+from histostore.integrations.common import guarded
 from histostore.integrations.taskiq.messages import stamp
+from histostore.integrations.taskiq.schedules import Schedules
 from histostore.integrations.taskiq.tasks import current_attempt
 from histostore.integrations.taskiq.worker import WorkerProcess
 from histostore.recording.attempts import Attempts
@@ -61,3 +63,17 @@ def follow_receivers() -> None:
             process.exit_reason = "max_jobs"
 
     Receiver.listen = listen_and_record  # type: ignore[method-assign]
+
+
+@functools.cache
+def follow_schedulers() -> None:
+    """No hook is given the scheduler either."""
+    startup = TaskiqScheduler.startup
+
+    @functools.wraps(startup)
+    async def start_and_follow(self: TaskiqScheduler) -> None:
+        await startup(self)
+        if middleware := Histostore.of(self.broker):
+            guarded(Schedules(self, middleware.attempts).follow)()
+
+    TaskiqScheduler.startup = start_and_follow  # type: ignore[method-assign]

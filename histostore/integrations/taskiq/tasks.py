@@ -17,7 +17,7 @@ from taskiq.exceptions import NoResultError
 
 from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
-from histostore.integrations.taskiq.messages import SENT_AT, due_at, queue_of, stamp
+from histostore.integrations.taskiq.messages import SCHEDULE, SENT_AT, due_at, queue_of, stamp
 from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
 from histostore.recording.track import TRACKED_AS
@@ -30,6 +30,7 @@ class Attempt:
     job_id: str | None = None
     name: str = UNKNOWN
     queue: str | None = None
+    schedule: str | None = None
     due_at: float | None = None
     function: Any = None
     run: Run | None = None
@@ -114,7 +115,10 @@ class TaskHooks:
         attempt.job_id, attempt.function = message.task_id, target
         attempt.name = self._name_of(message)
         attempt.queue = queue_of(self._broker, message.labels)
-        attempt.due_at = due_at(self._broker, message)
+        attempt.due_at, attempt.schedule = (
+            due_at(self._broker, message),
+            message.labels.get(SCHEDULE),
+        )
         message.labels.pop(SENT_AT, None)  # or it would be in the result, and in a later schedule
         self.unfinished.add(attempt)
         if inspect.iscoroutinefunction(target):
@@ -148,7 +152,9 @@ class TaskHooks:
     @guarded
     def _begin(self, attempt: Attempt) -> Run:
         names = attempt.name, attempt.queue, attempt.job_id
-        attempt.run = self._attempts.begin(*names, attempt.due_at, attempt.function)
+        attempt.run = self._attempts.begin(
+            *names, attempt.due_at, attempt.function, schedule=attempt.schedule
+        )
         return attempt.run
 
     def _name_of(self, message: Any) -> str:
@@ -166,7 +172,13 @@ class TaskHooks:
             return
         queue, due = queue_of(broker, message.labels), due_at(broker, message)
         if broker.find_task(message.task_name) is None:
-            attempts.record_unregistered(message.task_name, queue, message.task_id, due)
+            attempts.record_unregistered(
+                message.task_name,
+                queue,
+                message.task_id,
+                due,
+                schedule=message.labels.get(SCHEDULE),
+            )
         elif isinstance(error, NoResultError):  # a middleware has dropped it on purpose
             attempts.record_skipped(self._name_of(message), queue)
         elif error is not None:

@@ -1,0 +1,61 @@
+"""``histostore schedules``."""
+
+from datetime import datetime
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from histostore import Metrics
+from histostore.cli import options
+from histostore.cli.terminal import console, format_destination, print_json, print_warnings
+from histostore.names import printable
+
+# A character for each outcome, so that the strip reads without colour too.
+_MARKS = {
+    "success": (".", "green"),
+    "failure": ("F", "bold red"),
+    "missed": ("M", "bold red"),
+    "skipped": ("S", "yellow"),
+    "unknown": ("?", "dim"),
+}
+
+
+@click.command()
+@click.option("--forget", metavar="NAME", help="Remove a schedule that nothing declares any more.")
+@options.json_option
+@options.metrics_options
+def schedules(metrics: Metrics, forget: str | None, as_json: bool) -> None:
+    """List the schedules, and how their latest due times went.
+
+    Recent has the oldest first: . success, F failure, M missed, S skipped, ? unknown, > under way.
+    """
+    if forget is not None:
+        metrics.forget_schedule(forget)
+        click.echo(f'Forgot "{printable(forget)}". It returns if a process declares it again.')
+        return
+    report = metrics.schedules()
+    print_warnings({"warnings": report.warnings})
+    if as_json:
+        print_json(report.to_dict())
+    elif not report.schedules:
+        click.echo(f"No schedule is declared in {format_destination(metrics.settings)}.")
+    else:
+        table = Table(box=None, pad_edge=False)
+        for heading in ("Name", "State", "Schedule", "Last success", "Next due", "Recent"):
+            table.add_column(heading, overflow="fold")
+        for each in report.schedules:
+            words = " ".join(filter(None, [each.schedule, each.timezone and f"({each.timezone})"]))
+            marks = (_MARKS.get(due.outcome, (">", "")) for due in reversed(each.recent))
+            table.add_row(
+                printable(each.name),
+                Text(each.state, "bold red" if each.trouble else ""),
+                printable(words),
+                *map(_minute, (each.last_success_at, each.next_due_at)),
+                Text.assemble(*marks),
+            )
+        console().print(table)
+
+
+def _minute(at: datetime | None) -> str:
+    return f"{at:%Y-%m-%d %H:%M} UTC" if at else "-"

@@ -1,0 +1,1 @@
+"""Declared schedules, set against the runs that they caused."""

@@ -1,0 +1,198 @@
+"""The schedules of Celery beat, django-celery-beat and RedBeat. Reading them changes nothing."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from celery import schedules
+
+from histostore.integrations.celery.messages import destination_of, sending_schedule
+from histostore.names import MAX_NAME_LENGTH
+from histostore.process.declarer import Declared, every, start_declaring
+from histostore.recording.attempts import Attempts
+from histostore.storage.schema.schedules import Definition
+
+_CRONTAB_FIELDS = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
+
+
+class _Entry(NamedTuple):
+    name: str
+    task: str
+    schedule: Any
+    args: Any
+    kwargs: Any
+    options: Mapping[str, Any]
+    starts_at: float | None = None
+    ends_at: float | None = None
+
+
+def follow_beat(scheduler: Any, attempts: Attempts) -> None:
+    """Declare a running beat's schedules, and have its messages name their entries."""
+    send = scheduler.apply_async
+
+    @functools.wraps(send)
+    def send_named(entry: Any, *args: Any, **kwargs: Any) -> Any:
+        token = sending_schedule.set(str(entry.name)[:MAX_NAME_LENGTH])
+        try:
+            return send(entry, *args, **kwargs)
+        finally:
+            sending_schedule.reset(token)
+
+    scheduler.apply_async = send_named
+    packages = {kind.__module__.partition(".")[0] for kind in type(scheduler).__mro__}
+    source, entries = "celery", _entries_of_beat
+    if "django_celery_beat" in packages:
+        source, entries = "django-celery-beat", _entries_in_database
+    elif "redbeat" in packages:
+        source, entries = "redbeat", _entries_in_redis
+    _declare(scheduler.app, attempts, source, lambda: entries(scheduler), of_scheduler=True)
+
+
+def follow_configuration(app: Any, attempts: Attempts) -> None:
+    """Declare ``beat_schedule`` from a worker, so that a beat which never starts is noticed."""
+
+    def entries() -> list[_Entry]:
+        return [
+            _Entry(
+                name,
+                each["task"],
+                each["schedule"],
+                each.get("args"),
+                each.get("kwargs"),
+                each.get("options") or {},
+            )
+            for name, each in dict(app.conf.beat_schedule).items()
+            if each.get("enabled", True)
+        ]
+
+    _declare(app, attempts, "celery", entries, of_scheduler=False)
+
+
+def _declare(
+    app: Any, attempts: Attempts, source: str, entries: Any, *, of_scheduler: bool
+) -> None:
+    scheduler = f"celery-beat:{app.main}"
+
+    def read() -> dict[str, list[Declared]]:
+        if (found := entries()) is None:
+            return {}
+        wanted = [each for each in found if not attempts.is_ignored(each.task)]
+        return {scheduler: [_declared(each, app, attempts, source) for each in wanted]}
+
+    start_declaring(scheduler, read, of_scheduler=of_scheduler)
+
+
+def _entries_of_beat(scheduler: Any) -> list[_Entry] | None:
+    """Take the copy from its last tick: its own schedule is a file that threads cannot share."""
+    copied = scheduler.old_schedulers
+    return None if copied is None else [_plain(each) for each in list(copied.values())]
+
+
+def _entries_in_database(scheduler: Any) -> list[_Entry] | None:
+    """Its own schedule leaves out what is not due soon, and reading that can commit."""
+    from django.db import connections
+
+    rows = scheduler.Model.objects.enabled().select_related(
+        "interval", "crontab", "solar", "clocked"
+    )
+    try:
+        return [
+            _Entry(
+                row.name,
+                row.task,
+                row.schedule,
+                json.loads(row.args or "[]"),
+                json.loads(row.kwargs or "{}"),
+                {"queue": row.queue},
+                row.start_time and row.start_time.timestamp(),
+                row.expires and row.expires.timestamp(),
+            )
+            for row in rows
+            # Beat disables one of these only at its next due time.
+            if not (row.one_off and row.total_run_count)
+        ]
+    finally:
+        connections[rows.db].close()  # this thread's own; nothing else would ever close it
+
+
+def _entries_in_redis(scheduler: Any) -> list[_Entry] | None:
+    """Its own schedule holds only the entries that are due, and the next."""
+    from redbeat.schedulers import get_redis
+
+    app, entries = scheduler.app, []
+    for key in get_redis(app).zrange(app.redbeat_conf.schedule_key, 0, -1):
+        try:
+            entries.append(scheduler.Entry.from_key(key, app=app))
+        except KeyError:
+            continue  # deleted meanwhile
+    return [_plain(each) for each in entries if each.enabled]
+
+
+def _plain(entry: Any) -> _Entry:
+    return _Entry(entry.name, entry.task, entry.schedule, entry.args, entry.kwargs, entry.options)
+
+
+def _declared(entry: _Entry, app: Any, attempts: Attempts, source: str) -> Declared:
+    schedule = entry.schedule
+    if not isinstance(schedule, schedules.BaseSchedule):
+        schedule = schedules.maybe_schedule(schedule, app=app)
+    interval_seconds, zone, text = None, None, repr(schedule).strip("<>")
+    if isinstance(schedule, schedules.crontab):
+        fields = {name: getattr(schedule, f"_orig_{name}") for name in _CRONTAB_FIELDS}
+        given = [
+            f"{name.replace('_', ' ')} {_field(each)}"
+            for name, each in fields.items()
+            if each != "*"
+        ]
+        zone, text = (
+            str(vars(schedule).get("tz") or app.timezone),
+            ", ".join(given) or "every minute",
+        )
+    elif type(schedule) is schedules.schedule:
+        interval_seconds = schedule.seconds
+        text = every(interval_seconds)
+    elif " object at 0x" in text:
+        text = type(schedule).__name__
+    signature = {
+        "task": entry.task,
+        "args": entry.args or (),
+        "kwargs": entry.kwargs or {},
+        "options": entry.options,
+    }
+    job_class = attempts.name_of(entry.task, lambda: (entry.args, entry.kwargs))
+    definition = Definition(
+        str(entry.name)[:MAX_NAME_LENGTH],
+        job_class,
+        destination_of(signature, app),
+        source,
+        text,
+        zone,
+        interval_seconds=interval_seconds,
+        starts_at=entry.starts_at,
+        ends_at=entry.ends_at,
+    )
+    if interval_seconds:
+        return Declared(definition)
+    return Declared(definition, functools.partial(_due_after, schedule, app))
+
+
+def _field(value: object) -> str:
+    return str(value) if isinstance(value, str | int) else ",".join(map(str, sorted(value)))  # type: ignore[call-overload]
+
+
+def _due_after(schedule: Any, app: Any, at: float) -> Iterator[float]:
+    """Ask a copy of the schedule, whose clock stands at the last due time."""
+    # copy.copy() would go through __reduce__, which some of them do not implement in full.
+    copy = object.__new__(type(schedule))
+    vars(copy).update(vars(schedule), _app=app)
+    while True:
+        last = datetime.fromtimestamp(at, copy.tz)
+        copy.nowfun = functools.partial(last.astimezone, copy.tz)
+        remaining = copy.remaining_estimate(last)
+        if remaining is None or round(at + remaining.total_seconds()) <= at:
+            return
+        yield (at := round(at + remaining.total_seconds()))

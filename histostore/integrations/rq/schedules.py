@@ -1,0 +1,147 @@
+"""The schedules of ``rq cron`` and of rq-scheduler, which a worker reads from RQ's Redis.
+
+Neither stores its time zone, so we take only the next due time, as the scheduler worked it out.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import defaultdict
+from typing import Any
+
+import rq.defaults
+from rq.job import Job
+
+from histostore.integrations.common import guarded
+from histostore.integrations.rq.jobs import epoch_seconds_of
+from histostore.process.declarer import Declared, every, start_declaring
+from histostore.recording.attempts import Attempts
+from histostore.storage.schema.schedules import Definition
+
+# Only from RQ 3.1 does its cron say which jobs it has sent.
+_HAS_CRON = hasattr(rq.defaults, "DEFAULT_CRON_JOB_HISTORY_LIMIT")
+if _HAS_CRON:
+    from rq.cron import CronScheduler
+
+_CRON_JOBS_FRESH_SECONDS = 1
+_SCHEDULED_JOBS = "rq:scheduler:scheduled_jobs"
+# Single jobs share that set, and an application may have very many.
+_SCHEDULED_JOBS_READ = 5000
+# Twice the time between rq-scheduler's looks at that set, by default.
+_OVERDUE_SECONDS = 120
+
+
+class RqSchedules:
+    def __init__(self, worker: Any, attempts: Attempts) -> None:
+        self._worker, self._attempts = worker, attempts
+        self._cron_jobs: list[Any] = []
+        self._cron_jobs_read_at = -math.inf
+        self._single_jobs: set[bytes] = set()
+
+    def start(self, redis: Any) -> None:
+        """`redis` is a client that the worker's own thread does not use."""
+        self._redis = redis
+        where = getattr(getattr(redis, "connection_pool", None), "connection_kwargs", {})
+        role = f"rq {[where.get(part) for part in ('host', 'port', 'path', 'db')]}"
+        start_declaring(role, self._read, of_scheduler=True)
+
+    @guarded
+    def refresh(self) -> None:
+        """Called before a fork too, so that each horse need not."""
+        if time.monotonic() > self._cron_jobs_read_at + _CRON_JOBS_FRESH_SECONDS:
+            self._cron_jobs_read_at = time.monotonic()
+            crons = _crons(self._worker.connection)
+            self._cron_jobs = [each for cron in crons for each in cron.get_jobs()]
+
+    @guarded
+    def schedule_of(self, job: Job) -> str | None:
+        if _repeats(job.meta):
+            return job.func_name
+        self.refresh()
+        for each in self._cron_jobs:
+            # RQ describes such a job as a call of its function.
+            is_alike = (
+                (job.description or "")
+                .partition("(")[0]
+                .endswith(each.func_name.rpartition(".")[2])
+            )
+            if is_alike and self._worker.connection.zscore(each.job_history_key, job.id):
+                return str(each.name)
+        return None
+
+    def _read(self) -> dict[str, list[Declared]]:
+        found: dict[str, list[Declared]] = defaultdict(list)
+        for cron in _crons(self._redis):
+            found[f"rq-cron:{os.path.basename(cron.config_file)}"] += [
+                self._declared(
+                    Definition(
+                        each.name,
+                        each.func_name,
+                        each.queue_name,
+                        "rq",
+                        _text(each.cron, each.interval),
+                        None,
+                    ),
+                    each.next_enqueue_time and epoch_seconds_of(each.next_enqueue_time),
+                    each,
+                )
+                for each in cron.get_jobs()
+                if not self._attempts.is_ignored(each.func_name)
+            ]
+        return found | {"rq-scheduler": self._of_rq_scheduler()}
+
+    def _of_rq_scheduler(self) -> list[Declared]:
+        """Its own ``get_jobs()`` deletes entries whose job is gone."""
+        worker = self._worker
+        due_at = dict(
+            self._redis.zrange(_SCHEDULED_JOBS, 0, _SCHEDULED_JOBS_READ - 1, withscores=True)
+        )
+        self._single_jobs &= due_at.keys()
+        ids = list(due_at.keys() - self._single_jobs)
+        with self._redis.pipeline(transaction=False) as pipeline:
+            for job_id in ids:
+                pipeline.hget(worker.job_class.key_for(job_id.decode()), "meta")
+            metas = pipeline.execute()
+        self._single_jobs |= {
+            job_id
+            for job_id, meta in zip(ids, metas, strict=True)
+            if not (meta and _repeats(worker.serializer.loads(meta)))
+        }
+        repeating = sorted(job_id.decode() for job_id in due_at.keys() - self._single_jobs)
+        return [
+            self._declared(
+                Definition(
+                    job.func_name,
+                    job.func_name,
+                    job.origin,
+                    "rq-scheduler",
+                    _text(job.meta.get("cron_string"), job.meta.get("interval")),
+                    None,
+                ),
+                due_at[job.id.encode()],
+                job,
+            )
+            for job in worker.job_class.fetch_many(repeating, self._redis, worker.serializer)
+            if job and not self._attempts.is_ignored(job.func_name)
+        ]
+
+    def _declared(self, definition: Definition, next_due_at: float | None, job: Any) -> Declared:
+        job_class = self._attempts.name_of(definition.job_class, lambda: (job.args, job.kwargs))
+        due_times = [next_due_at] if next_due_at else []
+        is_stalled = any(at < time.time() - _OVERDUE_SECONDS for at in due_times)
+        definition = definition._replace(job_class=job_class)
+        return Declared(definition, lambda at: due_times, next_due_at, is_stalled)
+
+
+def _crons(redis: Any) -> list[Any]:
+    return CronScheduler.all(redis, cleanup=False) if _HAS_CRON else []
+
+
+def _repeats(meta: Any) -> bool:
+    return bool(meta.get("cron_string") or meta.get("interval"))
+
+
+def _text(cron: str | None, interval_seconds: float | None) -> str:
+    return cron or every(interval_seconds or 0)
