@@ -69,7 +69,7 @@ def describe(
         error = error.exceptions[0]
 
     # Each frame's line is looked up only the first time that an error takes this way.
-    way: list[object] = [job_class]
+    way: list[object] = [job_class.partition(".")[0], type(error)]
     traceback = error.__traceback__
     while traceback is not None:
         way += id(traceback.tb_frame.f_code), traceback.tb_lasti
@@ -81,10 +81,10 @@ def describe(
         if len(_ways) >= _WAYS_REMEMBERED:
             _ways.clear()
         codes = [frame.f_code for frame, _ in frames]  # kept, so that no other code gets their ids
-        known = _ways[key] = (file, clean(function)), line or None, dumps(tuple(stack), 2), codes
-    kind = _type_name(type(error)), *known[0]
+        kind = _type_name(type(error)), file, clean(function)
+        known = _ways[key] = kind, line or None, dumps(tuple(stack), 2), codes
     is_expected = is_expected or (bool(expected_errors) and _matches(type(error), expected_errors))
-    return kind, _message(error) if with_message else None, known[1], known[2], is_expected
+    return known[0], _message(error) if with_message else None, known[1], known[2], is_expected
 
 
 def _matches(kind: type, patterns: tuple[str, ...]) -> bool:

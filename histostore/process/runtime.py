@@ -121,6 +121,7 @@ class Runtime:
         PROCESS["runtime"], self._is_started = self, True
         _lasting.role, _lasting.duty = self.role, self.duty
         self.journal.file.cells[layout.PID] = os.getpid()
+        self.prepare_for_runs()
         self.sender.start_briefly()
 
     def prepare_for_runs(self) -> None:
@@ -264,10 +265,12 @@ class Runtime:
             self._queue_sampler.stop()
         if self.meter is not None:
             self.meter.finish()
-        self.record_announced_end()
+        if self.duty.supervisor:
+            self.record_announced_end()
         if not self._is_started:
             return True
-        return self.sender.finish(leaves_to_parent=self._has_collecting_parent)
+        is_child = self.role.is_pool_child and self.duty.is_worker
+        return self.sender.finish(leaves_to_parent=is_child and os.getppid() == self.live.main_pid)
 
     def finish(self) -> bool:
         """Do what an orderly end needs. It may be called again. True if nothing is left."""
@@ -300,11 +303,6 @@ class Runtime:
         self.journal.detach()
         if self.meter is not None:
             self.meter.close()
-
-    @property
-    def _has_collecting_parent(self) -> bool:
-        is_child = self.role.is_pool_child and self.duty.is_worker
-        return is_child and os.getppid() == self.live.main_pid
 
     def _running_starts(self) -> list[float]:
         return [run.started for run in self.running.copy().values()]
@@ -391,7 +389,10 @@ def _after_fork_in_child() -> None:
     # The parent still sends its own runs. The child shares no lock, socket or writer id with it.
     _lasting.duty = _NO_DUTY
     if inherited := PROCESS.pop("runtime", None):
-        inherited.detach()
+        if inherited.is_prepared:
+            inherited.detach()
+        else:
+            inherited.journal.file.close()  # it has no runs in flight, and a fork is dear enough
 
 
 def _finish_with_multiprocessing(owner: Runtime) -> None:

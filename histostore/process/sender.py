@@ -87,10 +87,15 @@ class Sender:
                 log.warning("histostore has no thread (%s); it writes only when flushed.", error)
 
     def start_briefly(self) -> None:
-        """For a process that will most likely end before its first flush: nothing is waited for."""
-        with contextlib.suppress(RuntimeError):
+        """For a process that will most likely end before its first flush, and so needs no waiting.
+
+        The thread only sleeps, unless the job lasts long enough for Now to show its stack.
+        """
+        try:
             _thread.start_new_thread(self._run, (self._requests,))
-            self._has_thread = True
+        except RuntimeError:
+            return
+        self._has_thread = True
 
     @property
     def undeclared(self) -> list[tuple[Callable[[Connection, str], object], set[str]]]:
@@ -118,10 +123,10 @@ class Sender:
     def finish(self, *, leaves_to_parent: bool) -> bool:
         """Send what is left or, failing that, leave it in the journal. True if nothing is left."""
         delivery, journal = self._delivery, self._journal
-        if journal.is_interrupted:
-            return False
-        leaves_to_parent = leaves_to_parent and bool(journal.file.path) and not self.undeclared
-        if leaves_to_parent and not (self._has_sent or journal.items or self._live.readings):
+        if not journal.file.path or (self._role.declarations and self.undeclared):
+            leaves_to_parent = False
+        is_all_in_file = not (self._has_sent or journal.items or self._live.readings)
+        if (leaves_to_parent and is_all_in_file) or journal.is_interrupted:
             return False
         with delivery.lock:
             self._has_finished = True

@@ -76,6 +76,7 @@ class Horses:
         key, shared_settings = json.loads(os.environ.pop(_WORKER_VARIABLE))
         settings.set_current(replace(settings.current(), enabled=True, **shared_settings))
         start_child(self._worker.name, runs_one_job=True, awaits_parent=True, store_key=key)
+        runtime().prepare_for_runs()
         return True
 
     def note_end(self, pid: int | None, status: int | None, usage: struct_rusage | None) -> None:

@@ -152,7 +152,8 @@ class WorkerMixin(_Base):
                 return perform_job()
             finally:
                 unrecorded.discard()
-        _between_jobs()  # RQ's time limit has not started yet
+        if not self.is_horse:
+            _between_jobs()  # RQ's time limit has not started yet
         self.__attempt = Attempt(job, self.__attempts, self.__schedules.schedule_of(job))
         try:
             return self.__attempt.run(perform_job)
