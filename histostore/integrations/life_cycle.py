@@ -30,6 +30,8 @@ from histostore.recording.attempts import Attempts
 if TYPE_CHECKING:
     from histostore.fleet import Reporter
 
+_JOURNALS_BEFORE_COLLECTING = 50
+
 
 class LifeCycle:
     """Belongs to the process that takes jobs from the broker. No method raises."""
@@ -124,7 +126,9 @@ class LifeCycle:
             layout.IS_CLOSED: 1,  # its parent outlived it, so no grace period ran out
         }
         told = {cell: value for cell, value in told.items() if value}
-        statuses = [each for each in reader.read_all(_journals_of_children()) if each.pid == pid]
+        journals = _journals_of_children()
+        named = reader.read_all(path for path in journals if _is_named_for(path, pid))
+        statuses = [each for each in named if each.pid == pid]
         if reason is None:
             reason = CRASHED if any(each.jobs for each in statuses) else SHUTDOWN
         has_not_begun = job and not any(_knows(each, job) for each in statuses)
@@ -138,6 +142,8 @@ class LifeCycle:
             told[layout.IS_END_RECORDED] = 1
         for status in statuses:
             reader.note(status.path, {**told, layout.AWAITS_PARENT: 0}, reason)
+        if len(journals) % _JOURNALS_BEFORE_COLLECTING == 0 and journals:
+            runtime().sender.wake()  # children that run one job each could fill the folder
 
 
 @guarded
@@ -183,6 +189,11 @@ def command_pid() -> int:
 
 def worker_name(framework: str, pid: int) -> str:
     return f"{framework}@{socket.gethostname()}:{pid}"
+
+
+def _is_named_for(path: str, child_pid: int) -> bool:
+    """A journal that this process has lent is named for this process."""
+    return any(f"-{pid}-of-" in os.path.basename(path) for pid in (child_pid, os.getpid()))
 
 
 def _knows(status: Status, job: Job) -> bool:

@@ -29,7 +29,7 @@ log = logging.getLogger("histostore")
 # However many processes a host has, about this many look at all its journals in a flush interval.
 _SEARCHES_PER_INTERVAL = 8
 _UNFINISHED_SECONDS = 60
-_PARENT_WAIT_SECONDS = 30
+_EXPLANATION_SECONDS = 30
 _ABANDONED_SECONDS = 30 * 86_400
 
 
@@ -100,9 +100,7 @@ class Collector:
         for status in reader.read_all(s.path for s in everyone if s[layout.IS_ADOPTING]):
             for path in {*status.adopted} & {*paths}:
                 files.remove(path)
-        awaited = {
-            s.path for s in everyone if s.is_alive or _is_awaited(s, everyone, self._settings)
-        }
+        awaited = {s.path for s in everyone if s.is_alive or _is_awaited(s, everyone)}
         taken, dead, dropped_runs = [], [], 0
         for path in {*paths} - awaited:
             try:
@@ -116,6 +114,8 @@ class Collector:
                 elif found or files.age_seconds(path) < _UNFINISHED_SECONDS:
                     continue
             except (*reader.DAMAGE, zlib.error) as error:
+                if files.is_locked(path):
+                    continue  # a new process was writing it
                 log.warning("histostore lost the runs in a damaged file, %s: %r", path, error)
             taken.append(path)
         for owner, reason, statuses in _restarts(dead, everyone):
@@ -139,18 +139,18 @@ class Collector:
         return dropped_runs + backlog.add_all(items, is_expired=is_expired)
 
 
-def _is_awaited(status: Status, everyone: list[Status], settings: Settings) -> bool:
+def _is_awaited(status: Status, everyone: list[Status]) -> bool:
     """Whether a living reporter or parent has yet to say how this process ended."""
-    folder = os.path.dirname(status.path)
-    if not status[layout.IS_SEEN_BY_REPORTER] and files.is_watched(
-        folder, *status.ancestors, namespace=status.namespace
-    ):
-        return True
-    is_overdue = time.time() - status.ended_at > settings.flush_interval + _PARENT_WAIT_SECONDS
-    if is_overdue or not status[layout.AWAITS_PARENT]:
+    if status[layout.FOUND_AT] and time.time() - status[layout.FOUND_AT] > _EXPLANATION_SECONDS:
         return False
-    parent = _parent_of(status, everyone)
-    return parent is not None and parent.is_alive and not parent[layout.IS_CLOSED]
+    parent = _parent_of(status, everyone) if status[layout.AWAITS_PARENT] else None
+    is_awaited = parent is not None and parent.is_alive and not parent[layout.IS_CLOSED]
+    if not (is_awaited or status[layout.IS_SEEN_BY_REPORTER]):
+        folder = os.path.dirname(status.path)
+        is_awaited = files.is_watched(folder, *status.ancestors, namespace=status.namespace)
+    if is_awaited and not status[layout.FOUND_AT]:
+        reader.note(status.path, {layout.FOUND_AT: time.time()})
+    return is_awaited
 
 
 def _parent_of(status: Status, everyone: list[Status]) -> Status | None:

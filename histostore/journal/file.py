@@ -26,6 +26,7 @@ class JournalFile:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            self._opened = os.fstat(self._descriptor)
             # Written out rather than left sparse: on a full disk a store into a hole is SIGBUS.
             self._write(bytes(layout.MAPPED_BYTES), 0)
             # Opened again, since a map would keep the lock for as long as any fork keeps the map.
@@ -90,10 +91,20 @@ class JournalFile:
 
     def close(self) -> None:
         """A fork may call this too: the lock lasts for as long as any process has it open."""
-        descriptor, self._descriptor, self.path = self._descriptor, -1, None
+        descriptor = self._descriptor if self._has_descriptor() else -1
+        self._descriptor, self.path = -1, None
         if descriptor >= 0:
-            with suppress(OSError):
-                os.close(descriptor)
+            os.close(descriptor)
+
+    def _has_descriptor(self) -> bool:
+        """An application may close every descriptor, and get our number for a file of its own."""
+        try:
+            return self.path is not None and os.path.samestat(
+                os.fstat(self._descriptor), self._opened
+            )
+        except OSError as error:
+            _let_time_limit_pass(error)
+            return False
 
     @property
     def _tail(self) -> tuple[int, int]:
@@ -102,7 +113,7 @@ class JournalFile:
     def _commit(self, frames: bytes, offset: int, start: int) -> bool:
         end = offset + len(frames)
         try:
-            if self.path is None or end >= layout.TAIL_LIMIT:
+            if end >= layout.TAIL_LIMIT or not self._has_descriptor():
                 return False
             if end > _OWN_TAIL_BYTES:
                 room = os.fstatvfs(self._descriptor)
@@ -111,8 +122,7 @@ class JournalFile:
                     return False
             self._write(frames, layout.MAPPED_BYTES + offset)
         except OSError as error:
-            if error.errno is None:
-                raise  # the TimeoutError of a job's time limit
+            _let_time_limit_pass(error)
             return False
         self.cells[layout.TAIL] = start * layout.TAIL_LIMIT + end
         return True
@@ -121,3 +131,9 @@ class JournalFile:
         while data:
             written = os.pwrite(self._descriptor, data, offset)
             data, offset = data[written:], offset + written
+
+
+def _let_time_limit_pass(error: OSError) -> None:
+    """A signal handler may raise TimeoutError at any line, and that belongs to the job."""
+    if error.errno is None:
+        raise error

@@ -129,6 +129,7 @@ def probe(
         except (BlockingIOError, PermissionError):
             is_alive = True
         yield descriptor, is_alive
+        lock(descriptor, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
     finally:
         os.close(descriptor)
 

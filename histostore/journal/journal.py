@@ -15,7 +15,7 @@ from operator import length_hint
 from histostore.journal import layout, records, rows
 from histostore.journal.file import JournalFile
 from histostore.journal.layout import Identity, Names, frame
-from histostore.journal.processes import resident_bytes
+from histostore.journal.processes import peak_bytes, resident_bytes
 from histostore.journal.reader import Status, decode, frames_in, names_in
 from histostore.names import printable
 from histostore.storage.schema.tables import OTHER, Event
@@ -26,6 +26,8 @@ log = logging.getLogger("histostore")
 MAX_SERIES = 2000
 # With this much waiting, the sender is woken. With twice as much, the recording thread sums it up.
 _WAKE_BYTES = 4 << 20
+# Only the GIL makes ``mmap.write`` one step for other threads.
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 class Journal:
@@ -55,7 +57,12 @@ class Journal:
         self._writing_thread: int | None = None
 
     def _use(self, file: JournalFile) -> None:
-        self.file, self.write = file, file.map.write
+        self.file = file
+        self.write: Callable[[bytes], int] = file.map.write if _HAS_GIL else self._write_locked
+
+    def _write_locked(self, record: bytes) -> int:
+        with self._lock:
+            return self.file.map.write(record)
 
     def open(self, path: str, pids: tuple[int, int, int]) -> None:
         """Move into a file, before anything is recorded. Raises OSError if it cannot."""
@@ -112,6 +119,15 @@ class Journal:
             self.file.map, layout.DETAILS + entry * layout.DETAIL.size, *details
         )
         return layout.DETAILED
+
+    def write_last_peak(self, at_start_bytes: int | None, limit_bytes: int | None) -> None:
+        """Say which job took the memory over its limit, how high, and from where."""
+        cells, peak = self.file.cells, peak_bytes()
+        cells[layout.MEMORY_BYTES], cells[layout.LIMIT_BYTES] = peak, limit_bytes or 0
+        cells[layout.LAST_RISE_BYTES] = max(peak - (at_start_bytes or resident_bytes()), 0)
+        was_over_before = limit_bytes and (at_start_bytes or 0) > limit_bytes
+        if self.free_entries and not was_over_before:
+            cells[layout.LAST_JOB] = self.file.numbers[self.free_entries[-1]] % layout.DETAILED
 
     def add_to_full_ring(self, record: bytes) -> None:
         """For a record that ``write`` has refused with ValueError. It never waits for Redis."""

@@ -37,6 +37,7 @@ IS_TAKEN = 21
 DIED_AT = 22
 SIGNAL = 23
 LOST_OUTCOME = 24  # a position in LOST_OUTCOMES
+FOUND_AT = 25  # when a collector first left it for a parent or a reporter to explain
 CELL = struct.Struct("=d")
 HEADER_BYTES = 64 * CELL.size
 

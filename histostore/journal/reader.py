@@ -62,7 +62,7 @@ class Status:
 
     @property
     def namespace(self) -> int:
-        return int(self.path.rpartition("-in-")[2])
+        return int(number) if (number := self.path.rpartition("-in-")[2]).isdecimal() else 0
 
     @property
     def reason(self) -> str | None:

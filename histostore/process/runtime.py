@@ -21,7 +21,7 @@ from histostore.journal.collector import Collector
 from histostore.journal.delivery import Delivery
 from histostore.journal.journal import Journal
 from histostore.journal.layout import Identity
-from histostore.journal.processes import ancestors, peak_bytes, resident_bytes
+from histostore.journal.processes import ancestors, resident_bytes
 from histostore.journal.rows import row_at
 from histostore.names import check_name
 from histostore.process.live import LiveStatus, default_name
@@ -229,20 +229,13 @@ class Runtime:
         """
         if not self._is_open and files.is_watched(self.folder, *ancestors()):
             self.open_journal()
-        file = self.journal.file
-        cells = file.cells
+        cells = self.journal.file.cells
         if cells[layout.REASON]:
             return
-        cells[layout.MEMORY_BYTES] = peak_bytes() if reason == "memory" else resident_bytes()
+        cells[layout.MEMORY_BYTES] = resident_bytes()
         if reason == "memory":
             at_start_bytes = self.meter.peak_at_start_bytes if self.meter else None
-            limit_bytes = cells[layout.LIMIT_BYTES] = self.role.memory_limit_bytes or 0
-            rise_bytes = cells[layout.MEMORY_BYTES] - (at_start_bytes or resident_bytes())
-            cells[layout.LAST_RISE_BYTES] = max(rise_bytes, 0)
-            was_over_before = 0 < limit_bytes < (at_start_bytes or 0)
-            if self.journal.free_entries and not was_over_before:
-                last_entry = self.journal.free_entries[-1]
-                cells[layout.LAST_JOB] = file.numbers[last_entry] % layout.DETAILED
+            self.journal.write_last_peak(at_start_bytes, self.role.memory_limit_bytes)
             if self.meter is not None:
                 self.meter.finish()
         cells[layout.REASON] = layout.reason_cell(reason)
@@ -314,10 +307,8 @@ class Runtime:
 
     def _write_largest_growth(self, job_class: str, queue: str, size_bytes: int) -> None:
         cells = self.journal.file.cells
-        cells[layout.LEAKER], cells[layout.LEAK_BYTES] = (
-            self.number_of(job_class, queue),
-            size_bytes,
-        )
+        cells[layout.LEAKER] = self.number_of(job_class, queue)
+        cells[layout.LEAK_BYTES] = size_bytes
 
     def _add_heap_obstacle(self, reason: str) -> None:
         self.add_item(Event(HEAP_OBSTACLE_EVENTS, time.time(), reason))

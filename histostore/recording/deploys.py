@@ -27,7 +27,9 @@ def mark_deploy(label: str | None = None, *, at: float | datetime | None = None)
     if chosen.enabled:
         connection = Connection(chosen)
         try:
-            marks.add_mark(connection, Keys(chosen.namespace), label, instant)
+            marks.add_mark(
+                connection, Keys(chosen.namespace), label, None if at is None else instant
+            )
         finally:
             connection.close()
     return label

@@ -295,7 +295,7 @@ def test_a_cache_that_stops_growing_is_charged_no_more_than_it_holds(run_jobs):
 
 
 def test_sampling_never_collects_the_old_generation_and_restores_the_thresholds(run_jobs):
-    run_jobs(
+    jobs = run_jobs(
         """
         heap = [[] for _ in range(200_000)]
         with track("starts up"):
@@ -312,6 +312,8 @@ def test_sampling_never_collects_the_old_generation_and_restores_the_thresholds(
         """,
         **EAGER,
     )
+
+    assert growth(jobs["leaks"]) > 100_000
 
 
 @pytest.mark.parametrize(

@@ -162,6 +162,7 @@ def test_exit_does_not_wait_for_a_server_that_refuses(server, worker_env):
         worker = run_program(f"CAN_WRITE = True{EXITING_WORKER}", env)
     # Once a write has failed, a later exit hook allows its own try a fifth of a second.
     assert float(worker.stdout) <= 0.2
+    assert "leaves 8 unsent runs" in worker.stderr
 
 
 def test_flush_says_false_and_mark_deploy_raises_without_the_password(configure, caplog):

@@ -22,6 +22,17 @@ def test_a_journal_is_private_whatever_the_umask_and_500_fit_in_64_mb(host):
     assert 500 * path.stat().st_size < 64 * 2**20
 
 
+def test_a_file_that_has_got_the_journal_s_descriptor_is_never_written(host, tmp_path):
+    finished = host.run(f"""
+        histostore.record("job", 1)
+        own = os.open({str(tmp_path / "own")!r}, os.O_RDWR | os.O_CREAT)
+        os.dup2(own, histostore.process.runtime.runtime().journal.file._descriptor)
+        histostore.record("another", 1)
+    """)
+    assert (finished.returncode, (tmp_path / "own").read_bytes()) == (0, b"")
+    assert host.counts() == {"job": (1, 0), "another": (1, 0)}
+
+
 def test_an_orderly_exit_leaves_no_file(host):
     host.run("with histostore.track('job'): pass")
     assert (host.counts(), host.files()) == ({"job": (1, 0)}, [])

@@ -8,6 +8,11 @@ from prometheus_client.parser import text_string_to_metric_families
 import histostore
 from histostore import settings
 from histostore.fleet import Reporter
+from histostore.journal import endings, layout
+from histostore.journal.layout import Identity, Supervisor
+from histostore.journal.reader import Job, Status
+from histostore.process.runtime import runtime
+from histostore.storage.connection import Connection
 from histostore.storage.schema.live import Waiting, WorkerStatus
 from histostore.storage.write.live import LiveCommands
 from tests.support.now import now_when
@@ -103,3 +108,26 @@ def test_a_supervisor_is_running_stopped_or_silent(configure, insights_client):
     }
     table = text_of(insights_client.get("/fleet"), "supervisors")
     assert "stopped since" in table and "silent since" in table and "MB" not in table
+
+
+def test_a_worker_that_cannot_see_its_pool_is_not_shown_as_idle(client):
+    worker = WorkerStatus("blind", "host", 7, ["mail"], None, 900, 2, 0, {}, [], 0, {})
+    worker.id, worker.is_busy_known = "blind", False
+    commands = LiveCommands(settings.current()).status(worker, {}, 0, is_new=True)
+    Connection(settings.current()).fetch(commands(time.time()))
+
+    page = client.get("/now")
+    assert "blind alive not known" in text_of(page, "workers")
+    assert "not known" in text_of(page, "queues-now") and "Not known" in text_of(page, "running")
+
+
+def test_a_crash_is_on_the_pages_with_insights_off(client):
+    status = Status(
+        cells={layout.DIED_AT: time.time()}, identity=Identity("web-a"), jobs=(Job("Big"),)
+    )
+    runtime().add_item(*endings.lost_jobs(status))
+    runtime().add_item(*endings.restart(Supervisor("web", "mail"), "crashed", [status]))
+    assert histostore.flush(30)
+
+    assert "Crashed Big web-a" in text_of(client.get("/fleet"), "crashes")
+    assert "1 crash" in text_of(client.get("/"), "crash-highlight")

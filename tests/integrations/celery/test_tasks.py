@@ -49,7 +49,8 @@ def test_every_attempt_is_counted_once_and_sent_at_exit_though_instrumented_twic
         "never_registered": (0, 1, 0),
     }
     assert site.counts("mail") == {"a display name": (3, 0, 0)}
-    assert site.job("ok").skipped == 1 or IS_RABBITMQ  # which drops it unless a worker has room
+    # RabbitMQ drops the expired one itself, unless a worker has room.
+    assert (site.job("ok").skipped or 0) in ((0, 1) if IS_RABBITMQ else (1,))
     nap = site.job("nap")
     assert nap.total_seconds >= 0.16
     assert sum(nap.histogram[6:]) == 1
