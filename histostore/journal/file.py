@@ -46,6 +46,8 @@ class JournalFile:
         self.numbers = whole[layout.NUMBERS : layout.DETAILS].cast("H")
 
     def note_life(self) -> None:
+        if self.path is not None and not self._has_descriptor():
+            self.remove()  # its lock is gone too, so it would be collected under this process
         self.cells[layout.SEEN_AT], self.cells[layout.SEEN_CLOCK] = time.time(), time.perf_counter()
 
     def write_snapshot(self, data: bytes) -> None:

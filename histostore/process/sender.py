@@ -217,6 +217,7 @@ class Sender:
         commands: list[Command | Dated] = []
         is_complete = True
         try:
+            self._journal.file.note_life()
             commands = [] if is_last else self._beat()
             if not self._role.is_pool_child:
                 if is_first:
@@ -249,7 +250,6 @@ class Sender:
 
     def _beat(self) -> list[Command | Dated]:
         file = self._journal.file
-        file.note_life()
         if not file.cells[layout.REASON]:
             file.cells[layout.MEMORY_BYTES] = resident_bytes()
         is_failing = self._delivery.trouble_since is not None
