@@ -117,7 +117,7 @@ class Source:
         end = min(stop, now) // 60 * 60 + 60
         fine_start = min(max(start // 600, math.ceil(minutes / 600)) * 600, _up(end, 600))
         fine_stop = end if stop >= now else min(_up(end, 600), now // 60 * 60 + 60)
-        tens_start = min(_up(tens, 3600), fine_start // 3600 * 3600)
+        tens_start = min(_up(tens, 3600), min(max(start, tens), fine_start - 600) // 3600 * 3600)
         stretches = (
             (HOURS, _up(hours, 3600), tens_start),
             (TEN_MINUTES, tens_start, fine_start),

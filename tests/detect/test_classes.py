@@ -269,3 +269,11 @@ def test_a_quiet_class_is_failing_once_its_runs_fail_in_a_row(play):
     quiet = replace(NIGHTLY, name="quiet", period=10, offset=1)
     with play([quiet], 360, Fault("quiet", 300, 360, failure_rate=1)) as problems_at:
         assert (problems_at(320), problems_at(360)) == ([], [("failing", "quiet")])
+
+
+def test_the_shortest_retentions_are_checked_at_any_minute_of_the_hour(play):
+    settings = {"retention": "1m", "trend_retention": "20m"}
+    with play([BUSY], 125, marks=[105.5], **settings) as problems_at:
+        for minute in range(110, 125, 2):
+            assert problems_at(minute) == []
+            assert problems_at.player.metrics.compare().verdict != "regressed"

@@ -34,6 +34,14 @@ def test_jobs_that_no_longer_get_done_are_failing(metrics, past, present, text):
     assert (found.kind, text in found.text) == ("failing", True), found.text
 
 
+def test_fewer_retries_do_not_offset_more_jobs_that_fail_for_good(metrics):
+    at = mark("v2", step_start(60))
+    record_minutes("job", at, BEFORE, {"retry": 30}, error=TimeoutError())
+    record_minutes("job", at, BEFORE, {"success": 10})
+    record_minutes("job", at, AFTER, {"success": 8, "failure": 2})
+    assert [each.verdict for each in metrics.compare().jobs[0].changes] == ["regressed", "improved"]
+
+
 def test_a_task_that_starts_to_poll_is_only_a_notice(metrics):
     report = past_and_present(metrics, {"success": 10}, {"success": 10, "retry": 20})
     assert (report.problems, kinds(report.notices)) == ((), [("expected", "job")])

@@ -15,17 +15,7 @@ from histostore.detect.deploys.marks import Mark, Spans, between, ended_by, susp
 from histostore.detect.deploys.results import Notice, NoticeKind
 from histostore.detect.renames import describe_renames, renames
 from histostore.detect.series import Floats, Series, Source, edges_of, within
-from histostore.detect.signals import (
-    CPU,
-    ERRORS,
-    FAILURES,
-    SIGNALS,
-    SKIPPED,
-    TAIL,
-    TIME,
-    TRAFFIC,
-    Track,
-)
+from histostore.detect.signals import CPU, ERRORS, FAILURES, SIGNALS, SKIPPED, TIME, TRAFFIC, Track
 from histostore.detect.swings import read_swings
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 from histostore.storage.schema.tables import TEN_MINUTES
@@ -34,6 +24,11 @@ from histostore.storage.schema.tables import TEN_MINUTES
 LONGEST_SECONDS = DAY_SECONDS + 2 * HOUR_SECONDS
 _QUIET_SECONDS = (2 * HOUR_SECONDS, 6 * HOUR_SECONDS, LONGEST_SECONDS)
 _FEWEST_STOPPED_CLASSES = 3
+_DOUBTS = {
+    "warm_up": "Some classes are slower, but so soon after the deploy that it may be warm-up.",
+    "between_marks": "Some classes were worse in the ten minutes that hold this deploy's mark.",
+}
+_LATER = "A class that runs seldom got worse at this deploy or at a later one."
 
 
 class Judgement:
@@ -56,7 +51,7 @@ class Judgement:
         self.shifts: dict[str, list[Shift]] = defaultdict(list)
         self.notices: list[Notice] = []
         self.unsure: set[str] = set()
-        self.doubts: dict[str, None] = {}
+        self.doubts: set[str] = set()
         self.together_with = set(self.spans.near)
         self._stopped: dict[str, Shift] = {}
         self._new: list[str] = []
@@ -151,24 +146,19 @@ class Judgement:
         spans = self._propose(track).get(0, [])
         shift = self._certain(track.of(0), spans, "", numbers.LEAST_DEPLOY_SCORE)
         if "" in self.unsure and not shift:
-            self.doubts["Most classes are slower since this deploy, but they may be by chance."] = (
-                None
-            )
+            self.doubts.add("Most classes are slower since this deploy, but that may be chance.")
         return shift
 
     def _judge(self, series: Series, swings: Floats) -> None:
         tracks = [Track.read(signal, series, swings) for signal in self._signals]
         busy, quiet = ([self._propose(each, 0, flag) for each in tracks] for flag in (False, True))
         for row, name in enumerate(series.names):
-            own, told = series.of(row), set[str | None]()
+            own, told = series.of(row), set[tuple[str, bool]]()
             runs = own.runs
             if runs[self._own :].any() and not runs[: self._before].any():
                 self._new.append(name)
             for track, proposed in zip(tracks, quiet if name in self._quiet else busy, strict=True):
-                signal = track.signal
-                if signal.metric and signal.metric in told:
-                    continue
-                shift = None
+                signal, shift = track.signal, None
                 if row in proposed:
                     shift = self._certain(track.of(row), proposed[row], name, self._needed)
                 if not shift and name in self._quiet and signal in (ERRORS, FAILURES, SKIPPED):
@@ -178,8 +168,9 @@ class Judgement:
                 if signal is TIME and shift.is_rise and _is_restored(shift):
                     self._notice("restored", name, f"{shift.words}: back to its usual time")
                     break
-                if self._accept(name, shift):
-                    told.add(signal.metric)
+                key = signal.metric or signal.name, shift.is_rise
+                if key not in told and self._accept(name, shift):
+                    told.add(key)
 
     def _always_wrong(self, track: Track) -> Shift | None:
         """Judge a class that is new, or whose first runs since the mark all went wrong."""
@@ -207,7 +198,7 @@ class Judgement:
         is_withdrawn = bool(ended_by(self._marks, at, shift.ended_at))
         # Where a class runs seldom, the last deploy before its run answers for it.
         is_last = blamed[-1][0] - at <= numbers.SPAN_SECONDS
-        is_time = signal in (TIME, TAIL, CPU)
+        is_time = signal.problem == "slow" or signal is CPU
         is_passing = not is_withdrawn and changes.fades(shift, at + numbers.ROLL_OUT_SECONDS)
         if signal.notice:
             is_burst = shift.is_rise and changes.is_frequent(shift)
@@ -242,7 +233,7 @@ class Judgement:
     def _doubt(self, kind: NoticeKind, name: str, text: str) -> None:
         self._notice(kind, name, text)
         self.unsure.add(name)
-        self.doubts[_DOUBTS.get(kind, _DOUBTS["failed"])] = None
+        self.doubts.add(_DOUBTS.get(kind, _LATER))
 
     def _note_load(self, name: str, shift: Shift) -> None:
         track, span = shift.track, shift.span
@@ -277,14 +268,7 @@ class Judgement:
             else:
                 self._notice("stopped", name, self._stopped[name].words)
         if self._stopped and not has_late_runs:
-            self.doubts["Every class stopped at this deploy, or its workers record nothing."] = None
-
-
-_DOUBTS = {
-    "warm_up": "Some classes are slower, but so soon after the deploy that it may be warm-up.",
-    "between_marks": "Some classes were worse in the ten minutes that hold this deploy's mark.",
-    "failed": "A class that runs seldom got worse at this deploy or at a later one.",
-}
+            self.doubts.add("Every class stopped at this deploy, or its workers record nothing.")
 
 
 def _length(shift: Shift) -> float:

@@ -100,7 +100,7 @@ def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
         notices += _too_fast(name, found.shifts.get(name, ()))
     report = replace(
         report,
-        warnings=(*found.doubts, *source.warnings, *[_COARSE] * (spans.step_seconds > 60)),
+        warnings=(*sorted(found.doubts), *source.warnings, *[_COARSE] * (spans.step_seconds > 60)),
         notices=tuple(notices),
         appeared=tuple(sorted(ran["after"] - ran["before"])),
         vanished=tuple(sorted(ran["before"] - ran["after"])),
