@@ -34,7 +34,7 @@ def test_the_page_has_a_strip_and_the_next_due_time_in_the_viewers_zone(world):
         first = page.locator(".schedule").first
         expect(first.locator("strong")).to_have_text(MARKUP)
         expect(first.locator(".next")).to_contain_text(f"{due.day}, 12:00")
-        bars = first.locator(".strip i").all()
+        bars = first.locator(".strip b").all()
         titles = [bar.get_attribute("title") for bar in bars]
         assert titles == ["success, 4 s", "success, 40 s", "failure, 1 s", "missed"]
         assert bars[0].bounding_box()["height"] < bars[1].bounding_box()["height"] / 2

@@ -217,3 +217,15 @@ def test_forgetting_removes_a_schedule_and_names_one_that_is_not_there(world):
     assert not world.schedules()
     with pytest.raises(LookupError, match="no schedule named 'nightly'"):
         world.metrics.forget_schedule("nightly")
+
+
+def test_a_schedule_with_many_due_times_inside_the_limit_is_missed_all_the_same(world):
+    often = each_hour("often").definition._replace(interval_seconds=2)
+    declare = world.declarer([Declared(often)])
+    declare()
+    world.run("often")
+    world.now += 300
+    assert not world.problems()
+    world.now += 20
+    declare()
+    assert "has not run for 5 min" in world.problems()["missed", "often"].text

@@ -34,10 +34,9 @@ _DELIVERY_SECONDS = 10
 _UNLISTED_SECONDS = 120
 # Where only its end is known, an outage of Redis is taken to have lasted this long.
 _OUTAGE_SECONDS = 60
-# These are the last three attempts, which are enough to tell that all is well.
-_FEW_EVENTS = 6
+# These are the last two attempts, which are enough to tell that all is well.
+_FEW_EVENTS = 4
 _CALM_SECONDS = 900
-_NOT_RUN = ("missed", "skipped")
 
 # For each reader: by what is stored of it, a schedule that was well, and until when that holds.
 _calm: WeakKeyDictionary[Connection, dict[bytes, tuple[Schedule, float]]] = WeakKeyDictionary()
@@ -64,11 +63,11 @@ def current_states(snapshot: Snapshot) -> list[Schedule]:
             stale[packed] = stored
     judge, others, doubtful = _Judge(snapshot), [], []
     for packed, each in zip(stale, judge.judge([*stale.values()], _FEW_EVENTS), strict=True):
-        outcome = each.recent[0].outcome if each.recent else "success"
-        if outcome == "success" and each.state in ("ok", "new"):
+        outcomes = [due.outcome for due in each.recent]
+        if each.state in ("ok", "new") and outcomes[:1] in ([], ["success"]):
             due_at = each.next_due_at.timestamp() if each.next_due_at else now
             calm[packed] = each, min(due_at, now + _CALM_SECONDS)
-        elif each.state in ("ok", "running") and each.last_success_at:
+        elif each.state in ("ok", "running") and outcomes[1:] == ["success"]:
             others.append(each)
         else:
             doubtful.append(stale[packed])
@@ -126,9 +125,14 @@ class _Judge:
         # Turning the problem off does not change what happened.
         seconds = limit.value if 0 < limit.value < math.inf else DEFAULT_LIMIT_SECONDS
         jobs = jobs_of(runs)
+        due_count = min(count // 2, RECENT_DUE_TIMES)
         logged_since = events[0][0] if len(events) >= count else 0
         return _Record(
-            stored, seconds, jobs, *timetable(stored, jobs, self._now, seconds), logged_since
+            stored,
+            seconds,
+            jobs,
+            *timetable(stored, jobs, self._now, seconds, due_count),
+            logged_since,
         )
 
     def _unlogged(self, record: _Record) -> list[tuple[Due, float]]:
@@ -197,19 +201,26 @@ class _Judge:
 
     def _missed(self, record: _Record, outcomes: list[str]) -> tuple[float, str] | None:
         """A run at a later due time ends the trouble."""
-        told = [
-            (due, outcome)
-            for due, outcome in zip(record.dues, outcomes, strict=True)
-            if (due.jobs or outcome == "missed")
-            and (outcome != "skipped" or self._is_overdue(record, due))
-        ]
-        streak = list(takewhile(lambda pair: pair[1] in _NOT_RUN, reversed(told)))
+        dues = record.dues
+        newest_first = zip(reversed(dues), reversed(outcomes), strict=True)
+        streak = list(
+            takewhile(lambda pair: not pair[0].jobs or pair[1] == "skipped", newest_first)
+        )
         if not streak or streak[0][0].at < record.stored.since:
             return None
-        since, count = streak[-1][0].at, f"{len(streak)}"
-        if streak[-1][0] is record.dues[0] and len(record.dues) == RECENT_DUE_TIMES:
+        if len(streak) == RECENT_DUE_TIMES and "unknown" not in outcomes:
+            # It began before these, which for a frequent schedule are not even overdue.
             ran = (job.first.sent_at for job in record.jobs if job.last.outcome != "skipped")
-            since, count = min(since, max([record.stored.since, *ran])), f"{len(streak)} or more"
+            first = Due(min(dues[0].at, max([record.stored.since, *ran]) + dues[1].at - dues[0].at))
+            verb = "been skipped" if "skipped" in outcomes else "not run"
+            text = f"has {verb} for {span(self._now - first.at)}, though it was due"
+            return (first.at, text) if self._is_overdue(record, first) else None
+        streak = [
+            pair for pair in streak if pair[1] != "unknown" and self._is_overdue(record, pair[0])
+        ]
+        if not streak:
+            return None
+        since, count = streak[-1][0].at, len(streak)
         verb = "was skipped" if streak[0][1] == "skipped" else "did not run"
         ago = span(self._now - since)
         if len(streak) == 1:

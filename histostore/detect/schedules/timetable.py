@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import islice
 
 from histostore import cron
-from histostore.storage.schema.schedules import RECENT_DUE_TIMES, ScheduledRun, StoredSchedule
+from histostore.storage.schema.schedules import ScheduledRun, StoredSchedule
 
 # How early a scheduler whose clock is fast may send, and how far apart two may send the same.
 _CLOCK_SKEW_SECONDS = 30
@@ -57,10 +57,10 @@ def jobs_of(runs: Iterable[ScheduledRun]) -> list[Job]:
 
 
 def timetable(
-    stored: StoredSchedule, jobs: Sequence[Job], now: float, limit_seconds: float
+    stored: StoredSchedule, jobs: Sequence[Job], now: float, limit_seconds: float, count: int
 ) -> tuple[list[Due], float | None]:
-    """Return the latest due times with their jobs, oldest first, and the next due time."""
-    instants = _due_times(stored, jobs, now)
+    """Return the latest `count` due times with their jobs, oldest first, and the next due time."""
+    instants = _due_times(stored, jobs, now, count)
     dues = [Due(at) for at in instants]
     extra = []
     for job in jobs:
@@ -82,13 +82,15 @@ def timetable(
             due.jobs.append(job)
     past = [due for due in dues if due.jobs or stored.since <= due.at <= now]
     ahead = (due.at for due in dues if due.at > now and not due.jobs)
-    return sorted(past + extra, key=lambda due: due.at)[-RECENT_DUE_TIMES:], next(ahead, None)
+    return sorted(past + extra, key=lambda due: due.at)[-count:], next(ahead, None)
 
 
-def _due_times(stored: StoredSchedule, jobs: Sequence[Job], now: float) -> Sequence[float]:
+def _due_times(
+    stored: StoredSchedule, jobs: Sequence[Job], now: float, count: int
+) -> Sequence[float]:
     definition = stored.definition
     if definition.cron:
-        return _cron_times(definition.cron, definition.timezone, now // 60 * 60)
+        return _cron_times(definition.cron, definition.timezone, now // 60 * 60, count)
     if not (interval := definition.interval_seconds):
         return stored.due_times
     # An interval counts from its last send. A scheduler that forgets that does miss runs.
@@ -96,14 +98,14 @@ def _due_times(stored: StoredSchedule, jobs: Sequence[Job], now: float) -> Seque
     last = max(stored.since, (definition.starts_at or 0) - interval)
     sends = [job.first.sent_at for job in jobs if job.first.sent_at > last]
     for until in (*sends, max(now, last) + interval):
-        count = math.floor((until - last) / interval + (0.1 if until in sends else 1e-9))
-        first = max(count - RECENT_DUE_TIMES, 1)
-        instants += [min(last + n * interval, until) for n in range(first, count + 1)]
+        passed = math.floor((until - last) / interval + (0.1 if until in sends else 1e-9))
+        first = max(passed - count, 1)
+        instants += [min(last + n * interval, until) for n in range(first, passed + 1)]
         last = until
     return [at for at in instants if at < (definition.ends_at or math.inf)]
 
 
 @lru_cache(maxsize=1024)
-def _cron_times(text: str, timezone: str, at: float) -> list[float]:
-    past = islice(cron.due_times(text, timezone, at, reverse=True), RECENT_DUE_TIMES)
+def _cron_times(text: str, timezone: str, at: float, count: int) -> list[float]:
+    past = islice(cron.due_times(text, timezone, at, reverse=True), count)
     return sorted([*past, *islice(cron.due_times(text, timezone, at), 2)])
