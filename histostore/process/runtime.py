@@ -54,6 +54,7 @@ class Runtime:
         # The runs in progress, without those that are steps of another. See Run._key.
         self.running: dict[object, Run] = {}
         self.is_prepared = False
+        self.is_current = True
         self.meter: Meter | None = None
         # The classes whose runs have been measured and recorded.
         self.measured: set[str] = set()
@@ -281,7 +282,7 @@ class Runtime:
         """Send what is held and stop, since another runtime takes this one's place."""
         # A schedule at the top of a module comes before configure(), and belongs to the next store.
         self.sender.declares = False
-        file, self.duty = self.journal.file, _NO_DUTY
+        file, self.duty, self.is_current = self.journal.file, _NO_DUTY, False
         for cell in (layout.IS_CLOSED, layout.IS_END_RECORDED, layout.IS_SEEN_BY_REPORTER):
             file.cells[cell] = 1
         file.cells[layout.AWAITS_PARENT] = 0
@@ -293,6 +294,7 @@ class Runtime:
         self.detach()
 
     def detach(self) -> None:
+        self.is_current = False
         self.journal.detach()
         if self.meter is not None:
             self.meter.close()

@@ -143,13 +143,13 @@ class Run:
         if not runtime.is_prepared:
             runtime.prepare_for_runs()
         self._outcome = self._error = self._seconds = self._cost = self._entry = None
-        self._runtime = self._outer = outer = task = None
-        if runtime.running and (outer := current()) is not None:
-            outer = None if type(outer) is UnrecordedRun else outer
+        self._runtime = task = None
+        is_block, outer = self._is_block, current() if runtime.running else None
         if outer is not None:
-            if self._is_block and outer._is_tracked_as(self.job_class, runtime):
+            if is_block and outer._is_tracked_as(self.job_class, runtime):
                 return outer
-            self._outer = outer
+            outer = None if type(outer) is UnrecordedRun else outer
+        self._outer = outer
         if self.queue is None:
             self.queue = "default" if outer is None else outer.queue
         journal = runtime.journal
@@ -167,7 +167,7 @@ class Run:
             task = modules["greenlet"].getcurrent()
         self.task = task
         # A block that has its thread to itself needs no context variable, which is dear.
-        if task is not None or outer is not None or not self._is_block:
+        if task is not None or outer is not None or not is_block:
             self._key = self
             _current.set(self)
         self._runtime = runtime
@@ -176,7 +176,7 @@ class Run:
                 self._cost = runtime.meter.start(self.job_class, self.queue)
             self.started = started = perf_counter()
             # A block inside another run is a step of it, and no job of its own to list.
-            if outer is None or not self._is_block:
+            if outer is None or not is_block:
                 runtime.running[self._key] = self
                 try:
                     self._entry = entry = journal.free_entries.pop()
@@ -231,7 +231,7 @@ class Run:
                 and self._error is None
                 and self._outer is None
                 and self._number
-                and runtime is PROCESS.get("runtime")  # the job may have forked, or configured
+                and runtime.is_current  # the job may have forked, or called configure()
             ):
                 record = pack_head(self._number, self.started, seconds, time())
                 try:

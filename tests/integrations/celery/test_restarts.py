@@ -136,6 +136,8 @@ def test_children_that_are_killed_again_and_again_lose_no_finished_task(site):
 
     assert site.counts() == {"ok": (990, 0, 0), "segfault": (0, 10, 0)}
     assert site.restarts() == [("crashed", "segfault", "SIGSEGV")] * 10
+    [crashing] = [each for each in site.metrics.problems().problems if each.kind == "crashing"]
+    assert "segfault" in crashing.text
 
 
 @only_on_redis
