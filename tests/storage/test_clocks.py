@@ -6,10 +6,8 @@ import time
 import pytest
 
 import histostore
-from histostore import settings
 from histostore.storage.schema.keys import Keys
 from histostore.storage.write.server_clock import ServerClock
-from histostore.storage.write.writer import Writer
 from tests.storage.support import job_row, runs, write
 from tests.support.programs import run_program
 from tests.webui.scenes import flush
@@ -66,16 +64,6 @@ def test_runs_show_after_redis_steps_back_ten_minutes(server, configure, namespa
     for _ in range(30):
         write([job_row()], fold=False)
     assert runs() == 31
-
-
-@pytest.mark.parametrize("step_seconds", [-600, 600])
-def test_a_writer_notices_with_its_next_batch_that_redis_has_stepped(step_seconds, configure):
-    configure()
-    writer = Writer(settings.current(), lambda damages: None)
-    writer._clock.read(lambda: time.time() - step_seconds)
-    for _ in range(2):
-        writer.send(writer.seal([job_row()], []), [], is_urgent=False)
-    assert writer._clock.now() == pytest.approx(time.time(), abs=60)
 
 
 @pytest.mark.parametrize("ahead_seconds", [1800, 86_400])

@@ -79,14 +79,7 @@ def test_a_later_flush_with_its_status_runs_no_script_and_touches_no_row(
     writer.send(writer.seal(rows, []), [live.status(status, {}, 0, is_new=False)], is_urgent=False)
     writer.fold_if_due()
     used = {name.removeprefix("cmdstat_") for name in server.client.info("commandstats")}
-    assert {name for name in used if "config" not in name} == {
-        "zadd",
-        "expire",
-        "expireat",
-        "ttl",
-        "get",
-        "set",
-    }
+    assert {name for name in used if "config" not in name} == {"zadd", "expire", "get", "set"}
     assert [worker.state for worker in histostore.Metrics().now().workers] == ["alive"]
     assert in_rows() == 1
 

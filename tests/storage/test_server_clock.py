@@ -40,14 +40,3 @@ def test_a_slow_reading_is_repeated(host):
     clock = server_clock.ServerClock()
     clock.read(ask)
     assert clock.needs_reading
-
-
-def test_flushes_that_find_a_reading_right_keep_it_for_ten_minutes(host):
-    clock, needs = server_clock.ServerClock(), []
-    clock.read(lambda: 9000)
-    for _ in range(13):
-        host.wall += 50
-        host.steady += 50
-        needs.append(clock.needs_reading)
-        clock.check(1)
-    assert needs == [False] * 11 + [True] * 2

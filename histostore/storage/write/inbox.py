@@ -5,7 +5,6 @@ here, and now and then one process merges what the whole fleet has left and adds
 """
 
 import json
-import math
 import socket
 import struct
 import time
@@ -98,23 +97,15 @@ class Inbox:
         self._on_damage = on_damage
         self._number = number
 
-    def add(self, entry: bytes | str, now: float | None = None) -> list[Command]:
-        """The entry has arrived if the first command succeeds. The last one reads the state.
-
-        Given the server's supposed time, the one before it gives what ``clock_error`` needs.
-        """
+    def add(self, entry: bytes | str) -> list[Command]:
+        """The entry has arrived if the first command succeeds. The last one reads the state."""
         # No script: entering Lua costs Redis about as much as all the rest of a flush.
         state, entries, *_ = self._keys.inbox(self._number)
-        expiry: list[Command] = [("EXPIRE", entries, _KEEP_SECONDS)]
-        if now is not None:
-            # A cluster's pipeline cannot ask for TIME, but an expiry tells it just as well.
-            expiry = [("EXPIREAT", entries, round(now) + _KEEP_SECONDS), ("TTL", entries)]
-        return [("ZADD", entries, "NX", 0, entry), *expiry, ("GET", state)]
-
-    @staticmethod
-    def clock_error(reply: object) -> float:
-        """Return by how many seconds the time given to ``add`` was wrong."""
-        return abs(reply - _KEEP_SECONDS) if isinstance(reply, int) else math.inf
+        return [
+            ("ZADD", entries, "NX", 0, entry),
+            ("EXPIRE", entries, _KEEP_SECONDS),
+            ("GET", state),
+        ]
 
     def command(self, action: str, *arguments: object) -> Command:
         return scripts.run("inbox", self._keys.inbox(self._number), action, *arguments)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 
 _TRUSTED_SECONDS = 60
-_LONGEST_TRUSTED_SECONDS = 600
 _TOLERANCE_SECONDS = 1
 
 
@@ -14,7 +13,7 @@ class ServerClock:
 
     def __init__(self) -> None:
         self._monotonic_offset = self._wall_offset = 0.0
-        self._trusted_until = self._read_at = -math.inf
+        self._trusted_until = -math.inf
         self.minutes_behind = 0  # this host's wall clock, to the nearest minute
 
     def now(self) -> float:
@@ -26,14 +25,6 @@ class ServerClock:
         has_jumped = abs(time.time() + self._wall_offset - self.now()) > _TOLERANCE_SECONDS
         return has_jumped or time.monotonic() >= self._trusted_until
 
-    def check(self, error_seconds: float) -> None:
-        """Go on trusting a reading that a flush found right, or give up one that it found wrong."""
-        if error_seconds > _TOLERANCE_SECONDS:
-            self._trusted_until = -math.inf
-        elif not self.needs_reading:
-            longest = self._read_at + _LONGEST_TRUSTED_SECONDS
-            self._trusted_until = min(time.monotonic() + _TRUSTED_SECONDS, longest)
-
     def read(self, ask: Callable[[], float]) -> None:
         asked_at, wall_before = time.monotonic(), time.time()
         server_seconds, answered_at = ask(), time.monotonic()
@@ -44,5 +35,4 @@ class ServerClock:
         self.minutes_behind = round((server_seconds - nearest) / 60)
         # A reading that took long may be as much behind.
         is_prompt = answered_at - asked_at < _TOLERANCE_SECONDS
-        self._read_at = asked_at
         self._trusted_until = asked_at + _TRUSTED_SECONDS * is_prompt

@@ -94,14 +94,11 @@ class Writer:
             is_released = len(call.writer_id) == _RELEASED_ID_LENGTH
             inbox, number = (self._released, RELEASED_INBOX) if is_released else (self.inbox, INBOX)
             batch = shifted(call.batch, self._clock.minutes_behind)
-            own = inbox.add(
-                inbox_entry.pack(batch, self._settings, stamp, number), self._clock.now()
-            )
+            own = inbox.add(inbox_entry.pack(batch, self._settings, stamp, number))
             replies, others = self.connection.pipelined([*own, *others]), []
             if not isinstance(replies[0], Exception):
                 call.is_confirmed, self._last_serial = True, math.inf
                 self.inbox.progress += 1
-                self._clock.check(inbox.clock_error(replies[len(own) - 2]))
                 stored = InboxState.read(replies[len(own) - 1], now)
                 self._state = stored.with_batch(interval_seconds)
             self.connection.raise_refusal(replies)
