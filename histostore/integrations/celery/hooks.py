@@ -31,7 +31,8 @@ def connect(app: Celery) -> Attempts:
     signals.worker_process_init.connect(_start_child)
     signals.beat_init.connect(_start_beat)
     _hooks.connect_end()
-    signals.task_prerun.connect(_start_inline)
+    if _hooks.app is None:
+        signals.task_prerun.connect(_start_inline)
     return _attempts_by_app.setdefault(app, Attempts())
 
 
@@ -45,7 +46,7 @@ class _Histostore(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, worker: Any) -> None:
         if runtime().settings.enabled:
             # Now, since the pool forks before this step starts.
-            _hooks.connect_start(worker.app, _attempts_by_app[worker.app])
+            _record_tasks(worker.app, _attempts_by_app[worker.app])
 
     @guarded
     def start(self, worker: Any) -> None:
@@ -71,8 +72,12 @@ def _start_beat(sender: Any, **_: Any) -> None:
 @guarded
 def _start_inline(task: Any, **_: Any) -> None:
     """For a task that no worker's hook is going to record."""
-    if task.request.is_eager or _hooks.app is None:
-        _hooks.start_inline(task, _attempts_by_app.get(task.app) or Attempts())
+    _hooks.start_inline(task, _attempts_by_app.get(task.app) or Attempts())
+
+
+def _record_tasks(app: Celery, attempts: Attempts) -> None:
+    signals.task_prerun.disconnect(_start_inline)  # each receiver costs every task something
+    _hooks.connect_start(app, attempts)
 
 
 @guarded
@@ -82,6 +87,6 @@ def _start_child(**_: Any) -> None:
     # A spawned child runs no boot step, and runs a copy of the app that it has imported.
     for app, attempts in _attempts_by_app.items():
         if _hooks.app is None and app.main == current_app.main and runtime().settings.enabled:
-            _hooks.connect_start(current_app, attempts)
+            _record_tasks(current_app, attempts)
     if _hooks.app is not None:
         PoolChild().start()

@@ -91,6 +91,8 @@ class TaskHooks:
             queue, due = queue_of(sent, self.app), due_at(sent, self.app)
             run = self.attempts.begin(name, queue, request.id, due, schedule=schedule_of(sent))
             self._running[request] = _Attempt(run, sys.exc_info()[1])
+        else:
+            self.start_inline(task, self.attempts)
 
     @guarded
     def _notice_retry(self, headers: dict[str, Any] | None, body: Any, **_: Any) -> None:

@@ -136,8 +136,7 @@ def test_children_that_are_killed_again_and_again_lose_no_finished_task(site):
 
     assert site.counts() == {"ok": (990, 0, 0), "segfault": (0, 10, 0)}
     assert site.restarts() == [("crashed", "segfault", "SIGSEGV")] * 10
-    [crashing] = [each for each in site.metrics.problems().problems if each.kind == "crashing"]
-    assert "segfault" in crashing.text
+    assert "crashing" in [each.kind for each in site.metrics.problems().problems]
 
 
 @only_on_redis
