@@ -9,7 +9,7 @@ from histostore.names import epoch_seconds, is_number
 
 OUTCOMES = ("success", "failure", "retry", "skipped")
 LONGEST_SECONDS = 366 * 86_400.0
-MAX_JOB_ID_LENGTH = 127
+MAX_JOB_ID_LENGTH = MAX_TENANT_BYTES = 127
 
 _FURTHEST_AHEAD_SECONDS = 3600
 
@@ -31,6 +31,12 @@ def check_job_id(job_id: object) -> str:
     text = job_id.decode(errors="replace") if isinstance(job_id, bytes) else str(job_id)
     text = text[:MAX_JOB_ID_LENGTH]
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def check_tenant(tenant: object) -> str | None:
+    """Like an id, it may be of any type and is cut. A blank one is none."""
+    text = "" if tenant is None else check_job_id(tenant).strip()
+    return text.encode()[:MAX_TENANT_BYTES].decode(errors="ignore") or None
 
 
 def check_instant(at: object) -> float:

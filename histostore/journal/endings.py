@@ -38,7 +38,18 @@ def lost_jobs(status: Status) -> list[Row | Event]:
     for number, job in enumerate(lost, 1):
         seconds = min(max(at - status.time_of(job.started), 0), LONGEST_SECONDS)
         failure = errors.describe(error, job.job_class)
-        details = outcome, job.wait_seconds, None, None, None, job.job_id, failure, False
+        details = (
+            outcome,
+            job.wait_seconds,
+            None,
+            None,
+            None,
+            job.job_id,
+            failure,
+            False,
+            job.tenant,
+            None,
+        )
         chunks.append(records.pack(number, 0, seconds if job.started else 0, at, details))
     return rows.summarise(chunks, names, status.identity.worker_name)
 

@@ -110,13 +110,18 @@ class Journal:
         if names[2] is None:
             of_queue[names[0]] = number
 
-    def describe_entry(self, entry: int, wait_seconds: float | None, job_id: str | None) -> int:
+    def describe_entry(
+        self, entry: int, wait_seconds: float | None, job_id: str | None, tenant: str | None
+    ) -> int:
         """Write a running job's details. Return what to add to the number in its entry."""
         if entry >= layout.DETAIL_COUNT:
             return 0
-        details = -1.0 if wait_seconds is None else wait_seconds, (job_id or "").encode()
         layout.DETAIL.pack_into(
-            self.file.map, layout.DETAILS + entry * layout.DETAIL.size, *details
+            self.file.map,
+            layout.DETAILS + entry * layout.DETAIL.size,
+            -1.0 if wait_seconds is None else wait_seconds,
+            job_id.encode() if job_id else b"",
+            tenant.encode() if tenant else b"",
         )
         return layout.DETAILED
 

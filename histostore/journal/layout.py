@@ -50,9 +50,9 @@ SPARE_ENTRY = ENTRY_COUNT - 1  # written when all others are taken, and never re
 STARTS = HEADER_BYTES
 NUMBERS = STARTS + 8 * ENTRY_COUNT
 IGNORED, DETAILED = 1 << 15, 1 << 14  # added to that number
-# The first entries may have details: the wait, or -1, and the job's id.
+# The first entries may have details: the wait, or -1, the job's id and its tenant.
 DETAILS = NUMBERS + 2 * ENTRY_COUNT
-DETAIL = struct.Struct("=d128p")
+DETAIL = struct.Struct("=d128p128p")
 DETAIL_COUNT = 128
 LAST_JOB_ID = DETAILS + 8  # where a process that runs one job at a time still has its latest id
 

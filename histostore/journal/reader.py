@@ -31,6 +31,7 @@ class Job(NamedTuple):
     job_id: str | None = None
     wait_seconds: float | None = None
     schedule: str | None = None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -198,10 +199,10 @@ def _jobs(mapped: bytes, names: Mapping[int, Names]) -> Iterator[Job]:
     used = len(mapped[layout.STARTS : layout.NUMBERS - layout.CELL.size].rstrip(b"\0"))
     for entry, started in enumerate(starts[: -(-used // layout.CELL.size)]):
         if started:
-            number, wait_seconds, job_id = numbers[entry], -1, b""
+            number, wait_seconds, job_id, tenant = numbers[entry], -1, b"", b""
             if number & layout.DETAILED:
                 offset = layout.DETAILS + entry * layout.DETAIL.size
-                wait_seconds, job_id = layout.DETAIL.unpack_from(mapped, offset)
+                wait_seconds, job_id, tenant = layout.DETAIL.unpack_from(mapped, offset)
             job_class, queue, schedule = names.get(number % layout.DETAILED, _NO_NAMES)
             yield Job(
                 job_class,
@@ -211,4 +212,5 @@ def _jobs(mapped: bytes, names: Mapping[int, Names]) -> Iterator[Job]:
                 job_id.decode(errors="ignore") or None,
                 wait_seconds if wait_seconds >= 0 else None,
                 schedule,
+                tenant.decode(errors="ignore") or None,
             )

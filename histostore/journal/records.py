@@ -14,8 +14,9 @@ NUMBER_MASK = LENGTH_MASK = 0xFFFF
 _MARSHAL_VERSION = 2
 _PADDING = [bytes(length) for length in range(HEAD.size)]
 
-# Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, and whether the run is a
-# step of another. An outcome of None is no run, and only carries growth. New fields go last.
+# Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, whether the run is a step of
+# another, tenant, and the error that a success logged. An outcome of None is no run, and only
+# carries growth. New fields go last.
 Details = tuple[Any, ...]
 
 pack_head = HEAD.pack

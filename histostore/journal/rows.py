@@ -54,6 +54,7 @@ class _Failed(NamedTuple):
     outcome: str
     job_id: str | None
     failure: Failure
+    tenant: str | None
 
 
 class _Runs:
@@ -67,10 +68,11 @@ class _Runs:
         self.waits: list[float] = []
         self.slowest: tuple[float, float, str, str] | None = None
         self.sums: dict[tuple[Table, str], float] = defaultdict(float)
+        self.of_tenants: list[tuple[str, str, float]] = []
         self.cpu_count, self.cpu_seconds, self.cpu_run_seconds, self.peak_bytes = 0, 0.0, 0.0, -1
 
     def add(self, seconds: float, at: float, details: Details) -> None:
-        outcome, wait, cpu, peak, growth, job_id, failure, is_step = details[:8]
+        outcome, wait, cpu, peak, growth, job_id, failure, is_step, tenant = details[:9]
         if growth is not None:
             self.sums[JOBS, "heap_bytes"] += growth
             self.sums[JOBS, "heap_measured"] = 1
@@ -85,13 +87,17 @@ class _Runs:
             if peak is not None and peak > self.peak_bytes:
                 self.peak_bytes = peak
         elif failure is not None:
-            self.failed.append(_Failed(at, seconds, outcome, job_id, Failure._make(failure[:5])))
+            self.failed.append(
+                _Failed(at, seconds, outcome, job_id, Failure._make(failure[:5]), tenant)
+            )
         else:
             if outcome == "skipped":
                 self.sums[SKIPS, "skipped"] += 1
             return
         if wait is not None:
             self.waits.append(wait)
+        if tenant is not None:
+            self.of_tenants.append((tenant, outcome, seconds))
         if is_step:
             self.sums[NESTED, "failed_us" if failure else "total_us"] += seconds * 1e6
         if (job_id is not None or failure) and (not self.slowest or seconds > self.slowest[0]):
@@ -243,10 +249,10 @@ def _add_failures(
         by_kind.setdefault(run.failure.kind if has_room else _OTHER_KIND, []).append(run)
     for kind, own in by_kind.items():
         own.sort(key=itemgetter(0))
-        at, _, _, job_id, (_, message, line, stack, is_expected) = own[-1]
+        at, _, _, job_id, (_, message, line, stack, is_expected), tenant = own[-1]
         packed = stacks.get(stack) if isinstance(stack, int) else stack
         frames = loads(packed) if packed else ()
-        example = Example(at, job_id, worker_name, message, line, frames, is_expected)
+        example = Example(at, job_id, worker_name, message, line, frames, is_expected, tenant)
         rows[ERRORS, kind] = _row(
             ERRORS,
             count=len(own),

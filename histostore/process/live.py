@@ -28,7 +28,7 @@ from histostore.process.stacks import frames_of
 from histostore.reasons import SHUTDOWN
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
-from histostore.storage.schema.live import RunningJob, Waiting, WorkerStatus, add_up
+from histostore.storage.schema.live import Waiting, WorkerStatus, add_up
 from histostore.storage.write.live import LiveCommands
 
 if TYPE_CHECKING:
@@ -127,7 +127,10 @@ class LiveStatus:
             self._journal.file.write_snapshot(_fitting(snapshot))
         if self._is_pool_child:
             return []
-        jobs = [Job(r.job_class, r.queue, r.is_ignored, r.started, r.job_id) for r in runs]
+        jobs = [
+            Job(r.job_class, r.queue, r.is_ignored, r.started, r.job_id, tenant=r.tenant)
+            for r in runs
+        ]
         processes = [(os.getpid(), jobs, snapshot)]
         others = self._other_processes()
         processes += [(each.pid, list(each.jobs), _parse(each.snapshot)) for each in others]
@@ -193,7 +196,7 @@ class LiveStatus:
             if stack is not None and len(stacks) < MAX_STACKS:
                 key = f"{pid}:{job.started}"
                 stacks[key] = stack
-            running.append(RunningJob(*job[:2], job.job_id, pid, round(age_seconds, 3), key))
+            running.append((*job[:2], job.job_id, pid, round(age_seconds, 3), key, job.tenant))
 
         held = defaultdict(list)
         for _, _, snapshot in processes:

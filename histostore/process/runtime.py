@@ -304,7 +304,7 @@ class Runtime:
 
     def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
         if job_class in self.measured:  # unlike a class that is ignored
-            details = None, None, None, None, growth_bytes, None, None, False
+            details = None, None, None, None, growth_bytes, None, None, False, None, None
             self.add_run(job_class, queue, (0, 0, time.time()), details)
 
     def _write_largest_growth(self, job_class: str, queue: str, size_bytes: int) -> None:

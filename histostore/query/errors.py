@@ -35,6 +35,7 @@ class ErrorExample(Document):
     worker: str
     stack: tuple[Frame, ...] | None
     message: str | None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,4 +144,5 @@ def _example(example: Example) -> ErrorExample:
         worker=example.worker,
         stack=stack or None,
         message=example.message,
+        tenant=example.tenant,
     )

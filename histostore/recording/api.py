@@ -14,6 +14,7 @@ from histostore.journal.checks import (
     check_instant,
     check_job_id,
     check_outcome,
+    check_tenant,
     check_wait,
 )
 from histostore.journal.journal import MAX_SERIES
@@ -50,12 +51,14 @@ def record(
     at: float | datetime | None = None,
     job_id: object = None,
     error: BaseException | None = None,
+    tenant: object = None,
 ) -> None:
     """Record one run that ended now, or at ``at``. It never waits for Redis.
 
     ``outcome`` is ``success``, ``failure``, ``retry`` or ``skipped``, and ``error`` the exception
     behind a failure or a retry. The outcome defaults to ``success``, or to ``failure`` if there is
-    an error. A wrong argument stores nothing, and raises ValueError or TypeError.
+    an error. ``tenant`` is whom the work was for. A wrong argument stores nothing, and raises
+    ValueError or TypeError.
     """
     if type(seconds) is not float or not 0.0 <= seconds <= LONGEST_SECONDS:
         seconds = check_amount(seconds, "seconds", 0, LONGEST_SECONDS)
@@ -68,6 +71,7 @@ def record(
         and at is None
         and job_id is None
         and error is None
+        and tenant is None
     ):
         try:
             journal = PROCESS["runtime"].journal
@@ -81,6 +85,7 @@ def record(
     ended_at = time() if at is None else check_instant(at)
     wait = None if wait_seconds is None else check_wait(wait_seconds)
     job_id = None if job_id is None else check_job_id(job_id)
+    tenant = None if tenant is None else check_tenant(tenant)
     cpu = peak = growth = None
     if cpu_seconds is not None:
         cpu = check_amount(cpu_seconds, "cpu_seconds", 0, LONGEST_SECONDS)
@@ -96,7 +101,7 @@ def record(
     except (KeyError, TypeError):
         job_class, queue = check_name(job_class, "job_class"), check_name(queue, "queue")
     failure = own.describe(job_class, outcome, error)
-    details = outcome, wait, cpu, peak, growth, job_id, failure, False
+    details = outcome, wait, cpu, peak, growth, job_id, failure, False, tenant, None
     own.add_run(job_class, queue, (0.0, seconds, ended_at), details)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from histostore.errors import NotRegistered
 from histostore.journal import reader
-from histostore.journal.checks import LONGEST_SECONDS, check_job_id
+from histostore.journal.checks import LONGEST_SECONDS, check_job_id, check_tenant
 from histostore.journal.errors import clean
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.process.runtime import PROCESS, runtime
@@ -28,6 +28,8 @@ UNKNOWN = reader.UNKNOWN
 
 # The option ``name``: given a job's usual name, args and kwargs, another name or None.
 Namer = Callable[[str, tuple[Any, ...], dict[str, Any]], str | None]
+# The option ``tenant``: given the same, whom the job is for, or None.
+TenantFinder = Callable[[str, tuple[Any, ...], dict[str, Any]], object]
 ReadArguments = Callable[[], tuple[Sequence[Any] | None, Mapping[str, Any] | None]]
 
 
@@ -42,20 +44,26 @@ class Attempts:
         self.supervisor: str | None = None
         self._ignored: re.Pattern[str] | None = None
         self._namer: Namer | None = None
-        self._has_warned = False
+        self._find_tenant: TenantFinder | None = None
+        self._warned_of: set[str] = set()
         # A minute, and the classes noted in it.
         self._unstamped: tuple[float, set[str]] = 0, set()
 
     def set_options(
-        self, supervisor: str | None, ignore: str | Iterable[str] | None, name: Namer | None = None
+        self,
+        supervisor: str | None,
+        ignore: str | Iterable[str] | None,
+        name: Namer | None = None,
+        tenant: TenantFinder | None = None,
     ) -> None:
         """Change the options that are given. ``ignore`` is shell-style patterns, or just one."""
         if supervisor is not None:
             self.supervisor = check_name(supervisor, "supervisor")
-        if name is not None:
-            if not callable(name):
-                raise TypeError(f"name takes a function of (job_class, args, kwargs), not {name!r}")
-            self._namer = name
+        for option, given in ("name", name), ("tenant", tenant):
+            if given is not None and not callable(given):
+                message = f"{option} takes a function of (job_class, args, kwargs), not {given!r}"
+                raise TypeError(message)
+        self._namer, self._find_tenant = name or self._namer, tenant or self._find_tenant
         if ignore is not None:
             patterns = [ignore] if isinstance(ignore, str) else list(ignore)
             for pattern in patterns:
@@ -72,21 +80,37 @@ class Attempts:
 
     def name_of(self, job_class: str, read_arguments: ReadArguments) -> str:
         """Apply the option ``name``. Without it, the arguments are not read."""
-        if self._namer is None or self.is_ignored(job_class):
+        if self._namer is None:
             return job_class
+        return self._ask("name", self._namer, _check_name, job_class, read_arguments) or job_class
+
+    def tenant_of(self, job_class: str, read_arguments: ReadArguments) -> str | None:
+        """Apply the option ``tenant`` in the same way. `job_class` is the job's usual name."""
+        if self._find_tenant is None:
+            return None
+        return self._ask("tenant", self._find_tenant, check_tenant, job_class, read_arguments)
+
+    def _ask(
+        self,
+        option: str,
+        function: TenantFinder,
+        check: Callable[[object], str | None],
+        job_class: str,
+        read_arguments: ReadArguments,
+    ) -> str | None:
+        if self.is_ignored(job_class):
+            return None
         try:
             args, kwargs = read_arguments()
             # Copies, so that a pop() in there does not take an argument from the job.
-            name = self._namer(job_class, tuple(args or ()), dict(kwargs or {}))
-            if name is None:
-                return job_class
-            return check_name(name[:MAX_NAME_LENGTH] if isinstance(name, str) else name, "a name")
+            answer = function(job_class, tuple(args or ()), dict(kwargs or {}))
+            return None if answer is None else check(answer)
         except Exception:
-            if not self._has_warned:
-                self._has_warned = True
-                message = "histostore's name option failed for %r; such jobs keep their usual name"
-                log.warning(message, job_class, exc_info=True)
-            return job_class
+            if option not in self._warned_of:
+                self._warned_of.add(option)
+                message = "histostore's %s option failed for %r; such jobs are counted without it"
+                log.warning(message, option, job_class, exc_info=True)
+            return None
 
     def begin(
         self,
@@ -97,6 +121,7 @@ class Attempts:
         function: object = None,
         *,
         schedule: str | None = None,
+        tenant: str | None = None,
     ) -> Run:
         """Start a job's run.
 
@@ -109,7 +134,8 @@ class Attempts:
         is_ignored = self.is_ignored(job_class)
         names = job_class[:MAX_NAME_LENGTH], (queue or UNKNOWN)[:MAX_NAME_LENGTH]
         wait_seconds = _wait_seconds(due_at, time())
-        run = begin_scheduled(*names, wait_seconds, job_id, None if is_ignored else schedule)
+        schedule = None if is_ignored else schedule
+        run = begin_scheduled(*names, wait_seconds, job_id, tenant, schedule)
         if is_ignored:
             run.ignore()
         else:
@@ -146,6 +172,7 @@ class Attempts:
         seconds: float = 0.0,
         due_at: float | None = None,
         schedule: str | None = None,
+        tenant: str | None = None,
     ) -> None:
         """Record an attempt that has just ended in another process, which could not record it."""
         if not self.is_ignored(job_class):
@@ -153,7 +180,18 @@ class Attempts:
             job = self.job(job_class, queue, job_id)
             wait = _wait_seconds(due_at, time() - seconds)
             failure = own.describe(job.job_class, outcome, error)
-            details = outcome, wait and max(wait, 0.0), None, None, None, job.job_id, failure, False
+            details = (
+                outcome,
+                wait and max(wait, 0.0),
+                None,
+                None,
+                None,
+                job.job_id,
+                failure,
+                False,
+                tenant,
+                None,
+            )
             own.add_run(job.job_class, job.queue, (0.0, seconds, time()), details, schedule)
 
     def job(self, job_class: str, queue: str | None, job_id: object) -> reader.Job:
@@ -185,6 +223,10 @@ class Attempts:
         self.record_ended(
             name, queue, job_id, error=NotRegistered(), due_at=due_at, schedule=schedule
         )
+
+
+def _check_name(name: object) -> str:
+    return check_name(name[:MAX_NAME_LENGTH] if isinstance(name, str) else name, "a name")
 
 
 def names_of_function(function: object) -> tuple[object, ...]:

@@ -11,7 +11,13 @@ from time import perf_counter, time
 from typing import Any, cast
 
 from histostore.cost import Measurement
-from histostore.journal.checks import check_error, check_job_id, check_outcome, check_wait
+from histostore.journal.checks import (
+    check_error,
+    check_job_id,
+    check_outcome,
+    check_tenant,
+    check_wait,
+)
 from histostore.journal.layout import IGNORED, SPARE_ENTRY
 from histostore.journal.records import pack_head
 from histostore.names import check_name
@@ -34,7 +40,7 @@ class Run:
     __slots__ = (
         *("_cost", "_entry", "_error", "_outcome", "_outer", "_runtime", "_seconds", "_wait"),
         *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id", "tracked_as"),
-        *("_number", "is_expected", "schedule"),
+        *("_number", "_tenant", "is_expected", "schedule"),
     )
     _is_block = False
 
@@ -49,6 +55,7 @@ class Run:
     schedule: str | None  # the name of the schedule that sent it
     _key: object  # among the runtime's running
     _wait: float | None
+    _tenant: str | None
     _outcome: str | None
     _error: BaseException | None
     _seconds: float | None
@@ -76,7 +83,21 @@ class Run:
 
     @error.setter
     def error(self, error: BaseException | None) -> None:
-        self._error = check_error(error)
+        self._error, self._number = check_error(error), 0
+
+    @property
+    def tenant(self) -> str | None:
+        """Whom the work is for. It may be set at any time before the run ends."""
+        return self._tenant
+
+    @tenant.setter
+    def tenant(self, tenant: object) -> None:
+        self._tenant, self._number = check_tenant(tenant), 0
+        # A block may have yet to start.
+        if (runtime := getattr(self, "_runtime", None)) and self._entry is not None:
+            journal = runtime.journal
+            flag = journal.describe_entry(self._entry, self._wait, self.job_id, self._tenant)
+            journal.file.numbers[self._entry] |= flag
 
     def finish(self, outcome: str | None = None, *, error: BaseException | None = None) -> None:
         """End the run and record it. A second call does nothing.
@@ -147,6 +168,7 @@ class Run:
         is_block, outer = self._is_block, current() if runtime.running else None
         if outer is not None:
             if is_block and outer._is_tracked_as(self.job_class, runtime):
+                outer.tenant = self._tenant or outer._tenant
                 return outer
             outer = None if type(outer) is UnrecordedRun else outer
         self._outer = outer
@@ -182,8 +204,9 @@ class Run:
                     self._entry = entry = journal.free_entries.pop()
                 except IndexError:
                     self._entry = entry = next(journal.new_entries, SPARE_ENTRY)
-                if self.job_id is not None or self._wait is not None:
-                    number += journal.describe_entry(entry, self._wait, self.job_id)
+                if self.job_id is not None or self._wait is not None or self._tenant is not None:
+                    number += journal.describe_entry(entry, self._wait, self.job_id, self._tenant)
+                    self._number = 0
                 file = journal.file
                 file.numbers[entry] = number
                 file.starts[entry] = started
@@ -226,9 +249,7 @@ class Run:
                 error is None
                 and self._outcome is None
                 and self._cost is None
-                and self._wait is None
                 and self.job_id is None
-                and self._error is None
                 and self._outer is None
                 and self._number
                 and runtime.is_current  # the job may have forked, or called configure()
@@ -269,7 +290,18 @@ class Run:
         if outcome != "success":
             failure = runtime.describe(self.job_class, outcome, error, self.is_expected)
         is_step = self._entry is None and outer is not None and not outer.is_ignored
-        details = outcome, self._wait, cpu, peak, None, self.job_id, failure, is_step
+        details = (
+            outcome,
+            self._wait,
+            cpu,
+            peak,
+            None,
+            self.job_id,
+            failure,
+            is_step,
+            self._tenant,
+            None,
+        )
         times = self.started, seconds, time()
         runtime.add_run(self.job_class, self.queue, times, details, self.schedule)
 
@@ -282,6 +314,7 @@ class UnrecordedRun(Run):
     def __init__(self, job_class: str, queue: str | None) -> None:
         self.job_class, self.queue, self.tracked_as = job_class, queue, ()
         self.job_id = self._outcome = self._error = self._cost = self._entry = self._seconds = None
+        self._tenant = None
         self.started, self._runtime = perf_counter(), cast(Runtime, self)
         _current.set(self)
 
@@ -295,21 +328,26 @@ def begin(
     queue: str = "default",
     wait_seconds: float | None = None,
     job_id: object = None,
+    tenant: object = None,
 ) -> Run:
     """Start timing a job; with insights on, measure its cost too. End it with ``finish()``.
 
-    ``wait_seconds`` is how long the job stood in its queue.
+    ``wait_seconds`` is how long the job stood in its queue, and ``tenant`` whom it is for.
     """
-    return begin_scheduled(job_class, queue, wait_seconds, job_id, None)
+    return begin_scheduled(job_class, queue, wait_seconds, job_id, tenant, None)
 
 
 def begin_scheduled(
-    job_class: str, queue: str, wait_seconds: float | None, job_id: object, schedule: str | None
+    job_class: str,
+    queue: str,
+    wait_seconds: float | None,
+    job_id: object,
+    tenant: object,
+    schedule: str | None,
 ) -> Run:
     try:
-        PROCESS["runtime"].journal.numbers[queue][
-            job_class
-        ]  # names with a number have been checked
+        # Names with a number have been checked.
+        PROCESS["runtime"].journal.numbers[queue][job_class]
     except (KeyError, TypeError):
         job_class, queue = check_name(job_class, "job_class"), check_name(queue, "queue")
     run = Run()
@@ -318,6 +356,7 @@ def begin_scheduled(
     run.schedule = schedule
     run.job_id = None if job_id is None else check_job_id(job_id)
     run._wait = None if wait_seconds is None else check_wait(wait_seconds)
+    run._tenant = None if tenant is None else check_tenant(tenant)
     return run._start()
 
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
-from histostore.journal.checks import check_job_id, check_wait
+from histostore.journal.checks import check_job_id, check_tenant, check_wait
 from histostore.names import check_name
 from histostore.process.runtime import PROCESS
 from histostore.recording.run import Run
@@ -57,14 +57,14 @@ class TrackedRun(Run):
         named = target if hasattr(target, "__qualname__") else type(target)
         job_class = self.job_class or f"{named.__module__}.{named.__qualname__}"
         check_name(job_class, "job_class")
-        queue, wait_seconds, job_id = self.queue, self._wait, self.job_id
+        queue, wait, job_id, tenant = self.queue, self._wait, self.job_id, self._tenant
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with track(job_class, queue=queue, wait_seconds=wait_seconds, job_id=job_id):
+            with track(job_class, queue=queue, wait_seconds=wait, job_id=job_id, tenant=tenant):
                 return function(*args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            block = track(job_class, queue=queue, wait_seconds=wait_seconds, job_id=job_id)
+            block = track(job_class, queue=queue, wait_seconds=wait, job_id=job_id, tenant=tenant)
             with block:
                 return await block.drive(function(*args, **kwargs))
 
@@ -81,6 +81,7 @@ def track(
     queue: str | None = None,
     wait_seconds: float | None = None,
     job_id: object = None,
+    tenant: object = None,
 ) -> TrackedRun: ...
 @overload
 def track(
@@ -89,23 +90,31 @@ def track(
     queue: str | None = None,
     wait_seconds: float | None = None,
     job_id: object = None,
+    tenant: object = None,
 ) -> Job: ...
 def track(
-    job_class: Any = None, queue: Any = None, wait_seconds: Any = None, job_id: Any = None
+    job_class: Any = None,
+    queue: Any = None,
+    wait_seconds: Any = None,
+    job_id: Any = None,
+    tenant: Any = None,
 ) -> Any:
     """Time a job and record it; with insights on, measure its cost too.
 
     As a with-block it needs a name, and yields the run. As a decorator of a plain or async
     function, bare or called, the name defaults to `module.qualname`. An exception counts as a
     failure and passes through unchanged. `wait_seconds` is how long the job stood in its queue.
-    `queue` defaults to that of the run around it, or else to `default`.
+    `queue` defaults to that of the run around it, or else to `default`. `tenant` is whom the
+    work is for.
     """
     try:
         # Names with a number have been checked.
         PROCESS["runtime"].journal.numbers["default" if queue is None else queue][job_class]
     except (KeyError, TypeError):
         if callable(job_class) or isinstance(job_class, classmethod):
-            return track(queue=queue, wait_seconds=wait_seconds, job_id=job_id)(job_class)
+            return track(queue=queue, wait_seconds=wait_seconds, job_id=job_id, tenant=tenant)(
+                job_class
+            )
         queue = None if queue is None else check_name(queue, "queue")
         job_class = "" if job_class is None else check_name(job_class, "job_class")
     run = TrackedRun()
@@ -114,4 +123,5 @@ def track(
     run.schedule = None
     run.job_id = None if job_id is None else check_job_id(job_id)
     run._wait = None if wait_seconds is None else check_wait(wait_seconds)
+    run._tenant = None if tenant is None else check_tenant(tenant)
     return run

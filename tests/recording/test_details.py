@@ -1,6 +1,9 @@
 import os
+from contextlib import suppress
+from uuid import UUID
 
 import histostore
+from histostore.recording.attempts import Attempts
 from tests.support.now import now_when
 
 
@@ -39,3 +42,28 @@ def test_an_id_that_is_no_valid_unicode_is_listed_and_stored(metrics_with):
         assert now_when(lambda now: now.running, "the run").running[0].job_id == "caf?.csv"
     assert histostore.flush(30)
     assert metrics.job("job").slowest[0].job_id == "caf?.csv"
+
+
+def test_a_tenant_of_any_type_comes_from_each_way_of_recording(metrics):
+    attempts = Attempts()
+    attempts.set_options(None, None, tenant=lambda job_class, args, kwargs: kwargs.pop("account"))
+    histostore.record("record", 1, error=KeyError(), tenant=0)
+    histostore.begin("begin", tenant=" " + "é" * 100).finish("failure")
+    with suppress(ZeroDivisionError):
+        histostore.track("decorated", tenant="acme")(lambda: 1 / 0)()
+    with histostore.track("set") as run:
+        run.tenant, run.outcome = UUID(int=1), "failure"
+    for name, kwargs in ("option", {"account": 7}), ("raises", {}), ("blank", {"account": ""}):
+        tenant = attempts.tenant_of(name, lambda kwargs=kwargs: ((), kwargs))
+        attempts.begin(name, "mail", 1, None, tenant=tenant).finish("failure")
+    assert histostore.flush(30)
+
+    assert {each.job_class: each.example.tenant for each in metrics.errors().errors} == {
+        "record": "0",
+        "begin": "é" * 63,
+        "decorated": "acme",
+        "set": str(UUID(int=1)),
+        "option": "7",
+        "raises": None,
+        "blank": None,
+    }

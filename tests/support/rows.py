@@ -9,7 +9,7 @@ def rows_of(runs, queue="default"):
     numbers, chunk = {}, []
     for name, seconds, outcome, at in runs:
         failure = None if outcome == "success" else errors.describe(None, name)
-        details = outcome, 1.0, None, None, None, "id", failure, False
+        details = outcome, 1.0, None, None, None, "id", failure, False, None, None
         number = numbers.setdefault(name, len(numbers) + 1)
         chunk.append(records.pack(number, 0, seconds, at, details))
     names = {number: (name, queue, None) for name, number in numbers.items()}

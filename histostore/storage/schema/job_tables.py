@@ -139,6 +139,7 @@ class Example(NamedTuple):
     line: int | None
     stack: tuple[Frame, ...]
     is_expected: bool = False
+    tenant: str | None = None
 
     def pack(self) -> str:
         return pack_instant(self.at) + zlib.compress(json.dumps(self[1:]).encode()).hex()
@@ -153,4 +154,4 @@ class Example(NamedTuple):
             frames = tuple((str(file), int(number), str(name)) for file, number, name, *_ in stack)
         except (zlib.error, TypeError) as error:
             raise ValueError("not a packed example") from error
-        return cls(rank_of(value) / 1000, job_id, worker, message, line, frames, *later[:1])
+        return cls(rank_of(value) / 1000, job_id, worker, message, line, frames, *later[:2])
