@@ -151,7 +151,7 @@ local function spill(key, spill_key, spills, step, results, expires_at)
   end
 end
 
-local rows_added = 0
+local rows_added, refusal = 0, nil
 local function add_to_tier(tier, row_bytes, key, spill_key)
   local step_seconds, retention = tier[1], tier[2]
   local steps = floor(row[AT] / step_seconds)
@@ -203,7 +203,8 @@ end
 
 -- Keep the value that begins with the greater number. Return true if the one held is as great.
 local function keep_greatest(key, field, expires_at, value)
-  if expires_at <= now then return end
+  -- A call that will be made again must leave no tenants behind, which would then count twice.
+  if expires_at <= now or (refusal and rows_added == 0) then return end
   local held = call('HGET', key, field)
   if held and #held >= 6 and struct.unpack('>I6', held) >= struct.unpack('>I6', value) then return true end
   redis_call('HSET', key, field, value)
@@ -288,7 +289,6 @@ local function add_to_index()
 end
 
 -- From here on a fault costs only its own step.
-local refusal
 local function attempt(step, ...)
   local is_done, result = pcall(step, ...)
   if is_done then return result end

@@ -49,6 +49,9 @@ class BatchSum:
     def concerns(self, shard: str) -> bool:
         return shard in self._rows or shard in self._events
 
+    def series_of(self, table: Table, shard: str) -> set[tuple[str, ...]]:
+        return {names for _, _, code, names in self._rows.get(shard, ()) if code == table.code}
+
     def take_parts(self, shard: str) -> Iterator[Batch]:
         """The order is part of the format: one process goes on where another's count ends."""
         rows, events = self._rows.pop(shard, {}), self._events.pop(shard, set())

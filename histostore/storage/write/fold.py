@@ -15,9 +15,11 @@ from histostore.storage.replies import WRONG_TYPE, pairs
 from histostore.storage.schema.keys import RELEASED_INBOX, SHARDS, Keys
 from histostore.storage.schema.state import State, Stated
 from histostore.storage.schema.tables import TOTALS_IDLE_SECONDS
+from histostore.storage.schema.tenants import TENANTS
 from histostore.storage.write import batches, inbox_entry
 from histostore.storage.write.batch_sum import BatchSum
 from histostore.storage.write.batches import Batch, Rules
+from histostore.storage.write.tenants import StoredTenants
 
 # Counted after merging, which bounds both the memory of a turn and its script calls.
 _ROWS_PER_FOLD = 10_000
@@ -112,7 +114,10 @@ class Fold:
         for stated, each in sums.items():
             state = state.with_statement(stated, each.last_sent_at, each.host)
         rules, texts = Rules(state), texts | first_marks
-        calls = (c for shard in shards for c in self._calls(shard, texts[shard], upto, sums, rules))
+        tenants = StoredTenants(rules)
+        if not self._read_tenants(tenants, {shard: texts[shard] for shard in shards}, sums):
+            return None
+        calls = (c for s in shards for c in self._calls(s, texts[s], upto, sums, rules, tenants))
         if not self._apply(_with_pauses(calls), renew):
             return None
         return Folded(head, 0, []) if unfinished else Folded(upto, rows, reports)
@@ -142,8 +147,25 @@ class Fold:
         replies = zip(commands, self.connection.fetch(commands), strict=True)
         return all(reply for command, reply in replies if command[0] == "HSETNX")
 
+    def _read_tenants(
+        self, tenants: StoredTenants, marks: dict[str, bytes], sums: dict[Stated, BatchSum]
+    ) -> bool:
+        """The marks are read again last. If one has moved, the tenants may hold these batches."""
+        wanted = {shard: s for shard in marks if (s := _series_with_tenants(sums.values(), shard))}
+        if not wanted:
+            return True
+        tenants.read(self.connection, self.keys, [n for names in wanted.values() for n in names])
+        again = (("HGET", self.keys.state(shard), self._mark_field) for shard in wanted)
+        return self.connection.fetch(again) == [marks[shard] for shard in wanted]
+
     def _calls(
-        self, shard: str, mark_text: bytes, upto: int, sums: dict[Stated, BatchSum], rules: Rules
+        self,
+        shard: str,
+        mark_text: bytes,
+        upto: int,
+        sums: dict[Stated, BatchSum],
+        rules: Rules,
+        tenants: StoredTenants,
     ) -> Iterator[Command]:
         """Each call moves the shard's mark on, and does nothing unless it finds the one before."""
         done, _, taken = _Mark.parse(mark_text) or _Mark()
@@ -163,7 +185,7 @@ class Fold:
             first_at = min([first_at, *(row.at for row in batch.rows)])
             fields = {"first_at": first_at, **(state.fields_of(own) if own else {})}
             news = json.dumps([str(each) for pair in fields.items() for each in pair])
-            keys, arguments = batches.encode(shard, batch, self.keys, rules)
+            keys, arguments = batches.encode(shard, tenants.add(batch), self.keys, rules)
             marks = self._mark_field, mark_text, bytes(mark)
             yield scripts.run("apply", keys, *marks, sent_at, news, *arguments)
             mark_text = bytes(mark)
@@ -179,6 +201,10 @@ class Fold:
                 return False
             extra = [renew]
         return True
+
+
+def _series_with_tenants(sums: Iterable[BatchSum], shard: str) -> set[tuple[str, ...]]:
+    return {names for each in sums for names in each.series_of(TENANTS, shard)}
 
 
 def _with_pauses(items: Iterable[T]) -> Iterator[T]:

@@ -12,11 +12,12 @@ from histostore.storage.schema.job_tables import RANK_BYTES
 from histostore.storage.schema.keys import RELEASED_INBOX, series_id
 from histostore.storage.schema.state import Stated
 from histostore.storage.schema.tables import Event, SparseRow, Stream, Table
+from histostore.storage.schema.tenants import TALLY, TENANTS, WITH_SCORES, is_tally
 from histostore.storage.write.batches import Batch, Row
 
 # Whoever folds knows these. Any other table is declared in each batch that has rows of it.
 _KNOWN_TABLES = frozenset(
-    ("j", "jf", "js", "je", "jk", "jx", "jn", "w", "d", "f", "r", "b", "k", "m")
+    ("j", "jf", "js", "je", "jk", "jx", "jn", "jt", "w", "d", "f", "r", "b", "k", "m")
 )
 _LARGEST_AMOUNT = 2**56
 _LAST_INSTANT = 2**36
@@ -73,7 +74,9 @@ def unpack(entry: bytes, inbox: int) -> Entry | None:
 def _is_row(row: Row) -> bool:
     table, names, at, values = row
     fields = table.fields
-    for position, value in values.items():
+    if table is TENANTS and not ([*values] == [TALLY] and is_tally(values[TALLY], WITH_SCORES)):
+        return False
+    for position, value in () if table is TENANTS else values.items():
         if type(position) is not int or not 0 <= position < len(table.positions):
             return False
         if position >= len(fields):

@@ -1,0 +1,62 @@
+"""Whom the work was for: the heaviest tenants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from histostore.query.jobs import report_header, selecting
+from histostore.query.results import Document, Report, instant
+from histostore.query.window import Window
+from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.read.tenants import stored_tenants
+from histostore.storage.schema.tables import OTHER
+from histostore.storage.schema.tenants import Tally, add_tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class TenantSummary(Document):
+    """The runs of a tenant while it was among the heaviest. Its others are under ``(other)``."""
+
+    tenant: str
+    executions: int
+    failures: int
+    retries: int
+    total_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TenantsReport(Report):
+    tenants: tuple[TenantSummary, ...]
+
+
+def read_tenants(
+    snapshot: Snapshot, window: Window, job_class: str | None, queue: str | None
+) -> TenantsReport:
+    select = selecting(queue, lambda names: job_class in (None, names[0]))
+    whole: Tally = {}
+    start, stop, step, problems = window.start, window.stop, 3600, []
+    for name, spans in stored_tenants(snapshot, select, window.start, window.stop):
+        if spans is None:
+            problems.append(f"The tenants of {name} are missing: a key was evicted or damaged.")
+        for span, tally in (spans or {}).items():
+            add_tally(whole, tally)
+            start, stop = min(start, span.at), max(stop, span.at + span.seconds)
+            step = max(step, span.seconds)
+    header = report_header(snapshot, window, problems) | {"step_seconds": step}
+    end = min(stop, max(window.end, window.now)) if stop > window.stop else window.end
+    if start < window.start or end > window.end:
+        unit = "hour" if step == 3600 else "day (UTC), for this age"
+        header |= {"start": instant(start), "end": instant(round(end))}
+        header["notes"] = (f"Tenants are kept per {unit}, so the period is widened.", *window.notes)
+    ranked = sorted(whole.items(), key=lambda each: (each[0] == OTHER, -each[1][3], each[0]))
+    tenants = (
+        TenantSummary(
+            tenant=tenant,
+            executions=runs,
+            failures=failures,
+            retries=retries,
+            total_seconds=total_us / 1e6,
+        )
+        for tenant, (runs, failures, retries, total_us, *_) in ranked
+    )
+    return TenantsReport(tenants=tuple(tenants), **header)

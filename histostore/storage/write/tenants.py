@@ -1,0 +1,77 @@
+"""Adding a fold's tallies to the tenants that are stored.
+
+Lua has no zlib, so the folder reads the stored values and hands the script their successors.
+"""
+
+from collections import defaultdict
+
+from histostore.storage.connection import Connection
+from histostore.storage.schema.job_tables import RANK_BYTES, rank_of
+from histostore.storage.schema.keys import Keys, series_id
+from histostore.storage.schema.tables import Attachment, SparseRow
+from histostore.storage.schema.tenants import (
+    EARLIER,
+    LATEST,
+    TALLY,
+    TENANTS,
+    Span,
+    Tally,
+    add_tally,
+    heaviest,
+    pack_spans,
+    thin,
+    unpack_spans,
+)
+from histostore.storage.write.batches import Batch, Row, Rules
+
+_HOUR, _DAY = 3600, 86_400
+Names = tuple[str, ...]
+
+
+class StoredTenants:
+    """Each series' two values, as the calls made so far will leave them."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._days_before = (rules.state.now - rules.settings.trend_retention) // _DAY * _DAY
+        self._gone_before = rules.state.now - rules.settings.history_retention - _DAY
+        self._values: dict[tuple[Names, Attachment], object] = {}
+
+    def read(self, connection: Connection, keys: Keys, series: list[Names]) -> None:
+        wanted = [(names, each) for names in series for each in TENANTS.attachments]
+        commands = (("HGET", keys.by_series(each, series_id(names)), 0) for names, each in wanted)
+        self._values = dict(zip(wanted, connection.fetch(commands), strict=True))
+
+    def add(self, batch: Batch) -> Batch:
+        """Return the batch with one row of new values in place of each series' tallies."""
+        by_series: dict[Names, list[Row]] = defaultdict(list)
+        for row in batch.rows:
+            if row.table is TENANTS:
+                by_series[row.names].append(row)
+        rows = [row for row in batch.rows if row.table is not TENANTS]
+        for names, own in by_series.items():
+            rows.append(Row(TENANTS, names, max(row.at for row in own), self._add(names, own)))
+        return Batch(rows, batch.events)
+
+    def _add(self, names: Names, rows: list[Row]) -> SparseRow:
+        hours = unpack_spans(self._values[names, LATEST], LATEST) or {}
+        for row in rows:
+            add_tally(hours.setdefault(Span(row.at // _HOUR * _HOUR, _HOUR), {}), row.values[TALLY])
+        thin(latest := hours.pop(newest := max(hours)))
+        values = self._replace(names, LATEST, {newest: latest})
+        if hours:
+            spans: dict[Span, Tally] = defaultdict(dict)
+            earlier = unpack_spans(self._values[names, EARLIER], EARLIER) or {}
+            for span, own in (*earlier.items(), *hours.items()):
+                if span.at >= self._gone_before:
+                    day = Span(span.at // _DAY * _DAY, _DAY)
+                    add_tally(spans[day if span.at < self._days_before else span], own)
+            values |= self._replace(names, EARLIER, {s: heaviest(t) for s, t in spans.items()})
+        return values
+
+    def _replace(self, names: Names, attachment: Attachment, spans: dict[Span, Tally]) -> SparseRow:
+        """The script keeps the value with the greater version."""
+        held = self._values[names, attachment]
+        version = rank_of(held) + 1 if isinstance(held, bytes) else 1
+        packed = pack_spans(min(version, 256**RANK_BYTES - 1), spans)
+        self._values[names, attachment] = bytes.fromhex(packed)
+        return {TENANTS.positions[attachment.name]: packed}
