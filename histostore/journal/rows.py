@@ -36,6 +36,7 @@ from histostore.storage.schema.job_tables import (
 )
 from histostore.storage.schema.schedules import ScheduledRun
 from histostore.storage.schema.tables import DROPS, JOBS, OTHER, Event, SparseRow, Table
+from histostore.storage.schema.tenants import TENANTS, tally
 from histostore.storage.write.batches import Row
 
 # By table, and by the names that it adds to the class and queue.
@@ -111,6 +112,8 @@ class _Runs:
             _add_failures(rows, self.failed, worker_name, stacks)
         if self.waits:
             _add_waits(rows, self.waits)
+        if self.of_tenants:
+            rows[TENANTS, ()] = tally(self.of_tenants)
         if self.cpu_count:
             cpu_us, run_us = round(self.cpu_seconds * 1e6), round(self.cpu_run_seconds * 1e6)
             rows[JOBS, ()] |= _row(JOBS, cpu_count=self.cpu_count, cpu_us=cpu_us, cpu_run_us=run_us)

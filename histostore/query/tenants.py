@@ -8,9 +8,10 @@ from histostore.query.jobs import report_header, selecting
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.read.tenants import stored_tenants
+from histostore.storage.read.tallies import read_tallies
 from histostore.storage.schema.tables import OTHER
-from histostore.storage.schema.tenants import Tally, add_tally
+from histostore.storage.schema.tallies import Tally, add_tally
+from histostore.storage.schema.tenants import TENANTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +36,15 @@ def read_tenants(
     select = selecting(queue, lambda names: job_class in (None, names[0]))
     whole: Tally = {}
     start, stop, step, problems = window.start, window.stop, 3600, []
-    for name, spans in stored_tenants(snapshot, select, window.start, window.stop):
+    for (name, _), spans in read_tallies(snapshot, TENANTS, select, window.start, window.stop):
         if spans is None:
             problems.append(f"The tenants of {name} are missing: a key was evicted or damaged.")
         for span, tally in (spans or {}).items():
             add_tally(whole, tally)
             start, stop = min(start, span.at), max(stop, span.at + span.seconds)
             step = max(step, span.seconds)
-    header = report_header(snapshot, window, problems) | {"step_seconds": step}
+    header = report_header(snapshot, window, problems)
+    header["step_seconds"] = step
     end = min(stop, max(window.end, window.now)) if stop > window.stop else window.end
     if start < window.start or end > window.end:
         unit = "hour" if step == 3600 else "day (UTC), for this age"

@@ -203,7 +203,7 @@ end
 
 -- Keep the value that begins with the greater number. Return true if the one held is as great.
 local function keep_greatest(key, field, expires_at, value)
-  -- A call that will be made again must leave no tenants behind, which would then count twice.
+  -- A call that will be made again must leave no tally behind, which would then count twice.
   if expires_at <= now or (refusal and rows_added == 0) then return end
   local held = call('HGET', key, field)
   if held and #held >= 6 and struct.unpack('>I6', held) >= struct.unpack('>I6', value) then return true end

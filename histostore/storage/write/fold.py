@@ -15,11 +15,10 @@ from histostore.storage.replies import WRONG_TYPE, pairs
 from histostore.storage.schema.keys import RELEASED_INBOX, SHARDS, Keys
 from histostore.storage.schema.state import State, Stated
 from histostore.storage.schema.tables import TOTALS_IDLE_SECONDS
-from histostore.storage.schema.tenants import TENANTS
 from histostore.storage.write import batches, inbox_entry
 from histostore.storage.write.batch_sum import BatchSum
 from histostore.storage.write.batches import Batch, Rules
-from histostore.storage.write.tenants import StoredTenants
+from histostore.storage.write.tallies import StoredTallies
 
 # Counted after merging, which bounds both the memory of a turn and its script calls.
 _ROWS_PER_FOLD = 10_000
@@ -114,10 +113,10 @@ class Fold:
         for stated, each in sums.items():
             state = state.with_statement(stated, each.last_sent_at, each.host)
         rules, texts = Rules(state), texts | first_marks
-        tenants = StoredTenants(rules)
-        if not self._read_tenants(tenants, {shard: texts[shard] for shard in shards}, sums):
+        tallies = StoredTallies(rules)
+        if not self._read_tallies(tallies, {shard: texts[shard] for shard in shards}, sums):
             return None
-        calls = (c for s in shards for c in self._calls(s, texts[s], upto, sums, rules, tenants))
+        calls = (c for s in shards for c in self._calls(s, texts[s], upto, sums, rules, tallies))
         if not self._apply(_with_pauses(calls), renew):
             return None
         return Folded(head, 0, []) if unfinished else Folded(upto, rows, reports)
@@ -147,14 +146,16 @@ class Fold:
         replies = zip(commands, self.connection.fetch(commands), strict=True)
         return all(reply for command, reply in replies if command[0] == "HSETNX")
 
-    def _read_tenants(
-        self, tenants: StoredTenants, marks: dict[str, bytes], sums: dict[Stated, BatchSum]
+    def _read_tallies(
+        self, tallies: StoredTallies, marks: dict[str, bytes], sums: dict[Stated, BatchSum]
     ) -> bool:
-        """The marks are read again last. If one has moved, the tenants may hold these batches."""
-        wanted = {shard: s for shard in marks if (s := _series_with_tenants(sums.values(), shard))}
+        """The marks are read again last. If one has moved, the tallies may hold these batches."""
+        wanted = {
+            s: own for s in marks if (own := {t for e in sums.values() for t in e.tallied(s)})
+        }
         if not wanted:
             return True
-        tenants.read(self.connection, self.keys, [n for names in wanted.values() for n in names])
+        tallies.read(self.connection, self.keys, [each for own in wanted.values() for each in own])
         again = (("HGET", self.keys.state(shard), self._mark_field) for shard in wanted)
         return self.connection.fetch(again) == [marks[shard] for shard in wanted]
 
@@ -165,7 +166,7 @@ class Fold:
         upto: int,
         sums: dict[Stated, BatchSum],
         rules: Rules,
-        tenants: StoredTenants,
+        tallies: StoredTallies,
     ) -> Iterator[Command]:
         """Each call moves the shard's mark on, and does nothing unless it finds the one before."""
         done, _, taken = _Mark.parse(mark_text) or _Mark()
@@ -185,7 +186,7 @@ class Fold:
             first_at = min([first_at, *(row.at for row in batch.rows)])
             fields = {"first_at": first_at, **(state.fields_of(own) if own else {})}
             news = json.dumps([str(each) for pair in fields.items() for each in pair])
-            keys, arguments = batches.encode(shard, tenants.add(batch), self.keys, rules)
+            keys, arguments = batches.encode(shard, tallies.add(batch), self.keys, rules)
             marks = self._mark_field, mark_text, bytes(mark)
             yield scripts.run("apply", keys, *marks, sent_at, news, *arguments)
             mark_text = bytes(mark)
@@ -201,10 +202,6 @@ class Fold:
                 return False
             extra = [renew]
         return True
-
-
-def _series_with_tenants(sums: Iterable[BatchSum], shard: str) -> set[tuple[str, ...]]:
-    return {names for each in sums for names in each.series_of(TENANTS, shard)}
 
 
 def _with_pauses(items: Iterable[T]) -> Iterator[T]:

@@ -12,7 +12,7 @@ from histostore.storage.schema.job_tables import RANK_BYTES
 from histostore.storage.schema.keys import RELEASED_INBOX, series_id
 from histostore.storage.schema.state import Stated
 from histostore.storage.schema.tables import Event, SparseRow, Stream, Table
-from histostore.storage.schema.tenants import TALLY, TENANTS, WITH_SCORES, is_tally
+from histostore.storage.schema.tallies import TALLY, TallyTable
 from histostore.storage.write.batches import Batch, Row
 
 # Whoever folds knows these. Any other table is declared in each batch that has rows of it.
@@ -74,9 +74,11 @@ def unpack(entry: bytes, inbox: int) -> Entry | None:
 def _is_row(row: Row) -> bool:
     table, names, at, values = row
     fields = table.fields
-    if table is TENANTS and not ([*values] == [TALLY] and is_tally(values[TALLY], WITH_SCORES)):
-        return False
-    for position, value in () if table is TENANTS else values.items():
+    if isinstance(table, TallyTable):
+        if [*values] != [TALLY] or not table.is_tally(values[TALLY]):
+            return False
+        values = {}
+    for position, value in values.items():
         if type(position) is not int or not 0 <= position < len(table.positions):
             return False
         if position >= len(fields):

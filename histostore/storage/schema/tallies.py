@@ -1,0 +1,122 @@
+"""Sums by name, of which only the heaviest are kept: a space that does not grow with the names."""
+
+import json
+import zlib
+from operator import add
+from typing import NamedTuple
+
+from histostore.storage.schema.job_tables import RANK_BYTES
+from histostore.storage.schema.tables import JOBS, OTHER, Attachment, SparseRow, Table
+
+# Each name's amounts. While more may be added, a score for each ranked amount follows.
+Tally = dict[str, list[int]]
+# Where a row has its tally, until a fold makes the table's two attachments of it.
+TALLY = 2
+
+_CANDIDATES = 150
+_ALL_KEPT_UP_TO = 25
+_KEPT_SHARE = 0.015
+
+
+class Span(NamedTuple):
+    """An hour or a day."""
+
+    at: int
+    seconds: int
+
+
+class TallyTable(Table):
+    """For each class, queue and hour, the names that lead in one of the last `ranked` `amounts`.
+
+    The rest add up under ``(other)``. The `latest` hour has more names than the `earlier` spans.
+    """
+
+    def __init__(self, code: str, key: str, amounts: int, ranked: int) -> None:
+        self.amounts, self.ranked = amounts, ranked
+        self.latest = Attachment("latest", key, "series")
+        self.earlier = Attachment("earlier", f"{key}:earlier", "series")
+        attachments = self.latest, self.earlier
+        super().__init__(code, JOBS.names, (), (), attachments=attachments, parent=JOBS)
+
+    def row(self, amounts: Tally) -> SparseRow:
+        scored = {name: [*own, *own[-self.ranked :]] for name, own in amounts.items()}
+        self.thin(scored)
+        return {TALLY: scored}
+
+    def merge(self, row: SparseRow, more: SparseRow) -> None:
+        add_tally(row[TALLY], more[TALLY])
+        if len(row[TALLY]) > (self.ranked + 1) * _CANDIDATES:
+            self.thin(row[TALLY])
+
+    def thin(self, held: Tally) -> None:
+        """Move the lightest names to ``(other)``, by the method of Misra and Gries.
+
+        Every score falls by that of the first name without a place. So one that was heavy early
+        gives way to one that is heavy now, however little of it each flush brings.
+        """
+        named = [numbers for name, numbers in held.items() if name != OTHER]
+        if len(named) <= _CANDIDATES:
+            return
+        for score in range(self.amounts, self.amounts + self.ranked):
+            if cut := sorted(numbers[score] for numbers in named)[-_CANDIDATES - 1]:
+                for numbers in named:
+                    numbers[score] = numbers[score] - cut if numbers[score] > cut else 0
+        _to_other(held, [name for name, own in held.items() if not any(own[self.amounts :])])
+
+    def heaviest(self, held: Tally) -> Tally:
+        """Return what is kept of a span that is over, without the scores."""
+        kept = {name: numbers[: self.amounts] for name, numbers in held.items()}
+        if len(kept) > _ALL_KEPT_UP_TO:
+            least = [_KEPT_SHARE * sum(column) for column in zip(*kept.values(), strict=True)]
+            ranked = range(-self.ranked, 0)
+            _to_other(
+                kept, [n for n, own in kept.items() if all(own[i] <= least[i] for i in ranked)]
+            )
+        return kept
+
+    def is_tally(self, value: object, *, has_scores: bool = True) -> bool:
+        """Raise ValueError for a name that UTF-8 cannot hold."""
+        return isinstance(value, dict) and all(
+            name.encode()
+            and type(numbers) is list
+            and len(numbers) == self.amounts + self.ranked * has_scores
+            and all(type(number) is int and number >= 0 for number in numbers)
+            for name, numbers in value.items()
+        )
+
+    def unpack(self, value: object, attachment: Attachment) -> dict[Span, Tally] | None:
+        """Return None for what `pack_spans` did not make."""
+        if not isinstance(value, bytes):
+            return {} if value is None else None
+        try:
+            spans = {
+                Span(int(at), int(seconds)): {
+                    name: numbers for name, *numbers in zip(*columns, strict=True)
+                }
+                for at, seconds, *columns in json.loads(zlib.decompress(value[RANK_BYTES:]))
+            }
+            has_scores = attachment is self.latest
+            is_whole = all(self.is_tally(each, has_scores=has_scores) for each in spans.values())
+        except (zlib.error, AttributeError, TypeError, ValueError):
+            return None
+        return spans if is_whole else None
+
+
+def add_tally(held: Tally, more: Tally) -> None:
+    """A name keeps its scores only if both sides have them."""
+    for name, numbers in more.items():
+        held[name] = [*map(add, held[name], numbers)] if name in held else [*numbers]
+
+
+def _to_other(held: Tally, names: list[str]) -> None:
+    if light := [held.pop(name) for name in {*names, OTHER} if name in held]:
+        held[OTHER] = [*map(sum, zip(*light, strict=True))]
+
+
+def pack_spans(version: int, spans: dict[Span, Tally]) -> bytes:
+    """Columns compress better than rows."""
+    document = [
+        (*span, [*own], *zip(*own.values(), strict=True)) for span, own in sorted(spans.items())
+    ]
+    text = json.dumps(document, separators=(",", ":"))
+    return version.to_bytes(RANK_BYTES, "big") + zlib.compress(text.encode())
