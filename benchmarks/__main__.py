@@ -22,6 +22,7 @@ BENCHMARKS = {
     "memory-sparse": "benchmarks.memory:hourly_classes",
     "query": "benchmarks.query:against_sidekiq",
     "query-2000": "benchmarks.query:ten_times_the_classes",
+    "query-14d": "benchmarks.query:two_weeks",
     "viewers": "benchmarks.query:ten_viewers",
     "series-limit": "benchmarks.query:at_the_series_limit",
     "now": "benchmarks.query:now_of_1000_workers",

@@ -17,7 +17,7 @@ from benchmarks.simulation.fleet import Fleet, put_queue, put_worker, simulated_
 from benchmarks.simulation.player import Player
 from benchmarks.simulation.week import DAY, Fault
 from histostore.alerts import KINDS
-from histostore.detect.problems.report import _sweeps
+from histostore.detect.problems.report import _earlier
 from tests.support.servers import RedisServer
 
 BUSY_RUNS_A_MINUTE = 60
@@ -147,7 +147,7 @@ def cost(server):
         check, overview, sweep = best_seconds(
             lambda: metrics.problems().to_dict(),
             lambda: metrics.jobs(period="8h").to_dict(),
-            lambda: _sweeps.clear() or metrics.problems(),
+            lambda: _earlier.clear() or metrics.problems(),
             repeats=3,
         )
     work = "check of 2,000 classes, against their 8-hour overview, process CPU"

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from histostore.errors import QueryError, StoreError
+from histostore.mutes import mute, unmute
 from histostore.recording.api import configure, flush, record, record_queue, report_exit
 from histostore.recording.deploys import mark_deploy
 from histostore.recording.run import begin, current
@@ -21,11 +22,13 @@ __all__ = [
     "current",
     "flush",
     "mark_deploy",
+    "mute",
     "record",
     "record_queue",
     "report_exit",
     "schedule",
     "track",
+    "unmute",
 ]
 
 if not TYPE_CHECKING:

@@ -9,12 +9,49 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, get_args
 
 from histostore.errors import QueryError
+from histostore.names import check_name
 
 # Worst first.
-Kind = Literal["no_workers", "crashing", "backlog", "stuck", "failing", "missed", "stopped", "slow"]
+Kind = Literal[
+    "store",
+    "broker",
+    "no_workers",
+    "crashing",
+    "stuck",
+    "backlog",
+    "failing",
+    "missed",
+    "stopped",
+    "slow",
+]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 ParseDuration = Callable[[object, str], float]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Only ``*`` and ``?`` are special, since brackets are common in names."""
+    return fnmatchcase(name, pattern.replace("[", "[[]"))
+
+
+def matches_pattern(pattern: str, kind: str, subject: str) -> bool:
+    of_kind, _, of_subject = pattern.partition(":")
+    return of_kind in ("*", kind) and matches(of_subject or "*", subject)
+
+
+def parse_pattern(text: object) -> str:
+    """Read a mute's ``KIND:SUBJECT``, ``KIND`` or ``*``, and spell it in one way."""
+    kind, _, subject = (part.strip() for part in check_name(text, "the pattern").partition(":"))
+    kind = kind if kind == "*" else _parse_kind(kind, f"the pattern {text!r}")
+    return kind if subject in ("", "*") else f"{kind}:{subject}"
+
+
+def _parse_kind(text: str, where: str) -> str:
+    if (kind := text.lower().replace("-", "_")) not in KINDS:
+        near = difflib.get_close_matches(kind, KINDS, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the kinds are {', '.join(KINDS)}"
+        raise QueryError(f"{where} names no kind of problem; {hint}")
+    return kind
 
 
 class Rule(NamedTuple):
@@ -25,7 +62,7 @@ class Rule(NamedTuple):
     limit: float
 
     def matches(self, subject: str) -> bool:
-        return self.subject is None or fnmatchcase(subject, self.subject.replace("[", "[[]"))
+        return self.subject is None or matches(self.subject, subject)
 
 
 class Limit(NamedTuple):
@@ -71,6 +108,8 @@ def parse_alerts(value: object, name: str, parse_duration: ParseDuration) -> Ale
     """Read ``stuck=10m, slow:reports.*=off``, or a mapping with the same keys."""
     if isinstance(value, Mapping):
         entries = [(str(key), limit) for key, limit in value.items()]
+    elif value == "default":  # in place of those that a checker has left in the store
+        entries = []
     elif isinstance(value, str):
         texts = filter(str.strip, re.split(r"[,;\n]", value))
         entries = [text.rpartition("=")[::2] if "=" in text else (text, "") for text in texts]
@@ -82,11 +121,7 @@ def parse_alerts(value: object, name: str, parse_duration: ParseDuration) -> Ale
 def _parse_rule(key: str, limit: object, name: str, parse_duration: ParseDuration) -> Rule:
     where = f"{name} entry {f'{key.strip()}={limit}'.removesuffix('=')[:120]!r}"
     kind, colon, subject = (part.strip() for part in key.partition(":"))
-    kind = kind.lower().replace("-", "_")
-    if kind not in KINDS:
-        near = difflib.get_close_matches(kind, KINDS, 1)
-        hint = f"did you mean {near[0]}?" if near else f"the kinds are {', '.join(KINDS)}"
-        raise QueryError(f"{where} names no kind of problem; {hint}")
+    kind = _parse_kind(kind, where)
     text = str(limit).strip().lower()
     if not text or (colon and not subject) or re.search(r"=\S+\s", key):
         raise QueryError(f"{where} must be KIND=LIMIT or KIND:SUBJECT=LIMIT, with commas between")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from histostore.detect.deploys.history import DeployHistory, compare
@@ -19,6 +20,7 @@ from histostore.query.backlog import BacklogReport, read_backlog
 from histostore.query.contents import read_contents
 from histostore.query.errors import ErrorsReport, read_errors
 from histostore.query.fleet import FleetReport, read_fleet
+from histostore.query.incidents import Incident, IncidentsReport, read_incident, read_incidents
 from histostore.query.jobs import read_job, read_jobs, read_queues, read_series
 from histostore.query.now import NowReport, read_now
 from histostore.query.restarts import RestartsReport, read_restarts
@@ -123,6 +125,15 @@ class Metrics:
         name, snapshot = check_name(name, "name"), self._take()
         if not ScheduleWriter(snapshot.connection, snapshot.settings.namespace).remove([name]):
             raise NotFoundError(f"There is no schedule named {name!r}")
+
+    def incidents(self, *, period: Period = None, end: Instant = None) -> IncidentsReport:
+        """List the incidents of a period of up to 90 days, by default 24 hours, newest first."""
+        seconds, last = check_range(period, end)
+        return read_incidents(self._take(), seconds, last)
+
+    def incident(self, id: str) -> Incident:
+        """Return one incident; `LookupError` if there is none."""
+        return read_incident(self._take(), check_name(id, "id").strip())
 
     def jobs(
         self,
@@ -233,6 +244,11 @@ class Metrics:
     def prometheus(self) -> bytes:
         """Return the body of a scrape, in Prometheus's text format 0.0.4."""
         return exposition(self._take())[0]
+
+    def _for_checker(self) -> Metrics:
+        frozen = self.snapshot()
+        frozen._snapshot = replace(frozen._take(), saves_judgements=True)
+        return frozen
 
     def _take(self) -> Snapshot:
         snapshot = self._snapshot or self._store.snapshot()

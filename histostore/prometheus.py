@@ -56,7 +56,7 @@ class _Scrape(Collector):
             _skips(self.snapshot, jobs),
             _errors(self.snapshot),
             _expected(self.snapshot),
-            _problems(self.snapshot),
+            *_problems(self.snapshot),
             *_schedules(self.snapshot),
             _waits(self.snapshot),
             *_now(self.snapshot),
@@ -125,13 +125,17 @@ def _expected(snapshot: Snapshot) -> Metric:
     return family
 
 
-def _problems(snapshot: Snapshot) -> Metric:
-    family = GaugeMetricFamily(
-        "histostore_problem", "1 for as long as the problem lasts.", labels=("kind", "subject")
-    )
-    for problem in read_problems(snapshot).problems:
-        family.add_metric((problem.kind, problem.subject), 1)
-    return family
+def _problems(snapshot: Snapshot) -> Iterator[Metric]:
+    report, labels = read_problems(snapshot), ("kind", "subject")
+    listed = [((each.kind, each.subject), 1) for each in report.problems]
+    muted = [((each.kind, each.subject), 1) for each in report.problems if each.muted_until]
+    yield _gauge("histostore_problem", "1 for as long as the problem lasts.", labels, listed)
+    yield _gauge("histostore_problem_muted", "1 while that problem is muted.", labels, muted)
+    meaning = "0 when the absence of problems tells nothing."
+    yield _gauge("histostore_has_recent_data", meaning, (), [((), int(report.has_recent_data))])
+    checked_at = snapshot.checks.load("state").get("checked_at")
+    meaning = "When a checker last wrote down the incidents."
+    yield _gauge("histostore_last_check_timestamp_seconds", meaning, (), [((), checked_at)])
 
 
 def _schedules(snapshot: Snapshot) -> Iterator[Metric]:
@@ -188,7 +192,10 @@ def _now(snapshot: Snapshot) -> Iterator[Metric]:
         ("slots", "slots", "Runs that those workers can hold at once."),
         ("busy", "busy_slots", "Runs that those workers hold, of whichever queue."),
     ):
-        values = [((each.queue,), getattr(each, figure)) for each in report.queues]
+        # An autoscaler must not act on a depth that nobody measures any more.
+        is_measured = figure in ("depth", "scheduled", "oldest_age_seconds")
+        queues = [each for each in report.queues if not (is_measured and each.is_stale)]
+        values = [((each.queue,), getattr(each, figure)) for each in queues]
         yield _gauge(f"histostore_queue_{name}", meaning, ("queue",), values)
     yield _gauge(
         "histostore_queue_measured_timestamp_seconds",
@@ -196,6 +203,13 @@ def _now(snapshot: Snapshot) -> Iterator[Metric]:
         ("queue",),
         [((q.queue,), q.measured_at.timestamp()) for q in report.queues if q.measured_at],
     )
+    alive = [worker for worker in report.workers if worker.state == "alive"]
+    for name, meaning, counts in (
+        ("slots", "Runs that the live workers can hold at once.", [each.slots for each in alive]),
+        ("busy_slots", "Runs that the live workers hold.", [each.busy for each in alive]),
+    ):
+        total = sum(filter(None, counts)) if report.queues and None not in counts else None
+        yield _gauge(f"histostore_fleet_{name}", meaning, (), [((), total)])
     states = Counter(worker.state for worker in report.workers)
     yield _gauge(
         "histostore_live_workers",

@@ -80,3 +80,17 @@ def metrics_with(configure):
         return histostore.Metrics()
 
     return build
+
+
+@pytest.fixture(autouse=True)
+def checkers_end_with_their_test(monkeypatch):
+    """An application's checker would otherwise go on into later tests, until it is collected."""
+    from histostore.alerting.background import BackgroundChecker
+
+    started, start = set(), BackgroundChecker.start
+    monkeypatch.setattr(
+        BackgroundChecker, "start", lambda own, **k: started.add(own) or start(own, **k)
+    )
+    yield
+    for each in started:
+        each.stop()

@@ -63,9 +63,11 @@ def test_the_package_exports_only_the_contract():
         "current",
         "flush",
         "mark_deploy",
+        "mute",
         "record",
         "record_queue",
         "report_exit",
         "schedule",
         "track",
+        "unmute",
     ]

@@ -13,7 +13,7 @@ from webui.view import Site
 # Each route is the method of Metrics with the same name, and takes its parameters.
 ROUTES = (
     *("contents", "now", "backlog", "jobs", "queues", "job", "series", "errors", "deploys"),
-    *("compare", "verdicts", "problems", "fleet", "restarts", "schedules"),
+    *("compare", "verdicts", "problems", "fleet", "restarts", "schedules", "incidents", "incident"),
 )
 
 

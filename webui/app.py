@@ -7,9 +7,10 @@ from flask import Blueprint, Flask
 from werkzeug.exceptions import HTTPException
 
 from histostore import Metrics, StoreError
+from histostore.alerting.background import BackgroundChecker
 from histostore.errors import NotFoundError, QueryError
 from webui import access, api, assets, responses
-from webui.pages import deploys, errors, fleet, job, now, ranking, schedules
+from webui.pages import deploys, errors, fleet, incidents, job, now, ranking, schedules
 from webui.sharing import SharedPages
 from webui.view import Site
 
@@ -19,6 +20,8 @@ _PAGES = {
     "queues": ("/queues", ranking.queues_page),
     "errors": ("/errors", errors.errors_page),
     "job": ("/job", job.job_page),
+    "incidents": ("/incidents", incidents.incidents_page),
+    "incident": ("/incident", incidents.incident_page),
     "schedules": ("/schedules", schedules.schedules_page),
     "deploys": ("/deploys", deploys.deploys_page),
     "fleet": ("/fleet", fleet.fleet_page),
@@ -44,6 +47,8 @@ def create_blueprint(
 def unguarded_blueprint(metrics: Metrics) -> Blueprint:
     site = Site(metrics, notice=os.environ.get("HISTOSTORE_WEB_NOTICE"))
     blueprint = Blueprint("histostore", __name__, template_folder="templates")
+    # Not before the first request: a worker that only imports the application must not check.
+    blueprint.before_app_request(BackgroundChecker(metrics).start)
     blueprint.after_request(responses.finish)
     # Any other exception is ours. Flask logs it, and hands it on as an HTTPException.
     for error in (QueryError, NotFoundError, StoreError, HTTPException):

@@ -30,7 +30,7 @@ _LONGEST_CACHED_SECONDS = 60
 _PERIOD_MINUTES = (5, 15, 60, 240, 480, 1440, 4320, 7 * 1440, 14 * 1440)
 # What every link carries on. The last two name classes, except on the queues and deploys pages.
 _VIEW_PARAMETERS = ("period", "end", "versus", "tz", "queue", "sort", "q", "show")
-_PAGE_PARAMETERS = (*_VIEW_PARAMETERS, "job_class", "deploy", "at", "rows", "error")
+_PAGE_PARAMETERS = (*_VIEW_PARAMETERS, "job_class", "deploy", "at", "rows", "error", "id")
 
 
 class _Cached(NamedTuple):

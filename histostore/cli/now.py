@@ -14,7 +14,6 @@ from histostore.query import formats
 from histostore.query.now import NowReport, QueueNow, Running, Worker
 
 _LISTED = 20
-_STALE_SECONDS = 30
 
 
 @click.command()
@@ -67,7 +66,7 @@ def _busy(busy: int | None, slots: int | None) -> str:
 
 def _queue_row(queue: QueueNow, report: NowReport) -> list[str]:
     age_seconds = (report.at - queue.measured_at).total_seconds() if queue.measured_at else None
-    is_fresh = age_seconds is not None and age_seconds <= _STALE_SECONDS
+    is_fresh = age_seconds is not None and not queue.is_stale
     return [
         printable(queue.queue),
         _known(queue.depth, formats.count),

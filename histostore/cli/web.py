@@ -14,6 +14,7 @@ from gunicorn.app.base import BaseApplication
 
 import webui
 from histostore import Metrics
+from histostore.alerting.background import BackgroundChecker
 from histostore.cli import options
 from histostore.cli.listener import browser_url, listen
 from histostore.cli.reachable import warn_if_unreachable
@@ -43,8 +44,10 @@ _DEFAULTS = {
 class _Server(BaseApplication):  # type: ignore[misc]
     """Unlike the gunicorn command, this ignores another app's gunicorn.conf.py and PORT."""
 
-    def __init__(self, app: WSGIApplication, listener: socket.socket, workers: int | None) -> None:
-        self._app = app
+    def __init__(
+        self, app: WSGIApplication, listener: socket.socket, workers: int | None, metrics: Metrics
+    ) -> None:
+        self._app, self._checker = app, BackgroundChecker(metrics)
         self._from_command_line = {"bind": f"fd://{listener.detach()}", "workers": workers}
         super().__init__()
 
@@ -61,6 +64,7 @@ class _Server(BaseApplication):  # type: ignore[misc]
                     self.cfg.set(name, value)
 
     def load(self) -> WSGIApplication:
+        self._checker.start(first_after_seconds=1)  # even if nobody visits
         return self._app
 
 
@@ -117,4 +121,4 @@ def web(metrics: Metrics, bind: str, no_auth: bool, workers: int | None, prefix:
         token = secrets.token_hex(24)
         app, url = TokenGuard(app, token, listener.getsockname()[1]), f"{url}?token={token}"
     click.echo(f"Serving {url} from {format_destination(settings)}.")
-    _Server(_under(prefix, app), listener, workers).run()
+    _Server(_under(prefix, app), listener, workers, metrics).run()

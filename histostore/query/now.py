@@ -81,6 +81,7 @@ class QueueNow(Document):
     workers: int
     drain_seconds: float | None = None
     measured_at: datetime | None = None
+    is_stale: bool = False
     slots: int | None
     busy: int | None
     busy_classes: Mapping[str, int]
@@ -127,7 +128,7 @@ def read_now(snapshot: Snapshot) -> NowReport:
     loads, readings = queue_loads(alive), {each.queue: each for each in reader.readings()}
     names = {*loads, *readings, *(queue for status in statuses for queue in status.queues)}
     unseen = {queue for status in blind for queue in status.queues}
-    queues = [_queue(name, loads[name], readings.get(name), name in unseen) for name in names]
+    queues = [_queue(name, loads[name], readings.get(name), name in unseen, now) for name in names]
     workers = [_worker(status, now) for status in statuses]
     return NowReport(
         at=instant(now),
@@ -232,10 +233,15 @@ def _frame(stored: Sequence[Any]) -> Frame:
     return Frame(file=stored[0], line=stored[1] or None, function=stored[2])
 
 
-def _queue(name: str, load: QueueLoad, reading: QueueReading | None, is_unseen: bool) -> QueueNow:
+def _queue(
+    name: str, load: QueueLoad, reading: QueueReading | None, is_unseen: bool, now: float
+) -> QueueNow:
     measured: dict[str, Any] = {"waiting_classes": {}}
     if reading is not None:
+        gaps = [later[0] - earlier[0] for earlier, later in pairwise(reading.trend[-5:])]
         measured = {
+            # Three readings are missing. Only their rhythm tells how often it is measured.
+            "is_stale": now - reading.measured_at > (3 * max(gaps) + 5 if gaps else 60),
             "depth": reading.waiting.depth,
             "scheduled": reading.waiting.scheduled,
             "oldest_age_seconds": reading.waiting.oldest_age_seconds,

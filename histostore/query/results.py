@@ -64,6 +64,26 @@ class Document:
         return document
 
 
+def from_dict(kind: type[D], document: object) -> D:
+    """Undo `to_dict`. Raise ValueError for what that did not make."""
+    try:
+        made: D = _converter().structure(document, kind)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"not a {kind.__name__}") from error
+    return made
+
+
+@cache
+def _converter() -> Any:
+    import cattrs  # not at the top, since a worker's image does without it
+
+    converter = cattrs.Converter(detailed_validation=False)
+    converter.register_structure_hook(
+        datetime, lambda text, _: datetime.fromisoformat(text.replace("Z", "+00:00"))
+    )
+    return converter
+
+
 def make(kind: type[D], values: dict[str, Any], **more: Any) -> D:
     """For reports of many rows: a frozen class's own constructor takes four times as long."""
     document = object.__new__(kind)

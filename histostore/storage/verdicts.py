@@ -17,7 +17,9 @@ Mark = tuple[float, str]
 
 
 def save(store: Snapshot, kind: Kind, mark: Mark, document: dict[str, Any]) -> None:
-    """Keep the document if Redis allows it. A reader that may not write loses only the copy."""
+    """Keep the document, if this is a checker and Redis allows it."""
+    if not store.saves_judgements:
+        return
     life_seconds = store.settings.trend_retention if kind == "report" else MARK_RETENTION_SECONDS
     left_seconds = max(round(mark[0] + life_seconds - store.now), 1)
     value = zlib.compress(json.dumps(document, separators=(",", ":")).encode())

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.simulation.week import DAY, Effects, Fault
+from histostore.alerting.checker import Checker
 from tests.detect.scenes import BUSY, HOURLY, record_minutes
 from tests.detect.test_compare import AFTER, BEFORE, mark, step_start
 
@@ -55,11 +56,13 @@ def test_a_release_rolled_back_in_eight_minutes_is_found_the_next_day(deploys, s
         assert not is_standing(player, 2 * DAY)
 
 
-def test_a_verdict_that_was_read_at_once_stays_the_same_and_outlives_its_rows(deploys):
+def test_a_verdict_that_a_checker_saved_stays_the_same_and_outlives_its_rows(deploys):
     fault = Fault("busy", AT + 1, AT + 9, factor=2)
     with deploys([BUSY], 5 * DAY, [AT + 0.5, AT + 8.5], fault) as player:
         player.play_to(AT + 50)
         first = player.metrics.compare("v0")
+        assert not list(player.store.client.scan_iter(f"{player.keys.deploys}:verdict:*"))
+        Checker(player.metrics, 0).check()
         player.play_to(2 * DAY)
         assert (player.metrics.compare("v0"), first.verdict) == (first, "regressed")
         client = player.store.client

@@ -175,7 +175,7 @@ def test_a_class_that_fails_and_falls_silent_has_not_recovered(play):
     faults = Fault("busy", 180, 200, failure_rate=0.5), Fault("busy", 200, 300, stopped=True)
     with play([BUSY], 300, *faults) as problems_at:
         assert problems_at(204) == [("failing", "busy")]
-        assert (problems_at(300), problems_at.report._unsure) == ([], {("failing", "busy")})
+        assert (problems_at(300), problems_at.report._unsure) == ([], {"failing:busy"})
 
 
 @pytest.mark.parametrize(("kind", "change"), [("failing", "failure_rate"), ("slow", "factor")])
@@ -228,7 +228,7 @@ def test_tasks_that_move_to_another_module_are_one_notice(play):
         assert notice.text == "shop.a is now store.a; shop.b is now store.b; shop.c is now store.c"
 
 
-def test_between_sweeps_a_check_of_many_classes_still_finds_each_kind(play):
+def test_between_earlier_a_check_of_many_classes_still_finds_each_kind(play):
     classes = [replace(BUSY, name=f"job{number}", runs=6) for number in range(120)]
     at = DAY + 14 * 60
     faults = [Fault("job0", at, at + 9, factor=4), Fault("job1", at, at + 9, failure_rate=0.6)]

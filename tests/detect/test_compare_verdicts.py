@@ -81,7 +81,9 @@ def test_the_benchmarks_arrays_give_what_redis_gives(redis_url):
         jobs = player.metrics.compare().jobs
         regressed = {job.job_class for job in jobs if job.verdict == "regressed"}
         assert regressed == set(arrays.regressed([at], end)) != set()
-        assert set(player.metrics.problems().problems) == set(arrays.check(end).problems) != set()
+        found = player.metrics.problems().problems, arrays.check(end).problems
+        stored, simulated = ({(each.key, each.since, each.text) for each in some} for some in found)
+        assert stored == simulated != set()
 
 
 @pytest.mark.parametrize("history", [30, 180])

@@ -38,7 +38,9 @@ def test_every_key_of_every_document_is_described():
         return [kind, *(each for sub in kind.__subclasses__() for each in with_descendants(sub))]
 
     assert histostore.Metrics  # Naming it loads every kind of result.
-    keys = {field.name for kind in with_descendants(Document) for field in dataclasses.fields(kind)}
+    # The checker's own documents are stored, and never shown.
+    kinds = [each for each in with_descendants(Document) if ".alerting." not in each.__module__]
+    keys = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     # These name stored fields and settings, which would pass for keys of the same name.
     pages = [p for p in DOCS.glob("*.rst") if p.stem not in ("storage", "settings", "benchmarks")]
     described = re.findall(r"``(\w+)``", "".join(page.read_text("utf-8") for page in pages))

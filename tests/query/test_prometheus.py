@@ -23,6 +23,7 @@ from tests.support.waiting import wait_until
 DOCS = Path(__file__).parents[2] / "docs"
 ODD_NAME = 'a"b\\c\nd\r{x} Привет 🚀'
 ALWAYS = {
+    "histostore_has_recent_data",
     "histostore_jobs",
     "histostore_skipped_jobs",
     "histostore_job_duration_seconds",
@@ -127,13 +128,14 @@ def test_insights_add_cost_fleet_and_restarts_with_no_host_or_pid(configure):
 
     configure(insights=False)
     assert {family.name for family in text_string_to_metric_families(scrape())} == ALWAYS | {
-        "histostore_worker_restarts"
+        "histostore_job_expected",
+        "histostore_worker_restarts",
     }
 
 
-def test_an_empty_store_has_only_its_count_of_dropped_runs(configure):
+def test_an_empty_store_says_that_it_has_no_data(configure):
     configure(insights=True)
-    assert values(scrape()) == {("dropped_runs_total",): 0}
+    assert values(scrape()) == {("dropped_runs_total",): 0, ("has_recent_data",): 0}
 
 
 def test_counters_hold_when_rows_expire(configure):

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import histostore
-from histostore.cli.notify import Target
+from histostore.alerting.checker import Checker
+from histostore.alerting.notifier import Notifier
+from histostore.alerting.targets import AppriseTarget
 from histostore.storage.schema.job_tables import ERRORS, SKIPS, UNSTAMPED, WAITS
 
 DUMP = json.loads(Path(__file__).with_name("format_1_additions.json").read_text(encoding="utf-8"))
@@ -92,10 +94,14 @@ def test_a_verdict_outlives_its_rows(days_later, dumped, server, monkeypatch):
 
 
 def test_a_problem_that_was_announced_is_not_announced_again(dumped):
-    report, sent = dumped.problems(), []
-    assert [(each.kind, each.subject) for each in report.problems] == [("stuck", "hang")]
+    checker, sent = Checker(dumped, 0), []
+    assert [each.key for each in checker.check().problems] == ["stuck:hang"]
     for url in ("json://127.0.0.1/hook", "json://127.0.0.1/new"):
-        target = Target(dumped._store, url, 1)
-        target.send = lambda lines, url=url: sent.append(url) or True
-        assert target.announce(report, 0)
+        target = AppriseTarget(url, 1, dumped.settings)
+        target.send = lambda news, url=url: sent.append(url) or True
+        notifier = Notifier(
+            target, checker.store, is_wanted=bool, scope="", every_seconds=0, remind_seconds=60
+        )
+        notifier.offer(checker.ledger, NOW)
+        notifier.wait()
     assert sent == ["json://127.0.0.1/new"]

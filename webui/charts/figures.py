@@ -13,10 +13,11 @@ from typing import Any
 
 from histostore.names import printable
 from histostore.query import formats
+from histostore.query.incidents import Incident
 from histostore.query.results import Deploy
 from histostore.query.window import Window
 from webui.labels import short_names
-from webui.view import deploy_url
+from webui.view import Period, Site, deploy_url, part
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
@@ -114,10 +115,25 @@ def base_layout() -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TimeAxis:
-    """The window and the deploys that a page's time charts share."""
+    """The window, deploys and incidents that a page's time charts share."""
 
     window: Window
     deploys: Sequence[Deploy]
+    incidents: Sequence[Incident] = ()
+
+    @classmethod
+    def of(
+        cls, site: Site, period: Period, job_class: str | None = None, queue: str | None = None
+    ) -> "TimeAxis":
+        """Take the period's deploys, and the incidents of this class and queue."""
+        incidents = [
+            each
+            for each in part(
+                "Incidents", lambda: site.metrics.incidents(**period.query).incidents, ()
+            )
+            if job_class in (None, *each.job_classes) and queue in (None, *each.queues)
+        ]
+        return cls(period.window, site.metrics.deploys(**period.query).deploys, incidents)
 
     def lines(self, series: Sequence[Series], unit: Unit) -> Figure | None:
         return self._plot(series, unit, _line_style)
@@ -190,6 +206,7 @@ class TimeAxis:
         layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False}
         layout["yaxis2"]["fixedrange"] = True
         layout["shapes"] = [_deploy_line(deploy) for deploy in self.deploys]
+        layout["shapes"] += _shades(self.incidents, window)
         layout["annotations"] = [_deploy_label(deploy) for deploy in self.deploys]
         # Drawn in the middle of its step, a value is on the proper side of a deploy line.
         centred = {"xperiod": window.step_seconds * 1000, "xperiodalignment": "middle"}
@@ -213,6 +230,22 @@ def _line_style(series: Series, values: list[Any]) -> Trace:
         return {"type": "scatter", "mode": "lines", "line": line}
     marker = {"size": [5 * each for each in alone], "opacity": 1, "line": {"width": 0}}
     return {"type": "scatter", "mode": "lines+markers", "line": line, "marker": marker}
+
+
+def _shades(incidents: Sequence[Incident], window: Window) -> list[dict[str, Any]]:
+    """Incidents that overlap share one shade, or a storm would hide the chart."""
+    spans: list[list[float]] = []
+    for each in sorted(incidents, key=lambda each: each.began_at):
+        start = max(each.began_at.timestamp(), window.start)
+        end = min(each.ended_at.timestamp() if each.ended_at else window.end, window.stop)
+        if spans and start <= spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], end)
+        elif start < end:
+            spans.append([start, end])
+    style = {"type": "rect", "layer": "below", "fillcolor": "var(--bad-soft)", "line": {"width": 0}}
+    return [
+        {**style, "x0": start, "x1": end, "yref": "paper", "y0": 0, "y1": 1} for start, end in spans
+    ]
 
 
 def _deploy_line(deploy: Deploy) -> dict[str, Any]:

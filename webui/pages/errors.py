@@ -20,7 +20,7 @@ def errors_page(site: Site) -> str:
     job_class, queue = optional_name("job_class"), optional_name("queue")
     period = Period.requested(site)
     report = site.metrics.errors(job_class, queue=queue, **period.query)
-    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    axis = TimeAxis.of(site, period, job_class, queue)
     return render(
         site,
         "errors",

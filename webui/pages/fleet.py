@@ -39,7 +39,7 @@ _NO_REPORTER = "No reporter has sent a sample in this period; see histostore wat
 
 def fleet_page(site: Site) -> str:
     period = Period.requested(site, DAY_SECONDS)
-    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    axis = TimeAxis.of(site, period)
     load = site.metrics.series(**period.query)
     charts = [runs_chart(axis, load.series, period.step), wait_chart(axis, load.series)]
     restarts = site.metrics.restarts(**period.query)

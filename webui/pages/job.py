@@ -23,7 +23,7 @@ def job_page(site: Site) -> str:
     name = check_name(request.args.get("job_class", ""), "job_class")
     period, queue = Period.comparable(site), request.args.get("queue")
     job = site.metrics.job(name, queue=queue, **period.query)
-    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    axis = TimeAxis.of(site, period, name)
     charts = _time_charts(job, axis, period.step)
     queues = site.metrics.job(name, **period.query).queues if job.queue else job.queues
     earlier = site.metrics.job(name, queue=queue, **then) if (then := period.week_earlier) else None

@@ -51,6 +51,13 @@ def jobs_page(site: Site) -> str:
         queues=sorted({*period.contents.queues, *filter(None, [queue])}),
         deploys=part("Deploys", lambda: deploys.highlight(site, period), None),
         crash_highlight=part("Crashes", lambda: crashes.highlight(site, period), None),
+        history=part(
+            "Incidents",
+            lambda: site.metrics.incidents(
+                period=period.seconds if period.end else None, end=period.end
+            ),
+            None,
+        ),
         failures=failures.highlight(report.jobs),
         **_ranking(
             site,
@@ -79,7 +86,7 @@ def queues_page(site: Site) -> str:
     ranking = _ranking(
         site, period, matching, "queue", sort, picked, None, earlier.queues if earlier else ()
     )
-    axis = TimeAxis(period.window, site.metrics.deploys(**period.query).deploys)
+    axis = TimeAxis.of(site, period, queue=optional_name("queue"))
     charts = part("Backlog", lambda: backlog_charts(backlog, axis, period.step), ())
     warnings = [*report.warnings, *backlog.warnings]
     return render(
@@ -127,8 +134,7 @@ def _ranking(
     colours = {name: series_colour(place) for place, name in enumerate(shown) if name}
     totals = site.metrics.timelines(field, colours, queue=queue, **period.query) if colours else {}
     series = [Series(name, colours[name], seconds) for name, seconds in sorted(totals.items())]
-    marks = site.metrics.deploys(**period.query).deploys
-    figure = TimeAxis(period.window, marks).totals(series, SECONDS)
+    figure = TimeAxis.of(site, period, queue=queue).totals(series, SECONDS)
     when_empty = "Tick a row of the table to draw it" if summaries else "No runs are stored"
     earlier_rows = {getattr(e, field): e for e in _matching(earlier, field, optional_name("q"))}
     present = {getattr(each, field) for each in summaries}

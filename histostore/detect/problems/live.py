@@ -1,29 +1,32 @@
-"""The problems of workers and queues: `no_workers`, `crashing`, `backlog` and `stuck`."""
+"""The problems `store`, `broker`, `no_workers`, `crashing` and `backlog`."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from histostore.detect.problems.results import Problem, counted, problem
+from histostore.detect.problems.results import MANY, Problem, counted, problem
 from histostore.detect.series import Source
 from histostore.query.formats import span
+from histostore.query.incidents import Evidence
 from histostore.query.now import QueueNow, drain_seconds, read_now, read_vanished
 from histostore.query.summaries import QUEUE, group, name_keys
 from histostore.query.window import DAY_SECONDS
 from histostore.reasons import CRASHED
-from histostore.storage.schema.fleet_tables import RESTARTS
+from histostore.storage.schema.fleet_tables import CRASH_EVENTS, RESTARTS, RestartEvent
 from histostore.storage.schema.live import BACKLOG
 from histostore.storage.schema.tables import JOBS, MINUTES, TREND_MINUTES
 
 _NO_WORKERS_SECONDS, _BACKLOG_SECONDS, _RATE_SECONDS = 120, 300, 900
-_CRASHES, _CRASH_WINDOW_SECONDS = 3, 600
+_STORE_SECONDS, _BROKER_SECONDS = 60, 120
+_CRASHES, _CRASH_WINDOW_SECONDS, _CALM_SECONDS = 3, 600, 240
 # A queue whose last run is older than this when its workers go silent was being scaled down.
 _IDLE_SECONDS = 120
 # Workers that leave in order finish about this many jobs after their last measurement.
@@ -41,15 +44,58 @@ class Live:
 
     def __init__(self, source: Source) -> None:
         self._store, self._alerts = source.store, source.store.settings.alerts
-        self._ran_at: dict[str, float] = defaultdict(float)
+        self.ran_at: dict[str, float] = defaultdict(float)
         for (_, queue), at in source.last_by_series.items():
-            self._ran_at[queue] = max(self._ran_at[queue], at)
+            self.ran_at[queue] = max(self.ran_at[queue], at)
         self.report = read_now(source.store)
         self._now = self.report.at.timestamp()
+        self.workers = sum(worker.state == "alive" for worker in self.report.workers)
+        self.refusal = self._store.live.refusal()
 
-    def is_fresh(self, queue: QueueNow) -> bool:
-        oldest = self._now - max(3 * self._store.settings.sample_interval, 60)
-        return queue.measured_at is not None and queue.measured_at.timestamp() >= oldest
+    @staticmethod
+    def is_fresh(queue: QueueNow) -> bool:
+        return queue.measured_at is not None and not queue.is_stale
+
+    def unmeasured(self) -> list[str]:
+        """Name the queues that were measured in the last day, and have no worker or reading now."""
+        seen = {each.queue for each in self.report.queues if each.workers or self.is_fresh(each)}
+        known = self._store.series_names(BACKLOG, self._now - DAY_SECONDS)
+        return sorted({name for (name,) in known} - seen)
+
+    def store(self) -> Iterator[Problem]:
+        if self.refusal:
+            store, namespace = self._store, self._store.settings.namespace
+            writes = [worker.seen_at.timestamp() for worker in self.report.workers]
+            writes += (
+                store.state.last_write_at or 0,
+                store.checks.load("state").get("checked_at", 0),
+            )
+            since = min(max(writes) or self._now - _STORE_SECONDS, self._now)
+            if self._now - since >= self._alerts.limit("store", namespace, _STORE_SECONDS).value:
+                text = f"Redis has refused writes for {span(self._now - since)}: {self.refusal}"
+                yield problem("store", namespace, since, text)
+
+    def broker(self) -> Iterator[Problem]:
+        """A reading or a finished run shows that some worker does reach it."""
+        failures, found = self._store.live.broker_failures(self._now), {}
+        for queue in self.report.queues:
+            if queue.workers and (failure := failures.get(queue.queue)):
+                measured_at = queue.measured_at.timestamp() if queue.measured_at else 0
+                since = max(failure.since, measured_at, self.ran_at[queue.queue])
+                if (
+                    self._now - since
+                    >= self._alerts.limit("broker", queue.queue, _BROKER_SECONDS).value
+                ):
+                    found[queue.queue] = since, failure.error_type
+        if found:
+            (since, error_type), subject = (
+                min(found.values()),
+                MANY if len(found) > 1 else min(found),
+            )
+            text = (
+                f"workers have not reached the broker for {span(self._now - since)} ({error_type})"
+            )
+            yield problem("broker", subject, since, text, queues=tuple(sorted(found)))
 
     def no_workers(self) -> Iterator[Problem]:
         silent = defaultdict(list)
@@ -64,7 +110,7 @@ class Live:
             )
             if (queue and queue.workers) or limit.value == math.inf:
                 continue
-            ran_at = self._ran_at[name]
+            ran_at = self.ran_at[name]
             slots_at = min(self._minutes[name].served_at + 60, self._now)
             seen_at = max((status.seen_at for status in silent[name]), default=0)
             # The minute is known only roughly, and must not hide workers that went silent in it.
@@ -89,7 +135,15 @@ class Live:
                 )
             if (facts or limit.stands_alone) and self._now - since >= limit.value:
                 text = "; ".join([f"no worker for {span(self._now - since)}", *facts])
-                yield problem("no_workers", name, since, text)
+                worker = last[0].name if len(last) == 1 else None
+                yield problem(
+                    "no_workers",
+                    name,
+                    since,
+                    text,
+                    queues=(name,),
+                    evidence=Evidence(worker=worker),
+                )
 
     def _waiting_since(self, queue: QueueNow, ran_at: float) -> float | None:
         if not queue.depth or not queue.measured_at:
@@ -137,20 +191,24 @@ class Live:
             if not limit.stands_alone and _is_shrinking(trends.get(name, []), limit.value / 3):
                 continue
             if age is not None:
-                since, detail = self._now - age + limit.value, f"the oldest for {span(age)}"
+                since, detail = self._now - age, f"the oldest for {span(age)}"
+                is_over = age >= limit.value
             elif rate := self._runs_a_second.get(name):
-                deep_since = self._deep_since(name, min(rate * limit.value, queue.depth))
-                since = (
-                    deep_since + min(limit.value, 60)
-                    if queue.depth >= rate * limit.value
-                    else math.inf
+                since = self._deep_since(name, min(rate * limit.value, queue.depth))
+                is_over = queue.depth >= rate * limit.value and self._now - since >= min(
+                    limit.value, 60
                 )
                 detail = f"{span(queue.depth / rate)} of work at the recent rate"
             else:
-                since, detail = self._deep_since(name, 1) + limit.value, "and none is finishing"
-            if since <= self._now:
+                since, detail = self._deep_since(name, 1), "and none is finishing"
+                is_over = self._now - since >= limit.value
+            if is_over:
                 yield problem(
-                    "backlog", name, since, f"{_waiting(queue.depth)}, {detail}{_slots(queue)}"
+                    "backlog",
+                    name,
+                    since,
+                    f"{_waiting(queue.depth)}, {detail}{_slots(queue)}",
+                    queues=(name,),
                 )
 
     def crashing(self) -> Iterator[Problem]:
@@ -165,24 +223,44 @@ class Live:
             instants[rows.names[series][0]] += [at] * count
         # A worker that vanished names no supervisor, and its successors may have other names.
         supervisors = {frozenset(names[1].split(",")): names[0] for names in rows.names}
+        served: dict[str, frozenset[str]] = defaultdict(frozenset)
         alike = defaultdict(list)
+        for queues, supervisor in supervisors.items():
+            served[supervisor] |= queues - {""}
         for worker in read_vanished(self._store, start, self._now):
             alike[frozenset(worker.queues)].append(worker)
         classes: dict[str, Counter[str]] = defaultdict(Counter)
+        for at, text in self._store.events(CRASH_EVENTS, start, self._now):
+            with suppress(TypeError, ValueError):
+                event = RestartEvent.parse(at, text)
+                classes[event.supervisor].update(event.running)
         for queues, workers in alike.items():
             names = {worker.name for worker in workers}
             subject = supervisors.get(queues) or ",".join(
                 sorted(names if len(names) == 1 or not queues else queues)
             )
+            served[subject] |= queues
             instants[subject] += [worker.seen_at.timestamp() for worker in workers]
             classes[subject].update(run.job_class for each in workers for run in each.last_running)
         for subject, found in instants.items():
-            if len(found) >= self._alerts.limit("crashing", subject, _CRASHES).value:
+            # It is over once the calm has far outlasted the gaps between the crashes.
+            longest_gap = max((b - a for a, b in pairwise(sorted(found))), default=0)
+            is_over = self._now - max(found, default=0) > _CALM_SECONDS + 2 * longest_gap
+            if (
+                not is_over
+                and len(found) >= self._alerts.limit("crashing", subject, _CRASHES).value
+            ):
                 text = f"{counted(len(found), 'worker')} crashed or vanished in 10 min"
                 running = "".join(
                     f", running {name}" for name, _ in classes[subject].most_common(1)
                 )
-                yield problem("crashing", subject, min(found), text + running)
+                yield problem(
+                    "crashing",
+                    subject,
+                    min(found),
+                    text + running,
+                    queues=tuple(sorted(served[subject])),
+                )
 
 
 def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from histostore.alerts import KINDS
-from histostore.detect.problems.classes import Classes, Sweep
+from histostore.detect.problems.classes import Classes, Rises, Sweep
+from histostore.detect.problems.endings import Endings
+from histostore.detect.problems.evidence import with_evidence
 from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.live import Live
-from histostore.detect.problems.results import MANY, Checked, Problem, ProblemsReport
+from histostore.detect.problems.results import MANY, Checked, Mute, Problem, ProblemsReport
 from histostore.detect.problems.schedules import schedule_problems
 from histostore.detect.problems.stuck import stuck
 from histostore.detect.renames import describe_renames, renames
@@ -22,32 +25,40 @@ from histostore.query.formats import span
 from histostore.query.results import instant
 from histostore.query.window import DAY_SECONDS
 from histostore.storage.connection import Connection
-from histostore.storage.problem_state import SharedDocument
 from histostore.storage.read.snapshot import Snapshot
 
 _RECENT_DATA_SECONDS = 15 * 60
 _FEWEST_STOPPED_AS_ONE = 5
-# Each reader's last sweep. One is replaced and never changed, so threads need no lock.
-_sweeps: WeakKeyDictionary[Connection, Sweep] = WeakKeyDictionary()
+# While a checker runs, its rises outrank a reader's own.
+_SHARED_SECONDS = 900
+# The kinds that, on the same queue, explain a kind.
+_CAUSES = {
+    "backlog": ("broker", "no_workers"),
+    "missed": ("broker", "no_workers"),
+    "stopped": ("broker", "no_workers", "backlog"),
+}
+# What each reader's last check left. It is replaced and never changed, so threads need no lock.
+_earlier: WeakKeyDictionary[Connection, tuple[Sweep, Rises]] = WeakKeyDictionary()
 
 
 def read_problems(store: Snapshot) -> ProblemsReport:
     source = Source(store)
     schedules, live = current_states(store), Live(source)
     classes = _judge_classes(source, scheduled={each.job_class for each in schedules})
-    unserved = list(live.no_workers())
-    of_schedules, explained = schedule_problems(store, schedules, {p.subject for p in unserved})
-    told = {(each.kind, each.subject) for each in of_schedules}
+    of_schedules = schedule_problems(store, schedules)
+    told = {each.key for each in of_schedules}
     found = [
-        *unserved,
-        *of_schedules,
+        *live.store(),
+        *live.broker(),
+        *live.no_workers(),
         *live.crashing(),
-        *live.backlog(),
         *stuck(store, live.report.running),
-        *(each for each in classes.problems if (each.kind, each.subject) not in told),
+        *live.backlog(),
+        *of_schedules,
+        *(each for each in classes.problems if each.key not in told),
     ]
-    workers = sum(worker.state == "alive" for worker in live.report.workers)
-    listed, notices = _unexplained(found, classes.notices, source, live, workers)
+    mutes, unmeasured = store.checks.mutes(store.now), live.unmeasured()
+    listed, notices = _unexplained(found, classes.notices, source, live)
     if renamed := _renamed([*listed, *notices], classes, source):
         since = min(each.since for each in (*listed, *notices) if each.subject in renamed)
         listed, notices = (
@@ -62,12 +73,14 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     last_run_at = max(source.last_run_at.values(), default=0)
     queues = {queue for _, queue in source.last_by_series}
     queues.update(queue.queue for queue in live.report.queues)
+    is_measuring = any(map(live.is_fresh, live.report.queues))
+    is_blind = bool(unmeasured) and not live.workers and not is_measuring
     is_recent = (
-        workers > 0
+        live.workers > 0
         or store.now - last_run_at < _RECENT_DATA_SECONDS
         or bool(classes.sweep.on_schedule)
         or any(each.state == "ok" and each.next_due_at for each in schedules)
-        or any(map(live.is_fresh, live.report.queues))
+        or is_measuring
     )
     names = {*source.last_run_at, *(run.job_class for run in live.report.running)}
     warnings = [*source.warnings]
@@ -76,61 +89,119 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     warnings += store.settings.alerts.unmatched(["missed"], scheduled)
     if live.report.store_outage:
         warnings.append("Redis has not been taking writes, so silence tells nothing.")
+    if unmeasured:
+        names_shown = ", ".join(unmeasured[:3]) + (", …" if unmeasured[3:] else "")
+        warnings.append(f"No worker serves these queues, and nobody measures them: {names_shown}.")
+    listed.sort(key=lambda each: (KINDS.index(each.kind), each.since, each.subject))
+    notices.sort(key=lambda each: (each.since, each.subject), reverse=True)
     return ProblemsReport(
         at=instant(store.now),
-        problems=tuple(sorted(listed, key=lambda p: (KINDS.index(p.kind), p.since, p.subject))),
-        notices=tuple(sorted(notices, key=lambda each: (each.since, each.subject), reverse=True)),
-        checked=Checked(classes=len(source.last_run_at), queues=len(queues), workers=workers),
-        has_recent_data=is_recent and not live.report.store_outage,
+        problems=with_evidence(listed, source, mutes),
+        notices=with_evidence(notices, source, ()),
+        checked=Checked(classes=len(source.last_run_at), queues=len(queues), workers=live.workers),
+        has_recent_data=is_recent and not (is_blind or live.refusal or live.report.store_outage),
         last_run_at=instant(int(last_run_at)) if last_run_at else None,
         warnings=tuple(dict.fromkeys(warnings)),
-        _explained=frozenset(
-            (each.kind, each.subject) for each in {*found, *explained} - {*listed}
+        mutes=tuple(
+            Mute(pattern=each.pattern, until=instant(int(each.until)), reason=each.reason)
+            for each in mutes
         ),
-        _unsure=frozenset((each.kind, each.subject) for each in classes.unsure),
+        _unsure=frozenset(each.key for each in classes.unsure),
+        _ending=None if live.report.store_outage else Endings(source, live, schedules).of,
+        _blind_because="No worker runs; queues are not measured." if is_blind else None,
     )
 
 
 def _judge_classes(source: Source, scheduled: Collection[str]) -> Classes:
     """Judge them with what earlier checks left, and leave the same for the next."""
-    connection, rises = source.store.connection, {}
-    shared = SharedDocument(connection, source.store.settings.namespace, "rises")
-    for name, saved in shared.load().items():
-        with contextlib.suppress(AttributeError, TypeError, ValueError):
-            rises[name] = {signal: Rise(*map(float, each)) for signal, each in saved.items()}
-    classes = Classes(source, _sweeps.get(connection, Sweep()), rises, scheduled)
-    _sweeps[connection] = classes.sweep
-    if classes.rises or rises:
+    store = source.store
+    sweep, rises = _earlier.get(store.connection, (Sweep(), {}))
+    if (shared := store.checks.load("rises")).get(
+        "at", 0
+    ) > store.now - _SHARED_SECONDS or not rises:
+        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+            rises = {
+                name: {signal: Rise(*map(float, each)) for signal, each in saved.items()}
+                for name, saved in shared["rises"].items()
+            }
+    classes = Classes(source, sweep, rises, scheduled)
+    _earlier[store.connection] = classes.sweep, classes.rises
+    if store.saves_judgements and (classes.rises or rises):
         with contextlib.suppress(StoreError):
-            shared.save(dict(classes.rises))
+            store.checks.save("rises", {"at": store.now, "rises": classes.rises})
     return classes
 
 
 def _unexplained(
-    found: list[Problem], notices: list[Problem], source: Source, live: Live, workers: int
+    found: list[Problem], notices: list[Problem], source: Source, live: Live
 ) -> tuple[list[Problem], list[Problem]]:
-    subjects = defaultdict(set)
-    for each in found:
-        subjects[each.kind].add(each.subject)
-    unserved = subjects["no_workers"]
-    blocked = unserved | subjects["backlog"]
-    held_up = subjects["stuck"] | {
-        name for name, queue in source.last_by_series if queue in blocked
-    }
-    held_up.update(
+    """`found` has causes before their effects. Each cause gets the problems that it explains."""
+    queues_of = defaultdict(list)
+    for name, queue in source.last_by_series:
+        queues_of[name].append(queue)
+    running = {
         run.job_class
         for run in live.report.running
         if not source.store.settings.alerts.limit("stopped", run.job_class).stands_alone
+    }
+    stuck_classes = {each.subject for each in found if each.kind == "stuck"}
+    filled = {
+        each.queue: max(each.busy_classes, key=lambda name: name in stuck_classes)
+        for each in live.report.queues
+        if each.slots
+        and sum(n for name, n in each.busy_classes.items() if name in stuck_classes) >= each.slots
+    }
+    # By key, and for the kinds that block a queue, by kind and queue: the listed problem's key.
+    causes: dict[str, str] = {}
+
+    def cause_of(each: Problem) -> str | None:
+        queues = queues_of[each.subject] if each.kind == "stopped" else each.queues
+        keys = [f"{kind}:{queue}" for kind in _CAUSES.get(each.kind, ()) for queue in queues]
+        if each.kind == "stopped":
+            keys.append(f"stuck:{each.subject}")
+        elif each.kind == "backlog" and each.subject in filled:
+            keys.append(f"stuck:{filled[each.subject]}")
+        if each.kind in ("stopped", "crashing") and not live.workers:
+            keys.append("no_workers")
+        keys += ["store"] * (each.kind in ("no_workers", "stopped", "missed"))
+        return next((causes[key] for key in keys if key in causes), None)
+
+    def is_dropped(each: Problem) -> bool:
+        is_silence = each.kind in ("no_workers", "stopped")
+        return (is_silence and live.report.store_outage) or (
+            each.kind == "stopped" and each.subject in running
+        )
+
+    listed = []
+    effects: dict[str, list[Problem]] = defaultdict(list)
+    for each in found:
+        if cause := cause_of(each):
+            effects[cause] += each, *each._explains
+        elif is_dropped(each):
+            continue
+        else:
+            listed.append(each)
+        for key in (
+            each.kind,
+            each.key,
+            *(f"{each.kind}:{queue}" for queue in each.queues if each.kind in _CAUSES["stopped"]),
+        ):
+            causes.setdefault(key, cause or each.key)
+    return (
+        [_with_effects(each, effects[each.key]) for each in listed],
+        [each for each in notices if not (cause_of(each) or is_dropped(each))],
     )
 
-    def is_explained(each: Problem) -> bool:
-        if live.report.store_outage and each.kind in ("no_workers", "stopped"):
-            return True
-        if each.kind in ("stopped", "crashing") and unserved and not workers:
-            return True
-        return each.subject in {"stopped": held_up, "backlog": unserved}.get(each.kind, ())
 
-    return [p for p in found if not is_explained(p)], [p for p in notices if not is_explained(p)]
+def _with_effects(cause: Problem, effects: list[Problem]) -> Problem:
+    if not effects:
+        return cause
+    text, kinds = cause.text, Counter(each.kind for each in effects)
+    if cause.kind == "stuck" and kinds["backlog"]:
+        text += "; every slot is held, and jobs wait behind them"
+    if kinds["missed"]:
+        text += "; scheduled runs are missed"
+    return replace(cause, text=text, _explains=(*cause._explains, *effects))
 
 
 def _renamed(found: list[Problem], classes: Classes, source: Source) -> dict[str, str]:
@@ -156,4 +227,7 @@ def _with_stopped_as_one(found: list[Problem], source: Source) -> list[Problem]:
     silence = span(now - since.timestamp())
     text = f"{len(stopped):,} classes have not run for about {silence}, among them {names}"
     others = [each for each in found if each.kind != "stopped"]
-    return [*others, Problem(kind="stopped", subject=MANY, since=since, text=text)]
+    return [
+        *others,
+        Problem(kind="stopped", subject=MANY, since=since, text=text, _explains=tuple(stopped)),
+    ]

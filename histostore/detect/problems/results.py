@@ -1,16 +1,20 @@
 """What a check returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlencode
 
 from histostore.alerts import Kind
 from histostore.query.formats import span
+from histostore.query.incidents import Ending, Evidence
 from histostore.query.results import Document, instant
 
 # The subject of one problem that stands for most classes.
 MANY = "(many)"
+
+CLASS_KINDS = ("stuck", "failing", "stopped", "slow", "expected")
 
 NoticeKind = Literal["expected", "renamed"]
 
@@ -23,6 +27,15 @@ class Problem(Document):
     subject: str
     since: datetime
     text: str
+    queues: tuple[str, ...] = ()
+    evidence: Evidence = field(default_factory=Evidence)
+    muted_until: datetime | None = None
+    # The problems that also hold, and are not listed because this one is their cause.
+    _explains: tuple["Problem", ...] = field(default=(), repr=False)
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}:{self.subject}"
 
     @property
     def path(self) -> str:
@@ -31,13 +44,25 @@ class Problem(Document):
             return "schedules"
         if self.kind == "crashing":
             return "fleet"
-        if self.kind in ("no_workers", "backlog", "stuck") or self.subject == MANY:
+        if (
+            self.kind in ("store", "broker", "no_workers", "backlog", "stuck")
+            or self.subject == MANY
+        ):
             return "now"
         return "job?" + urlencode({"job_class": self.subject})
 
 
-def problem(kind: Kind | NoticeKind, subject: str, since: float, text: str) -> Problem:
-    return Problem(kind=kind, subject=subject, since=instant(int(since)), text=f"{subject}: {text}")
+def problem(kind: Kind | NoticeKind, subject: str, since: float, text: str, **more: Any) -> Problem:
+    return Problem(
+        kind=kind, subject=subject, since=instant(int(since)), text=f"{subject}: {text}", **more
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mute(Document):
+    pattern: str
+    until: datetime
+    reason: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,15 +85,19 @@ class ProblemsReport(Document):
     last_run_at: datetime | None
     notices: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
-    # The kind and subject of problems that still hold, but that a listed one explains.
-    _explained: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
-    # Those that held when their classes last ran, too long ago to say that they still do.
-    _unsure: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
+    mutes: tuple[Mute, ...] = ()
+    # The keys of problems that held when their classes last ran, too long ago to say that they do.
+    _unsure: frozenset[str] = field(default=frozenset(), repr=False)
+    # Endings.of, or None where nothing can be told.
+    _ending: Callable[..., Ending | None] | None = field(default=None, repr=False, compare=False)
+    _blind_because: str | None = field(default=None, repr=False)
 
     @property
     def text(self) -> str:
         """One sentence for a report with no problem."""
         if not self.has_recent_data:
+            if self._blind_because:
+                return self._blind_because
             last = self.last_run_at and (self.at - self.last_run_at).total_seconds()
             runs = f"the last run ended {span(last)} ago" if last else "no run is recorded"
             return f"No recent data: no worker is reporting, and {runs}."

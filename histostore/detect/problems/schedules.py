@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from histostore.alerts import Kind
 from histostore.detect.problems.results import Problem, counted, problem
@@ -14,40 +14,37 @@ from histostore.storage.read.snapshot import Snapshot
 _NAMED = 3
 
 
-def schedule_problems(
-    snapshot: Snapshot, schedules: Sequence[Schedule], unserved: Collection[str]
-) -> tuple[list[Problem], list[Problem]]:
-    """Return the problems, and those that one of the `unserved` queues or a scheduler explains."""
-
+def schedule_problems(snapshot: Snapshot, schedules: Sequence[Schedule]) -> list[Problem]:
     def is_wanted(kind: Kind, subject: str) -> bool:
         return snapshot.settings.alerts.limit(kind, subject).value < math.inf
 
     troubled = [(each._trouble, each) for each in schedules if each._trouble]
     if not troubled:
-        return [], []
+        return []
     reader = ScheduleReader(snapshot.connection, snapshot.settings.namespace)
     running = reader.running_schedulers(snapshot.now)
     found: dict[tuple[Kind, str], Problem] = {}
-    explained, by_scheduler = [], defaultdict(list)
+    by_scheduler = defaultdict(list)
     for (since, text), each in sorted(troubled, key=lambda pair: pair[0]):
         if each.state == "failed":
             text += "" if each.name == each.job_class else f" (schedule {each.name})"
-            found.setdefault(
-                ("failing", each.job_class), problem("failing", each.job_class, since, text)
-            )
+            failing = problem("failing", each.job_class, since, text)
+            found.setdefault(("failing", each.job_class), failing)
         elif is_wanted("missed", each.name):
-            missed = problem("missed", each.name, since, text)
-            if each.queue in unserved:
-                explained.append(missed)
-            elif each._scheduler is None or each._scheduler in running:
+            missed = problem(
+                "missed", each.name, since, text, queues=(each.queue,) if each.queue else ()
+            )
+            if each._scheduler is None or each._scheduler in running:
                 found["missed", each.name] = missed
             else:
-                explained.append(missed)
                 by_scheduler[each._scheduler.partition(":")[0]].append(missed)
     for scheduler, own in by_scheduler.items():
         since, names = own[0].since.timestamp(), [each.subject for each in own]
-        listed = ", ".join(names[:_NAMED]) + (", …" if names[_NAMED:] else "")
         text = f"not running, so {counted(len(names), 'schedule')} missed runs in the last "
-        text += f"{span(snapshot.now - since)}: {listed}"
-        found["missed", scheduler] = problem("missed", scheduler, since, text)
-    return [each for key, each in found.items() if is_wanted(*key)], explained
+        text += f"{span(snapshot.now - since)}: {', '.join(names[:_NAMED])}"
+        text += ", …" * (len(names) > _NAMED)
+        queues = tuple(sorted({queue for each in own for queue in each.queues}))
+        found["missed", scheduler] = problem(
+            "missed", scheduler, since, text, queues=queues, _explains=tuple(own)
+        )
+    return [each for key, each in found.items() if is_wanted(*key)]

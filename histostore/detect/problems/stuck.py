@@ -9,6 +9,7 @@ import numpy as np
 from histostore.detect import numbers
 from histostore.detect.problems.results import Problem, counted, problem
 from histostore.query.formats import span
+from histostore.query.incidents import Evidence
 from histostore.query.now import Running
 from histostore.query.summaries import JOB_CLASS, Groups, group, name_keys
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
@@ -31,7 +32,7 @@ def stuck(store: Snapshot, running: Sequence[Running]) -> Iterator[Problem]:
     names, keys = name_keys(rows, JOB_CLASS)
     pasts, longest = group(rows, keys), rows.column("longest_us") / 1e6
     for name, runs in old.items():
-        (seconds, stands_alone), usual, p99 = limit(name), float(HOUR_SECONDS), None
+        stands_alone, usual, p99 = limit(name)[1], float(HOUR_SECONDS), None
         if name in names and pasts.histograms[key := names.index(name)].any():
             days = (store.now - rows.at[keys == key]).astype(int).clip(0) // DAY_SECONDS
             by_day = np.zeros(days.max() + numbers.HABIT_COUNT)
@@ -43,8 +44,11 @@ def stuck(store: Snapshot, running: Sequence[Running]) -> Iterator[Problem]:
             text += f" (p99 is {span(p99)})" if p99 else ""
             text += f", now in {run.location.function}" if run.location else ""
             text += f"; {counted(more, 'other is', 'others are')} stuck too" if more else ""
-            crossed = seconds if stands_alone else max(seconds, usual)
-            yield problem("stuck", name, run.started_at.timestamp() + crossed, text)
+            queues = tuple(sorted({each.queue for each in found}))
+            evidence = Evidence(stack=run.stack, worker=run.worker)
+            yield problem(
+                "stuck", name, run.started_at.timestamp(), text, queues=queues, evidence=evidence
+            )
 
 
 def _longest_usual_seconds(pasts: Groups, key: int, habit: float) -> tuple[float, float]:

@@ -163,6 +163,7 @@ def _key_names(snapshot: Snapshot) -> Iterator[str]:
     yield from (keys.deploys, *keys.inbox(RELEASED_INBOX), *keys.inbox(INBOX))
     yield from (key(shard) for shard in SHARDS for key in (keys.state, keys.damage))
     yield from map(keys.schedules, ("declared", "schedulers", "known"))
+    yield from map(keys.check, ("state", "incidents", "incidents:index", "unchecked", "mutes"))
     for table in list(Table.by_code.values()):
         yield from _table_keys(snapshot, table)
     for stream in list(Stream.by_code.values()):

@@ -7,20 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from redis.exceptions import OutOfMemoryError, ReadOnlyError
+
 from histostore.storage.connection import Command, Connection
 from histostore.storage.replies import scored
 from histostore.storage.schema.keys import Keys
 from histostore.storage.schema.live import (
+    BrokerFailure,
     QueueReading,
     Waiting,
     WorkerStatus,
 )
 
-# BITFIELD counts as a write, so a server that refuses workers' writes refuses it too.
-_SERVER_STATE = """
-local info, write = redis.pcall('INFO', 'server'), redis.pcall('BITFIELD', KEYS[1], 'GET', 'u8', 0)
-local uptime = type(info) == 'string' and info:match('uptime_in_seconds:(%d+)')
-return {uptime or '', write.err or ''}
+# A script, so that on a cluster it runs where these keys are.
+_UPTIME = """
+local info = redis.pcall('INFO', 'server')
+return type(info) == 'string' and info:match('uptime_in_seconds:(%d+)')
 """
 
 
@@ -74,6 +76,22 @@ class LiveReader:
                 readings.append(QueueReading(queue, float(at), Waiting(*waiting), trend))
         return readings
 
+    def broker_failures(self, now: float) -> dict[str, BrokerFailure]:
+        [reply], failures = self._fetch([("HGETALL", self._key("unreachable"))]), {}
+        for queue, stored in reply.items() if isinstance(reply, dict) else ():
+            with suppress(TypeError, ValueError):
+                if (failure := BrokerFailure(*json.loads(stored))).until >= now:
+                    failures[queue.decode()] = failure
+        return failures
+
+    def refusal(self) -> str | None:
+        """Return why the server takes nobody's writes, if it does not. The key never exists."""
+        [reply] = self._ask([("SET", self._key("trial"), 1, "XX")])
+        is_refused = isinstance(reply, OutOfMemoryError | ReadOnlyError) or str(reply).startswith(
+            ("MISCONF", "NOREPLICAS")
+        )
+        return str(reply)[:200].rstrip(".") if is_refused else None
+
     def outage(self, now: float) -> tuple[float | None, float]:
         """Return when the latest time began and ended in which workers could not write.
 
@@ -81,11 +99,10 @@ class LiveReader:
         does. A reader cannot see an outage of the network between the workers and Redis.
         """
         key = self._key("outage")
-        state, stored = self._ask([("EVAL", _SERVER_STATE, 1, key), ("GET", key)])
-        uptime, refusal = (b"", b"") if isinstance(state, Exception) else state
-        if any(word in refusal for word in (b"OOM", b"READONLY", b"MISCONF", b"NOREPLICAS")):
+        if self.refusal():
             return None, now
-        restarted_at = now - int(uptime) if uptime else 0.0
+        uptime, stored = self._ask([("EVAL", _UPTIME, 1, key), ("GET", key)])
+        restarted_at = now - int(uptime) if isinstance(uptime, bytes) else 0.0
         with suppress(AttributeError, ValueError):
             began_at, ended_at = map(float, stored.split())
             if ended_at >= restarted_at - 1:

@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from histostore.settings import Settings
+from histostore.storage.checks import CheckStore
 from histostore.storage.connection import Command, Connection
 from histostore.storage.read.index import Index, Indexes, Names, Series
 from histostore.storage.read.live import LiveReader
@@ -47,6 +48,7 @@ class Snapshot:
     settings: Settings
     state: State
     is_behind: bool = False  # batches wait that nobody has folded
+    saves_judgements: bool = False  # only a checker that holds the lock does
 
     @property
     def now(self) -> float:
@@ -55,6 +57,10 @@ class Snapshot:
     @cached_property
     def keys(self) -> Keys:
         return Keys(self.settings.namespace)
+
+    @cached_property
+    def checks(self) -> CheckStore:
+        return CheckStore(self.connection, self.settings.namespace)
 
     @cached_property
     def runs(self) -> SingleRuns:

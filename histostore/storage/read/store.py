@@ -1,12 +1,16 @@
 """One namespace in one Redis: taking snapshots of it, and clearing it."""
 
+import json
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from histostore.alerts import Alerts, Rule
 from histostore.errors import StoreError
 from histostore.settings import Settings
+from histostore.storage.checks import CheckStore
 from histostore.storage.connection import Connection
 from histostore.storage.read.live import LiveReader
 from histostore.storage.read.snapshot import Snapshot
@@ -25,7 +29,7 @@ class Store:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = self._own_settings = settings
+        self.settings = self.own_settings = settings
         self._connection = Connection(settings)
         self._keys = Keys(settings.namespace)
         self._fetch = self._connection.fetch
@@ -35,6 +39,7 @@ class Store:
         ]
         self._folds_again_at = -math.inf
         self.live = LiveReader(self._connection, settings.namespace)
+        self.checks = CheckStore(self._connection, settings.namespace)
 
     @property
     def client(self) -> Any:
@@ -54,8 +59,12 @@ class Store:
     def snapshot(self) -> Snapshot:
         """Bring the rows up to date, and read the time and the store's settings."""
         commands = [("HGETALL", self._keys.state(shard)) for shard in SHARDS]
-        replies = self._connection.pipelined(
-            [*commands, *(i.command("look") for i in self._inboxes)]
+        *replies, alerts = self._connection.pipelined(
+            [
+                *commands,
+                *(i.command("look") for i in self._inboxes),
+                ("GET", self._keys.check("alerts")),
+            ]
         )
         hashes, is_behind = replies[: len(commands)], False
         is_stale = any(isinstance(each, Exception) for each in hashes)
@@ -67,7 +76,12 @@ class Store:
                 is_stale |= is_tried
                 is_behind |= waiting.is_overdue and not is_done
         state = State.merge(self._fetch(commands) if is_stale else hashes, self.now())
-        self.settings = settings = state.complete(self._own_settings)
+        settings = state.complete(self.own_settings)
+        if "alerts" not in settings.explicit:
+            with suppress(LookupError, TypeError, ValueError):  # a checker may have shared its own
+                rules = tuple(Rule(*each) for each in json.loads(alerts)["rules"])
+                settings = replace(settings, alerts=Alerts(rules))
+        self.settings = settings
         return Snapshot(self._connection, self.live, settings, state, is_behind)
 
     def _catch_up(self, inbox: Inbox, waiting: InboxState) -> bool:

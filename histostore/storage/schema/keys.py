@@ -96,6 +96,9 @@ class Keys:
     def live(self, name: str) -> str:
         return f"{self._prefixes[SHARDS[1]]}live:{name}"
 
+    def check(self, name: str) -> str:
+        return f"{self._prefixes[SHARDS[0]]}check:{name}"
+
     def schedules(self, name: str) -> str:
         return f"{self._prefixes[SHARDS[2]]}schedules:{name}"
 

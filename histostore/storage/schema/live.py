@@ -69,6 +69,14 @@ class WorkerStatus:
     is_explained: bool = False  # its end is recorded as a restart
 
 
+class BrokerFailure(NamedTuple):
+    """Why a queue cannot be measured. It counts as going on `until` it is due to be repeated."""
+
+    since: float
+    until: float
+    error_type: str
+
+
 class QueueReading(NamedTuple):
     queue: str
     measured_at: float

@@ -12,6 +12,7 @@ from histostore.storage.connection import Command, Dated
 from histostore.storage.schema.keys import SHARDS, Keys, identify
 from histostore.storage.schema.live import (
     SILENT_LISTED_SECONDS,
+    BrokerFailure,
     Waiting,
     WorkerStatus,
 )
@@ -83,6 +84,13 @@ class LiveCommands:
         return scripts.run(
             "live", [*map(self._key, keys), self._damage], "queue", *arguments, limit
         )
+
+    def unreachable(self, queues: Sequence[str], failure: BrokerFailure) -> list[Command]:
+        key = self._key("unreachable")
+        return [
+            *(("HSET", key, queue, _dumps(failure)) for queue in queues),
+            ("EXPIRE", key, _DAY_SECONDS),
+        ]
 
     def claim_measuring(self, queue: str) -> Command:
         """The reply is true for one of all those who ask within a ``sample_interval``."""

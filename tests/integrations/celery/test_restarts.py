@@ -136,7 +136,8 @@ def test_children_that_are_killed_again_and_again_lose_no_finished_task(site):
 
     assert site.counts() == {"ok": (990, 0, 0), "segfault": (0, 10, 0)}
     assert site.restarts() == [("crashed", "segfault", "SIGSEGV")] * 10
-    assert "crashing" in [each.kind for each in site.metrics.problems().problems]
+    texts = {each.kind: each.text for each in site.metrics.problems().problems}
+    assert texts["crashing"].endswith("segfault")
 
 
 @only_on_redis

@@ -1,0 +1,1 @@
+"""The checker: it writes down the incidents, and tells people of them."""

@@ -1,0 +1,152 @@
+"""The checker. Any number may run, and the one that holds the lock writes the incidents."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import time
+from dataclasses import replace
+
+from histostore.alerting import ledger as ledgers
+from histostore.alerting.ledger import Ledger, Story
+from histostore.detect.problems.results import Checked, ProblemsReport, problem
+from histostore.errors import StoreError
+from histostore.metrics import Metrics
+from histostore.query.formats import span
+from histostore.query.results import from_dict, instant
+
+log = logging.getLogger("histostore")
+
+# A problem has ended, or Redis is down, once that has held for this many checks or this long.
+_CHECKS_TO_BE_SURE, _SECONDS_TO_BE_SURE = 4, 120
+_UNREACHABLE_SECONDS = 60
+_VERDICT_SECONDS = 300
+# Longer than a day, for a check that runs daily.
+_ALERTS_SECONDS = 25 * 3600
+# Checks from a crontab do not say how often they come.
+_SINGLE_CHECK_COVERS_SECONDS = 660
+
+
+class Checker:
+    """`every_seconds` is 0 for a single check. `ledger` is as of the latest check."""
+
+    def __init__(self, metrics: Metrics, every_seconds: float) -> None:
+        self.ledger = Ledger()
+        self.store = metrics._store.checks
+        self._metrics, self._every_seconds = metrics, every_seconds
+        self._sure_seconds = min(_CHECKS_TO_BE_SURE * every_seconds, _SECONDS_TO_BE_SURE)
+        # What was found while Redis took no writes.
+        self._unsaved: dict[str, Story] = {}
+        self._unreachable_since: float | None = None
+        self._clock_offset = 0.0
+        self._verdicts_due = -math.inf
+
+    def check(self) -> ProblemsReport:
+        """Raise StoreError if Redis cannot be read, which in time is an incident too."""
+        try:
+            report = self._check()
+        except StoreError as error:
+            self._note_unreachable(error)
+            raise
+        self._unreachable_since, self._clock_offset = None, report.at.timestamp() - time.time()
+        return report
+
+    def now(self) -> float:
+        """Redis's time, even while Redis is away."""
+        return time.time() + self._clock_offset
+
+    def is_due(self) -> bool:
+        """Say whether nobody has checked lately."""
+        checked_at = self.store.load("state").get("checked_at", 0)
+        return not 0 <= self._metrics._store.now() - checked_at < 0.8 * self._every_seconds
+
+    def _check(self) -> ProblemsReport:
+        with contextlib.ExitStack() as stack:
+            token, may_write = None, True
+            try:
+                self._share_alerts()
+                token = stack.enter_context(self.store.lock("state"))
+            except StoreError:
+                may_write = False
+            metrics = self._metrics._for_checker() if token else self._metrics
+            stored, report = self._load(), metrics.problems()
+            self.ledger = replace(stored, stories=self._with_unsaved(stored))
+            if token is not None or not may_write:
+                self._judge(report)
+            if token is not None:
+                with contextlib.suppress(StoreError):
+                    self._save(token, stored, report.at.timestamp())
+                    self._save_verdicts(metrics)
+            return report
+
+    def _share_alerts(self) -> None:
+        own = self._metrics._store.own_settings
+        if "alerts" in own.explicit:
+            self.store.save("alerts", {"rules": own.alerts.rules}, _ALERTS_SECONDS)
+
+    def _load(self) -> Ledger:
+        try:
+            return from_dict(Ledger, self.store.load("state"))
+        except ValueError:
+            log.warning("The list of open incidents is damaged, so they begin anew.")
+            return Ledger()
+
+    def _with_unsaved(self, stored: Ledger) -> dict[str, Story]:
+        """What another checker has stored since outranks what only this one knows."""
+        is_unchanged = stored.checked_at == self.ledger.checked_at
+        return stored.stories | self._unsaved if is_unchanged else self._unsaved | stored.stories
+
+    def _judge(self, report: ProblemsReport) -> None:
+        settings, earlier = self._metrics.settings, self.ledger
+        # Nothing is stored in an outage, so a second incident of one subject needs this for its id.
+        ended = sum(bool(each.incident.ending) for each in self._unsaved.values())
+        seed = f"{settings.namespace} {earlier.checked_at} {ended}"
+        stories = ledgers.update(earlier, report, settings.alerts, self._sure_seconds, seed)
+        self._unsaved |= {
+            key: each for key, each in stories.items() if each != earlier.stories.get(key)
+        }
+        self.ledger = replace(earlier, stories=stories)
+
+    def _save(self, token: str, stored: Ledger, now: float) -> None:
+        covered = (
+            max(3 * self._every_seconds, 90)
+            if self._every_seconds
+            else _SINGLE_CHECK_COVERS_SECONDS
+        )
+        ledger = replace(self.ledger, checked_at=now, next_check_by=now + covered)
+        changed = [
+            (
+                key,
+                each.incident.ended_at.timestamp() if each.incident.ended_at else None,
+                each.incident.to_dict(),
+            )
+            for key, each in ledger.stories.items()
+            if key not in stored.stories or stored.stories[key].incident != each.incident
+        ]
+        unchecked = (stored.checked_at, now) if now > stored.next_check_by else None
+        is_saved = self.store.save_check(token, ledger.to_dict(), changed, unchecked, now)
+        # Otherwise the lock was lost, and its next holder has judged in our place.
+        self.ledger, self._unsaved = ledger if is_saved else self._load(), {}
+
+    def _save_verdicts(self, metrics: Metrics) -> None:
+        """Before the rows behind them expire."""
+        if time.monotonic() >= self._verdicts_due:
+            is_behind = metrics.verdicts().not_judged
+            self._verdicts_due = time.monotonic() + _VERDICT_SECONDS * (not is_behind)
+
+    def _note_unreachable(self, error: StoreError) -> None:
+        now, settings = self.now(), self._metrics.settings
+        self._unreachable_since = since = self._unreachable_since or now
+        usual = min(self._sure_seconds, _UNREACHABLE_SECONDS) or math.inf
+        if now - since >= settings.alerts.limit("store", settings.namespace, usual).value:
+            text = f"nothing has been checked for {span(max(now - since, 1))}. {error}"
+            self._judge(
+                ProblemsReport(
+                    at=instant(now),
+                    problems=(problem("store", settings.namespace, since, text),),
+                    checked=Checked(classes=0, queues=0, workers=0),
+                    has_recent_data=False,
+                    last_run_at=None,
+                )
+            )

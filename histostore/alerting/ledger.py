@@ -1,0 +1,214 @@
+"""Turns each check's problems into incidents: one for each cause, ended only on evidence."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from histostore.alerts import Alerts
+from histostore.detect.problems.results import CLASS_KINDS, MANY, Problem, ProblemsReport
+from histostore.query.incidents import Ending, Evidence, Incident
+from histostore.query.results import Document, instant
+from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
+
+# One of these leads to another within minutes, on the same queue.
+_CAPACITY_KINDS = ("broker", "no_workers", "crashing", "backlog", "stuck", "stopped")
+_SAME_ONSET_SECONDS, _SAME_STOP_SECONDS = 600, 120
+# More incidents than this of one kind, with one onset, become one.
+_STORM = 10
+# A problem that returns within an hour of its end must then stay away this long to end again.
+_QUIET_AFTER_RETURN_SECONDS = 1800
+# A problem that is not found, and of which nothing else is known either, is given up after this.
+_UNKNOWN_SECONDS = DAY_SECONDS
+_ENDED_KEPT, _NAMES_KEPT, _SYMPTOMS_KEPT = 200, 50, 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member(Document):
+    """One problem of an incident. `limit` is what `alerts` said of it when it was last found."""
+
+    kind: str
+    subject: str
+    queues: tuple[str, ...]
+    since: float
+    seen_at: float
+    limit: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Story(Document):
+    """An incident, and what the checker follows it by."""
+
+    incident: Incident
+    members: dict[str, Member]
+    is_muted: bool = False
+    has_returned: bool = False
+    clear_since: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger(Document):
+    """`stories` has the open incidents, and those that ended in the last day."""
+
+    checked_at: float = 0
+    next_check_by: float = 0
+    stories: dict[str, Story] = field(default_factory=dict)
+
+
+def update(
+    ledger: Ledger, report: ProblemsReport, alerts: Alerts, quiet_seconds: float, seed: str
+) -> dict[str, Story]:
+    """Return the stories after a check. Checkers with one `seed` give an incident the same id."""
+    now = report.at.timestamp()
+    ended = [each for each in ledger.stories.values() if _ended_within(each, now, DAY_SECONDS)]
+    stories = {key: each for key, each in ledger.stories.items() if not each.incident.ending}
+    returning = {
+        key for each in ended if _ended_within(each, now, HOUR_SECONDS) for key in each.members
+    }
+    owners = {key: name for name, story in stories.items() for key in story.members}
+    found: dict[str, list[Problem]] = defaultdict(list)
+    unowned: dict[str, list[Problem]] = defaultdict(list)
+    for problem in report.problems:
+        (found[owners[problem.key]] if problem.key in owners else unowned[problem.kind]).append(
+            problem
+        )
+    for kind, problems in unowned.items():
+        young = [
+            each
+            for each in stories.values()
+            if each.incident.kind == kind
+            and now - each.incident.began_at.timestamp() < _SAME_ONSET_SECONDS
+        ]
+        is_storm = len(problems) + len(young) > _STORM and len(problems) > 1
+        if is_storm and not any(each.incident.subject == MANY for each in young):
+            story = _begin(_storm_of(problems), seed)
+            stories[story.incident.id] = story
+            found[story.incident.id] = problems
+            continue
+        for problem in problems:
+            story = next(
+                (each for each in stories.values() if _has_same_cause(each, problem)), None
+            ) or replace(_begin(problem, seed), has_returned=problem.key in returning)
+            stories[story.incident.id] = story
+            found[story.incident.id].append(problem)
+
+    explained = {each.key for problem in report.problems for each in problem._explains}
+    for name, story in stories.items():
+        if found[name]:
+            stories[name] = _continue(story, found[name], alerts, now)
+        else:
+            stories[name] = _wind_down(story, report, explained, alerts, quiet_seconds)
+    return {each.incident.id: each for each in ended[-_ENDED_KEPT:]} | stories
+
+
+def _ended_within(story: Story, now: float, seconds: float) -> bool:
+    ended_at = story.incident.ended_at
+    return ended_at is not None and now - ended_at.timestamp() < seconds
+
+
+def _storm_of(problems: list[Problem]) -> Problem:
+    first = next((each for each in problems if each.evidence.error), problems[0])
+    names = ", ".join(each.subject for each in problems[:3])
+    text = f"{len(problems):,} are {first.kind.replace('_', ' ')} at once, among them {names}"
+    since = sorted(each.since for each in problems)[len(problems) // 2]
+    return replace(first, subject=MANY, since=since, text=text)
+
+
+def _begin(problem: Problem, seed: str) -> Story:
+    incident = Incident(
+        id=hashlib.blake2b(f"{seed} {problem.key}".encode(), digest_size=8).hexdigest(),
+        kind=problem.kind,
+        subject=problem.subject,
+        queues=problem.queues,
+        job_classes=(),
+        text=problem.text,
+        evidence=problem.evidence,
+        began_at=problem.since,
+    )
+    return Story(incident=incident, members={})
+
+
+def _has_same_cause(story: Story, problem: Problem) -> bool:
+    incident = story.incident
+    apart_seconds = abs((problem.since - incident.began_at).total_seconds())
+    if apart_seconds > _SAME_ONSET_SECONDS:
+        return False
+    if incident.kind == problem.kind:
+        # Workers that serve several queues take them all along.
+        return incident.subject == MANY or (
+            problem.kind == "no_workers" and apart_seconds <= _SAME_STOP_SECONDS
+        )
+    are_of_capacity = all(_is_of_capacity(each.kind, each.evidence) for each in (incident, problem))
+    return are_of_capacity and not set(incident.queues).isdisjoint(problem.queues)
+
+
+def _is_of_capacity(kind: str, evidence: Evidence) -> bool:
+    error_type = evidence.error and evidence.error.error_type
+    return kind in _CAPACITY_KINDS or error_type == "histostore.errors.WorkerLost"
+
+
+def _continue(story: Story, problems: list[Problem], alerts: Alerts, now: float) -> Story:
+    incident, members = story.incident, dict(story.members)
+    symptoms, text, evidence = list(incident.symptoms), incident.text, incident.evidence
+    for problem in problems:
+        if (problem.kind, problem.subject) == (incident.kind, incident.subject):
+            text = problem.text
+        elif problem.key not in members and len(symptoms) < _SYMPTOMS_KEPT:
+            symptoms.append(problem.text)
+        for each in (problem, *problem._explains):
+            members[each.key] = Member(
+                kind=each.kind,
+                subject=each.subject,
+                queues=each.queues,
+                since=each.since.timestamp(),
+                seen_at=now,
+                limit=_limit(alerts, each.kind, each.subject),
+            )
+    known = {name: value for name, value in vars(evidence).items() if value is not None}
+    classes = {each.subject for each in members.values() if each.kind in CLASS_KINDS} - {MANY}
+    incident = replace(
+        incident,
+        queues=tuple(sorted({queue for each in members.values() for queue in each.queues})),
+        job_classes=tuple(sorted(classes)[:_NAMES_KEPT]),
+        text=text,
+        symptoms=tuple(symptoms),
+        evidence=replace(problems[0].evidence, **known),
+    )
+    is_muted = all(each.muted_until for each in problems)
+    return replace(story, incident=incident, members=members, is_muted=is_muted, clear_since=None)
+
+
+def _limit(alerts: Alerts, kind: str, subject: str) -> str:
+    return repr(tuple(alerts.limit(kind, subject)))  # type: ignore[arg-type]
+
+
+def _wind_down(
+    story: Story, report: ProblemsReport, explained: set[str], alerts: Alerts, quiet_seconds: float
+) -> Story:
+    """None of its problems is listed."""
+    now = report.at.timestamp()
+    if report._ending is None or not report._unsure.isdisjoint(story.members):
+        return replace(story, clear_since=None)
+    if not explained.isdisjoint(story.members):
+        return _end(story, "replaced", now)
+    endings: set[Ending | None] = set()
+    for each in story.members.values():
+        if each.limit != _limit(alerts, each.kind, each.subject):
+            endings.add("removed")
+        else:
+            ending = report._ending(each.kind, each.subject, each.queues, each.since, each.seen_at)
+            endings.add(ending or ("removed" if now - each.seen_at > _UNKNOWN_SECONDS else None))
+    if None in endings:
+        return replace(story, clear_since=None)
+    clear_since = story.clear_since or now
+    if now - clear_since < (_QUIET_AFTER_RETURN_SECONDS if story.has_returned else quiet_seconds):
+        return replace(story, clear_since=clear_since)
+    order: tuple[Ending, ...] = ("replaced", "recovered", "removed")
+    return _end(story, next(each for each in order if each in endings), clear_since)
+
+
+def _end(story: Story, ending: Ending, at: float) -> Story:
+    return replace(
+        story, incident=replace(story.incident, ended_at=instant(int(at)), ending=ending)
+    )

@@ -1,0 +1,156 @@
+"""Where messages go. A URL may hold secrets, so it is named only by its place and scheme."""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import json
+import logging
+import re
+import sys
+import urllib.request
+from collections.abc import Sequence
+from typing import Any, Protocol
+from urllib.parse import unquote, urlsplit
+
+from histostore.alerting import messages
+from histostore.alerting.messages import News
+from histostore.errors import QueryError
+from histostore.settings import Settings
+
+_TIMEOUT_SECONDS = 30
+# By Apprise's module: the options that open a page under a key, and those that close it.
+_PAGING = {
+    "pagerduty": ("action=trigger&dedup={}", "action=resolve&dedup={}"),
+    "splunk": ("action=critical&entity_id={}", "action=recovery&entity_id={}"),
+    "opsgenie": ("action=new&alias={}", None),
+    "jira": ("action=new&alias={}", None),
+}
+_OLDEST_APPRISE = (2, 4)
+# Apprise sends these plain text, which they show as Markdown.
+_MARKDOWN_ANYWAY = ("mattermost", "discord", "guilded", "rocketchat", "zulip")
+
+
+class Target(Protocol):
+    url: str
+    name: str
+    # It gets one message for each incident, under its id.
+    takes_one_at_a_time: bool
+    # It drops a message that it has had before.
+    is_idempotent: bool
+
+    def send(self, news: Sequence[News]) -> bool: ...
+
+
+def split_urls(texts: Sequence[str]) -> list[str]:
+    """A comma or a space parts two URLs only before a scheme: one may list its recipients."""
+    parted = (re.split(r"[\s,;]+(?=\w+://)", text.strip(" ,;\n")) for text in texts)
+    return list(dict.fromkeys(url for urls in parted for url in urls if url))
+
+
+class AppriseTarget:
+    def __init__(self, url: str, place: int, settings: Settings) -> None:
+        try:
+            import apprise
+        except ImportError:
+            raise QueryError("--notify needs Apprise: pip install apprise") from None
+        if tuple(map(int, re.findall(r"\d+", apprise.__version__)[:2])) < _OLDEST_APPRISE:
+            raise QueryError(
+                "--notify needs Apprise 2.4, which can resolve a page: pip install -U apprise"
+            )
+        for library in ("apprise", "urllib3"):  # Both log URLs.
+            logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+        self.url, self._settings, self._apprise = url, settings, apprise
+        if (service := apprise.Apprise.instantiate(url)) is None:
+            raise QueryError(
+                f"--notify URL number {place} is not one that Apprise knows. "
+                "For a plain URL, use --webhook."
+            )
+        self.name = f"--notify URL number {place} ({url.partition(':')[0][:20]})"
+        self._module = sys.modules[type(service).__module__]
+        self._service_name = self._module.__name__.split(".")[2]
+        self.takes_one_at_a_time = self.is_idempotent = self._service_name in _PAGING
+
+    def send(self, news: Sequence[News]) -> bool:
+        url = self.url
+        options: str | None = ""
+        if self.takes_one_at_a_time:
+            [(event, incident, _)] = news
+            options = _PAGING[self._service_name][event == "ended"]
+            url += "&?"["?" not in url] + (options or "").format(incident.id)
+        service: Any = self._apprise.Apprise.instantiate(url)
+        if "rto=" not in url:  # Apprise's 4 s would take a slow answer for a lost message
+            service.socket_read_timeout = _TIMEOUT_SECONDS
+        title = messages.title_of(news, self._settings)
+        escapes = self._service_name in _MARKDOWN_ANYWAY and service.notify_format == "text"
+        title = title.replace("_", "\\_") if escapes else title
+        # The title may count towards the limit, and Apprise's own escapes do.
+        limit = int(service.body_maxlen * (1 if service.notify_format == "text" else 0.8))
+        title = title[: min(service.title_maxlen or limit, limit // 4)].rstrip("\\")
+        body = messages.body_of(
+            news, self._settings, limit - len(title) - 8, escapes_underscores=escapes
+        )
+        if options is None:
+            return self._close_by_alias(service, incident.id, body)
+        words = {each.word for each in news}
+        kind = (
+            "success"
+            if words == {"Recovered"}
+            else "warning"
+            if words <= {"Recovered", "Closed"}
+            else "failure"
+        )
+        return bool(self._apprise.Apprise(service).notify(body, title, kind, body_format="text"))
+
+    def _close_by_alias(self, service: Any, alias: str, note: str) -> bool:
+        """Apprise closes only what the same object has opened, and otherwise claims success."""
+        address = getattr(self._module, f"{self._service_name.upper()}_API_LOOKUP")[
+            service.region_name
+        ]
+        request = f"{address}/{alias}/close", {"note": note}, {"identifierType": "alias"}
+        return bool(service._fetch(self._module.requests.post, *request)[0])
+
+
+class Webhook:
+    takes_one_at_a_time, is_idempotent = True, False
+
+    def __init__(self, url: str, place: int, settings: Settings) -> None:
+        self.name = f"--webhook URL number {place}"
+        self.url, self._settings = check_http_url(url, self.name), settings
+
+    def send(self, news: Sequence[News]) -> bool:
+        [(event, incident, is_reminder)] = news
+        about = {
+            "namespace": self._settings.namespace,
+            "url": messages.link_to(incident, self._settings),
+        }
+        document = {"event": event, "is_reminder": is_reminder, **about, **incident.to_dict()}
+        return request(self.url, json.dumps(document).encode())
+
+
+def check_http_url(url: str, name: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]\S*", url.strip(), re.IGNORECASE):
+        raise QueryError(f"{name} must start with http:// or https://, and have no spaces.")
+    return url.strip()
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow one with a GET, and so report a message that was never sent."""
+
+    def redirect_request(self, *_: Any) -> None:
+        return None
+
+
+def request(url: str, body: bytes | None = None) -> bool:
+    """Make a GET, or with a body a POST of JSON. Say whether it succeeded."""
+    headers = {"Content-Type": "application/json", "User-Agent": "histostore"}
+    try:
+        parts = urlsplit(url)
+        user, _, host = parts.netloc.rpartition("@")
+        if user:
+            headers["Authorization"] = f"Basic {base64.b64encode(unquote(user).encode()).decode()}"
+        asked = urllib.request.Request(parts._replace(netloc=host).geturl(), body, headers)
+        urllib.request.build_opener(_NoRedirects).open(asked, timeout=_TIMEOUT_SECONDS).close()
+    except (OSError, ValueError, http.client.HTTPException):
+        return False
+    return True

@@ -1,0 +1,147 @@
+"""One cause is one incident, and ends as recovered only on evidence. On a simulated clock."""
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import webui
+from benchmarks.simulation import week
+from benchmarks.simulation.fleet import put_queue, put_worker, simulated_clock
+from benchmarks.simulation.player import Player
+from histostore.alerting.checker import Checker
+from histostore.alerting.ledger import Ledger, update
+from histostore.alerts import Alerts
+from histostore.detect.problems.results import Checked, ProblemsReport, problem
+from histostore.query.results import instant
+from tests.cli.support import announced_url, fetch_json
+from tests.detect.test_live import CLASSES
+from tests.integrations.harness import WorkerCommand
+from tests.support.browser import chromium, serving, watched_page
+from tests.support.waiting import wait_until
+
+
+class Night:
+    """Three classes have run for two hours. No run finishes in the minutes of `silent`."""
+
+    def __init__(self, player):
+        self.player, self.minute, self.checker = player, 120, Checker(player.metrics, 60)
+
+    def pass_minutes(self, count, each_minute=lambda: None):
+        for _ in range(count):
+            self.minute += 1
+            self.player.play_to(self.minute)
+            each_minute()
+            self.checker.check()
+        return [(each.kind, each.ending) for each in reversed(self.incidents())]
+
+    def incidents(self):
+        return self.player.metrics.incidents().incidents
+
+    def work(self, depth=0, age_seconds=None, running=()):
+        put_worker(self.player, "new", "mail", self.player.now, running)
+        put_queue(self.player, "mail", [depth] * 3, age_seconds)
+
+
+@pytest.fixture
+def night(redis_url, request):
+    counted = week.simulate(np.random.default_rng(1), CLASSES, 0, 200, week.TIDY)
+    for minutes in counted:
+        minutes[getattr(request, "param", slice(0))] = 0
+    with Player(redis_url, CLASSES, counted, 0) as player, simulated_clock(player):
+        player.play_to(120)
+        yield Night(player)
+
+
+@pytest.mark.parametrize("night", [slice(120, 123)], indirect=True)
+def test_workers_that_are_killed_and_replaced_are_one_story_which_ends(night):
+    for number in range(3):
+        put_worker(night.player, f"pod{number}", "mail", night.player.now, [("job0", 1)])
+    put_queue(night.player, "mail", [40], 5)
+    assert night.pass_minutes(3) == [("crashing", None)]
+    assert "no worker" in night.incidents()[0].symptoms[0]
+    assert night.pass_minutes(5, night.work) == [("crashing", "recovered")]
+
+
+@pytest.mark.parametrize("night", [slice(140, 170)], indirect=True)
+def test_killing_the_workers_of_a_backlog_is_no_all_clear(night):
+    assert night.pass_minutes(20, lambda: night.work(900, 2000, [("job0", 1)])) == [
+        ("backlog", None)
+    ]
+    assert night.pass_minutes(30) == [("backlog", None), ("no_workers", None)]
+    workers_back = night.pass_minutes(5, lambda: night.work(1500, 2000))
+    assert workers_back == [("backlog", None), ("no_workers", "recovered")]
+    assert night.pass_minutes(4, night.work) == [("backlog", "recovered"), workers_back[1]]
+
+
+@pytest.mark.parametrize("night", [slice(120, 200)], indirect=True)
+def test_when_every_slot_hangs_that_is_one_incident_dated_from_the_hang(night):
+    hung_at = int(night.player.now) - 1
+
+    def hang():
+        age = night.player.now - hung_at
+        night.work(50, age, [("job0", age)] * 8)
+
+    assert night.pass_minutes(7, hang) == [("stuck", None)]
+    [found], [incident] = night.player.metrics.problems().problems, night.incidents()
+    assert found.since.timestamp() == incident.began_at.timestamp() == hung_at
+    assert "jobs wait behind" in found.text and incident.evidence.worker == "new"
+    assert "recovered" not in dict(night.pass_minutes(30)).values()
+
+
+def test_the_time_without_a_check_is_listed(night):
+    night.pass_minutes(2, night.work)
+    stopped_at, night.minute = int(night.player.now), night.minute + 30
+    night.pass_minutes(2, night.work)
+    first, second = night.player.metrics.incidents().unchecked
+    assert first.end.timestamp() == stopped_at - 60
+    assert (second.start.timestamp(), second.end.timestamp()) == (stopped_at, stopped_at + 31 * 60)
+
+
+def test_by_morning_the_home_page_leads_to_the_incident_and_its_charts(night):
+    night.pass_minutes(3, lambda: night.work(0, None, [("job1", 900)]))
+    assert night.pass_minutes(30, night.work) == [("stuck", "recovered")]
+    app = webui.create_app(metrics=night.player.metrics, authorize=lambda: True)
+    shades = "plot => plot.layout.shapes.filter(shape => shape.type == 'rect').length"
+    with serving(app) as origin, chromium() as browser, watched_page(browser, origin) as page:
+        page.goto("/")
+        expect(page.locator("#history")).to_contain_text("Nobody was checking until")
+        page.locator("#history li a").click()
+        expect(page.locator("#evidence")).to_contain_text("Seen on new")
+        page.locator("#that-time").get_by_role("link", name="job1").click()
+        page.locator("#plot-runs .bars").first.wait_for(state="attached")
+        assert "end=" in page.url and page.locator("#plot-runs").evaluate(shades) == 1
+        page.goto("/job?job_class=job2")
+        page.locator("#plot-runs .bars").first.wait_for(state="attached")
+        assert page.locator("#plot-runs").evaluate(shades) == 0
+
+
+def test_a_served_ui_checks_although_nobody_visits(metrics, worker_env):
+    with WorkerCommand(
+        ["-m", "histostore", "web", "--no-auth", "--bind", "0"], worker_env
+    ) as server:
+        wait_until(lambda: metrics.incidents().last_check_at, "its check", timeout=90)
+        assert fetch_json(f"{announced_url(server)}/api/incidents")["last_check_at"]
+
+
+def stories_over(minutes, is_present, ending):
+    ledger = Ledger()
+    for minute in range(minutes):
+        report = ProblemsReport(
+            at=instant(minute * 60),
+            problems=(problem("slow", "job", 0, "slow"),) * is_present(minute),
+            checked=Checked(classes=1, queues=1, workers=1),
+            has_recent_data=True,
+            last_run_at=None,
+            _ending=lambda *_: ending,
+        )
+        ledger = Ledger(stories=update(ledger, report, Alerts(), 120, str(minute)))
+    return [each.incident.ending for each in ledger.stories.values()]
+
+
+def test_a_problem_that_flickers_for_hours_is_two_incidents():
+    assert stories_over(700, lambda at: at < 600 and at % 20 < 5, "recovered") == ["recovered"] * 2
+
+
+def test_a_problem_that_is_merely_gone_never_recovers():
+    assert stories_over(1400, lambda at: at < 5, None) == [None]
+    assert stories_over(1500, lambda at: at < 5, None) == ["removed"]
