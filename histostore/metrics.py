@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Literal
 
 from histostore.detect.deploys.history import DeployHistory, compare
 from histostore.detect.deploys.results import CompareReport, VerdictsReport
+from histostore.detect.period_report import WEEK_SECONDS, PeriodReport, read_report
 from histostore.detect.problems.report import read_problems
 from histostore.detect.problems.results import ProblemsReport
 from histostore.detect.schedules.results import SchedulesReport
@@ -34,6 +36,7 @@ from histostore.query.results import (
     SeriesReport,
     instant,
 )
+from histostore.query.tenants import TenantsReport, read_tenants
 from histostore.query.timeline import timelines
 from histostore.query.window import (
     DAY_SECONDS,
@@ -41,13 +44,14 @@ from histostore.query.window import (
     Instant,
     Period,
     Window,
-    check_range,
     parse_instant,
+    period_and_end,
     resolve,
 )
 from histostore.settings import Settings, for_reader
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
+from histostore.storage.write.marks import remove_marks
 from histostore.storage.write.schedules import ScheduleWriter
 
 if TYPE_CHECKING:
@@ -60,8 +64,8 @@ class Metrics:
     The arguments, where given, replace those of `configure()` and the environment.
 
     Every `period` is a duration (``"8h"``, seconds or a timedelta) that finishes now, or at
-    `end` (ISO 8601 text, epoch seconds or an aware datetime). A wrong argument raises
-    `QueryError` or `TypeError`; trouble with Redis raises `StoreError`.
+    `end` (ISO 8601 text, epoch seconds or an aware datetime). `start` may stand for either. A
+    wrong argument raises `QueryError` or `TypeError`; trouble with Redis raises `StoreError`.
     """
 
     def __init__(
@@ -92,25 +96,37 @@ class Metrics:
         self._store.ping()
 
     def window(
-        self, *, period: Period = None, end: Instant = None, default_seconds: float = HOUR_SECONDS
+        self,
+        *,
+        period: Period = None,
+        start: Instant = None,
+        end: Instant = None,
+        default_seconds: float = HOUR_SECONDS,
     ) -> Window:
         """Return the steps that a query for this period would cover."""
-        return self._open(period, end, default_seconds)[1]
+        return self._open(period, start, end, default_seconds)[1]
 
-    def contents(self, *, period: Period = None, end: Instant = None) -> ContentsReport:
+    def contents(
+        self, *, period: Period = None, start: Instant = None, end: Instant = None
+    ) -> ContentsReport:
         """Say what the store holds: insights, retentions, queues and the latest writes."""
-        return read_contents(*self._open(period, end))
+        return read_contents(*self._open(period, start, end))
 
     def now(self) -> NowReport:
         """Return the workers, their running jobs and each queue's backlog, as they are now."""
         return read_now(self._take())
 
     def backlog(
-        self, *, queue: str | None = None, period: Period = None, end: Instant = None
+        self,
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        start: Instant = None,
+        end: Instant = None,
     ) -> BacklogReport:
         """Return each queue's depth, oldest age and busy share in each step."""
         queue = _filter(queue, "queue")
-        return read_backlog(*self._open(period, end), queue)
+        return read_backlog(*self._open(period, start, end), queue)
 
     def problems(self) -> ProblemsReport:
         """Say what is wrong right now, worst first."""
@@ -126,10 +142,11 @@ class Metrics:
         if not ScheduleWriter(snapshot.connection, snapshot.settings.namespace).remove([name]):
             raise NotFoundError(f"There is no schedule named {name!r}")
 
-    def incidents(self, *, period: Period = None, end: Instant = None) -> IncidentsReport:
+    def incidents(
+        self, *, period: Period = None, start: Instant = None, end: Instant = None
+    ) -> IncidentsReport:
         """List the incidents of a period of up to 90 days, by default 24 hours, newest first."""
-        seconds, last = check_range(period, end)
-        return read_incidents(self._take(), seconds, last)
+        return read_incidents(*self._span(period, start, end))
 
     def incident(self, id: str) -> Incident:
         """Return one incident; `LookupError` if there is none."""
@@ -139,17 +156,20 @@ class Metrics:
         self,
         *,
         period: Period = None,
+        start: Instant = None,
         end: Instant = None,
         q: str | None = None,
         queue: str | None = None,
     ) -> JobsReport:
         """Summarise each class whose name contains `q` in any case, most total time first."""
         q, queue = _filter(q, "q"), _filter(queue, "queue")
-        return read_jobs(*self._open(period, end), q, queue)
+        return read_jobs(*self._open(period, start, end), q, queue)
 
-    def queues(self, *, period: Period = None, end: Instant = None) -> QueuesReport:
+    def queues(
+        self, *, period: Period = None, start: Instant = None, end: Instant = None
+    ) -> QueuesReport:
         """Summarise each queue, most total time first."""
-        return read_queues(*self._open(period, end))
+        return read_queues(*self._open(period, start, end))
 
     def job(
         self,
@@ -157,18 +177,24 @@ class Metrics:
         *,
         queue: str | None = None,
         period: Period = None,
+        start: Instant = None,
         end: Instant = None,
     ) -> JobReport:
         """Return one class's summary, histogram and steps; all empty if it did not run."""
         job_class, queue = check_name(job_class, "job_class"), _filter(queue, "queue")
-        return read_job(*self._open(period, end), job_class, queue)
+        return read_job(*self._open(period, start, end), job_class, queue)
 
     def series(
-        self, *, queue: str | None = None, period: Period = None, end: Instant = None
+        self,
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        start: Instant = None,
+        end: Instant = None,
     ) -> SeriesReport:
         """Summarise each step that has runs, over all classes, oldest first."""
         queue = _filter(queue, "queue")
-        return read_series(*self._open(period, end), queue)
+        return read_series(*self._open(period, start, end), queue)
 
     def errors(
         self,
@@ -176,19 +202,50 @@ class Metrics:
         *,
         queue: str | None = None,
         period: Period = None,
+        start: Instant = None,
         end: Instant = None,
     ) -> ErrorsReport:
         """Group the failures and retries by class, exception and place, most frequent first."""
         job_class, queue = _filter(job_class, "job_class"), _filter(queue, "queue")
-        return read_errors(*self._open(period, end), job_class, queue)
+        return read_errors(*self._open(period, start, end), job_class, queue)
 
-    def deploys(self, *, period: Period = None, end: Instant = None) -> DeploysReport:
+    def tenants(
+        self,
+        job_class: str | None = None,
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        start: Instant = None,
+        end: Instant = None,
+    ) -> TenantsReport:
+        """List the heaviest tenants, most time first, and the rest as ``(other)``."""
+        job_class, queue = _filter(job_class, "job_class"), _filter(queue, "queue")
+        return read_tenants(*self._open(period, start, end), job_class, queue)
+
+    def report(
+        self, *, period: Period = None, start: Instant = None, end: Instant = None
+    ) -> PeriodReport:
+        """Set a period, by default a week, beside the one before it."""
+        return read_report(*self._open(period, start, end, WEEK_SECONDS), self._deploy_history)
+
+    def forget_deploy(self, label: str) -> int:
+        """Remove the marks with exactly this label, and count them; `LookupError` for none."""
+        label, snapshot = check_name(label, "label"), self._take()
+        if not (count := remove_marks(snapshot.connection, snapshot.keys, label)):
+            raise NotFoundError(f"There is no deploy labelled {label!r}")
+        return count
+
+    def deploys(
+        self, *, period: Period = None, start: Instant = None, end: Instant = None
+    ) -> DeploysReport:
         """List the deploy marks, oldest first. The period ``"all"`` takes every mark kept."""
         is_all = isinstance(period, str) and period.strip().lower() == "all"
-        snapshot, window = self._open(None if is_all else period, end)
+        snapshot, window = self._open(None if is_all else period, None if is_all else start, end)
         if is_all:
             last = window.end if end else snapshot.now + DAY_SECONDS
-            window = Window(0, last, window.step_seconds, window.tier)
+            window = Window(
+                int(parse_instant(start, "start") or 0), last, window.step_seconds, window.tier
+            )
         marks = snapshot.deploys(window.start, window.end)
         deploys = tuple(Deploy(at=instant(at), label=label) for at, label in marks)
         return DeploysReport(deploys=deploys, **window.header())
@@ -211,16 +268,20 @@ class Metrics:
         wanted = _filter(q, "q"), _filter(job_class, "job_class"), parse_instant(end, "end")
         return self._deploy_history.read(self._take(), *wanted)
 
-    def fleet(self, *, period: Period = None, end: Instant = None) -> FleetReport:
+    def fleet(
+        self, *, period: Period = None, start: Instant = None, end: Instant = None
+    ) -> FleetReport:
         """Return the workers' memory and CPU in each step; `LookupError` with insights off."""
-        snapshot, window = self._open(period, end, DAY_SECONDS)
+        snapshot, window = self._open(period, start, end, DAY_SECONDS)
         if not snapshot.settings.insights:
             raise NotFoundError("Insights are off; set HISTOSTORE_INSIGHTS=true for the workers")
         return read_fleet(snapshot, window)
 
-    def restarts(self, *, period: Period = None, end: Instant = None) -> RestartsReport:
+    def restarts(
+        self, *, period: Period = None, start: Instant = None, end: Instant = None
+    ) -> RestartsReport:
         """Return how often workers were replaced, and why."""
-        return read_restarts(*self._open(period, end, DAY_SECONDS))
+        return read_restarts(*self._open(period, start, end, DAY_SECONDS))
 
     def timelines(
         self,
@@ -229,6 +290,7 @@ class Metrics:
         *,
         queue: str | None = None,
         period: Period = None,
+        start: Instant = None,
         end: Instant = None,
     ) -> dict[str, dict[int, float]]:
         """Return each class's or queue's total seconds, by the epoch second of each step."""
@@ -237,7 +299,7 @@ class Metrics:
         if isinstance(names, str):
             raise QueryError(f"names must be a list of names, such as [{names!r}]")
         queue = _filter(queue, "queue")
-        snapshot, window = self._open(period, end)
+        snapshot, window = self._open(period, start, end)
         lines = timelines(snapshot, window, by, names, queue)
         return {name: dict(zip(window.steps, line, strict=True)) for name, line in lines.items()}
 
@@ -256,12 +318,18 @@ class Metrics:
             self._snapshot = snapshot
         return snapshot
 
+    def _span(
+        self, period: Period, start: Instant, end: Instant
+    ) -> tuple[Snapshot, float | None, float | None]:
+        take = cache(self._take)  # called late, so that a mistake is named while Redis is down
+        seconds, last = period_and_end(period, start, end, lambda: take().now)
+        return take(), seconds, last
+
     def _open(
-        self, period: Period, end: Instant, default: float = HOUR_SECONDS
+        self, period: Period, start: Instant, end: Instant, default: float = HOUR_SECONDS
     ) -> tuple[Snapshot, Window]:
-        check_range(period, end)  # a mistake is named even while Redis is down
-        snapshot = self._take()
-        return snapshot, resolve(snapshot.settings, period, end, default, snapshot.state)
+        snapshot, seconds, last = self._span(period, start, end)
+        return snapshot, resolve(snapshot.settings, seconds, last, default, snapshot.state)
 
 
 def _filter(value: str | None, what: str) -> str | None:

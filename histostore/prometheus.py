@@ -16,7 +16,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
+from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, SLOW_BUCKETS
 from histostore.detect.problems.report import read_problems
 from histostore.detect.schedules.results import State
 from histostore.detect.schedules.states import current_states
@@ -27,7 +27,7 @@ from histostore.storage.read.counters import read_counters
 from histostore.storage.read.index import Names
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.fleet_tables import RESTARTS
-from histostore.storage.schema.job_tables import ERRORS, EXPECTED, SKIPS, WAITS
+from histostore.storage.schema.job_tables import ERRORS, EXPECTED, SKIPS, SLOW, WAITS
 from histostore.storage.schema.tables import DROPS, JOBS, MINUTES
 
 # Every Prometheus reads this version, and our names need nothing newer.
@@ -35,7 +35,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PEAK_WINDOW_SECONDS = 600
 
 _JOB_LABELS = ("job_class", "queue")
-_BOUNDS = (*map(str, UPPER_EDGES_SECONDS), "+Inf")
+_BOUNDS = (*map(str, FINE_EDGES_SECONDS[FAST_BUCKETS[-1] :]), "+Inf")
 
 Totals = Sequence[tuple[Names, Mapping[str, int]]]
 
@@ -52,9 +52,10 @@ class _Scrape(Collector):
     def collect(self) -> Iterable[Metric]:
         jobs = read_counters(self.snapshot, JOBS)
         families = [
-            *_runs(jobs),
+            *_runs(jobs, dict(read_counters(self.snapshot, SLOW, shown=dict(jobs)))),
+            _last_successes(self.snapshot),
             _skips(self.snapshot, jobs),
-            _errors(self.snapshot),
+            *_errors(self.snapshot),
             _expected(self.snapshot),
             *_problems(self.snapshot),
             *_schedules(self.snapshot),
@@ -68,7 +69,7 @@ class _Scrape(Collector):
         return [family for family in families if family.samples]
 
 
-def _runs(jobs: Totals) -> Iterator[Metric]:
+def _runs(jobs: Totals, slow: Mapping[Names, Mapping[str, int]]) -> Iterator[Metric]:
     attempts = CounterMetricFamily(
         "histostore_jobs", "Attempts that ended, by outcome.", labels=(*_JOB_LABELS, "outcome")
     )
@@ -81,6 +82,10 @@ def _runs(jobs: Totals) -> Iterator[Metric]:
         attempts.add_metric((*names, "success"), counts[-1])
         attempts.add_metric((*names, "failure"), total["failures"])
         attempts.add_metric((*names, "retry"), total["retries"])
+        # Every class has all bounds, or a sum by "le" would be wrong.
+        own = slow.get(names, {})
+        longer = accumulate(own.get(f"bucket_{n}", 0) for n in range(len(SLOW_BUCKETS) - 1))
+        counts[-1:-1] = [min(counts[-2] + count, counts[-1]) for count in longer]
         buckets = list(zip(_BOUNDS, counts, strict=True))
         durations.add_metric(names, buckets, total["total_us"] / 1e6)
     yield attempts
@@ -102,15 +107,27 @@ def _skips(snapshot: Snapshot, jobs: Totals) -> Metric:
     return family
 
 
-def _errors(snapshot: Snapshot) -> Metric:
-    family = CounterMetricFamily(
+def _last_successes(snapshot: Snapshot) -> Metric:
+    values = [((name,), last.success_at) for name, last in sorted(snapshot.runs.last().items())]
+    name = "histostore_job_last_success_timestamp_seconds"
+    return _gauge(name, "When the class last succeeded.", ("job_class",), values)
+
+
+def _errors(snapshot: Snapshot) -> Iterator[Metric]:
+    labels = (*_JOB_LABELS, "error_type")
+    counts = CounterMetricFamily(
         "histostore_job_errors",
         "Failures and retries, by the type of the exception.",
-        labels=(*_JOB_LABELS, "error_type"),
+        labels=labels,
+    )
+    seconds = CounterMetricFamily(
+        "histostore_job_failed_seconds", "Run time of those failures and retries.", labels=labels
     )
     for (*names, error_type), total in read_counters(snapshot, ERRORS, label_count=3):
-        family.add_metric((*names, error_type or "(unknown)"), total["count"])
-    return family
+        counts.add_metric((*names, error_type or "(unknown)"), total["count"])
+        seconds.add_metric((*names, error_type or "(unknown)"), total["run_us"] / 1e6)
+    yield counts
+    yield seconds
 
 
 def _expected(snapshot: Snapshot) -> Metric:
@@ -165,11 +182,10 @@ def _waits(snapshot: Snapshot) -> Metric:
         "Time from when a job was due until it started.",
         labels=("queue",),
     )
-    bounds = (*map(str, FINE_EDGES_SECONDS), "+Inf")
     for names, total in read_counters(snapshot, WAITS):
-        counts = accumulate(total[f"bucket_{bucket}"] for bucket in range(len(bounds)))
+        counts = list(accumulate(total[f"bucket_{n}"] for n in range(SLOW_BUCKETS.stop)))
         # Waits are measured between two hosts' clocks, so bounds under 20 ms would say little.
-        buckets = list(zip(bounds, counts, strict=True))[FAST_BUCKETS[-1] :]
+        buckets = list(zip(_BOUNDS, counts[FAST_BUCKETS[-1] :], strict=True))
         family.add_metric(names, buckets, total["total_us"] / 1e6)
     return family
 

@@ -8,12 +8,14 @@ from werkzeug.exceptions import NotFound
 
 from histostore import QueryError, StoreError
 from histostore.prometheus import CONTENT_TYPE
+from histostore.query.sheets import to_csv
 from webui.view import Site
 
 # Each route is the method of Metrics with the same name, and takes its parameters.
 ROUTES = (
     *("contents", "now", "backlog", "jobs", "queues", "job", "series", "errors", "deploys"),
     *("compare", "verdicts", "problems", "fleet", "restarts", "schedules", "incidents", "incident"),
+    *("tenants", "report"),
 )
 
 
@@ -21,7 +23,18 @@ def document(site: Site, name: str) -> Response:
     if name not in ROUTES:
         raise NotFound(f"The routes under /api/ are {', '.join(ROUTES)}.")
     method = getattr(site.metrics, name)
-    return jsonify(method(**_arguments(method)).to_dict())
+    arguments = _arguments(method, "format", "table")
+    form, table = arguments.pop("format", "").strip().lower(), arguments.pop("table", None)
+    if form not in ("", "json", "csv"):
+        raise QueryError("format must be json or csv")
+    if table and form != "csv":
+        raise QueryError("table needs format=csv")
+    report = method(**arguments)
+    if form != "csv":
+        return jsonify(report.to_dict())
+    text = to_csv(report, table or ("jobs" if name == "compare" else None))
+    download = {"Content-Disposition": f'attachment; filename="histostore-{name}.csv"'}
+    return Response(text, mimetype="text/csv", headers=download)
 
 
 def prometheus(site: Site) -> Response:
@@ -29,11 +42,11 @@ def prometheus(site: Site) -> Response:
     return Response(method(**_arguments(method)), content_type=CONTENT_TYPE)
 
 
-def _arguments(method: Callable[..., object]) -> dict[str, str]:
+def _arguments(method: Callable[..., object], *more: str) -> dict[str, str]:
     """A filter that was silently dropped would pass the whole fleet off as one class."""
     parameters = inspect.signature(method).parameters
     for name, values in request.args.lists():
-        if name not in parameters:
+        if name not in (*parameters, *more):
             taken = ", ".join(parameters) or "none"
             raise QueryError(f"This route has no parameter {name!r}; it takes {taken}")
         if len(set(values)) > 1:

@@ -10,7 +10,7 @@ from histostore import Metrics, StoreError
 from histostore.alerting.background import BackgroundChecker
 from histostore.errors import NotFoundError, QueryError
 from webui import access, api, assets, responses
-from webui.pages import deploys, errors, fleet, incidents, job, now, ranking, schedules
+from webui.pages import deploys, errors, fleet, incidents, job, now, ranking, report, schedules
 from webui.sharing import SharedPages
 from webui.view import Site
 
@@ -23,6 +23,7 @@ _PAGES = {
     "incidents": ("/incidents", incidents.incidents_page),
     "incident": ("/incident", incidents.incident_page),
     "schedules": ("/schedules", schedules.schedules_page),
+    "report": ("/report", report.report_page),
     "deploys": ("/deploys", deploys.deploys_page),
     "fleet": ("/fleet", fleet.fleet_page),
 }

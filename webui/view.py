@@ -1,6 +1,7 @@
 """What pages have in common: the data source, the period being looked at, links and rendering."""
 
 import hashlib
+import inspect
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -9,7 +10,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import quote, quote_plus
 
 from cachetools import TLRUCache
-from flask import current_app, g, has_request_context, render_template, request, url_for
+from flask import (
+    abort,
+    current_app,
+    g,
+    has_request_context,
+    redirect,
+    render_template,
+    request,
+    url_for,
+)
 from markupsafe import Markup
 
 from histostore import Metrics, QueryError, StoreError
@@ -17,7 +27,8 @@ from histostore.detect.problems.results import ProblemsReport
 from histostore.names import check_name, printable
 from histostore.query import formats
 from histostore.query.results import ContentsReport, Deploy, instant, iso
-from histostore.query.window import HOUR_SECONDS, STEP_NAMES, Window, parse_instant
+from histostore.query.tenants import leading
+from histostore.query.window import HOUR_SECONDS, STEP_NAMES, Window, parse_instant, period_and_end
 from histostore.settings import Settings, parse_duration
 from webui import assets
 
@@ -27,6 +38,7 @@ Fallback = TypeVar("Fallback")
 WEEK_SECONDS = 7 * 86_400
 _CACHED_SECONDS_PER_CPU_SECOND = 30
 _LONGEST_CACHED_SECONDS = 60
+_TENANTS_LISTED = 8
 _PERIOD_MINUTES = (5, 15, 60, 240, 480, 1440, 4320, 7 * 1440, 14 * 1440)
 # What every link carries on. The last two name classes, except on the queues and deploys pages.
 _VIEW_PARAMETERS = ("period", "end", "versus", "tz", "queue", "sort", "q", "show")
@@ -109,6 +121,7 @@ class Period:
 
     @classmethod
     def requested(cls, site: Site, default_seconds: float = HOUR_SECONDS) -> "Period":
+        without_start(site)
         text, end = (request.args.get(name, "").strip() or None for name in ("period", "end"))
         contents = site.metrics.contents(period=text, end=end)
         longest = contents.history_retention_seconds
@@ -184,6 +197,15 @@ class Period:
         return same_page(end=_minute(window.stop), period=formats.period(seconds))
 
 
+def without_start(site: Site) -> None:
+    """Turn ``start`` into the period and the end that a page's links and pickers carry."""
+    period, start, end = (request.args.get(name, "").strip() for name in ("period", "start", "end"))
+    if start:
+        seconds, last = period_and_end(period, start, end, lambda: site.metrics.window().now)
+        length = formats.period(max(int(seconds or 0), 1))
+        abort(redirect(same_page(period=length, end=last and iso(instant(last)))))
+
+
 def _minute(at: float) -> str:
     return iso(instant(at // 60 * 60))
 
@@ -209,6 +231,21 @@ def same_page(**changes: Any) -> str:
     # Only known names: url_for reads some others, such as _external, as options.
     kept: dict[str, Any] = {name: request.args.getlist(name) for name in _PAGE_PARAMETERS}
     return url_for(request.endpoint or "", **{**kept, **changes})
+
+
+def csv_link(route: str, **parameters: Any) -> Markup:
+    """Link to a route's CSV, with those of this page's parameters that the route takes."""
+    taken = inspect.signature(getattr(Metrics, route)).parameters
+    carried = {name: value for name, value in request.args.items() if name in taken}
+    url = url_for(".api", name=route, format="csv", **{**carried, **parameters})
+    return Markup('<a class="csv" href="{}" title="Download this table">CSV</a>').format(url)
+
+
+def _heaviest_tenants(site: Site, job_class: str, queue: str | None, period: Period) -> Any:
+    report = site.metrics.tenants(job_class, queue=queue, **period.query)
+    by_time = leading(report.tenants, lambda each: each.total_seconds, _TENANTS_LISTED)
+    by_errors = leading(report.tenants, lambda each: each.failures + each.retries, _TENANTS_LISTED)
+    return report, by_time, by_errors
 
 
 def deploy_url(deploy: Deploy) -> str:
@@ -242,7 +279,9 @@ def _moment(at: Any, style: str = "minute") -> Markup:
 
 # Handed to each template, because a blueprint's filters would leak into the host's templates.
 _HELPERS: Mapping[str, Any] = {
+    "csv_link": csv_link,
     "formats": formats,
+    "heaviest_tenants": _heaviest_tenants,
     "instant": instant,
     "iso": iso,
     "element_id": element_id,

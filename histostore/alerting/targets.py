@@ -78,18 +78,8 @@ class AppriseTarget:
             [(event, incident, _)] = news
             options = _PAGING[self._service_name][event == "ended"]
             url += "&?"["?" not in url] + (options or "").format(incident.id)
-        service: Any = self._apprise.Apprise.instantiate(url)
-        if "rto=" not in url:  # Apprise's 4 s would take a slow answer for a lost message
-            service.socket_read_timeout = _TIMEOUT_SECONDS
-        title = messages.title_of(news, self._settings)
-        escapes = self._service_name in _MARKDOWN_ANYWAY and service.notify_format == "text"
-        title = title.replace("_", "\\_") if escapes else title
-        # The title may count towards the limit, and Apprise's own escapes do.
-        limit = int(service.body_maxlen * (1 if service.notify_format == "text" else 0.8))
-        title = title[: min(service.title_maxlen or limit, limit // 4)].rstrip("\\")
-        body = messages.body_of(
-            news, self._settings, limit - len(title) - 8, escapes_underscores=escapes
-        )
+        service, title, room, escapes = self._open(url, messages.title_of(news, self._settings))
+        body = messages.body_of(news, self._settings, room, escapes_underscores=escapes)
         if options is None:
             return self._close_by_alias(service, incident.id, body)
         words = {each.word for each in news}
@@ -101,6 +91,28 @@ class AppriseTarget:
             else "failure"
         )
         return bool(self._apprise.Apprise(service).notify(body, title, kind, body_format="text"))
+
+    def send_lines(self, title: str, lines: Sequence[str], link: str | None) -> bool:
+        """Send what is no incident. The lines that do not fit are left out, and never the link."""
+        service, title, room, escapes = self._open(self.url, messages.plain(title, 120))
+        end = f"\n{link}" if link and len(link) < room / 2 else ""
+        body = "\n".join(messages.plain(line, 200) for line in lines)
+        body = body.replace("_", "\\_") if escapes else body
+        if len(body + end) > room:
+            body = body[: room - len(end) - 2].rsplit("\n", 1)[0] + "\n…"
+        return bool(self._apprise.Apprise(service).notify(body + end, title, body_format="text"))
+
+    def _open(self, url: str, title: str) -> tuple[Any, str, int, bool]:
+        """Return the service, its title, the room for a body, and whether "_" must be escaped."""
+        service: Any = self._apprise.Apprise.instantiate(url)
+        if "rto=" not in url:  # Apprise's 4 s would take a slow answer for a lost message
+            service.socket_read_timeout = _TIMEOUT_SECONDS
+        escapes = self._service_name in _MARKDOWN_ANYWAY and service.notify_format == "text"
+        title = title.replace("_", "\\_") if escapes else title
+        # The title may count towards the limit, and Apprise's own escapes do.
+        limit = int(service.body_maxlen * (1 if service.notify_format == "text" else 0.8))
+        title = title[: min(service.title_maxlen or limit, limit // 4)].rstrip("\\")
+        return service, title, limit - len(title) - 8, escapes
 
     def _close_by_alias(self, service: Any, alias: str, note: str) -> bool:
         """Apprise closes only what the same object has opened, and otherwise claims success."""

@@ -1,6 +1,7 @@
 """``histostore compare``: what a deploy changed, with an exit status for pipelines."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import groupby
 
 import click
@@ -8,7 +9,7 @@ from rich.text import Text
 
 from histostore import Metrics
 from histostore.cli import options
-from histostore.cli.terminal import console, format_instant, print_json, print_warnings
+from histostore.cli.terminal import console, format_instant, print_data, print_warnings
 from histostore.detect.deploys.results import CompareReport
 from histostore.names import printable
 from histostore.query.results import iso
@@ -22,9 +23,9 @@ _CHANGE_STYLES = {"regressed": "bold red", "improved": "bold green"}
 @click.command()
 @click.argument("label", required=False)
 @click.option("--deploy", metavar="LABEL", help="The same as LABEL.")
-@options.json_option
+@options.format_options
 @options.metrics_options
-def compare(metrics: Metrics, label: str | None, deploy: str | None, as_json: bool) -> None:
+def compare(metrics: Metrics, label: str | None, deploy: str | None, form: str | None) -> None:
     """Say what a deploy changed.
 
     LABEL is a deploy's label or the start of it; the default is the latest deploy.
@@ -34,8 +35,8 @@ def compare(metrics: Metrics, label: str | None, deploy: str | None, as_json: bo
         raise click.UsageError("Give LABEL or --deploy, not both.")
     report = metrics.compare(deploy=deploy if label is None else label)
     document = report.to_dict()
-    if as_json:
-        print_json(document)
+    if form:
+        print_data(replace(report, warnings=()) if form == "csv" else report, form, "jobs")
     else:
         _print_comparison(report)
     if document["verdict"] == "not_enough_data":

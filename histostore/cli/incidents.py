@@ -6,7 +6,7 @@ from rich.text import Text
 
 from histostore import Metrics
 from histostore.cli import options
-from histostore.cli.terminal import console, print_json, print_warnings
+from histostore.cli.terminal import console, print_data
 from histostore.names import printable
 from histostore.query.formats import span
 
@@ -15,15 +15,15 @@ from histostore.query.formats import span
 @click.option(
     "--period", metavar="DURATION", help="How far to look back, up to 90d.  [default: 24h]"
 )
+@options.start_option
 @options.end_option
-@options.json_option
+@options.format_options
 @options.metrics_options
-def incidents(metrics: Metrics, period: str | None, end: str | None, as_json: bool) -> None:
+def incidents(metrics: Metrics, form: str | None, **when: str | None) -> None:
     """List what has gone wrong, newest first."""
-    report = metrics.incidents(period=period, end=end)
-    print_warnings({"warnings": report.warnings})
-    if as_json:
-        return print_json(report.to_dict())
+    report = metrics.incidents(**when)
+    if print_data(report, form):
+        return
     table = Table(box=None, pad_edge=False)
     for heading in ("Began (UTC)", "Lasted", "Ending", "Kind", "What", "Id"):
         table.add_column(heading, overflow="fold")

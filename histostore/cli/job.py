@@ -14,8 +14,7 @@ from histostore.cli.terminal import (
     Document,
     console,
     format_instant,
-    print_json,
-    print_warnings,
+    print_data,
 )
 from histostore.cli.windows import describe_window, no_runs
 from histostore.errors import NotFoundError
@@ -31,26 +30,27 @@ _MAX_SUGGESTIONS = 3
 @click.command()
 @click.argument("name")
 @options.period_option
+@options.start_option
 @options.end_option
 @options.queue_option
-@options.json_option
+@options.format_options
+@options.table_option
 @options.metrics_options
 def job(
     metrics: Metrics,
     name: str,
-    period: str | None,
-    end: str | None,
     queue: str | None,
-    as_json: bool,
+    form: str | None,
+    table: str | None,
+    **when: str | None,
 ) -> None:
     """Draw the histogram of one job class."""
-    document = metrics.job(name, queue=queue, period=period, end=end).to_dict()
-    if as_json:
-        print_json(document)
+    report = metrics.job(name, queue=queue, **when)
+    if print_data(report, form, table):
         return
-    print_warnings(document)
+    document = report.to_dict()
     if not (document["executions"] or document["skipped"]):
-        known = [entry.job_class for entry in metrics.jobs(period=period, end=end).jobs]
+        known = [entry.job_class for entry in metrics.jobs(**when).jobs]
         raise NotFoundError(no_runs(document, f"runs of {name!r}", _remedy(name, queue, known)))
     output = console()
     title = name if queue is None else f"{name} in queue {queue}"

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from histostore import Metrics
 from histostore.cli import options
-from histostore.cli.terminal import console, format_destination, print_json, print_warnings
+from histostore.cli.terminal import console, format_destination, print_data
 from histostore.names import printable
 from histostore.query import formats
 from histostore.query.now import NowReport, QueueNow, Running, Worker
@@ -18,15 +18,14 @@ _LISTED = 20
 
 @click.command()
 @click.option("--stack", is_flag=True, help="Show each running job's stack.")
-@options.json_option
+@options.format_options
+@options.table_option
 @options.metrics_options
-def now(metrics: Metrics, stack: bool, as_json: bool) -> None:
+def now(metrics: Metrics, stack: bool, form: str | None, table: str | None) -> None:
     """Show queues, running jobs and workers, as they are now."""
     report = metrics.now()
-    if as_json:
-        print_json(report.to_dict())
+    if print_data(report, form, table):
         return
-    print_warnings({"warnings": report.warnings})
     if not report.workers:
         console().print(f"No worker is running in {format_destination(metrics.settings)}.")
     queue_headings = "Queue >Waiting >Oldest >Drains >Busy >Workers >Scheduled Measured"

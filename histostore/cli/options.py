@@ -53,12 +53,20 @@ metrics_options = _destination_options("metrics", lambda **where: histostore.Met
 period_option = click.option(
     "--period", metavar="DURATION", help="How far to look back: 15m, 8h, 3d.  [default: 1h]"
 )
+start_option = click.option(
+    "--start", metavar="INSTANT", help="Start of the period, in place of --period or --end."
+)
 end_option = click.option(
     "--end", metavar="INSTANT", help="End of the period, in ISO 8601.  [default: now]"
 )
 queue_option = click.option("--queue", metavar="NAME", help="Count only the runs of this queue.")
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the HTTP API's JSON document."
+)
+table_option = click.option(
+    "--table",
+    metavar="NAME",
+    help="For --csv, which list of the JSON document.  [default: the first]",
 )
 bind_option = click.option(
     "--bind",
@@ -67,3 +75,21 @@ bind_option = click.option(
     show_default=True,
     help="Where to listen. Port 0 takes any free port.",
 )
+
+
+def format_options(command: Command) -> Command:
+    """Add ``--json`` and ``--csv``. The command receives `form`: "json", "csv" or None."""
+
+    @json_option
+    @click.option(
+        "--csv", "as_csv", is_flag=True, help="Print CSV, with the JSON's names and units."
+    )
+    @functools.wraps(command)
+    def chosen(as_json: bool, as_csv: bool, **arguments: Any) -> Any:
+        if as_json and as_csv:
+            raise click.UsageError("Give --json or --csv, not both.")
+        if arguments.get("table") and not as_csv:
+            raise click.UsageError("--table needs --csv.")
+        return command(form="json" if as_json else "csv" if as_csv else None, **arguments)
+
+    return chosen

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from histostore import Metrics
 from histostore.cli import options
-from histostore.cli.terminal import console, format_destination, print_json, print_warnings
+from histostore.cli.terminal import console, format_destination, print_data
 from histostore.names import printable
 
 # A character for each outcome, so that the strip reads without colour too.
@@ -23,9 +23,9 @@ _MARKS = {
 
 @click.command()
 @click.option("--forget", metavar="NAME", help="Remove a schedule that nothing declares any more.")
-@options.json_option
+@options.format_options
 @options.metrics_options
-def schedules(metrics: Metrics, forget: str | None, as_json: bool) -> None:
+def schedules(metrics: Metrics, forget: str | None, form: str | None) -> None:
     """List the schedules, and how their latest due times went.
 
     Recent has the oldest first: . success, F failure, M missed, S skipped, ? unknown, > under way.
@@ -35,10 +35,9 @@ def schedules(metrics: Metrics, forget: str | None, as_json: bool) -> None:
         click.echo(f'Forgot "{printable(forget)}". It returns if a process declares it again.')
         return
     report = metrics.schedules()
-    print_warnings({"warnings": report.warnings})
-    if as_json:
-        print_json(report.to_dict())
-    elif not report.schedules:
+    if print_data(report, form):
+        return
+    if not report.schedules:
         click.echo(f"No schedule is declared in {format_destination(metrics.settings)}.")
     else:
         table = Table(box=None, pad_edge=False)

@@ -16,6 +16,8 @@ from histostore.settings import Settings
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from histostore.query import results
+
 Document = Mapping[str, Any]
 
 _UNLIMITED_WIDTH = 10_000
@@ -50,6 +52,19 @@ def print_warnings(document: Document) -> None:
 
 def print_json(document: Document, *, indent: int | None = 2) -> None:
     click.echo(json.dumps(document, indent=indent))
+
+
+def print_data(report: "results.Document", form: str | None, table: str | None = None) -> bool:
+    """Print JSON or CSV, and say whether that was asked for. Warnings go to standard error."""
+    from histostore.query.sheets import to_csv
+
+    if form == "json":
+        print_json(report.to_dict())
+        return True
+    print_warnings({"warnings": getattr(report, "warnings", ())})
+    if form == "csv":
+        click.echo(to_csv(report, table), nl=False)
+    return form == "csv"
 
 
 def format_instant(iso_instant: str) -> str:

@@ -2,9 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import click
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -17,6 +17,7 @@ from histostore.cli import options
 from histostore.cli.terminal import (
     Document,
     console,
+    print_data,
     print_json,
     print_warnings,
     warn,
@@ -24,7 +25,16 @@ from histostore.cli.terminal import (
 from histostore.cli.windows import describe_window, no_runs
 from histostore.errors import QueryError, StoreError
 from histostore.names import printable
-from histostore.query.columns import Column, terminal_columns
+from histostore.query.columns import (
+    COLUMNS,
+    QUEUE_FIGURES,
+    Column,
+    F,
+    class_columns,
+    terminal_columns,
+    value_of,
+)
+from histostore.query.results import COST_FIGURES, JobsReport, QueuesReport
 from histostore.settings import parse_duration
 
 # In a narrow terminal whole columns go, in this order, so that no figure is ever cut short.
@@ -47,14 +57,13 @@ class _Listing:
     limit: int | None
 
     def rows(self, document: Document) -> list[Document]:
-        rows: list[Document] = document[self.list_key]
-        if self.sort_column is None:
-            ordered = sorted(
-                rows, key=lambda row: row[self.name_key].casefold(), reverse=self.reverse
-            )
-        else:
-            ordered = self.sort_column.ordered(rows, descending=not self.reverse)
-        return ordered[: self.limit]
+        return self.ordered(document[self.list_key])
+
+    def ordered(self, rows: Sequence[F]) -> list[F]:
+        if self.sort_column is not None:
+            return self.sort_column.ordered(rows, descending=not self.reverse)[: self.limit]
+        by_name = sorted(rows, key=lambda row: value_of(row, self.name_key).casefold())
+        return by_name[:: -1 if self.reverse else 1][: self.limit]
 
     def arranged(self, document: Document) -> Document:
         return {**document, self.list_key: self.rows(document)}
@@ -106,23 +115,30 @@ class _Listing:
             column: _COLUMN_GAP + max(len(column.short), *(len(column.text(r, "-")) for r in rows))
             for column in columns
         }
-        for column in sorted(columns, key=lambda each: _FIRST_TO_HIDE.index(each.short)):
-            if sum(widths.values()) > width and column is not self.sort_column:
+        others = [column for column in columns if column is not self.sort_column]
+        for column in sorted(others, key=lambda each: _FIRST_TO_HIDE.index(each.short)):
+            if sum(widths.values()) > width:
                 del widths[column]
         return widths
 
 
-def _sort_column(typed: str, insights: bool) -> Column | None:
-    """Accept a column's heading or its JSON key."""
+def _sort_column(typed: str, insights: bool, by_queue: bool) -> Column | None:
+    """Accept a column's heading, here or on the page, or its JSON key."""
     wanted = typed.strip().lower().replace("-", "_").replace(" ", "_")
-    if wanted in ("name", "job_class", "queue"):
+    if wanted in ("name", "job_class", "class", "queue"):
         return None
-    for column in terminal_columns(insights=True):
-        if wanted in (column.short, column.figure):
-            if column not in terminal_columns(insights):
+    for column in COLUMNS.values():
+        if wanted in (
+            column.short,
+            column.figure,
+            column.heading.lower().replace(" ", "_") or None,
+        ):
+            if column.figure in COST_FIGURES and not insights:
                 raise QueryError(f"Sorting by {column.short} needs HISTOSTORE_INSIGHTS=true.")
+            if column.figure in QUEUE_FIGURES and not by_queue:
+                raise QueryError(f"Sorting by {column.short} needs --by-queue.")
             return column
-    headings = ", ".join(column.short for column in terminal_columns(insights))
+    headings = ", ".join(column.short for column in class_columns(insights))
     raise QueryError(f"There is no column {typed!r}. Sort by one of: name, {headings}.")
 
 
@@ -160,6 +176,7 @@ def _watch(
 
 @click.command()
 @options.period_option
+@options.start_option
 @options.end_option
 @options.queue_option
 @click.option("-q", "--filter", "text", metavar="TEXT", help="Only classes with this in the name.")
@@ -169,7 +186,7 @@ def _watch(
     metavar="COLUMN",
     default="busy",
     show_default=True,
-    help=f"One of: name, {', '.join(column.short for column in terminal_columns(insights=True))}.",
+    help=f"One of: name, {', '.join(column.short for column in COLUMNS.values())}.",
 )
 @click.option("--reverse", is_flag=True, help="Smallest first.")
 @click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
@@ -177,12 +194,10 @@ def _watch(
 @click.option(
     "--interval", metavar="DURATION", default="5s", show_default=True, help="For --watch."
 )
-@options.json_option
+@options.format_options
 @options.metrics_options
 def top(
     metrics: Metrics,
-    period: str | None,
-    end: str | None,
     queue: str | None,
     text: str | None,
     by_queue: bool,
@@ -191,32 +206,34 @@ def top(
     limit: int | None,
     watch: bool,
     interval: str,
-    as_json: bool,
+    form: str | None,
+    **when: str | None,
 ) -> None:
     """List job classes, the busiest first."""
     if by_queue and (queue or text):
         raise click.UsageError("--by-queue lists every queue; leave out --queue and --filter.")
-    insights = metrics.contents(period=period, end=end).insights
+    if watch and form == "csv":
+        raise click.UsageError("--csv prints one table; leave out --watch.")
+    insights = metrics.contents(**when).insights
+    sort_column = _sort_column(sort, insights, by_queue)
+    columns = terminal_columns(insights)
     listing = _Listing(
         list_key="queues" if by_queue else "jobs",
         name_key="queue" if by_queue else "job_class",
-        columns=terminal_columns(insights),
-        sort_column=_sort_column(sort, insights),
+        columns=[*dict.fromkeys([*columns, sort_column or columns[0]])],
+        sort_column=sort_column,
         reverse=reverse,
         limit=limit,
     )
 
-    def read() -> Document:
-        if by_queue:
-            return metrics.queues(period=period, end=end).to_dict()
-        return metrics.jobs(period=period, end=end, q=text, queue=queue).to_dict()
+    def read() -> JobsReport | QueuesReport:
+        return metrics.queues(**when) if by_queue else metrics.jobs(q=text, queue=queue, **when)
 
     if watch:
-        _watch(read, listing, parse_duration(interval, "--interval"), as_json)
-    document = read()
-    if as_json:
-        print_json(listing.arranged(document))
-    else:
-        print_warnings(document)
+        seconds = parse_duration(interval, "--interval")
+        _watch(lambda: read().to_dict(), listing, seconds, form == "json")
+    report = read()
+    rows: Any = {listing.list_key: tuple(listing.ordered(getattr(report, listing.list_key)))}
+    if not print_data(replace(report, **rows), form):
         output = console()
-        output.print(listing.render(document, output.width))
+        output.print(listing.render(report.to_dict(), output.width))

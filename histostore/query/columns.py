@@ -5,16 +5,20 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from histostore.query.formats import count, duration, percentile, share, size
-from histostore.query.results import COST_FIGURES, Summary
+from histostore.query.results import COST_FIGURES, Document
 
 # A summary, or its JSON document.
-Figures = Summary | Mapping[str, Any]
+Figures = Document | Mapping[str, Any]
 F = TypeVar("F", bound=Figures)
+
+
+def value_of(summary: Figures, name: str) -> Any:
+    return getattr(summary, name, None) if isinstance(summary, Document) else summary.get(name)
 
 
 @dataclass(frozen=True)
 class Column:
-    """`heading` is for pages and `short` for the terminal. A column without one is not there."""
+    """`short` is for the terminal and `heading` for pages, which leave out a column with none."""
 
     figure: str
     heading: str
@@ -23,9 +27,7 @@ class Column:
     format: Callable[[Any], str]
 
     def value(self, summary: Figures) -> Any:
-        if isinstance(summary, Summary):
-            return getattr(summary, self.figure, None)
-        return summary.get(self.figure)
+        return value_of(summary, self.figure)
 
     def text(self, summary: Figures, absent: str | None = None) -> str:
         value = self.value(summary)
@@ -54,7 +56,9 @@ COLUMNS = {
             "Jobs that never ran: expired, revoked or the like",
             count,
         ),
-        Column("failure_rate", "Failure rate", "", "Failures and retries over all runs", share),
+        Column(
+            "failure_rate", "Failure rate", "fail%", "Failures and retries over all runs", share
+        ),
         Column("busy_seconds", "Busy", "busy", "Time spent in all runs, failed ones too", duration),
         Column("total_seconds", "Total", "total", "Time spent in successful runs", duration),
         Column(
@@ -70,9 +74,15 @@ COLUMNS = {
         Column("p99_seconds", "p99", "p99", f"99% {_ESTIMATE}", percentile),
         Column("max_seconds", "Longest", "max", "The longest successful run", duration),
         Column("mean_wait_seconds", "Wait", "wait", "Mean time in the queue", duration),
-        Column("p50_wait_seconds", "p50 wait", "", f"Half {_WAITED}", duration),
-        Column("p95_wait_seconds", "p95 wait", "", f"95% {_WAITED}", duration),
-        Column("max_wait_seconds", "Longest wait", "", "The longest time in the queue", duration),
+        Column("p50_wait_seconds", "p50 wait", "p50_wait", f"Half {_WAITED}", duration),
+        Column("p95_wait_seconds", "p95 wait", "p95_wait", f"95% {_WAITED}", duration),
+        Column(
+            "max_wait_seconds",
+            "Longest wait",
+            "max_wait",
+            "The longest time in the queue",
+            duration,
+        ),
         Column("mean_cpu_seconds", "CPU", "cpu", "Mean CPU time of a run", duration),
         Column(
             "cpu_share", "CPU share", "cpu%", "CPU over run time: high computes, low waits", share
@@ -98,4 +108,5 @@ def class_columns(insights: bool) -> list[Column]:
 
 
 def terminal_columns(insights: bool) -> list[Column]:
-    return [each for each in class_columns(insights) if each.short]
+    """The failure rate is shown only where it orders the rows."""
+    return [each for each in class_columns(insights) if each.figure != "failure_rate"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import InitVar, dataclass, fields
 from datetime import datetime, timezone
 from functools import cache
 from typing import Any, TypeVar
@@ -132,16 +132,17 @@ class Summary(Document):
     cpu_share: float | None = None
     peak_memory_bytes: int | None = None
     heap_growth_bytes: int | None = None
-    _insights: bool = field(default=False, repr=False)
+    failure_rate: float | None = None  # failures and retries as a share of executions
+    # No field, so that it is no column of a data frame.
+    _insights: InitVar[bool] = False
 
-    @property
-    def failure_rate(self) -> float | None:
-        """Failures and retries as a share of executions."""
-        return (self.failures + self.retries) / self.executions if self.executions else None
+    def __post_init__(self, _insights: bool) -> None:
+        rate = (self.failures + self.retries) / self.executions if self.executions else None
+        vars(self).update(failure_rate=rate, _insights=_insights)
 
     def to_dict(self) -> dict[str, Any]:
         document = super().to_dict()
-        if not self._insights:
+        if not vars(self)["_insights"]:
             for figure in COST_FIGURES:
                 del document[figure]
         return document

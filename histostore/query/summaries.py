@@ -102,8 +102,10 @@ class Groups:
         nested_us, nested_failed_us = self._detail("nested_us"), self._detail("nested_failed_us")
         total_us = column["total_us"] - nested_us * across_classes
         failed_us = self._detail("failed_us") - nested_failed_us * across_classes
+        errors = column["failures"] + column["retries"]
         figures = {
-            "executions": successes + column["failures"] + column["retries"],
+            "executions": successes + errors,
+            "failure_rate": _ratio(errors, successes + errors),
             "successes": successes,
             "failures": column["failures"],
             "retries": column["retries"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from histostore.query.jobs import report_header, selecting
@@ -12,6 +13,8 @@ from histostore.storage.read.tallies import read_tallies
 from histostore.storage.schema.tables import OTHER
 from histostore.storage.schema.tallies import Tally, add_tally
 from histostore.storage.schema.tenants import TENANTS
+
+FIGURES = ("executions", "failures", "retries", "total_seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +65,16 @@ def read_tenants(
         for tenant, (runs, failures, retries, total_us, *_) in ranked
     )
     return TenantsReport(tenants=tuple(tenants), **header)
+
+
+def leading(
+    tenants: Sequence[TenantSummary], amount: Callable[[TenantSummary], float], limit: int
+) -> list[tuple[TenantSummary, float]]:
+    """Return those with the most of an amount, then the rest as one, each with its share."""
+    whole = sum(map(amount, tenants))
+    having = (each for each in tenants if each.tenant != OTHER and amount(each))
+    rows = sorted(having, key=amount, reverse=True)[:limit]
+    if rest := [each for each in tenants if each not in rows]:
+        sums = {figure: sum(getattr(each, figure) for each in rest) for figure in FIGURES}
+        rows.append(TenantSummary(tenant=OTHER, **sums))
+    return [(each, amount(each) / whole) for each in rows] if whole else []

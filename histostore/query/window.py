@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Any
@@ -94,6 +94,22 @@ def check_range(period: Period, end: Instant) -> tuple[float | None, float | Non
     if last is not None and not (length or DAY_SECONDS) <= last < _YEAR_3000:
         raise QueryError(_IMPOSSIBLE_END)
     return length, last
+
+
+def period_and_end(
+    period: Period, start: Instant, end: Instant, now: Callable[[], float]
+) -> tuple[float | None, float | None]:
+    """Turn any two of the three into those that `resolve` takes. A start alone lasts until now."""
+    length, last = check_range(period, end)
+    if (first := parse_instant(start, "start")) is None:
+        return length, last
+    if length and last:
+        raise QueryError("Give at most two of start, end and period")
+    if not 0 < first < (until := last or now()):
+        raise QueryError(f"start must be after 1970, and before {'end' if last else 'now'}")
+    if length:
+        return (length, first + length) if first + length < until else (until - first, None)
+    return check_range(until - first, last)
 
 
 def resolve(

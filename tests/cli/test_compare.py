@@ -1,13 +1,19 @@
 import json
+import os
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import histostore
 from tests.cli.support import error_line
+from tests.support.browser import serving
+from tests.support.programs import run_program
 from tests.support.waiting import wait_until
+from webui import create_app
 
 
 @pytest.fixture
@@ -68,3 +74,27 @@ def test_a_mark_that_no_worker_runs_exits_2(cli, deploy, worker_env, metrics):
             assert "No worker runs v2" in error_line(cli("compare", "v2"))
         finally:
             worker.kill()
+
+
+def test_the_recipe_for_a_hosted_runner_exits_as_the_command_does(
+    cli, deploy, metrics_with, worker_env
+):
+    page = (Path(__file__).parents[2] / "docs/deploys.rst").read_text()
+    script = re.search(r" +verdict=\$\(curl.*?esac", page, re.DOTALL)[0]
+    worker = "import histostore; histostore.record('job', 1)"
+    run_program(worker, worker_env | {"HISTOSTORE_RELEASE": "just out"})
+    deploy("good", 240, job=(1, 1))
+    deploy("bad & slow", 140, job=(1, 3))
+    app = create_app(metrics=metrics_with(auth="ci:secret"))
+    assert app.test_client().post("/api/compare", auth=("ci", "secret")).status_code == 405
+
+    with serving(app) as origin:
+
+        def gate(version, auth="ci:secret"):
+            own = {"UI": origin, "VERSION": version, "HISTOSTORE_AUTH": auth}
+            return subprocess.run(["sh", "-c", script], env=own | {"PATH": os.environ["PATH"]})
+
+        for version, status in {"good": 0, "bad & slow": 1, "just out": 2, "absent": 2}.items():
+            assert gate(version).returncode == cli("compare", version).returncode == status
+        assert gate("good", "ci:wrong").returncode == 2
+    assert histostore.Metrics().compare().deploy.label == "just out"

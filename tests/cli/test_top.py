@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import histostore
-from histostore.query.columns import terminal_columns
+from histostore.query.columns import class_columns
 from tests.cli.support import Terminal, error_line
 from tests.integrations.harness import WorkerCommand
 from tests.support.servers import RedisServer
@@ -39,7 +39,7 @@ def test_every_figure_of_a_summary_has_a_column(configure):
     histostore.record("any", 1)
     assert histostore.flush(timeout=60)
     (entry,) = histostore.Metrics().jobs().to_dict()["jobs"]
-    assert entry.keys() - {column.figure for column in terminal_columns(insights=True)} == {
+    assert entry.keys() - {column.figure for column in class_columns(insights=True)} == {
         "job_class",
         "expected_failures",
         "expected_retries",

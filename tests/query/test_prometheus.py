@@ -1,7 +1,10 @@
 import json
+import re
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from string import Template
 from urllib.parse import urlencode
 
 import pytest
@@ -9,16 +12,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import histostore
 from histostore import settings
-from histostore.buckets import UPPER_EDGES_SECONDS, bucket_of
+from histostore.buckets import FINE_EDGES_SECONDS, bucket_of
 from histostore.process.runtime import runtime
 from histostore.prometheus import exposition
 from histostore.storage.read.store import Store
 from histostore.storage.schema.fleet_tables import RESTARTS, Sample, Usage
 from histostore.storage.schema.tables import DROPS
-from tests.cli.support import announced_url, fetch, fetch_json
-from tests.integrations.harness import WorkerCommand
+from tests.cli.support import fetch, fetch_json
+from tests.support.browser import serving
 from tests.support.servers import RedisServer, free_port
 from tests.support.waiting import wait_until
+from webui import create_app
 
 DOCS = Path(__file__).parents[2] / "docs"
 ODD_NAME = 'a"b\\c\nd\r{x} Привет 🚀'
@@ -29,6 +33,8 @@ ALWAYS = {
     "histostore_job_duration_seconds",
     "histostore_job_wait_seconds",
     "histostore_job_errors",
+    "histostore_job_failed_seconds",
+    "histostore_job_last_success_timestamp_seconds",
     "histostore_queue_wait_seconds",
     "histostore_dropped_runs",
     "histostore_last_deploy_timestamp_seconds",
@@ -85,8 +91,10 @@ def test_counts_histogram_wait_drops_and_deploy_are_what_was_recorded(configure)
         if key[:2] == ("job_duration_seconds_bucket", "mail")
     ]
     assert outcomes == [4, 1, 2]
-    assert [float(bound) for bound, _ in buckets] == [*UPPER_EDGES_SECONDS, float("inf")]
-    assert [count for _, count in buckets] == [1, 2, 2, *[3] * 22, 4]
+    assert [float(bound) for bound, _ in buckets] == [*FINE_EDGES_SECONDS[15:], float("inf")]
+    assert [count for _, count in buckets] == [1, 2, 2, *[3] * 22, *[4] * 18]
+    assert found["job_failed_seconds_total", "(unknown)", "mail", "q"] == 27
+    assert marked_at - 60 < found["job_last_success_timestamp_seconds", "mail"] <= marked_at
     assert found["job_duration_seconds_sum", "mail", "q"] == pytest.approx(400.09)
     assert found["job_wait_seconds_sum", "mail", "q"] == 8
     assert found["job_wait_seconds_count", "mail", "q"] == 4
@@ -109,7 +117,10 @@ def test_insights_add_cost_fleet_and_restarts_with_no_host_or_pid(configure):
     assert found["worker_cpu_cores", "celery"] == 1.5
     assert found["worker_restarts_total", "q", "crashed", "celery"] == 2
     unmeasured = {key[0] for key in found if ODD_NAME in key}
-    assert all(name.startswith(("jobs_total", "job_duration", "skipped")) for name in unmeasured)
+    assert all(
+        name.startswith(("jobs_total", "job_duration", "job_last", "skipped"))
+        for name in unmeasured
+    )
 
     families = list(text_string_to_metric_families(text))
     labels = {label for family in families for each in family.samples for label in each.labels}
@@ -179,49 +190,72 @@ def test_the_alert_rules_pass_their_promtool_tests():
     promtool("test", "rules", DOCS / "alerts-test.yml")
 
 
-def test_a_real_prometheus_finds_p95_in_the_same_bucket(metrics, worker_env, tmp_path):
-    for number in range(1, 401):
-        histostore.record(ODD_NAME, number**2 / 50_000, queue="ab"[number % 2])
-    assert histostore.flush(timeout=60)
-    query = (
-        "histogram_quantile(0.95, sum by (job_class, le) (histostore_job_duration_seconds_bucket))"
-    )
-    web_command = ["-m", "histostore", "web", "--bind", "127.0.0.1:0"]
-    with WorkerCommand(web_command, worker_env | {"HISTOSTORE_AUTH": "me:pw"}, tmp_path) as web:
-        target = announced_url(web).removeprefix("http://")
+@contextmanager
+def real_prometheus(folder):
+    """Yield a function that gives a query's series, from a server that scrapes the UI."""
+    with serving(create_app()) as origin:
         job = {
             "job_name": "histostore",
             "scrape_interval": "2s",
             "basic_auth": {"username": "me", "password": "pw"},
-            "static_configs": [{"targets": [target]}],
+            "static_configs": [{"targets": [origin.removeprefix("http://")]}],
         }
         config = {"scrape_configs": [job], "rule_files": [str(DOCS / "alerts.yml")]}
-        (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+        (folder / "prometheus.yml").write_text(json.dumps(config))
         address = f"127.0.0.1:{free_port()}"
-        server = subprocess.Popen(
-            [
-                "prometheus",
-                "--config.file=prometheus.yml",
-                f"--web.listen-address={address}",
-                f"--storage.tsdb.path={tmp_path / 'data'}",
-            ],
-            cwd=tmp_path,
-        )
+        options = "--config.file=prometheus.yml", f"--web.listen-address={address}"
+        server = subprocess.Popen(["prometheus", *options], cwd=folder)
 
-        def answer():
+        def ask(query):
             assert server.poll() is None
             try:
                 is_ready = fetch(f"http://{address}/-/ready")[0] == 200
             except OSError:
-                return None
+                return []
             url = f"http://{address}/api/v1/query?{urlencode({'query': query})}"
-            return is_ready and fetch_json(url)["data"]["result"]
+            found = fetch_json(url)["data"]["result"] if is_ready else []
+            return [each for each in found if each["value"][1] != "NaN"]
 
         try:
-            (series,) = wait_until(answer, "Prometheus to scrape", timeout=120)
+            yield ask
         finally:
             server.kill()
             server.wait()
-    ours = metrics.job(ODD_NAME).p95_seconds
-    assert series["metric"] == {"job_class": ODD_NAME}
-    assert bucket_of(float(series["value"][1])) == bucket_of(ours) == bucket_of(380**2 / 50_000)
+
+
+def test_a_real_prometheus_finds_p95_and_answers_every_query_of_the_dashboard(
+    metrics_with, tmp_path
+):
+    metrics = metrics_with(insights=True, auth="me:pw", flush_interval=0.2)
+    record_everything()
+    for number in range(1, 401):
+        histostore.record("squares", number**2 / 50_000, queue="ab"[number % 2])
+    histostore.record("long", 26 * 60)
+    histostore.record_queue("q", 3, oldest_age_seconds=5)
+    dashboard = json.loads((DOCS / "grafana.json").read_text())
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    queries = {each["expr"] for each in (*targets, *dashboard["annotations"]["list"])}
+    for variable in dashboard["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        queries.add(f"count by ({label}) ({series}) unless on ({label}) vector(1)")
+    chosen = {"job": "histostore", "queue": ".*", "job_class": ".*", "__range": "1h"}
+    empty = {Template(query).substitute(chosen, __rate_interval="5m") for query in queries}
+
+    def all_have_data():
+        record_everything()  # A rate needs counters that move.
+        empty.difference_update([query for query in empty if ask(query)])
+        return not empty
+
+    with real_prometheus(tmp_path) as ask, histostore.track("running"):
+        try:
+            wait_until(lambda: ask("up == 1"), "Prometheus to scrape", timeout=120)
+            wait_until(all_have_data, "every query to have data")
+        finally:
+            assert empty == set()
+        buckets = "sum by (job_class, le) (histostore_job_duration_seconds_bucket)"
+        found = ask(f"histogram_quantile(0.95, {buckets})")
+    p95 = {each["metric"]["job_class"]: float(each["value"][1]) for each in found}
+    ours = metrics.job("squares").p95_seconds
+    assert bucket_of(p95["squares"]) == bucket_of(ours) == bucket_of(380**2 / 50_000)
+    assert 18 * 60 < p95["long"] < 27 * 60
+    assert ODD_NAME in p95

@@ -12,7 +12,7 @@ from histostore.query.window import STEP_NAMES
 from webui.charts.cards import Chart, runs_chart
 from webui.charts.figures import SECONDS, TimeAxis, series_colour, series_of
 from webui.pages.now import backlog_charts
-from webui.view import Site, part, render
+from webui.view import Site, part, render, without_start
 
 _PERIODS = ("24h", "7d", "30d", "90d")
 _ROWS_AT_FIRST = 100
@@ -20,6 +20,7 @@ _LEAST_MARGIN_SECONDS = 900
 
 
 def incidents_page(site: Site) -> str:
+    without_start(site)
     period = request.args.get("period", "").strip() or "7d"
     report = site.metrics.incidents(period=period, end=request.args.get("end"))
     listed = report.incidents[: None if request.args.get("rows") == "all" else _ROWS_AT_FIRST]

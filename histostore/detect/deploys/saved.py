@@ -75,7 +75,7 @@ def _build(kind: type[D], document: dict[str, Any]) -> D:
     for name in (each.name for each in fields(kind) if each.name in document):
         value, nested = document[name], _NESTED.get(name)
         if kind is JobComparison and name in ("before", "after"):
-            value = _build(Summary, {**value, "_insights": "cpu_share" in value})
+            value = replace(_build(Summary, value), _insights="cpu_share" in value)
         elif name in _INSTANTS and value is not None:
             value = instant(parse_instant(value, name) or math.nan)
         elif isinstance(value, list):

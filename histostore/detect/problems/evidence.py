@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from histostore.alerts import matches_pattern
 from histostore.detect.problems.results import CLASS_KINDS, Problem
+from histostore.detect.problems.tenants import tenant_sentence
 from histostore.detect.series import Source
 from histostore.query.errors import read_errors
 from histostore.query.incidents import ErrorEvidence, Evidence
@@ -35,6 +36,7 @@ def with_evidence(
         (each for each in problems if each.kind == "failing"), key=lambda each: each.since
     )
     with_error = {each.subject for each in newest[-_ERRORS_READ:]}
+    with_tenant = [each for each in problems if each.kind in ("failing", "slow")][:_ERRORS_READ]
     for each in problems:
         since, evidence = each.since.timestamp(), each.evidence
         if each.kind == "failing" and each.subject in with_error:
@@ -50,9 +52,11 @@ def with_evidence(
             mute.until for mute in mutes if matches_pattern(mute.pattern, each.kind, each.subject)
         ]
         own_queues = queues[each.subject] if each.kind in CLASS_KINDS else ()
+        tenant = each in with_tenant and tenant_sentence(store, each.kind, each.subject, since)
         completed.append(
             replace(
                 each,
+                text=f"{each.text}; {tenant}" if tenant else each.text,
                 queues=each.queues or tuple(own_queues),
                 evidence=evidence,
                 muted_until=instant(int(max(ends))) if ends else None,

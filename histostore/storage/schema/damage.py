@@ -26,7 +26,7 @@ _CAUSES = {
 _CLOCK = "The clock of {} is over two minutes {}, so its runs may count at the wrong time."
 _FULL = (
     "The store holds as many series as max_series allows, so new ones count under (other). "
-    "Keep ids out of job and queue names{}."
+    "Keep ids out of job and queue names{}. To tell customers apart, give runs a tenant."
 )
 _QUEUES_FULL = (
     "The store holds as many queues as max_series allows, so new ones are not shown. "

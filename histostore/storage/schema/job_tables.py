@@ -28,7 +28,7 @@ def _detail(code: str, fields: tuple[Field, ...], *, totals: bool = False) -> Ta
 
 # The runs of a job row's first and last bucket.
 FAST = _detail("jf", _buckets(len(FAST_BUCKETS)))
-SLOW = _detail("js", _buckets(len(SLOW_BUCKETS)))
+SLOW = _detail("js", _buckets(len(SLOW_BUCKETS)), totals=True)
 # Those of a job row's failures and retries that the application expects.
 EXPECTED = _detail("jx", (Field("failures", 16), Field("retries", 16)), totals=True)
 # The time of runs that were part of another run, by whether they succeeded.

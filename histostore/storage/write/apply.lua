@@ -185,7 +185,9 @@ local function add_to_totals(totals_bytes, key, saved_key)
   if length ~= totals_bytes then
     local start = call('HGET', saved_key, entry)
     if not start or #start ~= totals_bytes then
-      if length > 0 or (last_at and last_at + totals_seconds > now + HOUR) then report('totals') end
+      -- Released workers keep no totals of the slow buckets.
+      local is_expected = last_at and last_at + totals_seconds > now + HOUR and table_code ~= 'js'
+      if length > 0 or is_expected then report('totals') end
       start = string.rep('\0', totals_bytes)
     end
     redis_call('SET', key, start, 'EX', totals_seconds)

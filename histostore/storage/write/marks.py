@@ -8,6 +8,7 @@ from typing import Any
 from histostore.settings import Settings
 from histostore.storage import scripts
 from histostore.storage.connection import Connection
+from histostore.storage.replies import scored
 from histostore.storage.schema.keys import Keys
 
 MARK_RETENTION_SECONDS = 90 * 86_400
@@ -26,6 +27,12 @@ def add_mark(
     """
     arguments = (f"{at or 0:.3f}", label, MARK_RETENTION_SECONDS, int(is_release))
     return bool(_run(connection, "mark", [keys.deploys], *arguments))
+
+
+def remove_marks(connection: Connection, keys: Keys, label: str) -> int:
+    [entries] = connection.fetch([("ZRANGEBYSCORE", keys.deploys, "-inf", "+inf", "WITHSCORES")])
+    own = [entry for entry, _ in scored(entries) if entry.partition(" ")[2] == label]
+    return sum(connection.fetch(("ZREM", keys.deploys, entry) for entry in own))
 
 
 class ReleaseReporter:
