@@ -54,12 +54,12 @@ def test_it_ranks_what_changed_and_fits_one_screen(metrics, cli):
 
     report = metrics.report()
     assert [(each.job_class, each.figure, each.weight > 0) for each in report.movers] == [
-        ("failing", "failure_rate", True),
         ("creeping", "mean_seconds", True),
+        ("failing", "failure_rate", True),
         ("small", "mean_seconds", True),
         ("fixed", "mean_seconds", False),
     ]
-    creep = report.movers[1]
+    creep = report.movers[0]
     assert (creep.before, creep.after, creep.latest) == pytest.approx((10.8, 18, 38), rel=0.1)
     assert (report.appeared, report.vanished, report.notes[1:]) == (("new",), ("gone",), ())
     assert [each.deploy.label for each in report.deploys] == ["this week"]

@@ -122,7 +122,7 @@ def test_a_fold_that_another_overtakes_counts_nothing_twice(metrics, monkeypatch
     monkeypatch.setattr(StoredTallies, "read", read_after_the_other)
     write([row([("acme", "success", 1)], hour(3) + 60 * n) for n in range(100)], fold=False)
     wait_until(
-        lambda: figures(metrics.tenants(period="8h")) and not metrics._take().is_behind, "the fold"
+        lambda: sum(t.executions for t in metrics.tenants(period="8h").tenants) >= 100, "all"
     )
     assert overtaken
     assert figures(metrics.tenants(period="8h")) == {"acme": (100, 0, 0, 100)}
