@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from functools import reduce
+from typing import Any
 
 import click
 
@@ -26,8 +27,8 @@ def probe(target: str, url: str | None, namespace: str | None) -> None:
     """Measure the queues, for a fleet that scales to zero.
 
     OBJECT is what `instrument` is given: a Celery app, a Dramatiq or taskiq broker, a Huey
-    instance or arq's WorkerSettings. For RQ it is the Redis connection, and for Django's tasks
-    django-tasks-db's backend. Runs until Ctrl-C or SIGTERM.
+    instance or arq's WorkerSettings. For RQ it is the Redis connection or a queue, and for
+    Django's tasks django-tasks-db's backend. Runs until Ctrl-C or SIGTERM.
     """
     stop = StopRequest()
     broker = _broker_of(_load(target), target)
@@ -86,6 +87,11 @@ def _broker_of(thing: object, target: str) -> Broker:
         from histostore.integrations.arq.broker import ArqBroker
 
         return ArqBroker(options)
+    if "rq" in packages and hasattr(thing, "scheduled_job_registry"):
+        from histostore.integrations.rq.broker import RqBroker
+
+        queue: Any = thing
+        return RqBroker(queue.connection, lambda: [queue.name], type(queue), queue.job_class)
     if "redis" in packages and hasattr(thing, "pipeline"):
         from histostore.integrations.rq.broker import RqBroker
 

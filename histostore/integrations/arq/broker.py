@@ -10,11 +10,11 @@ from typing import Any
 
 from arq.connections import RedisSettings, create_pool
 from arq.constants import default_queue_name, in_progress_key_prefix, job_key_prefix
-from arq.jobs import deserialize_job
 from redis.asyncio.sentinel import SentinelConnectionPool
 
 from histostore.integrations.async_redis import client_like, measure_on_own_loop
 from histostore.integrations.common import HEAD_LENGTH
+from histostore.integrations.heads import FIRST_BYTES, field, text_field
 from histostore.process.live import waiting_of
 from histostore.storage.schema.live import Waiting
 
@@ -26,7 +26,6 @@ class ArqBroker:
         """``settings`` are the arguments of arq's ``Worker``, or the attributes of one."""
         self._settings = settings.get("redis_settings")
         self._client = settings.get("redis_pool") or settings.get("_pool")
-        self._deserializer = settings.get("job_deserializer")
         queue = settings.get("queue_name", default_queue_name)
         self._queue = queue or getattr(self._client, "default_queue_name", default_queue_name)
 
@@ -49,24 +48,25 @@ class ArqBroker:
             counts = redis.pipeline().zcount(queue, "-inf", now_ms).zcard(queue)
             counts.zrangebyscore(queue, "-inf", now_ms, start, _PAGE_LENGTH, withscores=True)
             due, total, page = await counts.execute()
-            marks = await _read(redis, in_progress_key_prefix, page)
+            marks = await redis.mget(_keys(in_progress_key_prefix, page)) if page else []
             head += [job for job, mark in zip(page, marks, strict=True) if mark is None]
             if len(head) >= HEAD_LENGTH or len(page) < _PAGE_LENGTH:
                 break
         depth = len(head) + max(due - start - len(page), 0)
         head = head[:HEAD_LENGTH]
-        messages = await _read(redis, job_key_prefix, head)
-        jobs = [self._describe(*each) for each in zip(messages, head, strict=True)]
+        ends = redis.pipeline(transaction=False)
+        for key in _keys(job_key_prefix, head):
+            ends.getrange(key, 0, FIRST_BYTES - 1).getrange(key, -32, -1)
+        parts = await ends.execute()
+        jobs = [*map(_describe, parts[::2], parts[1::2], (score for _, score in head))]
         return waiting_of(jobs, unread=depth - len(jobs))._replace(scheduled=total - due)
 
-    def _describe(self, data: bytes, job: tuple[bytes, float]) -> tuple[str | None, float]:
-        scored_at = job[1] / 1000
-        try:
-            message = deserialize_job(data, deserializer=self._deserializer)
-            return message.function, max(scored_at, message.enqueue_time.timestamp())
-        except Exception:  # it has expired, or is anyone's
-            return None, scored_at
+
+def _describe(first: bytes, last: bytes, score_ms: float) -> tuple[str | None, float]:
+    sent_at_ms = field(last, "et", last=True)
+    due_at_ms = max(score_ms, sent_at_ms) if isinstance(sent_at_ms, int) else score_ms
+    return text_field(first, "f"), due_at_ms / 1000
 
 
-async def _read(redis: Any, prefix: str, jobs: list[tuple[bytes, float]]) -> list[Any]:
-    return await redis.mget([prefix.encode() + job_id for job_id, _ in jobs]) if jobs else []
+def _keys(prefix: str, jobs: list[tuple[bytes, float]]) -> list[bytes]:
+    return [prefix.encode() + job_id for job_id, _ in jobs]

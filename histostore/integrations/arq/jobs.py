@@ -6,15 +6,19 @@ import asyncio
 import dataclasses
 import functools
 import math
+import pickle
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from arq.constants import job_key_prefix
 from arq.jobs import SerializationError, deserialize_result
 from arq.worker import Retry
 
 from histostore.integrations.arq.schedules import schedule_of
 from histostore.integrations.common import guarded
+from histostore.integrations.heads import FIRST_BYTES, text_field
 from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
 
@@ -23,40 +27,78 @@ _NO_FUNCTION = "<unknown>"
 
 
 @dataclass
-class _Raised:
-    """An attempt that has ended, of which arq has yet to decide whether it runs again."""
+class _Ended:
+    """An attempt of which arq has yet to store the result, or to decide whether it runs again."""
 
     run: Run
-    error: BaseException
-    was_aborted: bool
-    is_last_try: bool
+    error: BaseException | None = None
+    was_aborted: bool = False
+    is_last_try: bool = False
+    is_final: bool = True
 
 
 class JobHooks:
     def __init__(self, worker: Any, attempts: Attempts) -> None:
         self._worker = worker
         self._attempts = attempts
-        self._raised: dict[str, _Raised] = {}
+        self._ended: dict[str, _Ended] = {}
 
     def connect(self) -> None:
         worker = self._worker
         finish_job, finish_failed_job = worker.finish_job, worker.finish_failed_job
+        run_job, serialize = worker.run_job, worker.job_serializer or pickle.dumps
+
+        async def run_and_record(job_id: str, *args: Any, **kwargs: Any) -> None:
+            try:
+                await run_job(job_id, *args, **kwargs)
+            except Exception as error:  # from a hook, or from Redis
+                if ended := self._ended.get(job_id):
+                    ended.error = ended.error or error
+                elif name := await self._name_in_redis(job_id):
+                    self._attempts.record_ended(name, worker.queue_name, job_id, error=error)
+                raise
+            finally:
+                if ended := self._ended.pop(job_id, None):
+                    self._finish(ended)
 
         def after_run(job_id: str, is_final: bool, *args: Any, **kwargs: Any) -> Any:
-            if raised := self._raised.pop(job_id, None):
-                self._finish(raised, is_final=is_final)
+            if ended := self._ended.get(job_id):
+                ended.is_final = is_final
             return finish_job(job_id, is_final, *args, **kwargs)
 
-        def instead_of_run(job_id: str, result_data: bytes | None) -> Any:
-            self._record_not_run(job_id, result_data, sys.exc_info()[1])
-            return finish_failed_job(job_id, result_data)
+        def serialize_and_notice(data: dict[str, Any]) -> Any:
+            """arq stores a failure in place of a result that it cannot serialize."""
+            try:
+                return serialize(data)
+            except Exception as error:
+                if ended := self._ended.get(data.get("id", "")):
+                    ended.error = ended.error or error
+                raise
 
+        def instead_of_run(job_id: str, result_data: bytes | None) -> Any:
+            return drop(job_id, result_data, sys.exc_info()[1])
+
+        async def drop(job_id: str, result_data: bytes | None, error: BaseException | None) -> None:
+            if isinstance(error, SerializationError):
+                name, cause = await self._name_in_redis(job_id), error.__cause__ or error
+                self._attempts.record_ended(name or UNKNOWN, worker.queue_name, job_id, error=cause)
+            else:
+                self._record_not_run(job_id, result_data)
+            await finish_failed_job(job_id, result_data)
+
+        worker.run_job, worker.job_serializer = run_and_record, serialize_and_notice
         worker.finish_job, worker.finish_failed_job = after_run, instead_of_run
         # Copies, since the application may use the same objects for another worker.
         worker.functions = {
             name: dataclasses.replace(function, coroutine=self._timed(function))
             for name, function in worker.functions.items()
         }
+
+    async def _name_in_redis(self, job_id: str) -> str | None:
+        with suppress(Exception):
+            start = await self._worker.pool.getrange(job_key_prefix + job_id, 0, FIRST_BYTES - 1)
+            return text_field(start, "f")
+        return None
 
     def _timed(self, function: Any) -> Any:
         @functools.wraps(function.coroutine)
@@ -71,12 +113,13 @@ class JobHooks:
                 run.stop_clock()
                 was_aborted = job_id in self._worker.aborting_tasks
                 is_last_try = job_try >= self._max_tries(function)
-                self._raised[job_id] = _Raised(run, error, was_aborted, is_last_try)
+                self._ended[job_id] = _Ended(run, error, was_aborted, is_last_try)
                 raise
             except BaseException as error:  # such as SystemExit, which ends the worker
                 run.finish(error=error)
                 raise
-            run.finish()
+            run.stop_clock()
+            self._ended[job_id] = _Ended(run)
             return result
 
         return run_job
@@ -92,27 +135,27 @@ class JobHooks:
         )
 
     @guarded
-    def _finish(self, raised: _Raised, *, is_final: bool) -> None:
-        error = raised.error
+    def _finish(self, ended: _Ended) -> None:
+        error, is_final = ended.error, ended.is_final
+        if error is None:
+            ended.run.finish()
+            return
         # A job cannot tell its time limit from a shutdown, but arq retries after a shutdown.
-        may_be_timeout = is_final and self._worker.retry_jobs and not raised.was_aborted
+        may_be_timeout = is_final and self._worker.retry_jobs and not ended.was_aborted
         if isinstance(error, Retry):
             error = error.__context__ or error  # raised in place of the one being handled
         elif isinstance(error, asyncio.CancelledError) and may_be_timeout:
             error = asyncio.TimeoutError().with_traceback(error.__traceback__)
         # After its last try arq queues a job once more, only to drop it.
-        outcome = outcome_of(failed=True, runs_again=not is_final and not raised.is_last_try)
-        if raised.run.outcome == "retry":  # the job's own word, which cannot know of that
-            raised.run.outcome = outcome
-        raised.run.is_expected = outcome == "retry" and isinstance(error, Retry)
-        raised.run.finish(outcome, error=error)
+        outcome = outcome_of(failed=True, runs_again=not is_final and not ended.is_last_try)
+        if ended.run.outcome == "retry":  # the job's own word, which cannot know of that
+            ended.run.outcome = outcome
+        ended.run.is_expected = outcome == "retry" and isinstance(error, Retry)
+        ended.run.finish(outcome, error=error)
 
     @guarded
-    def _record_not_run(self, job_id: str, result_data: Any, error: BaseException | None) -> None:
+    def _record_not_run(self, job_id: str, result_data: Any) -> None:
         attempts, worker, queue = self._attempts, self._worker, self._worker.queue_name
-        if isinstance(error, SerializationError):
-            attempts.record_ended(UNKNOWN, queue, job_id, error=error.__cause__ or error)
-            return
         job = deserialize_result(result_data, deserializer=worker.job_deserializer)
         function = worker.functions.get(job.function)
         if job.function == _NO_FUNCTION:

@@ -43,7 +43,7 @@ class MainProcess:
             )
         info = WorkerInfo(
             worker.hostname,
-            queues=lambda: served_queues(app),
+            queues=lambda: served_queues(worker),
             slots=self._count_slots,
             held=guarded(lambda: held_tasks(worker)),
             broker=CeleryBroker(app),
@@ -52,9 +52,13 @@ class MainProcess:
         self.life.start(info, tells_of_children=True)
 
     def _count_slots(self) -> int:
-        pool = self._worker.pool
-        # The solo pool ignores --concurrency, and the others may be resized.
-        return 1 if isinstance(pool, SoloPool) else int(pool.num_processes or pool.limit)
+        pool, autoscaler = self._worker.pool, getattr(self._worker, "autoscaler", None)
+        if isinstance(pool, SoloPool):
+            return 1  # it ignores --concurrency, while the others may be resized
+        if autoscaler is not None and isinstance(pool, PreforkPool):
+            return int(autoscaler.max_concurrency)
+        # Before Celery 5.7 a green pool's num_processes counts only the busy greenlets.
+        return int(pool._pool.size if pool.is_green else pool.num_processes or pool.limit)
 
     @guarded
     def _finish(self, **_: Any) -> None:

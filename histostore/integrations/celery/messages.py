@@ -68,13 +68,14 @@ def due_at(request: Any, app: Any) -> float | None:
     return max(sent_at, float(eta.timestamp()))
 
 
-def served_queues(app: Any) -> list[str]:
-    """Name the queues that this worker consumes, but for the one that is its alone."""
-    return [
-        _name(queue)
-        for queue in app.amqp.queues.consume_from.values()
-        if queue.exchange != WORKER_DIRECT_EXCHANGE
-    ]
+def served_queues(worker: Any) -> list[str]:
+    """Name the queues that this worker consumes, but for the one that is its alone.
+
+    Before Celery 5.7 the app's own list grows by each queue that a task sends to.
+    """
+    consumer = getattr(worker.consumer, "task_consumer", None)
+    queues = consumer.queues if consumer else worker.app.amqp.queues.consume_from.values()
+    return [_name(queue) for queue in list(queues) if queue.exchange != WORKER_DIRECT_EXCHANGE]
 
 
 def queue_of(request: Any, app: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from celery import signals
 from celery.app.task import Context
 from celery.backends.base import Backend
+from kombu.exceptions import DecodeError
 
 from histostore.integrations.celery.messages import (
     destination_of,
@@ -36,6 +37,9 @@ class NeverRun:
         connect(signals.task_revoked, self._on_revoked, undo)
         connect(signals.task_unknown, self._on_unknown, undo)
         connect(signals.task_rejected, self._on_malformed, undo)
+        from celery.worker.consumer import Consumer  # here, to keep it out of producers
+
+        call_before(Consumer, "on_decode_error", self._on_unreadable, undo)
         call_before(Backend, "mark_as_failure", self._on_failure, undo)
         call_before(Backend, "chord_error_from_stack", self._on_chord_error, undo)
 
@@ -66,7 +70,13 @@ class NeverRun:
         if exc is None:
             self._attempts.record_unregistered(name, queue, request.id)
         else:
-            self._attempts.record_ended(name or UNKNOWN, queue, request.id, error=exc)
+            self._attempts.record_ended(
+                name or UNKNOWN, queue, request.id, error=exc, schedule=schedule_of(request)
+            )
+
+    def _on_unreadable(self, consumer: Any, message: Any, exc: BaseException) -> None:
+        cause = exc.__cause__ or exc.__context__ if isinstance(exc, DecodeError) else None
+        self._on_malformed(message, cause or exc)
 
     def _on_failure(
         self,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from celery import signals, states
 from celery.app.task import Context, Task
 from celery.backends.base import Backend
+from celery.canvas import Signature
 from celery.exceptions import Ignore, Reject, Retry
 
 from histostore.integrations.celery.messages import (
@@ -20,7 +23,7 @@ from histostore.integrations.celery.messages import (
     schedule_of,
 )
 from histostore.integrations.celery.never_run import NeverRun
-from histostore.integrations.celery.wrapping import call_before, connect
+from histostore.integrations.celery.wrapping import call_around, call_before, connect
 from histostore.integrations.common import guarded
 from histostore.process.runtime import runtime
 from histostore.recording.attempts import Attempts, outcome_of
@@ -30,6 +33,9 @@ from histostore.recording.run import Run
 _GOOD_STATES = (states.SUCCESS, states.IGNORED)
 # What a task means when it stores one of these states itself and then raises Ignore.
 _STATED_OUTCOMES = {states.FAILURE: "failure", states.REVOKED: "skipped"}
+
+# The request whose error handlers are being called.
+_failed_request: ContextVar[Any] = ContextVar("histostore_failed_request", default=None)
 
 
 @dataclass
@@ -65,6 +71,8 @@ class TaskHooks:
         connect(signals.after_task_publish, self._notice_retry, self._undo)
         call_before(Task, "update_state", self._notice_state, self._undo)
         call_before(Backend, "mark_as_failure", self._notice_failure, self._undo)
+        call_around(Backend, "_call_task_errbacks", self._call_errbacks, self._undo)
+        call_around(Signature, "__call__", self._call_signature, self._undo)
         self._never_run = NeverRun(app, attempts)
         self._never_run.connect(self._undo)
 
@@ -116,6 +124,40 @@ class TaskHooks:
         if (task := self.app.current_worker_task) is not None:
             self._notice_state(task, task_id, states.FAILURE, exc)
 
+    def _call_errbacks(self, method: Any, backend: Any, request: Any, exc: Any, *args: Any) -> Any:
+        """Celery calls ``link_error`` handlers in place, before the task's last signal."""
+        self._finish_failed(request, exc)
+        token = _failed_request.set(request)
+        try:
+            return method(backend, request, exc, *args)
+        finally:
+            _failed_request.reset(token)
+
+    @guarded
+    def _finish_failed(self, request: Any, error: Any) -> None:
+        if attempt := self._running.pop(request, None):
+            own = sys.exc_info()[1]  # Celery hands on a copy of an error that it cannot pickle
+            self._record(self.app.tasks[request.task], attempt, states.FAILURE, own or error)
+
+    def _call_signature(self, method: Any, signature: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_errback = args and args[0] is not None and args[0] is _failed_request.get()
+        run = self._begin_errback(signature, args[0]) if is_errback else None
+        try:
+            return method(signature, *args, **kwargs)
+        except BaseException as error:
+            if run is not None:
+                run.error = error
+            raise
+        finally:
+            if run is not None:
+                run.finish()
+
+    @guarded
+    def _begin_errback(self, signature: Any, request: Any) -> Run | None:
+        if request.is_eager:
+            return None
+        return self.attempts.begin(signature.task, queue_of(request, self.app), None, math.nan)
+
     @guarded
     def _finish(self, task: Any, state: str | None, retval: Any, **_: Any) -> None:
         attempt = self._running.pop(task.request, None)
@@ -128,7 +170,7 @@ class TaskHooks:
             self._record(task, attempt, state, retval)
         elif not (runtime().role.is_pool_child and isinstance(error, SystemExit)):
             # Otherwise the child is on its way out, and the run is lost with it.
-            attempt.run.finish("failure", error=error)
+            attempt.run.finish("failure", error=attempt.stated_error or error)
 
     def _record(self, task: Any, attempt: _Attempt, state: str | None, retval: Any) -> None:
         is_requeued = state == states.REJECTED and retval.requeue

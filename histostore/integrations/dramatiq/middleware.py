@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,12 +13,16 @@ from typing import Any
 
 from dramatiq import Broker, Message, Middleware, RateLimitExceeded, Retry
 from dramatiq.common import q_name
+from dramatiq.errors import DecodeError
+from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines
+from dramatiq.results import Results
 
 from histostore.integrations.common import guarded, has_insights
 from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_at, held_messages
+from histostore.integrations.heads import text_field
 from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
 from histostore.process.live import WorkerInfo
-from histostore.recording.attempts import Attempts, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
 
 # A message option, in epoch seconds.
@@ -28,6 +34,7 @@ class _Attempt:
     message_id: str
     run: Run
     was_requeued: bool = False
+    later_error: BaseException | None = None
 
 
 _attempt: ContextVar[_Attempt | None] = ContextVar("histostore_message", default=None)
@@ -54,6 +61,33 @@ class Histostore(Middleware):
             main_pid=main_pid,
         )
         self._life.start(info, has_reporter=False)  # that runs in a fork
+        for middleware in broker.middleware:
+            if isinstance(middleware, Results | Pipelines | Callbacks | GroupCallbacks):
+                _notice_errors_of(middleware)
+        self._notice_unreadable()
+
+    def _notice_unreadable(self) -> None:
+        """No hook is told of a message that a consumer cannot decode."""
+        decode = vars(Message)["decode"].__func__
+        decode = getattr(decode, "__wrapped__", decode)
+
+        @functools.wraps(decode)
+        def decode_and_notice(cls: Any, data: bytes) -> Any:
+            try:
+                return decode(cls, data)
+            except DecodeError as error:
+                self._record_unreadable(data, error)
+                raise
+
+        Message.decode = classmethod(decode_and_notice)  # type: ignore[assignment, method-assign]
+
+    @guarded
+    def _record_unreadable(self, data: bytes, error: BaseException) -> None:
+        if queue := getattr(threading.current_thread(), "queue_name", None):  # a consumer's
+            while isinstance(error, DecodeError) and isinstance(error.error, BaseException):
+                error = error.error
+            name = text_field(data, "actor_name") or UNKNOWN
+            self.attempts.record_ended(name, q_name(queue), None, error=error)
 
     def before_worker_shutdown(self, broker: Broker, worker: Any) -> None:
         self._life.stopping()
@@ -93,6 +127,7 @@ class Histostore(Middleware):
         self, broker: Broker, message: Any, *, result: Any = None, exception: Any = None
     ) -> None:
         if attempt := _take_attempt():
+            exception = attempt.later_error if exception is None else exception
             has_raised = exception is not None
             runs_again = has_raised and attempt.was_requeued and not message.failed
             outcome = outcome_of(failed=has_raised or message.failed, runs_again=runs_again)
@@ -103,7 +138,7 @@ class Histostore(Middleware):
             error = exception.__context__ if is_wrapper else exception
             attempt.run.is_expected = outcome == "retry" and isinstance(error, Retry)
             attempt.run.finish(outcome, error=error)
-            if outcome == "failure":
+            if outcome == "failure" and (message.failed or exception is not attempt.later_error):
                 self._skip_pipeline_after(message)
 
     @guarded
@@ -129,6 +164,21 @@ class Histostore(Middleware):
         while target := message.options.get("pipe_target"):
             message = Message(**target)
             self.attempts.record_skipped(self._name_of(message), message.queue_name)
+
+
+def _notice_errors_of(middleware: Any) -> None:
+    """Dramatiq only logs that it could not store a result, or send what was to follow."""
+    after = middleware.after_process_message
+
+    def call_and_notice(*args: Any, **kwargs: Any) -> None:
+        try:
+            after(*args, **kwargs)
+        except Exception as error:
+            if attempt := _attempt.get():
+                attempt.later_error = attempt.later_error or error
+            raise
+
+    middleware.after_process_message = call_and_notice
 
 
 def _take_attempt() -> _Attempt | None:

@@ -7,6 +7,7 @@ from typing import Any
 from huey.storage import RedisStorage
 
 from histostore.integrations.common import HEAD_LENGTH
+from histostore.integrations.heads import LAST_BYTES, read_heads
 from histostore.integrations.huey import messages
 from histostore.process.live import waiting_of
 from histostore.storage.schema.live import Waiting
@@ -21,21 +22,22 @@ class HueyBroker:
 
     def measure(self, queues: list[str]) -> dict[str, Waiting]:
         storage = self._huey.storage
-        if isinstance(storage, RedisStorage) and not storage.priority:
-            # Huey 2 would give the newest.
-            queued = storage.conn.lrange(storage.queue_key, -HEAD_LENGTH, -1)
+        if isinstance(storage, RedisStorage):
+            kind: Any = "sorted" if storage.priority else "list"
+            [(length, queued)] = read_heads(storage.conn, kind, [storage.queue_key])
+            [(later, scheduled)] = read_heads(storage.conn, "sorted", [storage.schedule_key])
+            queued = [data[8:] for data in queued] if storage.priority else queued  # after a time
         else:
-            queued = storage.enqueued_items(HEAD_LENGTH)
+            length, queued = storage.queue_size(), _head(storage.enqueued_items)
+            later, scheduled = storage.schedule_size(), _head(storage.scheduled_items)
         # A task whose time has come stays in the schedule for as long as no consumer runs.
-        scheduled = storage.scheduled_items(HEAD_LENGTH)
-        head = [self._describe(data) for data in (*queued, *scheduled)]
-        waiting = waiting_of(head, unread=max(storage.queue_size() - len(queued), 0))
-        later = max(storage.schedule_size() - len(scheduled), 0)
+        head = [messages.peek(self._huey, bytes(data)) for data in (*queued, *scheduled)]
+        waiting = waiting_of(head, unread=max(length - len(queued), 0))
+        later = max(later - len(scheduled), 0)
         return {self._huey.name: waiting._replace(scheduled=(waiting.scheduled or 0) + later)}
 
-    def _describe(self, data: bytes) -> tuple[str | None, float | None]:
-        try:
-            message, due_at = messages.read(self._huey, self._huey.serializer.deserialize, data)
-            return message.name, due_at
-        except Exception:  # the serializer is the application's, and the message anyone's
-            return None, None
+
+def _head(read: Any) -> Any:
+    """Other storages give only whole messages, so a long one is the only one read."""
+    first = read(1)
+    return read(HEAD_LENGTH) if first and len(first[0]) <= LAST_BYTES else first

@@ -7,14 +7,20 @@ without it.
 
 from __future__ import annotations
 
+import itertools
 import struct
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 from typing import Any
 
 from huey.serializer import Serializer
 
+from histostore.integrations.heads import pickled_values, text_field
+
+_MOST_INFLATED_BYTES = 2**16
 # It comes last, where a pickle has a full stop.
 _MARK = b"histostore"
 _STAMP = struct.Struct(f">d{len(_MARK)}s")
@@ -55,8 +61,32 @@ def read(huey: Any, deserialize: Callable[[Any], Any], data: Any) -> tuple[Any, 
     """Return the task or the message, and when it was due."""
     _last_read.set(None)
     task = deserialize(data)
-    sent_at, eta = _last_read.get(), getattr(task, "eta", None)
+    return task, _due_at(huey, _last_read.get(), getattr(task, "eta", None))
+
+
+def peek(huey: Any, data: bytes) -> tuple[str | None, float | None]:
+    """Return the name and the due time of a message, which may be cut, without decoding it."""
+    if data[:1] in (b"\x1f", b"\x78"):
+        with suppress(zlib.error):  # with gzip's header or zlib's
+            data = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(data, _MOST_INFLATED_BYTES)
+    name, eta, end = None, None, data.rfind(_MARK) + len(_MARK)
+    # A signature may follow the stamp, and the pickle's full stop comes before it.
+    is_stamped = end > _STAMP.size and data[end - _STAMP.size - 1] == ord(".")
+    sent_at = _STAMP.unpack(data[end - _STAMP.size : end])[0] if is_stamped else None
+    with suppress(ValueError):
+        match [*itertools.islice(pickled_values(data), 8)]:
+            case ["huey.registry", "Message", _, _, name, "datetime", "datetime", bytes(state)]:
+                eta = datetime(state)  # type: ignore[arg-type, call-arg]  # as pickle calls it
+            case ["huey.registry", "Message", _, _, name, *_]:
+                pass
+            case _:  # Huey's JSON
+                name, head = text_field(data, "name"), data.partition(b'"args":')[0]
+                if text := text_field(head.partition(b'"eta":')[2], "value"):
+                    eta = datetime.fromisoformat(text)
+    return name if isinstance(name, str) else None, _due_at(huey, sent_at, eta)
+
+
+def _due_at(huey: Any, sent_at: float | None, eta: object) -> float | None:
     if not isinstance(eta, datetime):
-        return task, sent_at
-    eta = eta.replace(tzinfo=timezone.utc) if huey.utc else eta
-    return task, max(sent_at or 0, eta.timestamp())
+        return sent_at
+    return max(sent_at or 0, (eta.replace(tzinfo=timezone.utc) if huey.utc else eta).timestamp())

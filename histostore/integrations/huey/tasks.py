@@ -21,6 +21,7 @@ DUE_AT = "_histostore_due_at"  # an attribute of a task
 
 # These keep a task from doing its work. Huey 2 has no rate limits.
 _HELD_BACK = exceptions.TaskLockedException, getattr(exceptions, "RateLimitExceeded", ())
+_SIGNALS = _HELD_BACK, exceptions.RetryTask, exceptions.CancelExecution
 # The one task that runs all of Django's, whose path is its first argument.
 _DJANGO_TASK = "huey.contrib.djhuey.tasks_backend.djtasks.run"
 
@@ -44,7 +45,8 @@ class TaskHooks:
         huey = self._huey
         huey.signal(signals.SIGNAL_EXECUTING)(self._start)
         huey.signal(signals.SIGNAL_EXPIRED, signals.SIGNAL_REVOKED)(self._skip)
-        huey.signal(signals.SIGNAL_CANCELED, signals.SIGNAL_INTERRUPTED)(self._notice_cut)
+        cuts = signals.SIGNAL_CANCELED, signals.SIGNAL_INTERRUPTED, signals.SIGNAL_ERROR
+        huey.signal(*cuts)(self._notice_cut)
         huey.post_execute("histostore")(self._notice_result)
 
     def notice_sending(self, task: Any) -> None:
@@ -58,7 +60,9 @@ class TaskHooks:
         attempt = self._running.pop(id(task), None)
         if attempt is None:
             return
-        error, runs_again = escaped or attempt.error, attempt.was_sent_again and not escaped
+        error, runs_again = attempt.error, attempt.was_sent_again and not escaped
+        if error is None or (escaped and isinstance(error, _SIGNALS)):
+            error = escaped  # otherwise it would hide the task's own
         outcome = outcome_of(failed=error is not None, runs_again=runs_again)
         is_cancelled = isinstance(error, exceptions.CancelExecution)
         if isinstance(error, _HELD_BACK) or (is_cancelled and not runs_again):
@@ -85,7 +89,8 @@ class TaskHooks:
             message, due_at = messages.read(huey, huey.serializer.deserialize, data)
             self.attempts.record_unregistered(message.name, huey.name, message.id, due_at)
         else:
-            self.attempts.record_ended(UNKNOWN, huey.name, None, error=error)
+            name, due_at = messages.peek(huey, bytes(data))
+            self.attempts.record_ended(name or UNKNOWN, huey.name, None, error=error, due_at=due_at)
 
     @guarded
     def _start(self, signal: str, task: Any) -> None:
@@ -112,8 +117,8 @@ class TaskHooks:
             )
             task = task.on_complete
 
-    def _notice_cut(self, signal: str, task: Any) -> None:
-        """These signals come without their exception, and may have no post_execute after them."""
+    def _notice_cut(self, signal: str, task: Any, *_: Any) -> None:
+        """These signals come while their exception is handled, and post_execute may not follow."""
         if attempt := self._running.get(id(task)):
             attempt.error = sys.exc_info()[1]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable
 from datetime import datetime, timezone
 from traceback import walk_tb
@@ -23,6 +24,14 @@ from histostore.recording.run import Run
 # RQ's alarm raises the job's timeout at whatever line is running, which may be one of ours.
 _guarded_in_job = functools.partial(guarded, passing=(BaseTimeoutException,))
 
+# RQ describes a job as a call, arguments included. Any other description is the user's text.
+_CALLED_FUNCTION = re.compile(r"(\w+(?:\.\w+)+)\(")
+
+
+def function_in(description: str | None) -> str | None:
+    called = _CALLED_FUNCTION.match(description or "")
+    return called[1] if called else None
+
 
 def job_class_of(job: Job, attempts: Attempts) -> str:
     """Name a job as ``module.function`` or ``module.Class.method``.
@@ -32,7 +41,7 @@ def job_class_of(job: Job, attempts: Attempts) -> str:
     try:
         name, instance = job.func_name or UNKNOWN, job.instance
     except DeserializationError:
-        return UNKNOWN
+        return function_in(job.description) or UNKNOWN
     if instance is not None:
         owner = instance if inspect.isclass(instance) else type(instance)
         name = f"{owner.__module__}.{owner.__qualname__}.{name}"
@@ -97,6 +106,10 @@ class Attempt:
         self._begin()
         try:
             result = perform()
+        except BaseException as error:
+            # Noted here, since RQ puts a failure callback's error in its place.
+            self.error = (isinstance(error, DeserializationError) and error.__cause__) or error
+            raise
         finally:
             if self._run is not None:
                 self._run.stop_clock()

@@ -183,7 +183,7 @@ class WorkerMixin(_Base):
             return
         self.__is_recording = True
         self.__has_lost_connection = False
-        broker = RqBroker(self.connection, self.queue_names)
+        broker = RqBroker(self.connection, self.queue_names, self.queue_class, self.job_class)
         info = WorkerInfo(
             self.name,
             self.queue_names,

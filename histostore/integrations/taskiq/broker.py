@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
+import time
 from typing import Any
 
 from histostore.integrations.async_redis import client_like, measure_on_own_loop
-from histostore.integrations.common import HEAD_LENGTH
-from histostore.integrations.taskiq.messages import due_at, queue_of, served_queues
+from histostore.integrations.heads import ask_for_heads, text_field
+from histostore.integrations.taskiq.messages import SENT_AT, queue_of, served_queues
 from histostore.process.live import waiting_of
 from histostore.storage.schema.live import Waiting
+
+# The label is text, so it looks like this in every format.
+_SENT_AT = re.compile(SENT_AT.encode() + rb".{1,4}?(\d{10}\.\d+)", re.DOTALL)
 
 
 class TaskiqBroker:
@@ -29,8 +34,8 @@ class TaskiqBroker:
         return measure_on_own_loop(lambda: client_like(pool), measure, queues)
 
     async def _measure_list(self, redis: Any, queue: str) -> Waiting:
-        length, head = await redis.pipeline().llen(queue).lrange(queue, -HEAD_LENGTH, -1).execute()
-        waiting = waiting_of(map(self._describe, head), unread=length - len(head))
+        [(length, *head)] = await ask_for_heads(redis, "list", [queue])
+        waiting = waiting_of(map(_describe, head), unread=length - len(head))
         return waiting._replace(scheduled=None)  # those are in the scheduler's sources
 
     async def _measure_stream(self, redis: Any, queue: str) -> Waiting | None:
@@ -40,33 +45,41 @@ class TaskiqBroker:
         group = next((each for each in groups if each["name"] == name), None)
         if group is None:
             return None
-        head = await redis.xrange(queue, b"(" + group["last-delivered-id"], count=HEAD_LENGTH)
+        [(_, *head)] = await ask_for_heads(redis, "stream", [queue], group["last-delivered-id"])
         # Redis 6 has no lag, and no Redis has one while unread entries have been deleted.
-        depth = len(head) if len(head) < HEAD_LENGTH else group.get("lag")
-        if depth is None:
-            return None
-        jobs = [(self._describe(entry.get(b"data"))[0], _added_at(key)) for key, entry in head]
-        return waiting_of(jobs, unread=max(depth - len(head), 0))._replace(scheduled=None)
+        depth = group.get("lag")
+        if depth is None or not head:
+            last_id = head[-1].partition(b" ")[0] if head else None
+            if last_id and (await ask_for_heads(redis, "stream", [queue], last_id))[0][1:]:
+                return None
+            depth = len(head)
+        jobs = [(text_field(entry, "task_name"), _added_at(entry)) for entry in head]
+        first_taken = (await redis.xpending(queue, name))["min"]
+        return waiting_of(jobs, unread=max(depth - len(head), 0))._replace(
+            scheduled=None,
+            taken_seconds=round(time.time() - _added_at(first_taken), 3) if first_taken else 0,
+        )
 
-    def _describe(self, data: bytes) -> tuple[str | None, float | None]:
-        try:
-            message = self._broker.formatter.loads(data)
-            return message.task_name, due_at(self._broker, message)
-        except Exception:  # the formatter is the application's, and the message anyone's
-            return None, None
+
+def _describe(data: bytes) -> tuple[str | None, float | None]:
+    stamp = _SENT_AT.search(data)
+    return text_field(data, "task_name"), float(stamp[1]) if stamp else None
 
 
-def rest_of_batch(listening: Any) -> list[tuple[str, float]]:
-    """Return the stream, if known, and the time of each entry that is read and not yet yielded.
+def place_in_batch(listening: Any) -> tuple[Any, ...]:
+    """``listen()`` reads a hundred entries at a time, and keeps them only in its own frame.
 
-    ``listen()`` reads a hundred at a time, and keeps them nowhere but in its own frame.
+    Only its own thread may look there, while it is suspended: anything else can crash Python.
     """
     local = getattr(getattr(listening, "ag_frame", None), "f_locals", {})
-    keys = [key for key, _ in local.get("msg_list", ())]
-    if local.get("msg_id") not in keys:
-        return []
-    rest = keys[keys.index(local["msg_id"]) + 1 :]
-    return [(local.get("stream", b"").decode(), _added_at(key)) for key in rest]
+    return local.get("stream", b""), local.get("msg_list", ()), local.get("msg_id")
+
+
+def rest_of_batch(stream: bytes, entries: Any, last_id: bytes | None) -> list[tuple[str, float]]:
+    """Return the stream, if known, and the time of each entry that is read and not yet yielded."""
+    keys = [key for key, _ in entries]
+    rest = keys[keys.index(last_id) + 1 :] if last_id in keys else []
+    return [(stream.decode(), _added_at(key)) for key in rest]
 
 
 def _added_at(entry_id: bytes) -> float:

@@ -17,6 +17,7 @@ from taskiq.exceptions import NoResultError
 
 from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
+from histostore.integrations.heads import text_field
 from histostore.integrations.taskiq.messages import SCHEDULE, SENT_AT, due_at, queue_of, stamp
 from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 from histostore.recording.run import Run
@@ -36,6 +37,8 @@ class Attempt:
     run: Run | None = None
     is_on_thread: bool = False
     error: BaseException | None = None
+    left: BaseException | None = None  # the error that the middleware has left in the result
+    later_error: BaseException | None = None  # in storing the result, or in a middleware
     was_sent_again: bool = False
 
 
@@ -61,11 +64,13 @@ class TaskHooks:
         try:
             await self._callback(message, *args, **kwargs)
         except Exception as error:
-            attempt.error = error
+            attempt.later_error = error
             raise
         finally:
             if attempt.job_id is None:
-                self._record_not_run(message, attempt.error)
+                self._record_not_run(message, attempt.later_error)
+            else:
+                self.finish(attempt, attempt.left)
 
     async def run_task(self, target: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
         attempt = current_attempt.get() or Attempt()
@@ -76,8 +81,21 @@ class TaskHooks:
         except BaseException as error:  # from a dependency's teardown, or from a middleware
             self.finish(attempt, attempt.error or error)
             raise
-        self.finish(attempt, result.error)
+        attempt.left = result.error
+        if attempt is current_attempt.get():
+            self._stop_clock(attempt)  # the result has yet to be stored
+        else:
+            self.finish(attempt, result.error)
         return result
+
+    @guarded
+    def _stop_clock(self, attempt: Attempt) -> None:
+        if attempt.run is None:
+            self.finish(attempt, attempt.left)  # before a thread can begin it after all
+        else:
+            if attempt.is_on_thread:
+                attempt.run.leave_out_cpu()  # a time limit has left it running there
+            attempt.run.stop_clock()
 
     @guarded
     def finish(self, attempt: Attempt, left: BaseException | None) -> None:
@@ -86,7 +104,7 @@ class TaskHooks:
             return
         attempt.is_over = True
         self.unfinished.discard(attempt)
-        error = attempt.error or left
+        error = attempt.error or left or attempt.later_error
         # Its author wants no result stored. A retry middleware puts that in place of the error.
         is_deliberate = isinstance(error, NoResultError)
         runs_again = attempt.was_sent_again or (
@@ -95,7 +113,7 @@ class TaskHooks:
         outcome = outcome_of(failed=error is not None and not is_deliberate, runs_again=runs_again)
         if is_deliberate and error is not None:
             error = error.__context__ if runs_again else None
-        attempt.error = None
+        attempt.error = attempt.left = attempt.later_error = None
         if attempt.run is None:  # it failed before it got a thread
             names = attempt.name, attempt.queue, attempt.job_id
             self._attempts.record_ended(*names, outcome=outcome, error=error, due_at=attempt.due_at)
@@ -168,7 +186,8 @@ class TaskHooks:
             message = broker.formatter.loads(message=data)
             message.parse_labels()
         except Exception as unreadable:
-            attempts.record_ended(UNKNOWN, queue_of(broker, {}), None, error=unreadable)
+            name, job_id = text_field(data, "task_name"), text_field(data, "task_id")
+            attempts.record_ended(name or UNKNOWN, queue_of(broker, {}), job_id, error=unreadable)
             return
         queue, due = queue_of(broker, message.labels), due_at(broker, message)
         if broker.find_task(message.task_name) is None:
@@ -184,6 +203,21 @@ class TaskHooks:
         elif error is not None:
             name = self._name_of(message)
             attempts.record_ended(name, queue, message.task_id, error=error, due_at=due)
+
+
+def notice_storing(backend: Any) -> None:
+    """The receiver only logs that a result could not be stored."""
+    set_result = backend.set_result
+
+    async def set_and_notice(task_id: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await set_result(task_id, *args, **kwargs)
+        except Exception as error:
+            if (attempt := current_attempt.get()) and attempt.job_id == task_id:
+                attempt.later_error = error
+            raise
+
+    backend.set_result = set_and_notice
 
 
 def notice_sending(formatter: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from histostore.integrations.common import guarded
 from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
-from histostore.integrations.taskiq.broker import TaskiqBroker, rest_of_batch
+from histostore.integrations.taskiq.broker import TaskiqBroker, place_in_batch, rest_of_batch
 from histostore.integrations.taskiq.messages import served_queues
-from histostore.integrations.taskiq.tasks import TaskHooks, notice_sending
+from histostore.integrations.taskiq.tasks import TaskHooks, notice_sending, notice_storing
 from histostore.process.live import WorkerInfo, waiting_of
 from histostore.reasons import SHUTDOWN
 from histostore.recording.attempts import UNKNOWN, Attempts
@@ -25,7 +25,7 @@ class WorkerProcess:
         self._attempts = attempts
         self._tasks: TaskHooks | None = None
         self._slots: int | None = None
-        self._listening: Any = None
+        self._batch = place_in_batch(None)
 
     @guarded
     def follow(self, receiver: Any) -> None:
@@ -46,11 +46,13 @@ class WorkerProcess:
 
     def _start(self, broker: Any) -> None:
         notice_sending(broker.formatter)
+        notice_storing(broker.result_backend)
         listen, queues = broker.listen, served_queues(broker)
 
         async def listen_and_count() -> AsyncIterator[Any]:
-            async with aclosing(listen()) as self._listening:
-                async for message in self._listening:
+            async with aclosing(listen()) as listening:
+                async for message in listening:
+                    self._batch = place_in_batch(listening)
                     if self._tasks is not None:
                         self._tasks.prefetched += 1
                     yield message
@@ -73,7 +75,7 @@ class WorkerProcess:
         for attempt in self._tasks.unfinished.copy() if self._tasks else ():
             if attempt.run is None:
                 jobs[attempt.queue or UNKNOWN].append((attempt.name, attempt.due_at))
-        for stream, added_at in rest_of_batch(self._listening):
+        for stream, added_at in rest_of_batch(*self._batch):
             jobs[stream or own_queue].append((None, added_at))
         jobs[own_queue] += [(None, None)] * (self._tasks.prefetched if self._tasks else 0)
         return {queue: waiting_of(each) for queue, each in jobs.items() if each}

@@ -42,6 +42,14 @@ class Waiting(NamedTuple):
     scheduled: int | None = None
     oldest_age_seconds: float | None = None
     classes: dict[str, int] = {}  # noqa: RUF012  (of those that were looked at)
+    limits: dict[str, int] = {}  # noqa: RUF012  (rate limits, and the jobs that each holds back)
+    # The age of the broker's oldest record of a job that a worker has taken, or 0. None if a dead
+    # worker's jobs do not stay behind there.
+    taken_seconds: float | None = None
+
+
+# A broker's answer, by identity, for a queue that it minds being asked about.
+NO_SUCH_QUEUE = Waiting(0, scheduled=0)
 
 
 @dataclass
@@ -116,11 +124,14 @@ def add_up(parts: Sequence[Waiting]) -> Waiting:
     first = parts[0]
     ages = [part.oldest_age_seconds for part in parts if part.oldest_age_seconds is not None]
     classes = sum((Counter(part.classes) for part in parts), Counter[str]())
+    limits = sum((Counter(part.limits) for part in parts), Counter[str]())
     return Waiting(
         sum(part.depth for part in parts),
         None if first.scheduled is None else sum(part.scheduled or 0 for part in parts),
         max(ages, default=None),
         dict(classes.most_common(5)),
+        dict(limits.most_common(5)),
+        first.taken_seconds,
     )
 
 

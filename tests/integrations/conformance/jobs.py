@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import importlib
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -66,12 +68,28 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def unreadable(argument):
+    pass
+
+
+def unstorable():
+    return threading.Lock()
+
+
+class Renamed:
+    """An argument whose class the worker no longer has."""
+
+    def __reduce__(self):
+        return importlib.import_module, ("renamed",)
+
+
 def name_of(job_class, args, kwargs):
     return f"wrapped.{args[0]}" if job_class.endswith("wrapper") else None
 
 
 OPTIONS = {"supervisor": "workers", "ignore": "*ignored", "name": name_of}
 _BODIES = succeed, unstamped, ignored, wrapper, dropped, fail, flaky, costly, overlapping, hold, die
+_BODIES += unreadable, unstorable
 
 
 def plain_jobs(tracked_as=None):
@@ -82,7 +100,7 @@ def plain_jobs(tracked_as=None):
 def async_jobs(leading_arguments=0):
     def as_coroutine(body):
         async def job(*args):
-            body(*args[leading_arguments:])
+            return body(*args[leading_arguments:])
 
         return functools.wraps(body)(job)
 

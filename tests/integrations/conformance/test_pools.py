@@ -117,6 +117,13 @@ class Day:
         self.row["Retry"] = "yes" if retries else "no"
         self.row["Skipped"] = "yes" if skips else "no"
 
+    def count_failures_outside_the_jobs_function(self):
+        for kind in ("unstorable", "unreadable"):
+            if error_type := self.produce(f"globals().get('send_{kind}', str)()"):
+                self.expect(kind, 0, 1, 0, 0)
+                self.wait_for_counts()
+                assert last_word(self.errors()[kind].error_type) == error_type
+
     def measure_jobs_that_run_alone(self, has_heap):
         # A sample takes three runs in one of two processes, and is dropped if it meets a flush.
         for _ in range(100 if has_heap else 6):
@@ -223,6 +230,7 @@ def test_a_pool_keeps_the_common_promises_and_gives_the_figures_of_its_row(name,
     day.show_what_is_running_and_waiting()
     day.note_the_cost()
     day.record_a_crash()
+    day.count_failures_outside_the_jobs_function()
     day.stop_in_good_order()
     assert day.row == documented_rows()[name]
 

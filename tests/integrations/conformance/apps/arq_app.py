@@ -34,6 +34,16 @@ async def send(name, *args, **options):
         return (await redis.enqueue_job(name, *args, _queue_name=jobs.QUEUE, **options)).job_id
 
 
+async def send_unreadable():
+    await send("unreadable", jobs.Renamed())
+    return "ModuleNotFoundError"
+
+
+async def send_unstorable():
+    await send("unstorable")
+    return "TypeError"
+
+
 async def send_unregistered():
     await send("removed")
 

@@ -29,6 +29,11 @@ def send(name, *args, **options):
     return globals()[name].using(**options).enqueue(*args).id
 
 
+def send_unstorable():
+    send("unstorable")
+    return "TypeError"
+
+
 def send_unregistered():
     rows = apps.get_model("django_tasks_database.DBTaskResult").objects
     rows.filter(id=send("succeed")).update(task_path=f"{__name__}.removed")

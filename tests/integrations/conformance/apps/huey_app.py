@@ -15,6 +15,16 @@ def send(name, *args, **options):
     return tasks[name](*args, **options).id
 
 
+def send_unreadable():
+    send("unreadable", jobs.Renamed())
+    return "ModuleNotFoundError"
+
+
+def send_unstorable():
+    send("unstorable")
+    return "TypeError"
+
+
 def send_unregistered():
     huey.task(name="removed")(jobs.succeed)()
 

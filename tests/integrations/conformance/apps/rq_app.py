@@ -1,4 +1,5 @@
 import datetime
+import pickle
 
 import redis
 import rq
@@ -27,12 +28,27 @@ class SimpleWorker(Options, integration.SimpleWorker):
     pass
 
 
+def store(job, connection, result):
+    """RQ itself stores a note in place of such a result."""
+    pickle.dumps(result)
+
+
 def instrument_app():
     """RQ's producers have nothing to call."""
 
 
 def send(name, *args, **options):
     return queue.enqueue(f"{__name__}.{name}", *args, **options).id
+
+
+def send_unreadable():
+    send("unreadable", jobs.Renamed())
+    return "ModuleNotFoundError"
+
+
+def send_unstorable():
+    send("unstorable", on_success=rq.Callback(store))
+    return "TypeError"
 
 
 def send_unregistered():

@@ -1,8 +1,8 @@
 import os
 
-from taskiq import SimpleRetryMiddleware
+from taskiq import BrokerMessage, SimpleRetryMiddleware
 from taskiq.kicker import AsyncKicker
-from taskiq_redis import ListQueueBroker
+from taskiq_redis import ListQueueBroker, RedisAsyncResultBackend
 
 from histostore.integrations.taskiq import instrument
 from tests.integrations.conformance import jobs
@@ -10,6 +10,7 @@ from tests.integrations.taskiq.awake import keep_awake
 
 broker = ListQueueBroker(jobs.BROKER_URL, queue_name=jobs.QUEUE, socket_timeout=None)
 broker.add_middlewares(SimpleRetryMiddleware(default_retry_count=2))
+broker.with_result_backend(RedisAsyncResultBackend(jobs.BROKER_URL))
 keep_awake(broker)
 for name, job in (jobs.async_jobs() if "IS_ASYNC" in os.environ else jobs.plain_jobs()).items():
     broker.register_task(job, name)
@@ -21,6 +22,17 @@ def instrument_app():
 
 async def send(name, *args, **labels):
     return (await AsyncKicker(name, broker, labels).kiq(*args)).task_id
+
+
+async def send_unreadable():
+    data = b'{"task_id": "1", "task_name": "unreadable", "args": 7}'
+    await broker.kick(BrokerMessage(task_id="1", task_name="unreadable", message=data, labels={}))
+    return "ValidationError"
+
+
+async def send_unstorable():
+    await send("unstorable")
+    return "TypeError"
 
 
 async def send_unregistered():
