@@ -52,6 +52,11 @@ class Worker(Document):
     busy: int | None
     last_running: tuple[LastRun, ...]
     is_stopping: bool = False
+    executions: int | None = None
+    failures: int | None = None
+    retries: int | None = None
+    mean_seconds: float | None = None
+    last_run_at: datetime | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +73,7 @@ class Running(Document):
     stack: tuple[Frame, ...] | None
     location: Frame | None
     frames_left_out: int
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +206,7 @@ def _running(reader: LiveReader, alive: list[WorkerStatus], now: float) -> tuple
     classes = set()
     for started_at, run, status in runs:
         if len(listed) < MAX_RUNNING or run[0] not in classes:
-            listed.append((started_at, RunningJob(*run[:6]), status))
+            listed.append((started_at, RunningJob(*run[:7]), status))
             classes.add(run[0])
     with_stack = [(run, status) for _, run, status in listed if run.stack_key][:MAX_STACKS]
     stored = reader.stacks(list({status.id for _, status in with_stack}))
@@ -212,6 +218,7 @@ def _running(reader: LiveReader, alive: list[WorkerStatus], now: float) -> tuple
             job_id=run.job_id,
             worker=status.name,
             pid=run.pid,
+            tenant=run.tenant,
             started_at=instant(round(started_at, 3)),
             age_seconds=round(max(now - started_at, 0), 3),
             **_stack(stacks.get(id(run))),

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from arq.worker import Worker
 
 from histostore.integrations.common import guarded, if_supported
-from histostore.recording.attempts import Attempts, Namer
+from histostore.recording.attempts import Attempts, Namer, TenantFinder
 
 __all__ = ["instrument"]
 
@@ -22,6 +22,7 @@ def instrument(
     supervisor: str | None = None,
     ignore: str | Iterable[str] | None = None,
     name: Namer | None = None,
+    tenant: TenantFinder | None = None,
 ) -> Settings:
     """Record a worker's jobs, and with insights on its memory, CPU and crashes.
 
@@ -33,6 +34,7 @@ def instrument(
         supervisor: The name on the fleet charts. By default, ``arq:`` and the queue.
         ignore: Shell-style patterns of function names that are not recorded.
         name: Given a job's usual name, args and kwargs, returns another name for it, or None.
+        tenant: Given the same, returns the customer or account that the work is for, or None.
     """
     if not isinstance(settings, type | dict | Worker):
         kind = type(settings).__name__
@@ -40,7 +42,7 @@ def instrument(
     # arq does not look at what a class inherits.
     earlier = (settings if isinstance(settings, dict) else vars(settings)).get("on_startup")
     hook = earlier if isinstance(earlier, _OnStartup) else _OnStartup(earlier)
-    hook.attempts.set_options(supervisor, ignore, name)
+    hook.attempts.set_options(supervisor, ignore, name, tenant)
     if isinstance(settings, dict):
         settings["on_startup"] = hook
     else:

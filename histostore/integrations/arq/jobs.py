@@ -127,11 +127,12 @@ class JobHooks:
     @guarded
     def _begin(self, function: Any, ctx: dict[str, Any], args: Any, kwargs: Any) -> Run:
         name = self._attempts.name_of(function.name, lambda: (args, kwargs))
+        tenant = self._attempts.tenant_of(function.name, lambda: (args, kwargs))
         queue = self._worker.queue_name
         job_id, due_at = ctx["job_id"], _due_at(ctx)
         schedule = schedule_of(self._worker, function.name, job_id)
         return self._attempts.begin(
-            name, queue, job_id, due_at, function.coroutine, schedule=schedule
+            name, queue, job_id, due_at, function.coroutine, schedule=schedule, tenant=tenant
         )
 
     @guarded

@@ -97,7 +97,10 @@ class TaskHooks:
             name = name_of(task.name, request, self.attempts)
             sent = request if request.delivery_info else _first_of_batch(args) or request
             queue, due = queue_of(sent, self.app), due_at(sent, self.app)
-            run = self.attempts.begin(name, queue, request.id, due, schedule=schedule_of(sent))
+            tenant = self.attempts.tenant_of(task.name, lambda: (request.args, request.kwargs))
+            run = self.attempts.begin(
+                name, queue, request.id, due, schedule=schedule_of(sent), tenant=tenant
+            )
             self._running[request] = _Attempt(run, sys.exc_info()[1])
         else:
             self.start_inline(task, self.attempts)

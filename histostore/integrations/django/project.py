@@ -17,7 +17,7 @@ from histostore.recording.attempts import Attempts
 
 _PREFIX = "HISTOSTORE_"
 _KNOWN = (*settings.VARIABLES.values(), "HISTOSTORE_AUTHORIZE", "HISTOSTORE_TASKS")
-_TASK_OPTIONS = ("supervisor", "ignore", "name")
+_TASK_OPTIONS = ("supervisor", "ignore", "name", "tenant")
 
 
 def apply_settings() -> None:
@@ -54,8 +54,9 @@ def task_options() -> Attempts:
             f"HISTOSTORE_TASKS has no key {key!r}; the keys are {', '.join(_TASK_OPTIONS)}"
         )
     attempts, name = Attempts(), function_in(options.get("name"), "HISTOSTORE_TASKS['name']")
+    tenant = function_in(options.get("tenant"), "HISTOSTORE_TASKS['tenant']")
     try:
-        attempts.set_options(options.get("supervisor"), options.get("ignore"), name)
+        attempts.set_options(options.get("supervisor"), options.get("ignore"), name, tenant)
     except (TypeError, ValueError) as error:
         raise ImproperlyConfigured(f"HISTOSTORE_TASKS: {error}") from None
     return attempts

@@ -44,13 +44,14 @@ class TaskHooks:
             if outer.tracked_as:
                 outer.tracked_as += names_of_function(task.func)
             return
-        name = self.attempts.name_of(
-            task.module_path, lambda: (task_result.args, task_result.kwargs)
-        )
+        given = task.module_path, lambda: (task_result.args, task_result.kwargs)
+        name, tenant = self.attempts.name_of(*given), self.attempts.tenant_of(*given)
         # The times tell of the first attempt only.
         due = due_at(task_result.enqueued_at, task.run_after)
         due = due if len(task_result.worker_ids) <= 1 else math.nan
-        run = self.attempts.begin(name, task.queue_name, task_result.id, due, task.func)
+        run = self.attempts.begin(
+            name, task.queue_name, task_result.id, due, task.func, tenant=tenant
+        )
         self.running[task_result.id] = run
         if inspect.iscoroutinefunction(task.func):
             run.leave_out_cpu()  # it is spent on the event loop's thread

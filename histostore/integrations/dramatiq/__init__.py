@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dramatiq import Broker
 
 from histostore.integrations.common import if_supported
-from histostore.recording.attempts import Namer
+from histostore.recording.attempts import Namer, TenantFinder
 
 __all__ = ["instrument"]
 
@@ -19,6 +19,7 @@ def instrument(
     supervisor: str | None = None,
     ignore: str | Iterable[str] | None = None,
     name: Namer | None = None,
+    tenant: TenantFinder | None = None,
 ) -> None:
     """Record this broker's messages, and with insights on its workers' memory, CPU and crashes.
 
@@ -28,13 +29,14 @@ def instrument(
         supervisor: The name on the fleet charts. By default, ``dramatiq:`` and the queues.
         ignore: Shell-style patterns of actor names that are not recorded.
         name: Given a message's actor name, args and kwargs, returns another name or None.
+        tenant: Given the same, returns the customer or account that the work is for, or None.
     """
     if not isinstance(broker, Broker):
         raise TypeError(f"instrument takes a Dramatiq broker, not {type(broker).__name__}")
     from histostore.integrations.dramatiq.middleware import Histostore
 
     middleware = next((m for m in broker.middleware if isinstance(m, Histostore)), Histostore())
-    middleware.attempts.set_options(supervisor, ignore, name)
+    middleware.attempts.set_options(supervisor, ignore, name, tenant)
     if middleware not in broker.middleware:
         # First in the list is last after a message: the retry has been decided by then, and the
         # time limit can no longer interrupt our own code. Only Sentry's stays ahead, since it

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from huey import Huey
 
 from histostore.integrations.common import if_supported
-from histostore.recording.attempts import Namer
+from histostore.recording.attempts import Namer, TenantFinder
 
 __all__ = ["instrument"]
 
@@ -19,6 +19,7 @@ def instrument(
     supervisor: str | None = None,
     ignore: str | Iterable[str] | None = None,
     name: Namer | None = None,
+    tenant: TenantFinder | None = None,
 ) -> None:
     """Record this instance's tasks, and with insights on its consumers' memory, CPU and restarts.
 
@@ -28,6 +29,7 @@ def instrument(
         supervisor: The name on the fleet charts. By default, ``huey:`` and the instance's name.
         ignore: Shell-style patterns of task names that are not recorded.
         name: Given a task's usual name, args and kwargs, returns another name for it, or None.
+        tenant: Given the same, returns the customer or account that the work is for, or None.
     """
     if not isinstance(huey, Huey):
         raise TypeError(f"instrument takes a Huey instance, not {type(huey).__name__}")
@@ -37,4 +39,4 @@ def instrument(
         # A subclass, so that what other tools patch into Huey is called, whenever they patch it.
         huey.__class__ = type(type(huey).__name__, (Instrumented, type(huey)), {})
         huey._connect_histostore()
-    huey._histostore_tasks.attempts.set_options(supervisor, ignore, name)
+    huey._histostore_tasks.attempts.set_options(supervisor, ignore, name, tenant)

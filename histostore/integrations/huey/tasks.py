@@ -14,7 +14,7 @@ from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
 from histostore.integrations.huey import messages
 from histostore.integrations.huey.schedules import schedule_of
-from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, ReadArguments, outcome_of
 from histostore.recording.run import Run
 
 DUE_AT = "_histostore_due_at"  # an attribute of a task
@@ -99,7 +99,13 @@ class TaskHooks:
             name, due_at = self._name_of(task), getattr(task, DUE_AT, None)
             function = _function_of(task.__class__)
             run = self.attempts.begin(
-                name, self._huey.name, task.id, due_at, function, schedule=schedule_of(task)
+                name,
+                self._huey.name,
+                task.id,
+                due_at,
+                function,
+                schedule=schedule_of(task),
+                tenant=self.attempts.tenant_of(*_call_of(task)),
             )
             self._running[id(task)] = _Attempt(task, run)
         elif inline := self.attempts.begin_inline(lambda: (self._name_of(task), self._huey.name)):
@@ -127,10 +133,14 @@ class TaskHooks:
             attempt.error = error
 
     def _name_of(self, task: Any) -> str:
-        name, arguments = f"{type(task).__module__}.{task.name}", task.data
-        if name == _DJANGO_TASK:
-            name, arguments = task.args[0], task.args[1:3]
-        return self.attempts.name_of(name, lambda: arguments)
+        return self.attempts.name_of(*_call_of(task))
+
+
+def _call_of(task: Any) -> tuple[str, ReadArguments]:
+    name = f"{type(task).__module__}.{task.name}"
+    if name == _DJANGO_TASK:
+        return task.args[0], lambda: task.args[1:3]
+    return name, lambda: task.data
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from rq.utils import import_attribute
 
 from histostore.errors import NotRegistered
 from histostore.integrations.common import guarded
-from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, ReadArguments, outcome_of
 from histostore.recording.run import Run
 
 # RQ's alarm raises the job's timeout at whatever line is running, which may be one of ours.
@@ -34,6 +34,10 @@ def function_in(description: str | None) -> str | None:
 
 
 def job_class_of(job: Job, attempts: Attempts) -> str:
+    return attempts.name_of(*_call_of(job))
+
+
+def _call_of(job: Job) -> tuple[str, ReadArguments]:
     """Name a job as ``module.function`` or ``module.Class.method``.
 
     This unpickles the job and so imports its modules, which a forking worker leaves to the horse.
@@ -41,11 +45,11 @@ def job_class_of(job: Job, attempts: Attempts) -> str:
     try:
         name, instance = job.func_name or UNKNOWN, job.instance
     except DeserializationError:
-        return function_in(job.description) or UNKNOWN
+        return function_in(job.description) or UNKNOWN, lambda: ((), {})
     if instance is not None:
         owner = instance if inspect.isclass(instance) else type(instance)
         name = f"{owner.__module__}.{owner.__qualname__}.{name}"
-    return attempts.name_of(name, lambda: (job.args, job.kwargs))
+    return name, lambda: (job.args, job.kwargs)
 
 
 def due_at(job: Job) -> float:
@@ -107,8 +111,7 @@ class Attempt:
         try:
             result = perform()
         except BaseException as error:
-            # Noted here, since RQ puts a failure callback's error in its place.
-            self.error = (isinstance(error, DeserializationError) and error.__cause__) or error
+            self.error = error  # RQ would put a failure callback's error in its place
             raise
         finally:
             if self._run is not None:
@@ -125,6 +128,7 @@ class Attempt:
             job.id,
             due_at(job),
             schedule=self._schedule,
+            tenant=self._attempts.tenant_of(*_call_of(job)),
         )
 
     @_guarded_in_job
@@ -132,7 +136,7 @@ class Attempt:
         if self._run is None:
             self._begin()  # RQ failed before it called the function
         if self._run is not None:
-            self._run.finish(
-                outcome, error=NotRegistered() if _is_missing(self.error) else self.error
-            )
+            error = NotRegistered() if _is_missing(self.error) else self.error
+            cause = error.__cause__ if isinstance(error, DeserializationError) else None
+            self._run.finish(outcome, error=cause or error)
         self.error = None

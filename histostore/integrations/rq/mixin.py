@@ -20,7 +20,7 @@ from histostore.integrations.rq.jobs import Attempt
 from histostore.integrations.rq.schedules import RqSchedules
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import runtime
-from histostore.recording.attempts import UNKNOWN, Attempts
+from histostore.recording.attempts import UNKNOWN, Attempts, TenantFinder
 from histostore.recording.run import UnrecordedRun
 
 if TYPE_CHECKING:
@@ -44,16 +44,19 @@ class WorkerMixin(_Base):
         ignore: Shell-style patterns of job names that are not recorded.
         name: Given a job's usual name, args and kwargs, returns another name or None. A text
             is the worker's own name, as always in RQ.
+        tenant: Given the same, returns the customer or account that the work is for, or None.
     """
 
     supervisor: str | None = None
     ignore: str | Iterable[str] | None = None
+    tenant: TenantFinder | None = None
 
     def __init__(
         self,
         *args: Any,
         supervisor: str | None = None,
         ignore: str | Iterable[str] | None = None,
+        tenant: TenantFinder | None = None,
         **kwargs: Any,
     ) -> None:
         if supervisor is not None:
@@ -66,7 +69,10 @@ class WorkerMixin(_Base):
         # Mangled names, since this object also belongs to RQ and to the application's subclass.
         self.__attempts = Attempts()
         self.__attempts.set_options(
-            self.supervisor, self.ignore, namer if callable(namer) else None
+            self.supervisor,
+            self.ignore,
+            namer if callable(namer) else None,
+            tenant or type(self).tenant,
         )
         self.__attempt: Attempt | None = None
         self.__life = LifeCycle("rq", self.__attempts)

@@ -32,6 +32,7 @@ class Attempt:
     name: str = UNKNOWN
     queue: str | None = None
     schedule: str | None = None
+    tenant: str | None = None
     due_at: float | None = None
     function: Any = None
     run: Run | None = None
@@ -132,6 +133,9 @@ class TaskHooks:
         """Begin the run, or return a function for the thread pool that will."""
         attempt.job_id, attempt.function = message.task_id, target
         attempt.name = self._name_of(message)
+        attempt.tenant = self._attempts.tenant_of(
+            message.task_name, lambda: (message.args, message.kwargs)
+        )
         attempt.queue = queue_of(self._broker, message.labels)
         attempt.due_at, attempt.schedule = (
             due_at(self._broker, message),
@@ -171,7 +175,11 @@ class TaskHooks:
     def _begin(self, attempt: Attempt) -> Run:
         names = attempt.name, attempt.queue, attempt.job_id
         attempt.run = self._attempts.begin(
-            *names, attempt.due_at, attempt.function, schedule=attempt.schedule
+            *names,
+            attempt.due_at,
+            attempt.function,
+            schedule=attempt.schedule,
+            tenant=attempt.tenant,
         )
         return attempt.run
 

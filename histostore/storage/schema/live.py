@@ -33,6 +33,7 @@ class RunningJob(NamedTuple):
     pid: int
     age_seconds: float
     stack_key: str | None  # its name among the worker's stacks, if it has one
+    tenant: str | None = None
 
 
 class Waiting(NamedTuple):
@@ -71,6 +72,7 @@ class WorkerStatus:
     held: dict[str, Sequence[Any]]
     is_busy_known: bool = True  # if not, `busy` is only a lower bound
     is_stopping: bool = False
+    work: dict[str, Any] = field(default_factory=dict)  # see schema/work.py
     id: str = ""
     seen_at: float = 0.0
     silent_at: float = 0.0

@@ -87,7 +87,11 @@ def name_of(job_class, args, kwargs):
     return f"wrapped.{args[0]}" if job_class.endswith("wrapper") else None
 
 
-OPTIONS = {"supervisor": "workers", "ignore": "*ignored", "name": name_of}
+def tenant_of(job_class, args, kwargs):
+    return "acme" if job_class.endswith("wrapper") and args[0] == "mail" else None
+
+
+OPTIONS = {"supervisor": "workers", "ignore": "*ignored", "name": name_of, "tenant": tenant_of}
 _BODIES = succeed, unstamped, ignored, wrapper, dropped, fail, flaky, costly, overlapping, hold, die
 _BODIES += unreadable, unstorable
 

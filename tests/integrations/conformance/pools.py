@@ -21,7 +21,8 @@ class Pool:
 
 def celery(pool, slots=2):
     quiet = "--without-mingle --without-gossip --without-heartbeat"
-    return Pool("celery", f"-m celery -A {APPS}.celery_app worker -P {pool} -c 2 {quiet}", slots)
+    command = f"-m celery -A {APPS}.celery_app worker -P {pool} -c 2 {quiet}"
+    return Pool("celery", command, slots, env={"C_FORCE_ROOT": "true"})  # it accepts pickles
 
 
 def rq(worker_class):

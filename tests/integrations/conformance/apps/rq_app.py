@@ -14,6 +14,7 @@ globals().update(jobs.plain_jobs(tracked_as=f"{__name__}.tracked"))
 class Options:
     supervisor, ignore = jobs.OPTIONS["supervisor"], jobs.OPTIONS["ignore"]
     name = staticmethod(jobs.name_of)
+    tenant = staticmethod(jobs.tenant_of)
 
 
 class Worker(Options, integration.Worker):

@@ -32,7 +32,7 @@ async def send_unreadable():
 
 async def send_unstorable():
     await send("unstorable")
-    return "TypeError"
+    return "PydanticSerializationError"
 
 
 async def send_unregistered():
