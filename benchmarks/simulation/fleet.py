@@ -24,10 +24,10 @@ def put_worker(player, name, queue, seen_at, running=(), slots=8):
     player.store.client.zadd(player.keys.live("workers"), {name: seen_at + 16})
 
 
-def put_queue(player, queue, depths, age_seconds, at=None):
+def put_queue(player, queue, depths, age_seconds, at=None, **more):
     """`depths` are ten seconds apart, and end with the present one."""
     at, client, digest = at or player.now, player.store.client, identify(queue).digest
-    document = json.dumps([queue, *Waiting(depths[-1], 0, age_seconds)])
+    document = json.dumps([queue, *Waiting(depths[-1], 0, age_seconds, **more)])
     trend = {f"{at - 10 * back} {depth}": at - 10 * back for back, depth in enumerate(depths[::-1])}
     client.set(player.keys.live(f"queue:{digest}"), f"{at} {document}")
     client.zadd(player.keys.live("queues"), {digest: at})

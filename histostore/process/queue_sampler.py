@@ -6,8 +6,9 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Protocol, runtime_checkable
 
 from histostore.errors import StoreError
 from histostore.names import MAX_NAME_LENGTH
@@ -15,19 +16,40 @@ from histostore.process.live import MAX_QUEUES, Broker
 from histostore.settings import Settings
 from histostore.storage.connection import Connection
 from histostore.storage.read.live import LiveReader
-from histostore.storage.schema.live import BACKLOG, BrokerFailure, add_up, backlog_row, queue_loads
+from histostore.storage.schema.live import (
+    BACKLOG,
+    LEVELS,
+    NO_SUCH_QUEUE,
+    BrokerFailure,
+    add_up,
+    backlog_row,
+    level_row,
+    queue_loads,
+)
 from histostore.storage.schema.tables import Table
-from histostore.storage.write.live import LiveCommands
+from histostore.storage.write.live import FINDING_INTERVALS, LiveCommands
 
 log = logging.getLogger("histostore")
 
 # In a large fleet somebody is always about to ask, so those who lose a turn can ask less often.
 _LARGE_FLEET_WORKERS = 50
 _LOSERS_WAIT_INTERVALS = 4
+_MOST_FOUND_QUEUES = 2000
 # Each client library has exceptions of its own for this.
 _UNREACHABLE = re.compile("OSError|Connection|Timeout|Operational|Interface")
 
 AddRow = Callable[[Table, tuple[str, ...], float, dict[str, int]], None]
+
+
+@runtime_checkable
+class Finder(Protocol):
+    """A broker that can list queues which the application's configuration does not name."""
+
+    place: str  # in words: the framework, and the prefix of its keys
+    address: str
+
+    def find_queues(self) -> Iterable[str]:
+        """Name those that it has found so far. Each call does a bounded amount of work."""
 
 
 class QueueSampler:
@@ -42,6 +64,9 @@ class QueueSampler:
         self._stopping = threading.Event()
         self._queues: list[str] = []
         self._failing_since: float | None = None
+        self._found: list[str] = []
+        self._finds_until = 0.0
+        self._has_failed_to_find = False
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="histostore-queues", daemon=True).start()
@@ -70,7 +95,7 @@ class QueueSampler:
         if self._failing_since is None:
             log.warning("histostore cannot measure the queues: %s", error_type)
             self._failing_since = time.monotonic()
-        if any(_UNREACHABLE.search(kind.__name__) for kind in type(error).__mro__):
+        if _is_unreachable(error):
             now = LiveReader(self._connection, self._settings.namespace).now()
             since = now - (time.monotonic() - self._failing_since)
             failure = BrokerFailure(
@@ -83,23 +108,67 @@ class QueueSampler:
 
         False means that others have them all, and that there are many others.
         """
-        names = {name for name in self._broker.queue_names() if len(name) <= MAX_NAME_LENGTH}
-        self._queues = queues = sorted(names)[:MAX_QUEUES]
+        self._queues = _valid(self._broker.queue_names())[:MAX_QUEUES]
+        reader = LiveReader(self._connection, self._settings.namespace)
+        if isinstance(self._broker, Finder):
+            self._find(self._broker, reader)
+        queues = list(dict.fromkeys([*self._queues, *self._found]))
         claims = map(self._commands.claim_measuring, queues)
         *replies, is_large = self._connection.pipelined(
             [*claims, self._commands.ask_if_larger(_LARGE_FLEET_WORKERS)]
         )
         claimed = [queue for queue, reply in zip(queues, replies, strict=True) if reply is True]
-        measured = self._broker.measure(claimed) if claimed else {}
-        if not measured:
-            return bool(claimed) or not is_large or isinstance(is_large, Exception)
-        self._failing_since = None
-        reader = LiveReader(self._connection, self._settings.namespace)
-        loads = queue_loads(reader.workers(silent_from=reader.now()))
-        commands = []
-        for queue, in_broker in measured.items():
-            waiting = add_up([in_broker, *loads[queue].held])
-            commands.append(self._commands.reading(queue, waiting))
-            self._add_row(BACKLOG, (queue,), time.time(), backlog_row(waiting, loads[queue]))
-        self._connection.pipelined(commands)
+        if not claimed:
+            return bool(self._found) or not is_large or isinstance(is_large, Exception)
+        self._measure(claimed, reader)
         return True
+
+    def _find(self, broker: Finder, reader: LiveReader) -> None:
+        """One sampler of all looks for queues, and measures those that nobody else knows."""
+        now, lease_seconds = time.monotonic(), self._settings.sample_interval * FINDING_INTERVALS
+        claim = self._commands.claim_finding(
+            f"{broker.place} {broker.address}", is_held=now < self._finds_until
+        )
+        if self._connection.pipelined([claim]) != [True]:
+            self._found = []
+            return
+        self._finds_until = now + lease_seconds
+        until = reader.now() + lease_seconds
+        self._connection.pipelined(self._commands.place(broker.place, self._queues, until))
+        try:
+            self._found = _valid(broker.find_queues())[:_MOST_FOUND_QUEUES]
+        except Exception as error:  # a broker that forbids SCAN can still be measured
+            if not self._queues:
+                raise
+            if not (self._has_failed_to_find or _is_unreachable(error)):
+                log.warning("histostore cannot list the broker's queues: %s", type(error).__name__)
+                self._has_failed_to_find = True
+
+    def _measure(self, queues: list[str], reader: LiveReader) -> None:
+        loads = queue_loads(reader.workers(silent_from=reader.now()))
+        # RabbitMQ logs an error each time that it is asked about a queue which does not exist.
+        unserved = [queue for queue in queues if not loads[queue].workers]
+        replies = self._connection.pipelined(map(self._commands.ask_if_missing, unserved))
+        missing = {queue for queue, reply in zip(unserved, replies, strict=True) if reply == 1}
+        asked = [queue for queue in queues if queue not in missing]
+        measured = self._broker.measure(asked) if asked else {}
+        if measured:
+            self._failing_since = None
+        commands = [
+            self._commands.note_missing(q) for q in measured if measured[q] is NO_SUCH_QUEUE
+        ]
+        for queue, in_broker in {**dict.fromkeys(missing, NO_SUCH_QUEUE), **measured}.items():
+            load, at = loads[queue], time.time()
+            waiting = add_up([in_broker, *load.held])
+            commands.append(self._commands.reading(queue, waiting))
+            self._add_row(BACKLOG, (queue,), at, backlog_row(waiting, load))
+            self._add_row(LEVELS, (queue,), at, level_row(waiting, load.slots, at))
+        self._connection.pipelined(commands)
+
+
+def _valid(names: Iterable[str]) -> list[str]:
+    return sorted({name for name in names if 0 < len(name) <= MAX_NAME_LENGTH})
+
+
+def _is_unreachable(error: Exception) -> bool:
+    return any(_UNREACHABLE.search(kind.__name__) for kind in type(error).__mro__)

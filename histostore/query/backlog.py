@@ -1,34 +1,63 @@
-"""Each queue's depth, oldest age and busy share, step by step."""
+"""Each queue's depth and oldest age, its arrivals and finishes, and its slots, step by step."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from histostore.buckets import BUCKET_COUNT
 from histostore.query.results import Document, Report, instant
+from histostore.query.summaries import QUEUE, merge_by_key, name_keys
 from histostore.query.window import Window
+from histostore.storage.read.rows import Rows
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.live import BACKLOG
+from histostore.storage.schema.job_tables import ERRORS, NESTED
+from histostore.storage.schema.live import BACKLOG, DEPTH_BITS, LEVELS
+from histostore.storage.schema.tables import JOBS, Table
+
+# Over how long `/metrics` and the Queues page judge how many slots are needed.
+RECENT_SECONDS = 300
+# The microseconds that other tables add to a run's time in its slot.
+_SLOT_TIME = {ERRORS: {"run_us": 1}, NESTED: {"total_us": -1, "failed_us": -1}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class BacklogPoint(Document):
-    """The step's greatest depth and age, and its mean share of busy slots."""
+    """The step's greatest depth, age and slots, and its mean share of busy slots.
+
+    ``arrived`` is the attempts that ``finished``, and the growth of the queue. ``slots_needed``
+    is how many slots they would keep busy; the step in progress has none.
+    """
 
     at: datetime
     depth: int
     oldest_age_seconds: float | None
     busy_share: float | None
+    arrived: int | None = None
+    finished: int = 0
+    slots: int | None = None
+    slots_needed: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class QueueBacklog(Document):
-    """A step in which nobody measured the queue has no point."""
+    """A step in which nobody measured the queue has no point.
+
+    The rest is over the whole steps that have arrivals. ``drain_seconds`` is when the last depth
+    would be gone at those rates.
+    """
 
     queue: str
     points: tuple[BacklogPoint, ...]
+    arrived_per_minute: float | None = None
+    finished_per_minute: float | None = None
+    slots_needed: float | None = None
+    drain_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,27 +65,105 @@ class BacklogReport(Report):
     queues: tuple[QueueBacklog, ...]
 
 
+class _Work(NamedTuple):
+    runs: int = 0
+    seconds: float = 0.0
+
+    def slots_needed(self, growth: int, whole: _Work, step_seconds: int) -> float | None:
+        """A waiting job is taken to be as long as those that finished, or those of `whole`."""
+        runs, seconds = self if self.runs else whole
+        if growth > 0 and not runs:
+            return None
+        return round(max(self.seconds + growth * seconds / max(runs, 1), 0) / step_seconds, 3)
+
+
 def read_backlog(snapshot: Snapshot, window: Window, queue: str | None) -> BacklogReport:
-    rows = window.read(snapshot, BACKLOG, lambda names: queue in (None, names[0]))
+    def select(names: tuple[str, ...]) -> bool:
+        return queue in (None, names[0])
+
+    rows = window.read(snapshot, BACKLOG, select)
+    with_step_before = replace(window, start=window.start - window.step_seconds)
+    levels = dict(_by_step(with_step_before.read(snapshot, LEVELS, select), LEVELS, window))
+    work = _read_work(snapshot, window, {name for (name,) in rows.names})
+    queues = tuple(
+        _queue(name, steps, levels.get(name, {}), work[name], window)
+        for name, steps in _by_step(rows, BACKLOG, window)
+    )
+    return BacklogReport(queues=queues, **window.header(rows.problems))
+
+
+def _by_step(rows: Rows, table: Table, window: Window) -> Iterator[tuple[str, dict[int, Any]]]:
     step_at = rows.at - (rows.at - window.start) % window.step_seconds
     starts = np.flatnonzero(np.diff(step_at, prepend=-1) | np.diff(rows.series, prepend=-1))
     merged = [
         (np.maximum if field.merge == "max" else np.add).reduceat(rows.column(field.name), starts)
-        for field in BACKLOG.fields
+        for field in table.fields
     ]
-    points: list[list[BacklogPoint]] = [[] for _ in rows.names]
+    steps: list[dict[int, Any]] = [{} for _ in rows.names]
     columns = [column.tolist() for column in (rows.series[starts], step_at[starts], *merged)]
-    for series, at, depth, age_ms, busy, slots in zip(*columns, strict=True):
-        points[series].append(
+    for series, at, *values in zip(*columns, strict=True):
+        steps[series][at] = values
+    return zip((name for (name,) in rows.names), steps, strict=True)
+
+
+def _read_work(snapshot: Snapshot, window: Window, queues: set[str]) -> dict[str, dict[int, _Work]]:
+    work: dict[str, dict[int, _Work]] = defaultdict(dict)
+    span, steps = (window.tier, window.start, window.last_instant), window.steps
+    for rows in snapshot.read_parts(JOBS, *span, lambda n: n[QUEUE] in queues, [*_SLOT_TIME]):
+        runs = rows.columns("bucket_0", BUCKET_COUNT).sum(axis=1, dtype=np.int64)
+        runs += rows.column("failures") + rows.column("retries")
+        slot_us = rows.column("total_us").astype(np.int64)
+        for table, (detail, matches) in rows.details.items():
+            for name, sign in _SLOT_TIME[table].items():
+                np.add.at(slot_us, matches[matches >= 0], sign * detail.column(name)[matches >= 0])
+        names, keys = name_keys(rows, QUEUE)
+        cells = keys * len(steps) + (rows.at - window.start) // window.step_seconds
+        cells, sums = merge_by_key(cells, {"runs": runs, "us": slot_us})
+        for cell, count, us in zip(*(a.tolist() for a in (cells, *sums.values())), strict=True):
+            own, at = work[names[cell // len(steps)]], steps[cell % len(steps)]
+            before = own.get(at, _Work())
+            own[at] = _Work(before.runs + count, before.seconds + us / 1e6)
+    return work
+
+
+def _total(parts: Any) -> _Work:
+    return _Work(*map(sum, zip(*parts, strict=True)))
+
+
+def _queue(
+    name: str, steps: dict[int, Any], levels: dict[int, Any], work: dict[int, _Work], window: Window
+) -> QueueBacklog:
+    depths = {at: level[0] % 2**DEPTH_BITS - 1 for at, level in levels.items()}
+    step_seconds, whole = window.step_seconds, _total(work.values())
+    points, growths = [], {}
+    for at, (depth, age_ms, busy, slots) in steps.items():
+        done, arrived, needed = work.get(at, _Work()), None, None
+        if at in depths and at - step_seconds in depths:
+            growth = depths[at] - depths[at - step_seconds]
+            arrived = max(done.runs + growth, 0)
+            if at + step_seconds <= window.now:
+                growths[at], needed = growth, done.slots_needed(growth, whole, step_seconds)
+        points.append(
             BacklogPoint(
                 at=instant(at),
                 depth=depth - 1,
                 oldest_age_seconds=(age_ms - 1) / 1000 if age_ms else None,
                 busy_share=round(busy / slots, 4) if slots else None,
+                arrived=arrived,
+                finished=done.runs,
+                slots=levels[at][1] - 1 if at in levels and levels[at][1] else None,
+                slots_needed=needed,
             )
         )
-    queues = tuple(
-        QueueBacklog(queue=name, points=tuple(own))
-        for (name,), own in zip(rows.names, points, strict=True)
+    if not growths:
+        return QueueBacklog(queue=name, points=tuple(points))
+    growth, seconds = sum(growths.values()), len(growths) * step_seconds
+    done, depth = _total(work.get(at, _Work()) for at in growths), depths[max(depths)]
+    return QueueBacklog(
+        queue=name,
+        points=tuple(points),
+        arrived_per_minute=round(max(done.runs + growth, 0) * 60 / seconds, 3),
+        finished_per_minute=round(done.runs * 60 / seconds, 3),
+        slots_needed=done.slots_needed(growth, whole, seconds),
+        drain_seconds=round(depth * seconds / -growth, 1) if growth < 0 < depth else None,
     )
-    return BacklogReport(queues=queues, **window.header(rows.problems))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
@@ -17,12 +18,14 @@ from histostore.storage.schema.live import (
     QueueLoad,
     QueueReading,
     RunningJob,
+    Waiting,
     WorkerStatus,
     queue_loads,
 )
 
 MAX_RUNNING = 200
 MAX_STACKS = 50
+_MAX_HOLDERS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +80,22 @@ class Running(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Holder(Document):
+    """A worker that has taken due jobs from the broker and not started them."""
+
+    worker: str
+    state: str
+    jobs: int
+    oldest_age_seconds: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class QueueNow(Document):
-    """``slots``, ``busy`` and ``busy_classes`` are those of the workers that serve it."""
+    """``slots``, ``busy`` and ``busy_classes`` are those of the workers that serve it.
+
+    ``stranded`` jobs, due or not, were taken by a worker that has died, and are not in ``depth``.
+    ``rate_limits`` counts the jobs that each limit holds back. ``holders`` has the oldest first.
+    """
 
     queue: str
     depth: int | None = None
@@ -92,6 +109,9 @@ class QueueNow(Document):
     busy: int | None
     busy_classes: Mapping[str, int]
     waiting_classes: Mapping[str, int]
+    stranded: int | None = None
+    rate_limits: Mapping[str, int] = field(default_factory=dict)
+    holders: tuple[Holder, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +138,8 @@ def read_now(snapshot: Snapshot) -> NowReport:
     running = _running(reader, alive, now)
     total = sum(len(status.running) + status.unlisted_runs for status in alive)
     left_out = total - len(running)
-    is_outage = bool(_cut_off(reader, statuses, now))
+    cut_off = _cut_off(reader, statuses, now)
+    is_outage = bool(cut_off)
     warnings = []
     if is_outage:
         warnings.append("Redis has not been taking writes, so a silent worker may be alive.")
@@ -134,7 +155,17 @@ def read_now(snapshot: Snapshot) -> NowReport:
     loads, readings = queue_loads(alive), {each.queue: each for each in reader.readings()}
     names = {*loads, *readings, *(queue for status in statuses for queue in status.queues)}
     unseen = {queue for status in blind for queue in status.queues}
-    queues = [_queue(name, loads[name], readings.get(name), name in unseen, now) for name in names]
+    held = _held(reader, [each for each in statuses if each.id not in cut_off], readings, now)
+    queues = [
+        _queue(name, loads[name], readings.get(name), held[name], name in unseen, now)
+        for name in names
+    ]
+    warnings += [
+        f"The queue {name} is measured in two places, {' and '.join(places[:2])}, so its depth is "
+        "that of only one. Give each application its own namespace or its own queue names."
+        for name, places in sorted(reader.places(now).items())
+        if len(places) > 1
+    ][:3]
     workers = [_worker(status, now) for status in statuses]
     return NowReport(
         at=instant(now),
@@ -240,8 +271,50 @@ def _frame(stored: Sequence[Any]) -> Frame:
     return Frame(file=stored[0], line=stored[1] or None, function=stored[2])
 
 
+_Held = list[tuple[WorkerStatus, Waiting]]
+
+
+def _held(
+    reader: LiveReader, listed: list[WorkerStatus], readings: dict[str, QueueReading], now: float
+) -> dict[str, _Held]:
+    """Find what workers hold. A dead one does while the broker has a job out since before then."""
+    out_since = {
+        queue: reading.measured_at - seconds
+        for queue, reading in readings.items()
+        if (seconds := reading.waiting.taken_seconds) is not None
+    }
+    earliest, unlisted_before = min(out_since.values(), default=now), now - SILENT_LISTED_SECONDS
+    unlisted = reader.workers(earliest, unlisted_before) if earliest < unlisted_before else ()
+    held: dict[str, _Held] = defaultdict(list)
+    for status in (*listed, *unlisted):
+        for queue, waiting in status.held.items():
+            if status.silent_at > now or status.silent_at >= out_since.get(queue, now + 1):
+                held[queue].append((status, Waiting(*waiting)))
+    return held
+
+
+def _holders(held: _Held, now: float) -> tuple[Holder, ...]:
+    holders = [
+        Holder(
+            worker=status.name,
+            state="alive" if status.silent_at > now else "silent",
+            jobs=waiting.depth,
+            oldest_age_seconds=(age := waiting.oldest_age_seconds)
+            and round(age + now - status.seen_at, 3),
+        )
+        for status, waiting in held
+        if waiting.depth
+    ]
+    return tuple(sorted(holders, key=lambda each: -(each.oldest_age_seconds or 0))[:_MAX_HOLDERS])
+
+
 def _queue(
-    name: str, load: QueueLoad, reading: QueueReading | None, is_unseen: bool, now: float
+    name: str,
+    load: QueueLoad,
+    reading: QueueReading | None,
+    held: _Held,
+    is_unseen: bool,
+    now: float,
 ) -> QueueNow:
     measured: dict[str, Any] = {"waiting_classes": {}}
     if reading is not None:
@@ -255,6 +328,8 @@ def _queue(
             "drain_seconds": drain_seconds(reading.trend),
             "measured_at": instant(reading.measured_at),
             "waiting_classes": reading.waiting.classes,
+            "rate_limits": reading.waiting.limits,
+            "stranded": sum(w.depth + (w.scheduled or 0) for s, w in held if s.silent_at <= now),
         }
     return QueueNow(
         queue=name,
@@ -262,6 +337,7 @@ def _queue(
         slots=load.slots,
         busy=None if is_unseen else load.busy,
         busy_classes=dict(load.busy_classes.most_common(5)),
+        holders=_holders(held, now),
         **measured,
     )
 

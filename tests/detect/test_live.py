@@ -169,3 +169,12 @@ def test_the_home_page_is_calm_only_with_recent_data(configure):
         assert text_of(
             webui.create_app(authorize=lambda: True).test_client().get("/"), "problems"
         ).startswith(words)
+
+
+def test_a_shrinking_queue_is_a_backlog_if_a_rate_limit_blocks_its_other_classes(player):
+    put_worker(player, "pod", "mail", player.now)
+    depths = list(range(5000, 4120, -30))
+    put_queue(player, "mail", depths, 840, limits={"job0 (3/s)": depths[-1]})
+    assert texts(player) == {}
+    put_queue(player, "mail", depths, 840, limits={"job0 (3/s)": 32})
+    assert texts(player)["backlog"].endswith("the rate limit on job0 (3/s) holds back 32")

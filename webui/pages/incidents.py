@@ -11,7 +11,7 @@ from histostore.query.results import instant, iso
 from histostore.query.window import STEP_NAMES
 from webui.charts.cards import Chart, runs_chart
 from webui.charts.figures import SECONDS, TimeAxis, series_colour, series_of
-from webui.pages.now import backlog_charts
+from webui.pages.backlog import backlog_charts
 from webui.view import Site, part, render, without_start
 
 _PERIODS = ("24h", "7d", "30d", "90d")

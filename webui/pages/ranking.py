@@ -1,12 +1,14 @@
 """The home page and the queues page: total time by name, as a chart and a table."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 from flask import request
 
 from histostore.errors import QueryError
 from histostore.names import check_name
+from histostore.query.backlog import RECENT_SECONDS
 from histostore.query.columns import COLUMNS
 from histostore.query.results import Summary
 from webui.charts.cards import Chart
@@ -21,7 +23,7 @@ from webui.charts.figures import (
 from webui.columns import cells, ordered, table_columns
 from webui.highlights import crashes, deploys, failures
 from webui.labels import short_names
-from webui.pages.now import backlog_charts
+from webui.pages.backlog import backlog_charts, by_need, demand_charts
 from webui.view import Period, Site, links_by, optional_name, part, render
 
 NameField = Literal["job_class", "queue"]
@@ -88,9 +90,20 @@ def queues_page(site: Site) -> str:
     )
     axis = TimeAxis.of(site, period, queue=optional_name("queue"))
     charts = part("Backlog", lambda: backlog_charts(backlog, axis, period.step), ())
+    recent = {**period.query, "period": RECENT_SECONDS}
+    needs = by_need(site.metrics.backlog(queue=optional_name("queue"), **recent))
+    first = next((each.queue for each in (*needs, *by_need(backlog))), None)
+    for shown in (each for each in backlog.queues if each.queue == first):
+        charts = [*part("Slots", partial(demand_charts, shown, axis, period.step), ()), *charts]
     warnings = [*report.warnings, *backlog.warnings]
     return render(
-        site, "queues", warnings=warnings, backlog_charts=charts, earlier=earlier, **ranking
+        site,
+        "queues",
+        warnings=warnings,
+        backlog_charts=charts,
+        needs=needs,
+        earlier=earlier,
+        **ranking,
     )
 
 

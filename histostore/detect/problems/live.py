@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from histostore.detect.problems.causes import cause_of_backlog, has_free_slots
 from histostore.detect.problems.results import MANY, Problem, counted, problem
 from histostore.detect.series import Source
 from histostore.query.formats import span
@@ -45,7 +46,9 @@ class Live:
     def __init__(self, source: Source) -> None:
         self._store, self._alerts = source.store, source.store.settings.alerts
         self.ran_at: dict[str, float] = defaultdict(float)
-        for (_, queue), at in source.last_by_series.items():
+        self._classes: dict[str, set[str]] = defaultdict(set)
+        for (job_class, queue), at in source.last_by_series.items():
+            self._classes[queue].add(job_class)
             self.ran_at[queue] = max(self.ran_at[queue], at)
         self.report = read_now(source.store)
         self._now = self.report.at.timestamp()
@@ -184,32 +187,63 @@ class Live:
     def backlog(self) -> Iterator[Problem]:
         trends = {each.queue: each.trend for each in self._store.live.readings()}
         for queue in self.report.queues:
-            name, age = queue.queue, queue.oldest_age_seconds
-            limit = self._alerts.limit("backlog", name, _BACKLOG_SECONDS)
-            if not queue.depth or not self.is_fresh(queue) or limit.value == math.inf:
-                continue
-            if not limit.stands_alone and _is_shrinking(trends.get(name, []), limit.value / 3):
-                continue
-            if age is not None:
-                since, detail = self._now - age, f"the oldest for {span(age)}"
-                is_over = age >= limit.value
-            elif rate := self._runs_a_second.get(name):
-                since = self._deep_since(name, min(rate * limit.value, queue.depth))
-                is_over = queue.depth >= rate * limit.value and self._now - since >= min(
-                    limit.value, 60
+            limit = self._alerts.limit("backlog", queue.queue, _BACKLOG_SECONDS)
+            if self.is_fresh(queue) and limit.value != math.inf:
+                # Other classes do not gain from the shrinking of a queue that a limit blocks.
+                may_drain = not (limit.stands_alone or self._is_blocked(queue))
+                is_draining = may_drain and _is_shrinking(
+                    trends.get(queue.queue, []), limit.value / 3
                 )
-                detail = f"{span(queue.depth / rate)} of work at the recent rate"
-            else:
-                since, detail = self._deep_since(name, 1), "and none is finishing"
-                is_over = self._now - since >= limit.value
-            if is_over:
-                yield problem(
-                    "backlog",
-                    name,
-                    since,
-                    f"{_waiting(queue.depth)}, {detail}{_slots(queue)}",
-                    queues=(name,),
-                )
+                found = None if is_draining else self._backlog(queue, limit.value)
+                yield from filter(None, [found or self._stranded(queue, limit.value)])
+
+    def _is_blocked(self, queue: QueueNow) -> bool:
+        """Whether rate-limited jobs fill the workers' prefetch, in a queue that others use too."""
+        limited = {each.rpartition(" (")[0] for each in queue.rate_limits}
+        others = {*queue.waiting_classes, *self._classes[queue.queue]} - limited
+        has_more = (queue.depth or 0) > sum(queue.rate_limits.values())
+        return bool(limited and others and has_more and has_free_slots(queue))
+
+    def _stranded(self, queue: QueueNow, limit_seconds: float) -> Problem | None:
+        dead = [each for each in queue.holders if each.state == "silent"]
+        age = dead[0].oldest_age_seconds if dead else None
+        if age is None or age < limit_seconds:
+            return None
+        text = (
+            f"{counted(queue.stranded or 0, 'job is', 'jobs are')} stranded, the oldest for "
+            f"{span(age)}; {dead[0].worker} died, and the broker has yet to hand them out again"
+        )
+        return self._backlog_problem(queue, self._now - age, text, dead[0].worker)
+
+    @staticmethod
+    def _backlog_problem(queue: QueueNow, since: float, text: str, worker: str | None) -> Problem:
+        evidence = Evidence(worker=worker)
+        return problem(
+            "backlog", queue.queue, since, text, queues=(queue.queue,), evidence=evidence
+        )
+
+    def _backlog(self, queue: QueueNow, limit_seconds: float) -> Problem | None:
+        name, age = queue.queue, queue.oldest_age_seconds
+        if not queue.depth:
+            return None
+        if age is not None:
+            since, detail = self._now - age, f"the oldest for {span(age)}"
+            is_over = age >= limit_seconds
+        elif rate := self._runs_a_second.get(name):
+            since = self._deep_since(name, min(rate * limit_seconds, queue.depth))
+            is_over = queue.depth >= rate * limit_seconds and self._now - since >= min(
+                limit_seconds, 60
+            )
+            detail = f"{span(queue.depth / rate)} of work at the recent rate"
+        else:
+            since, detail = self._deep_since(name, 1), "and none is finishing"
+            is_over = self._now - since >= limit_seconds
+        if not is_over:
+            return None
+        cause, worker = cause_of_backlog(queue, self.report)
+        return self._backlog_problem(
+            queue, since, f"{_waiting(queue.depth)}, {detail}{cause}", worker
+        )
 
     def crashing(self) -> Iterator[Problem]:
         start = self._now - _CRASH_WINDOW_SECONDS
@@ -276,10 +310,3 @@ def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:
 
 def _waiting(depth: int) -> str:
     return counted(depth, "job waits", "jobs wait")
-
-
-def _slots(queue: QueueNow) -> str:
-    if not queue.busy_classes:
-        return "; its workers are idle" if queue.workers and queue.busy == 0 else ""
-    job_class, busy = max(queue.busy_classes.items(), key=lambda each: each[1])
-    return f"; {busy:,} of {max(queue.slots or 0, queue.busy or 0):,} slots are held by {job_class}"

@@ -31,7 +31,7 @@ class CeleryBroker:
         self._app = app
         prefix = app.conf.broker_transport_options.get("global_keyprefix")
         self.place = f"Celery with global_keyprefix {prefix!r}" if prefix else "Celery"
-        self.address = str(app.conf.broker_read_url)
+        self.address = str(app.connection_for_read().as_uri())  # without its password
         self._scan = KeyScan()
         self._found: set[str] = set()
 

@@ -99,7 +99,7 @@ class TaskHooks:
             queue, due = queue_of(sent, self.app), due_at(sent, self.app)
             tenant = self.attempts.tenant_of(task.name, lambda: (request.args, request.kwargs))
             run = self.attempts.begin(
-                name, queue, request.id, due, schedule=schedule_of(sent), tenant=tenant
+                name, queue, request.id, due, task.run, schedule=schedule_of(sent), tenant=tenant
             )
             self._running[request] = _Attempt(run, sys.exc_info()[1])
         else:

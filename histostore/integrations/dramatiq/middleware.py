@@ -114,17 +114,18 @@ class Histostore(Middleware):
 
     @guarded
     def before_process_message(self, broker: Broker, message: Any) -> None:
-        is_async = _is_async(broker.get_actor(message.actor_name).fn)
+        function = broker.get_actor(message.actor_name).fn
         tenant = self.attempts.tenant_of(message.actor_name, lambda: (message.args, message.kwargs))
         run = self.attempts.begin(
             self._name_of(message),
             message.queue_name,
             message.message_id,
             due_at(message),
+            function,
             tenant=tenant,
         )
         _attempt.set(_Attempt(message.message_id, run))
-        if is_async:
+        if _is_async(function):
             run.leave_out_cpu()  # it is spent on the event loop's thread
 
     @guarded

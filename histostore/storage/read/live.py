@@ -84,6 +84,16 @@ class LiveReader:
                     failures[queue.decode()] = failure
         return failures
 
+    def places(self, now: float) -> dict[str, list[str]]:
+        """Return, for each queue, the kinds of broker and prefixes in which it is measured."""
+        [reply], places = self._fetch([("HGETALL", self._key("places"))]), dict[str, list[str]]()
+        for place, stored in sorted(reply.items()) if isinstance(reply, dict) else ():
+            with suppress(TypeError, ValueError):
+                until, queues = json.loads(stored)
+                for queue in queues if until >= now else ():
+                    places.setdefault(queue, []).append(place.decode())
+        return places
+
     def refusal(self) -> str | None:
         """Return why the server takes nobody's writes, if it does not. The key never exists."""
         [reply] = self._ask([("SET", self._key("trial"), 1, "XX")])

@@ -25,6 +25,16 @@ BACKLOG = Table(
     tiers=FLEET_TIERS,
 )
 
+# A step's last depth, below the second of the hour at which it was read, and its most slots. Both
+# are one too high.
+DEPTH_BITS = 40
+LEVELS = Table(
+    code="bl",
+    names=("queue",),
+    fields=(Field("dated_depth", 56, merge="max"), Field("slots", 32, merge="max")),
+    tiers=FLEET_TIERS,
+)
+
 
 class RunningJob(NamedTuple):
     job_class: str
@@ -135,6 +145,13 @@ def add_up(parts: Sequence[Waiting]) -> Waiting:
         dict(limits.most_common(5)),
         first.taken_seconds,
     )
+
+
+def level_row(waiting: Waiting, slots: int | None, at: float) -> dict[str, int]:
+    return {
+        "dated_depth": int(at) % 3600 << DEPTH_BITS | min(waiting.depth + 1, 2**DEPTH_BITS - 1),
+        "slots": 0 if slots is None else slots + 1,
+    }
 
 
 def backlog_row(waiting: Waiting, load: QueueLoad) -> dict[str, int]:

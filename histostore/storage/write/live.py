@@ -17,7 +17,9 @@ from histostore.storage.schema.live import (
     WorkerStatus,
 )
 
+FINDING_INTERVALS = 3
 _MISSING_BEATS = 3
+_MISSING_SECONDS = 300
 _LATENESS_SECONDS = 0.5
 _DAY_SECONDS = 86_400
 _TREND_SECONDS = 300
@@ -96,6 +98,23 @@ class LiveCommands:
         """The reply is true for one of all those who ask within a ``sample_interval``."""
         lease_ms = max(round(self._settings.sample_interval * 950), 1)
         return "SET", self._key(f"measuring:{identify(queue).digest}"), 1, "NX", "PX", lease_ms
+
+    def claim_finding(self, broker: str, *, is_held: bool) -> Command:
+        """The reply is true for the one who is to look for a broker's queues. It renews that."""
+        lease_ms = round(self._settings.sample_interval * FINDING_INTERVALS * 1000)
+        key = self._key(f"finding:{identify(broker).digest}")
+        return "SET", key, 1, "PX", lease_ms, *(() if is_held else ("NX",))
+
+    def place(self, place: str, queues: Sequence[str], until: float) -> list[Command]:
+        """Say that these queues are measured in this kind of broker, under this prefix."""
+        key = self._key("places")
+        return [("HSET", key, place, _dumps([until, queues])), ("EXPIRE", key, _DAY_SECONDS)]
+
+    def note_missing(self, queue: str) -> Command:
+        return "SET", self._key(f"missing:{identify(queue).digest}"), 1, "EX", _MISSING_SECONDS
+
+    def ask_if_missing(self, queue: str) -> Command:
+        return "EXISTS", self._key(f"missing:{identify(queue).digest}")
 
     def ask_if_larger(self, workers: int) -> Command:
         """The reply is true if more than this many workers are alive."""

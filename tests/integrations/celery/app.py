@@ -70,6 +70,12 @@ def is_first_time(request):
     return events.set(f"seen:{request.id}", 1, nx=True)
 
 
+@app.task(name="report_failure")
+def report_failure(request, error, traceback):
+    time.sleep(0.5)
+    raise ConnectionError("nobody to tell")
+
+
 def hold_memory(megabytes):
     with mmap.mmap(-1, megabytes * MEGABYTE, flags=mmap.MAP_PRIVATE) as pages:
         pages[:: mmap.PAGESIZE] = b"x" * (len(pages) // mmap.PAGESIZE)

@@ -1,0 +1,43 @@
+"""Arrivals and the slots that they need, from depths and finished runs."""
+
+import time
+
+import pytest
+
+import histostore
+from histostore.process.runtime import runtime
+from histostore.storage.schema import live
+
+
+def put_minutes(depths, runs):
+    """The first depth is that before the first minute. Each run takes 3 s, and a third fail."""
+    start = (time.time() // 60 - len(depths)) * 60
+    for minute, depth in enumerate(depths):
+        for second, waiting in ((5, live.Waiting(depth + 500)), (55, live.Waiting(depth))):
+            at = start + 60 * minute + second
+            row = live.backlog_row(waiting, live.QueueLoad())
+            runtime().add_row(live.BACKLOG, ("mail",), at, row)
+            runtime().add_row(live.LEVELS, ("mail",), at, live.level_row(waiting, 4, at))
+        for run in range(runs if minute else 0):
+            outcome = "success" if run % 3 else "failure"
+            histostore.record("send", 3, queue="mail", outcome=outcome, at=at)
+    assert histostore.flush(timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("depths", "runs", "arrived", "needed", "drain_seconds"),
+    [
+        ([0, 0, 0], 30, 30, 1.5, None),
+        ([0, 60, 120], 60, 120, 6, None),
+        ([400, 360, 320], 60, 20, 1, 480),
+        ([0, 10, 20], 0, 10, None, None),
+    ],
+)
+def test_slots_needed_follow_arrivals(metrics, depths, runs, arrived, needed, drain_seconds):
+    put_minutes(depths, runs)
+
+    [queue] = metrics.backlog(period="10m").queues
+    first, *later = [(p.arrived, p.finished, p.slots, p.slots_needed) for p in queue.points]
+    assert (first, later) == ((None, 0, 4, None), [(arrived, runs, 4, needed)] * 2)
+    assert (queue.arrived_per_minute, queue.slots_needed) == (arrived, needed)
+    assert queue.drain_seconds == drain_seconds
