@@ -94,7 +94,7 @@ def test_a_job_that_cannot_be_unpickled_is_one_failure(kind, queue, work_off, fi
 
     work_off(kind)
 
-    assert figures.counts() == {"(unknown)": (0, 1, 0)}
+    assert figures.counts() == {"nap": (0, 1, 0)}
 
 
 @every_worker
