@@ -32,6 +32,8 @@ BENCHMARKS = {
     "flush": "benchmarks.fleet_load:against_sidekiq",
     "flush-watched": "benchmarks.fleet_load:with_a_reader",
     "flush-cluster": "benchmarks.fleet_load:on_a_cluster",
+    "queues": "benchmarks.queues:a_thousand",
+    "slots-needed": "benchmarks.queues:slots_needed",
     "fold": "benchmarks.flush:fold",
     "backlog": "benchmarks.flush:backlog",
     **{

@@ -90,8 +90,9 @@ def queues_page(site: Site) -> str:
     )
     axis = TimeAxis.of(site, period, queue=optional_name("queue"))
     charts = part("Backlog", lambda: backlog_charts(backlog, axis, period.step), ())
-    recent = {**period.query, "period": RECENT_SECONDS}
-    needs = by_need(site.metrics.backlog(queue=optional_name("queue"), **recent))
+    needs = by_need(
+        site.metrics.backlog(queue=optional_name("queue"), period=RECENT_SECONDS, end=backlog.end)
+    )
     first = next((each.queue for each in (*needs, *by_need(backlog))), None)
     for shown in (each for each in backlog.queues if each.queue == first):
         charts = [*part("Slots", partial(demand_charts, shown, axis, period.step), ()), *charts]

@@ -88,7 +88,7 @@ def name_of(job_class, args, kwargs):
 
 
 def tenant_of(job_class, args, kwargs):
-    return "acme" if job_class.endswith("wrapper") and args[0] == "mail" else None
+    return f"{args[0]} ltd" if job_class.endswith("wrapper") else None
 
 
 OPTIONS = {"supervisor": "workers", "ignore": "*ignored", "name": name_of, "tenant": tenant_of}

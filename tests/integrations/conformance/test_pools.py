@@ -102,6 +102,9 @@ class Day:
         self.start_worker()
         self.wait_for_counts()
 
+        assert [(t.tenant, t.executions) for t in self.metrics.tenants().tenants] == [
+            ("mail ltd", 1)
+        ]
         jobs, errors = self.jobs(), self.errors()
         assert least_wait_seconds < jobs["succeed"].mean_wait_seconds < time.time() - sent_at
         assert (errors["fail"].error_type, errors["fail"].location.function) == (
