@@ -10,6 +10,7 @@ from histostore.detect.problems.tenants import tenant_sentence
 from histostore.storage.connection import Connection
 from histostore.storage.schema.tenants import TENANTS, tally
 from histostore.storage.write.batches import Row
+from histostore.storage.write.fold import Fold
 from histostore.storage.write.tallies import StoredTallies
 from tests.storage.support import client, write
 from tests.support.waiting import wait_until
@@ -98,6 +99,13 @@ def test_late_runs_join_their_hour_and_old_hours_their_day(metrics):
     assert figures(metrics.tenants(period="7d")) == {"acme": (5, 0, 0, 5)}
 
 
+def test_one_failure_keeps_a_tenant_listed_for_a_day_and_two_for_longer(metrics):
+    runs = [(f"t{n}", "failure", 1) for n in [0, *range(30)]]
+    write([row(runs, hour(ago)) for ago in (30, 2, 0)])
+    recent, old = (figures(metrics.tenants(start=hour(ago), period="1h")) for ago in (2, 30))
+    assert (len(recent), old) == (30, {"t0": (2, 2, 0, 0), "(other)": (29, 29, 0, 0)})
+
+
 def test_a_fold_that_another_overtakes_counts_nothing_twice(metrics, monkeypatch):
     """The other makes the first of two calls between this one's reads of the marks and tallies."""
     read, fetch, made = StoredTallies.read, Connection.fetch, []
@@ -118,9 +126,11 @@ def test_a_fold_that_another_overtakes_counts_nothing_twice(metrics, monkeypatch
         read(self, connection, *arguments)
 
     overtaken = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Fold, "run", lambda *_: None)
+        write([row([("acme", "success", 1)], hour(3) + 60 * n) for n in range(100)], fold=False)
     monkeypatch.setattr(Connection, "fetch", stop_before_applying)
     monkeypatch.setattr(StoredTallies, "read", read_after_the_other)
-    write([row([("acme", "success", 1)], hour(3) + 60 * n) for n in range(100)], fold=False)
     wait_until(
         lambda: sum(t.executions for t in metrics.tenants(period="8h").tenants) >= 100, "all"
     )

@@ -63,11 +63,15 @@ class TallyTable(Table):
                     numbers[score] = numbers[score] - cut if numbers[score] > cut else 0
         _to_other(held, [name for name, own in held.items() if not any(own[self.amounts :])])
 
-    def heaviest(self, held: Tally) -> Tally:
-        """Return what is kept of a span that is over, without the scores."""
+    def heaviest(self, held: Tally, *, is_old: bool) -> Tally:
+        """Return what is kept of a span that is over, without the scores.
+
+        In a quiet hour any one failure is a large share. Such names are kept only at first.
+        """
         kept = {name: numbers[: self.amounts] for name, numbers in held.items()}
-        if len(kept) > _ALL_KEPT_UP_TO:
-            least = [_KEPT_SHARE * sum(column) for column in zip(*kept.values(), strict=True)]
+        if len(kept) > _ALL_KEPT_UP_TO or OTHER in kept:
+            totals = map(sum, zip(*kept.values(), strict=True))
+            least = [max(_KEPT_SHARE * total, is_old) for total in totals]
             ranked = range(-self.ranked, 0)
             _to_other(
                 kept, [n for n, own in kept.items() if all(own[i] <= least[i] for i in ranked)]

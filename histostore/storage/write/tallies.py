@@ -21,6 +21,7 @@ class StoredTallies:
     """Each series' two values, as the calls made so far will leave them."""
 
     def __init__(self, rules: Rules) -> None:
+        self._old_before = rules.state.now - _DAY
         self._days_before = (rules.state.now - rules.settings.trend_retention) // _DAY * _DAY
         self._gone_before = rules.state.now - rules.settings.history_retention - _DAY
         self._values: dict[tuple[Names, Attachment], object] = {}
@@ -54,7 +55,10 @@ class StoredTallies:
                 if span.at >= self._gone_before:
                     day = Span(span.at // _DAY * _DAY, _DAY)
                     add_tally(spans[day if span.at < self._days_before else span], own)
-            kept = {span: table.heaviest(own) for span, own in spans.items()}
+            kept = {
+                span: table.heaviest(own, is_old=span.at < self._old_before)
+                for span, own in spans.items()
+            }
             values[1] = self._replace(names, table.earlier, kept)
         return values
 
