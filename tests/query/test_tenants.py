@@ -107,14 +107,15 @@ def test_one_failure_keeps_a_tenant_listed_for_a_day_and_two_for_longer(metrics)
 
 
 def test_a_fold_that_another_overtakes_counts_nothing_twice(metrics, monkeypatch):
-    """The other makes the first of two calls between this one's reads of the marks and tallies."""
+    """The other pauses after one of three calls, and makes its second between this one's reads."""
     read, fetch, made = StoredTallies.read, Connection.fetch, []
 
     def stop_before_applying(self, commands):
         commands = list(commands)
         calls = [each for each in commands if any("jt" in str(part)[:8] for part in each[3:])]
         if calls and not made:
-            made.extend(calls)
+            fetch(self, calls[:1])
+            made.extend(calls[1:])
             return [None] * len(commands)
         return fetch(self, commands)
 
@@ -128,14 +129,14 @@ def test_a_fold_that_another_overtakes_counts_nothing_twice(metrics, monkeypatch
     overtaken = []
     with monkeypatch.context() as patch:
         patch.setattr(Fold, "run", lambda *_: None)
-        write([row([("acme", "success", 1)], hour(3) + 60 * n) for n in range(100)], fold=False)
+        write([row([("acme", "success", 1)], hour(4) + 60 * n) for n in range(170)], fold=False)
     monkeypatch.setattr(Connection, "fetch", stop_before_applying)
     monkeypatch.setattr(StoredTallies, "read", read_after_the_other)
     wait_until(
-        lambda: sum(t.executions for t in metrics.tenants(period="8h").tenants) >= 100, "all"
+        lambda: sum(t.executions for t in metrics.tenants(period="8h").tenants) >= 170, "all"
     )
     assert overtaken
-    assert figures(metrics.tenants(period="8h")) == {"acme": (100, 0, 0, 100)}
+    assert figures(metrics.tenants(period="8h")) == {"acme": (170, 0, 0, 170)}
 
 
 def test_a_damaged_tally_is_reported_and_then_replaced(metrics, namespace):
