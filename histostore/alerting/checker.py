@@ -103,8 +103,10 @@ class Checker:
         ended = sum(bool(each.incident.ending) for each in self._unsaved.values())
         seed = f"{settings.namespace} {earlier.checked_at} {ended}"
         stories = ledgers.update(earlier, report, settings.alerts, self._sure_seconds, seed)
-        self._unsaved |= {
-            key: each for key, each in stories.items() if each != earlier.stories.get(key)
+        self._unsaved = {
+            key: each
+            for key, each in stories.items()
+            if key in self._unsaved or each != earlier.stories.get(key)
         }
         self.ledger = replace(earlier, stories=stories)
 

@@ -61,11 +61,14 @@ def update(
 ) -> dict[str, Story]:
     """Return the stories after a check. Checkers with one `seed` give an incident the same id."""
     now = report.at.timestamp()
-    ended = [each for each in ledger.stories.values() if _ended_within(each, now, DAY_SECONDS)]
+    # Their problems are kept for as long as a return counts.
+    ended = [
+        each if _ended_within(each, now, HOUR_SECONDS) else replace(each, members={})
+        for each in ledger.stories.values()
+        if _ended_within(each, now, DAY_SECONDS)
+    ]
     stories = {key: each for key, each in ledger.stories.items() if not each.incident.ending}
-    returning = {
-        key for each in ended if _ended_within(each, now, HOUR_SECONDS) for key in each.members
-    }
+    returning = {key for each in ended for key in each.members}
     owners = {key: name for name, story in stories.items() for key in story.members}
     found: dict[str, list[Problem]] = defaultdict(list)
     unowned: dict[str, list[Problem]] = defaultdict(list)

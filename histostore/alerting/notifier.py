@@ -37,11 +37,19 @@ class Told(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Heard(Document):
-    """`turn` counts its changes. Incidents that had ended by `since` are not told."""
+    """Incidents that had ended by `since` are not told."""
 
-    turn: int = 0
     since: float = 0
     incidents: dict[str, Told] = field(default_factory=dict)
+
+
+def _merged(stored: Heard, own: Heard) -> Heard:
+    """A process knows more than Redis if it has sent messages during an outage."""
+    incidents = dict(stored.incidents)
+    for key, told in own.incidents.items():
+        if key not in incidents or told.at > incidents[key].at:
+            incidents[key] = told
+    return Heard(since=stored.since or own.since, incidents=incidents)
 
 
 class Notifier:
@@ -81,7 +89,7 @@ class Notifier:
                     return
             with contextlib.suppress(StoreError, ValueError):
                 stored = from_dict(Heard, self._store.load(self._name))
-                self._heard = max(stored, self._heard, key=lambda each: each.turn)
+                self._heard = _merged(stored, self._heard)
             if not self._heard.since:
                 self._remember(Heard(since=now, incidents=self._told_in_format_1(ledger, now)))
             news = list(self._news(ledger, now))
@@ -166,6 +174,6 @@ class Notifier:
         return is_sent
 
     def _remember(self, heard: Heard) -> None:
-        self._heard = replace(heard, turn=heard.turn + 1)
+        self._heard = heard
         with contextlib.suppress(StoreError):
             self._store.save(self._name, self._heard.to_dict())
