@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from histostore.names import printable
 
-_PART = re.compile(r"[^._:/ -]+[._:/ -]*|[._:/ -]+")
+# A word with the punctuation after it. A capital starts a word too.
+_PART = re.compile(r"[A-Z]*[^A-Z._:/ -]+[._:/ -]*|[A-Z]+[._:/ -]*|[._:/ -]+")
 
 
 def short_names(names: Iterable[str], length: int) -> dict[str, str]:

@@ -40,9 +40,13 @@ _CACHED_SECONDS_PER_CPU_SECOND = 30
 _LONGEST_CACHED_SECONDS = 60
 _TENANTS_LISTED = 8
 _PERIOD_MINUTES = (5, 15, 60, 240, 480, 1440, 4320, 7 * 1440, 14 * 1440)
-# What every link carries on. The last two name classes, except on the queues and deploys pages.
-_VIEW_PARAMETERS = ("period", "end", "versus", "tz", "queue", "sort", "q", "show")
-_PAGE_PARAMETERS = (*_VIEW_PARAMETERS, "job_class", "deploy", "at", "rows", "error", "id")
+_VIEW_PARAMETERS = ("period", "end", "versus", "tz", "queue")  # every link carries these on
+_TABLE_PARAMETERS = ("sort", "q", "show")
+_PAGE_PARAMETERS = (
+    *_VIEW_PARAMETERS,
+    *_TABLE_PARAMETERS,
+    *("job_class", "deploy", "at", "rows", "error", "id"),
+)
 
 
 class _Cached(NamedTuple):
@@ -213,8 +217,9 @@ def _minute(at: float) -> str:
 def link(endpoint: str, **parameters: Any) -> str:
     """Return the URL of another page, with the same view."""
     here = (request.endpoint or "").rpartition(".")[2]
-    has_same_names = here == endpoint or not {here, endpoint} & {"queues", "deploys"}
-    names = _VIEW_PARAMETERS[: None if has_same_names else -2]
+    # A class's page holds the home table's state for the way back. Other pages would ignore it.
+    keeps_table = here == endpoint or {here, endpoint} == {"home", "job"}
+    names = _VIEW_PARAMETERS + _TABLE_PARAMETERS * keeps_table
     carried = {name: request.args.getlist(name) for name in names}
     return url_for(f".{endpoint}", **{**carried, **parameters})
 

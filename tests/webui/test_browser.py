@@ -1,6 +1,5 @@
 """Every test here also fails on a console error, a CSP violation or a request to another host."""
 
-import contextlib
 import itertools
 import re
 from datetime import datetime, timedelta, timezone
@@ -11,37 +10,9 @@ from playwright.sync_api import expect
 
 import histostore
 import webui
-from tests.support.browser import chromium, serving, watched_page
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 from tests.webui import scenes
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def visit(browser):
-    with contextlib.ExitStack() as stack:
-
-        def open_page(path="/", app=None, **options):
-            origin = stack.enter_context(serving(app or webui.create_app(authorize=lambda: True)))
-            page = stack.enter_context(watched_page(browser, origin, **options))
-            page.goto(path)
-            return page
-
-        yield open_page
-
-
-@pytest.fixture
-def bad_deploy(configure):
-    configure(insights=True)
-    scenes.record_a_bad_deploy()
-    scenes.record_usage("main", 400e6, 1.5)
-    scenes.record_restart("crashed", "Report", signal="SIGKILL")
 
 
 def rows(page):

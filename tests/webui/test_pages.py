@@ -1,4 +1,5 @@
 import html
+import json
 import re
 
 import flask
@@ -306,7 +307,8 @@ def test_absent_choices_lock_no_checkbox_and_a_chosen_queue_hides_no_other(clien
     for queue in ("mail", "bulk"):
         histostore.record("Send", 1, queue=queue)
     scenes.flush()
-    assert " disabled" not in client.get("/?" + "&".join(f"show=Gone{n}" for n in range(10))).text
+    gone = client.get("/?" + "&".join(f"show=Gone{n}" for n in range(10)))
+    assert f"data-shown='{json.dumps([''] * 10)}'" in gone.text
     assert "All queues bulk mail" in text_of(client.get("/job?job_class=Send&queue=mail"))
 
 

@@ -179,6 +179,10 @@ class TimeAxis:
             for each, values in zip(series, columns, strict=True)
             if any(value is not None for value in values)
         ]
+        if (
+            len(steps) == 1 and style is _bar_style
+        ):  # Plotly takes a bar's width from its neighbours
+            traces = [trace | {"width": self.window.step_seconds * 850} for trace in traces]
         figure = self.figure(traces)
         figure["layout"].update(hovermode="x unified", barmode="relative")
         figure["layout"]["bargap"] = 0.15 if len(steps) <= _MOST_BARS_WITH_GAPS else 0

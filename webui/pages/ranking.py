@@ -40,7 +40,7 @@ def jobs_page(site: Site) -> str:
     period = Period.comparable(site)
     report = site.metrics.jobs(queue=queue, **period.query)
     if not report.jobs and not report.warnings and not period.contents.last_run_at:
-        return render(site, "welcome")
+        return _before_the_first_run(site)
     # Filtered here and not by the query, because the highlights are about every class.
     picked = _with_room(picked, {job.job_class for job in report.jobs})
     earlier = site.metrics.jobs(queue=queue, **then) if (then := period.week_earlier) else None
@@ -79,19 +79,22 @@ def queues_page(site: Site) -> str:
     sort, picked, search = _requested_sort(), _picked_lines(), optional_name("q")
     period = Period.comparable(site)
     report = site.metrics.queues(**period.query)
-    backlog = site.metrics.backlog(queue=optional_name("queue"), **period.query)
+    queue = optional_name("queue")
+    backlog = site.metrics.backlog(queue=queue, **period.query)
     if not (report.queues or backlog.queues or report.warnings or period.contents.last_run_at):
-        return render(site, "welcome")
+        return _before_the_first_run(site)
     picked = _with_room(picked, {each.queue for each in report.queues})
-    matching = _matching(report.queues, "queue", search)
     earlier = site.metrics.queues(**then) if (then := period.week_earlier) else None
-    ranking = _ranking(
-        site, period, matching, "queue", sort, picked, None, earlier.queues if earlier else ()
+    chosen, chosen_earlier = (
+        [each for each in queues if queue in (None, each.queue)]
+        for queues in (report.queues, earlier.queues if earlier else ())
     )
-    axis = TimeAxis.of(site, period, queue=optional_name("queue"))
+    matching = _matching(chosen, "queue", search)
+    ranking = _ranking(site, period, matching, "queue", sort, picked, None, chosen_earlier)
+    axis = TimeAxis.of(site, period, queue=queue)
     charts = part("Backlog", lambda: backlog_charts(backlog, axis, period.step), ())
     needs = by_need(
-        site.metrics.backlog(queue=optional_name("queue"), period=RECENT_SECONDS, end=backlog.end)
+        site.metrics.backlog(queue=queue, period=RECENT_SECONDS, end=backlog.end)
     )
     first = next((each.queue for each in (*needs, *by_need(backlog))), None)
     for shown in (each for each in backlog.queues if each.queue == first):
@@ -104,8 +107,14 @@ def queues_page(site: Site) -> str:
         backlog_charts=charts,
         needs=needs,
         earlier=earlier,
+        queue=queue,
+        queues=sorted({*period.contents.queues, *filter(None, [queue])}),
         **ranking,
     )
+
+
+def _before_the_first_run(site: Site) -> str:
+    return render(site, "welcome", running=site.metrics.now().running)
 
 
 def _requested_sort() -> str:
@@ -171,7 +180,7 @@ def _ranking(
         "run_count": sum(each.executions for each in rows),
         "most_seconds": max((each.busy_seconds for each in rows), default=0),
         "sort": sort,
-        "shown": shown,
+        # The lines that a filter draws change with it, so they do not count as chosen.
+        "ticked": picked if optional_name("q") else shown,
         "colours": colours,
-        "palette_is_full": len(shown) == PALETTE_SIZE and all(shown),
     }

@@ -1,14 +1,17 @@
 // Wires the controls. Listeners sit on the document, because a refresh may replace any element.
 import { drawCharts } from "./charts.js";
 import { localiseTimes, toggleZone, zoneLabel } from "./clock.js";
-import { refresh, startRefreshing, toggleLive, visit } from "./refresh.js";
+import { refresh, refuse, startRefreshing, toggleLive, visit } from "./refresh.js";
 import { parameter, setParameter, setPreference, urlWith } from "./state.js";
 import { startSelectingWindows } from "./window.js";
 
 const THEMES = { auto: "Auto", light: "Light", dark: "Dark" };
 const TYPING_PAUSE_MS = 250;
+const MOST_LINES = 10;
 const root = document.documentElement;
 const find = (selector) => document.querySelector(selector);
+let typing = null;
+let filtering = null;
 
 function render() {
   find("#zone").textContent = zoneLabel();
@@ -47,6 +50,13 @@ function followInPlace(link) {
   const url = new URL(link.href);
   url.searchParams.delete("error");
   if (parameter("error")) url.searchParams.set("error", parameter("error")); // opened since
+  // The link was made before whatever has been typed since.
+  const typed = find("#filter")?.value;
+  if (typed !== undefined && typed !== find("#filter").defaultValue) {
+    clearTimeout(typing);
+    url.searchParams.set("q", typed);
+  }
+  if (link.closest("thead")) link.closest(".scroll").scrollTop = 0;
   visit(url);
 }
 
@@ -55,13 +65,25 @@ function pickLine(checkbox) {
   const table = checkbox.closest("table");
   const shown = JSON.parse(table.dataset.shown);
   const place = shown.indexOf(checkbox.checked ? "" : checkbox.value);
+  if (place < 0 && shown.length >= MOST_LINES) {
+    checkbox.checked = false;
+    return refuse(checkbox, `The chart holds ${MOST_LINES} lines. Untick another row first.`);
+  }
   shown[place < 0 ? shown.length : place] = checkbox.checked ? checkbox.value : "";
   table.dataset.shown = JSON.stringify(shown);
   visit(urlWith({ show: shown }), { replace: true });
 }
 
 function applyFilter(field) {
-  visit(urlWith({ [field.name]: field.value || null }), { replace: field.name === "q" });
+  clearTimeout(typing);
+  return visit(urlWith({ [field.name]: field.value || null }), { replace: field.name === "q" });
+}
+
+/** Enter goes to the first row that matches, and a second Enter opens it. Both wait for the rows. */
+async function leaveFilter(field, key) {
+  if (field.value !== field.defaultValue) await (filtering ??= applyFilter(field).finally(() => (filtering = null)));
+  if (document.activeElement === field) moveAmongRows(1);
+  else if (key === "Enter") document.activeElement.click();
 }
 
 function moveAmongRows(step) {
@@ -103,7 +125,6 @@ document.addEventListener("toggle", ({ target }) => {
   if (target.matches(".error")) setParameter("error", find(".error[open]")?.id);
 }, true);
 
-let typing = null;
 document.addEventListener("input", ({ target }) => {
   if (target.id !== "filter") return;
   clearTimeout(typing);
@@ -116,7 +137,7 @@ document.addEventListener("keydown", (event) => {
   if (event.target.matches("input:not([type=checkbox]), select")) {
     if (event.target.id === "filter" && ["Enter", "ArrowDown"].includes(event.key)) {
       event.preventDefault();
-      moveAmongRows(1);
+      leaveFilter(event.target, event.key);
     }
   } else if (Object.hasOwn(KEYS, event.key)) {
     event.preventDefault();
@@ -134,6 +155,12 @@ if (shownDeploy && !parameter("deploy")) {
   const { deploy, at } = Object.fromEntries(new URL(shownDeploy.href).searchParams);
   history.replaceState(null, "", urlWith({ deploy, at }));
 }
+document.getElementById(parameter("error"))?.setAttribute("open", "");
 find(".error[open]")?.scrollIntoView({ block: "nearest" });
+// Browsers restore the page's own scrolling after Back, but not that of the table in it.
+find("#table .scroll")?.scrollTo(0, history.state?.tableTop ?? 0);
+for (const leaving of ["click", "pagehide"]) {
+  addEventListener(leaving, () => history.replaceState({ tableTop: find("#table .scroll")?.scrollTop }, ""), true);
+}
 startRefreshing();
 startSelectingWindows();

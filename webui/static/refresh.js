@@ -15,10 +15,10 @@ let timer = null;
 let live = true;
 let madeAt = null;
 
-function showTrouble(text) {
+function showTrouble(text, ...more) {
   const banner = document.querySelector("#trouble");
   banner.hidden = !text;
-  banner.textContent = text ?? "";
+  banner.replaceChildren(text ?? "", ...more);
   root.toggleAttribute("data-stale", Boolean(text));
 }
 
@@ -32,7 +32,7 @@ function show(page) {
   drawCharts();
 }
 
-async function load({ keepOnError, mayShare = false }) {
+async function load({ keepOnError, mayShare = false, onRefusal = null }) {
   request?.abort();
   clearTimeout(timer);
   const own = (request = new AbortController());
@@ -44,12 +44,15 @@ async function load({ keepOnError, mayShare = false }) {
       signal: AbortSignal.any([own.signal, AbortSignal.timeout(TIMEOUT_MS)]),
       // With this, the server may answer with a newer copy that it made for someone else.
       headers: mayShare && madeAt ? { [MADE_AT]: madeAt } : {},
+      redirect: "manual", // A login page may be on another host.
     });
     madeAt = response.headers.get(MADE_AT);
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (response.ok) workMs = performance.now() - started;
     const version = page.documentElement.dataset.version;
-    if (!version) keepStale(`The server answered ${response.status} with another page; reload to see it`);
+    if (response.type === "opaqueredirect" || [401, 403].includes(response.status)) askToSignIn();
+    else if (response.status === 400 && version && onRefusal) onRefusal(page.querySelector("#error .banner").textContent);
+    else if (!version) keepStale(`The server answered ${response.status} with another page; reload to see it`);
     else if (version !== root.dataset.version) location.reload();
     else if (response.ok || !keepOnError) show(page);
     else keepStale(page.querySelector("h1").textContent);
@@ -66,8 +69,22 @@ async function load({ keepOnError, mayShare = false }) {
   }
 }
 
-function keepStale(cause) {
-  showTrouble(`${cause}. This page is as it was on ${document.querySelector("#updated").textContent}.`);
+function keepStale(cause, ...more) {
+  showTrouble(`${cause}. This page is as it was on ${document.querySelector("#updated").textContent}. `, ...more);
+}
+
+function askToSignIn() {
+  const link = Object.assign(document.createElement("a"), { href: location.pathname + location.search });
+  link.textContent = "Sign in again";
+  keepStale("You are signed out", link);
+}
+
+/** Say why beside the control, and leave the page as it is. */
+export function refuse(control, reason) {
+  document.querySelector("#refusal")?.remove();
+  const message = Object.assign(document.createElement("p"), { id: "refusal", className: "banner bad", role: "alert" });
+  message.textContent = reason;
+  (control.closest(".card:not(form)")?.querySelector("header") ?? document.querySelector("#toolbar")).append(message);
 }
 
 export function refresh({ mayShare = false } = {}) {
@@ -84,14 +101,18 @@ function schedule(delayMs) {
   timer = setTimeout(refreshIfWatched, Math.min(delayMs, 12 * INTERVAL_MS));
 }
 
-function loadCurrentUrl() {
+function loadCurrentUrl(onRefusal) {
   root.setAttribute("data-loading", "");
-  load({ keepOnError: false });
+  return load({ keepOnError: false, onRefusal });
 }
 
-export function visit(url, { replace = false } = {}) {
+export function visit(url, { replace = false, control = null } = {}) {
+  const earlier = location.href;
   history[replace ? "replaceState" : "pushState"](null, "", url);
-  loadCurrentUrl();
+  return loadCurrentUrl(control && ((reason) => {
+    history.replaceState(null, "", earlier);
+    refuse(control, reason);
+  }));
 }
 
 export function toggleLive() {
@@ -101,7 +122,10 @@ export function toggleLive() {
 }
 
 export function startRefreshing() {
-  addEventListener("popstate", loadCurrentUrl);
+  addEventListener("popstate", () => {
+    document.activeElement.blur(); // A control with the focus would keep its value.
+    loadCurrentUrl();
+  });
   document.addEventListener("visibilitychange", refreshIfWatched);
   schedule(INTERVAL_MS);
 }

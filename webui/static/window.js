@@ -3,10 +3,17 @@ import { fromField, toField } from "./clock.js";
 import { visit } from "./refresh.js";
 import { urlWith } from "./state.js";
 
-function showWindow([start, end]) {
+function showWindow([start, end], control) {
   const [first, last] = [start, end].map((seconds) => Math.round(seconds / 60));
   const instant = new Date(last * 60_000).toISOString().replace(".000", "");
-  visit(urlWith({ period: `${Math.max(last - first, 1)}m`, end: instant }));
+  visit(urlWith({ period: `${Math.max(last - first, 1)}m`, end: instant }), { control });
+}
+
+function closeRange() {
+  const button = document.querySelector("#range[open] summary");
+  button?.parentElement.removeAttribute("open");
+  button?.focus();
+  return button;
 }
 
 export function startSelectingWindows() {
@@ -18,12 +25,13 @@ export function startSelectingWindows() {
   });
   document.addEventListener("input", ({ target }) => target.form?.elements.to?.setCustomValidity(""));
   document.addEventListener("submit", (event) => {
+    if (!event.target.closest("#range")) return;
     event.preventDefault();
     const { from, to } = event.target.elements;
     const range = [from, to].map((field) => fromField(field.value));
     to.setCustomValidity(range[0] < range[1] ? "" : "The end must be after the start");
     if (!to.reportValidity()) return;
-    event.target.closest("details").open = false;
-    showWindow(range);
+    showWindow(range, closeRange());
   });
+  document.addEventListener("keydown", ({ key }) => key === "Escape" && closeRange());
 }
