@@ -105,7 +105,7 @@ SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, SKIPPED, EXPECTED, WAIT, TRAFFIC = 
     ),
     Signal(
         "failures", SHARE, ("failures",), ("successes", "failures"),
-        "jobs that fail for good {}", "failing", "failure_rate",
+        "final failure rate {}", "failing", "failure_rate",
     ),
     Signal(
         "skipped", _LARGE_SHARE, ("skipped",), ("successes", "failures", "skipped"),

@@ -286,7 +286,7 @@ def test_a_nightly_job_is_judged_by_its_own_runs_and_blames_the_last_deploy(metr
         "regressed",
         ("waiting",),
     )
-    assert job.changes[0].text == "jobs that fail for good 0% → 100% over 1 run"
+    assert job.changes[0].text == "final failure rate 0% → 100% over 1 run"
     report = metrics.compare(at=early + 20)
     assert (report.verdict, [n.kind for n in report.notices]) == ("not_enough_data", ["failed"])
 

@@ -155,6 +155,7 @@ if (shownDeploy && !parameter("deploy")) {
   const { deploy, at } = Object.fromEntries(new URL(shownDeploy.href).searchParams);
   history.replaceState(null, "", urlWith({ deploy, at }));
 }
+find(".tabs").scrollLeft = find(".tabs [aria-current]")?.offsetLeft - innerWidth * 0.7;
 document.getElementById(parameter("error"))?.setAttribute("open", "");
 find(".error[open]")?.scrollIntoView({ block: "nearest" });
 // Browsers restore the page's own scrolling after Back, but not that of the table in it.
