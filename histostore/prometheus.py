@@ -20,9 +20,11 @@ from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, S
 from histostore.detect.problems.report import read_problems
 from histostore.detect.schedules.results import State
 from histostore.detect.schedules.states import current_states
+from histostore.query.backlog import RECENT_SECONDS, read_backlog
 from histostore.query.fleet import latest_usage
 from histostore.query.now import read_now
 from histostore.query.summaries import group
+from histostore.query.window import resolve
 from histostore.storage.read.counters import read_counters
 from histostore.storage.read.index import Names
 from histostore.storage.read.snapshot import Snapshot
@@ -204,15 +206,25 @@ def _now(snapshot: Snapshot) -> Iterator[Metric]:
         ("depth", "depth", "Jobs that are due and have not started."),
         ("scheduled", "scheduled", "Jobs that are due later."),
         ("oldest_age_seconds", "oldest_age_seconds", "How long the oldest due job has waited."),
+        ("stranded", "stranded", "Jobs that a dead worker had taken and not started."),
         ("workers", "workers", "Live workers that serve the queue."),
         ("slots", "slots", "Runs that those workers can hold at once."),
         ("busy", "busy_slots", "Runs that those workers hold, of whichever queue."),
     ):
         # An autoscaler must not act on a depth that nobody measures any more.
-        is_measured = figure in ("depth", "scheduled", "oldest_age_seconds")
+        is_measured = figure in ("depth", "scheduled", "oldest_age_seconds", "stranded")
         queues = [each for each in report.queues if not (is_measured and each.is_stale)]
         values = [((each.queue,), getattr(each, figure)) for each in queues]
         yield _gauge(f"histostore_queue_{name}", meaning, ("queue",), values)
+    recent = resolve(snapshot.settings, None, None, RECENT_SECONDS, snapshot.state)
+    fresh = {each.queue for each in report.queues if not each.is_stale}
+    needs = [each for each in read_backlog(snapshot, recent, None).queues if each.queue in fresh]
+    yield _gauge(
+        "histostore_queue_slots_needed",
+        "Slots that the work which arrived in the last five minutes would keep busy.",
+        ("queue",),
+        [((each.queue,), each.slots_needed) for each in needs],
+    )
     yield _gauge(
         "histostore_queue_measured_timestamp_seconds",
         "When the queue's depth and age were last measured.",

@@ -22,7 +22,14 @@ from histostore.journal.records import pack_head
 from histostore.names import check_name
 from histostore.process.runtime import PROCESS, restart, runtime
 from histostore.reasons import EXIT_REASONS
-from histostore.storage.schema.live import BACKLOG, QueueLoad, Waiting, backlog_row
+from histostore.storage.schema.live import (
+    BACKLOG,
+    LEVELS,
+    QueueLoad,
+    Waiting,
+    backlog_row,
+    level_row,
+)
 
 _LARGEST_BYTES = 2.0**47
 _LARGEST_DEPTH = 10**12
@@ -124,6 +131,7 @@ def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = N
         if queue in own.live.readings or len(own.live.readings) < MAX_SERIES:
             own.live.readings[queue] = waiting
         own.add_row(BACKLOG, (queue,), time(), backlog_row(waiting, QueueLoad()))
+        own.add_row(LEVELS, (queue,), time(), level_row(waiting, None, time()))
 
 
 def flush(timeout: float = 5.0) -> bool:

@@ -41,3 +41,12 @@ def test_slots_needed_follow_arrivals(metrics, depths, runs, arrived, needed, dr
     assert (first, later) == ((None, 0, 4, None), [(arrived, runs, 4, needed)] * 2)
     assert (queue.arrived_per_minute, queue.slots_needed) == (arrived, needed)
     assert queue.drain_seconds == drain_seconds
+
+
+def test_metrics_has_the_slots_needed_only_while_the_queue_is_measured(metrics):
+    gauge = b'histostore_queue_slots_needed{queue="mail"}'
+    put_minutes([0, 60, 120], 60)
+    assert gauge not in metrics.prometheus()
+    histostore.record_queue("mail", 120)
+    assert histostore.flush(timeout=60)
+    assert gauge in metrics.prometheus()

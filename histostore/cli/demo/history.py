@@ -23,7 +23,14 @@ from histostore.errors import WorkerLost
 from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED
 from histostore.storage.schema.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
-from histostore.storage.schema.live import BACKLOG, QueueLoad, Waiting, backlog_row
+from histostore.storage.schema.live import (
+    BACKLOG,
+    LEVELS,
+    QueueLoad,
+    Waiting,
+    backlog_row,
+    level_row,
+)
 
 _HOURS = 25
 _HOURS_BEFORE_READY = 2
@@ -139,6 +146,7 @@ class _SimulatedHour:
             waits = [seconds for seconds in self._waits.pop(queue, ()) if seconds > 0.5]
             waiting = Waiting(len(waits), None, max(waits, default=0))
             runtime().add_row(BACKLOG, (queue,), start, backlog_row(waiting, QueueLoad()))
+            runtime().add_row(LEVELS, (queue,), start, level_row(waiting, None, start))
 
     def _record_usage(self, start: float) -> None:
         held_bytes = sum(_IDLE_WORKER_BYTES + worker.leaked_bytes for worker in self._workers)
