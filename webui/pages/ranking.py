@@ -93,9 +93,7 @@ def queues_page(site: Site) -> str:
     ranking = _ranking(site, period, matching, "queue", sort, picked, None, chosen_earlier)
     axis = TimeAxis.of(site, period, queue=queue)
     charts = part("Backlog", lambda: backlog_charts(backlog, axis, period.step), ())
-    needs = by_need(
-        site.metrics.backlog(queue=queue, period=RECENT_SECONDS, end=backlog.end)
-    )
+    needs = by_need(site.metrics.backlog(queue=queue, period=RECENT_SECONDS, end=backlog.end))
     first = next((each.queue for each in (*needs, *by_need(backlog))), None)
     for shown in (each for each in backlog.queues if each.queue == first):
         charts = [*part("Slots", partial(demand_charts, shown, axis, period.step), ()), *charts]
