@@ -165,7 +165,8 @@ def read_report(snapshot: Snapshot, asked: Window, history: DeployHistory) -> Pe
         last=read(last_at, later.stop),
     )
     header = later.header(warnings)
-    header["notes"] = (*asked.notes, *([] if is_whole else [_not_kept(kept, has_earlier)]))
+    notes = asked.notes if asked.kept_since else ()
+    header["notes"] = notes if is_whole else (*notes, _not_kept(kept, has_earlier))
     incidents = read_incidents(snapshot, end - later.start, end)
     header["warnings"] += incidents.warnings
     verdicts = history.read(snapshot, None, None, end).verdicts

@@ -1,5 +1,7 @@
+import html
 import json
 import random
+import re
 import time
 
 import pytest
@@ -7,6 +9,7 @@ from flask import Flask, request
 
 import histostore
 from tests.cli.support import error_line
+from tests.schedules.conftest import World
 from tests.storage.support import write
 from tests.support.browser import serving
 from tests.support.rows import rows_of
@@ -61,7 +64,7 @@ def test_it_ranks_what_changed_and_fits_one_screen(metrics, cli):
     ]
     creep = report.movers[0]
     assert (creep.before, creep.after, creep.latest) == pytest.approx((10.8, 18, 38), rel=0.1)
-    assert (report.appeared, report.vanished, report.notes[1:]) == (("new",), ("gone",), ())
+    assert (report.appeared, report.vanished, report.notes) == (("new",), ("gone",), ())
     assert [each.deploy.label for each in report.deploys] == ["this week"]
     runs = report.totals[0]
     both = metrics.jobs(start=report.before_start).jobs
@@ -94,6 +97,34 @@ def test_a_part_of_the_earlier_period_gives_movers_but_no_totals(metrics):
 def test_an_empty_store_has_a_report(cli):
     result = cli("report")
     assert result.returncode == 0 and "0 runs" in result.stdout
+
+
+def test_missed_due_times_of_the_period_are_counted(configure):
+    configure()
+    world = World()
+    world.now += HOUR
+    world.declare_cron("nightly", "@daily")
+    world.now += 10 * DAY
+    report = world.metrics.report(period="3d")
+    assert [(each.name, each.count) for each in report.missed_schedules] == [("nightly", 3)]
+    assert dict(report.sections(4))["Missed"][0].text == "nightly (3)"
+
+
+def test_an_incident_and_the_bad_deploy_behind_it_link_to_their_pages(metrics, cli):
+    now = time.time()
+    histostore.mark_deploy("v2", at=now - 1200)
+    for ago in range(0, 7200, 3):
+        outcome = "failure" if ago < 1200 and ago % 2 else "success"
+        histostore.record("hook", 1, outcome=outcome, at=now - ago)
+    assert histostore.flush(timeout=60)
+    assert cli("check").returncode == 1
+
+    web = create_app(authorize=lambda: True).test_client()
+    page = web.get("/report").text
+    assert "1 deploy, 1 regressed" in page
+    for text in (r"hook: failing \(.*, still open\)", "v2: hook"):
+        link = re.search(f'href="([^"]*)">{text}<', page)[1]
+        assert web.get(html.unescape(link)).status_code == 200
 
 
 def test_it_is_sent_as_one_message_with_names_as_text(metrics, cli):
