@@ -48,12 +48,13 @@ class BacklogPoint(Document):
 class QueueBacklog(Document):
     """A step in which nobody measured the queue has no point.
 
-    The rest is over the whole steps that have arrivals. ``drain_seconds`` is when the last depth
+    The rates are over the whole steps that have arrivals. ``drain_seconds`` is when ``last_depth``
     would be gone at those rates.
     """
 
     queue: str
     points: tuple[BacklogPoint, ...]
+    last_depth: int | None = None
     arrived_per_minute: float | None = None
     finished_per_minute: float | None = None
     slots_needed: float | None = None
@@ -155,13 +156,15 @@ def _queue(
                 slots_needed=needed,
             )
         )
-    if not growths:
-        return QueueBacklog(queue=name, points=tuple(points))
+    depth = depths[max(depths)] if depths else None
+    if not growths or depth is None:
+        return QueueBacklog(queue=name, points=tuple(points), last_depth=depth)
     growth, seconds = sum(growths.values()), len(growths) * step_seconds
-    done, depth = _total(work.get(at, _Work()) for at in growths), depths[max(depths)]
+    done = _total(work.get(at, _Work()) for at in growths)
     return QueueBacklog(
         queue=name,
         points=tuple(points),
+        last_depth=depth,
         arrived_per_minute=round(max(done.runs + growth, 0) * 60 / seconds, 3),
         finished_per_minute=round(done.runs * 60 / seconds, 3),
         slots_needed=done.slots_needed(growth, whole, seconds),

@@ -15,6 +15,7 @@ from histostore.process.runtime import runtime
 from histostore.storage.connection import Connection
 from histostore.storage.schema.live import Waiting, WorkerStatus
 from histostore.storage.write.live import LiveCommands
+from tests.query.test_backlog import put_minutes
 from tests.support.now import now_when
 from tests.support.waiting import wait_until
 from tests.webui import scenes
@@ -87,6 +88,19 @@ def test_the_queues_page_charts_depth_and_age_under_the_deploys(client):
     for chart, value in (("depth", 46), ("age", 30)):
         assert [y for y in figures[chart]["data"][0]["y"] if y is not None] == [value]
         assert "v2" in figures[chart]["layout"]["annotations"][0]["text"]
+
+
+def test_the_queues_page_says_how_many_slots_the_arrivals_need(client):
+    put_minutes([400, 360, 320], 60)
+    histostore.record_queue("new", 3)
+    scenes.flush()
+
+    page = client.get("/queues")
+    assert "mail 1 4 20 60 320 8" in text_of(page)
+    needed, available = ({*line["y"]} - {None} for line in figures_of(page)["slots"]["data"][:2])
+    assert (needed, available) == ({1}, {4})
+    assert "flow" in figures_of(client.get("/queues?queue=mail"))
+    assert "Arrivals and finishes" in text_of(client.get("/queues?queue=new"))
 
 
 def test_a_supervisor_is_running_stopped_or_silent(configure, insights_client):

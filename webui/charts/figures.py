@@ -144,7 +144,7 @@ class TimeAxis:
         since = self.window.kept_since or 0  # before it, a zero says nothing
 
         def so_far(values: dict[int, Any]) -> dict[int, Any]:
-            is_low = values.get(last, 0) < values.get(last - step, 0)
+            is_low = (values.get(last) or 0) < (values.get(last - step) or 0)
             known = {at: value for at, value in values.items() if value or at >= since}
             return {**known, last: None} if is_low and last + step > self.window.now else known
 

@@ -19,10 +19,11 @@ _SLOTS = Unit(lambda slots: f"{slots:,.1f}".removesuffix(".0"))
 
 
 def by_need(report: BacklogReport) -> list[QueueBacklog]:
-    """List the queues that have work, those most short of slots first."""
+    """List the queues that have work, those most short of slots first, and then the deepest."""
 
-    def shortage(each: QueueBacklog) -> tuple[float, int]:
-        return (each.slots_needed or 0) - (each.points[-1].slots or 0), each.points[-1].depth
+    def shortage(each: QueueBacklog) -> tuple[float, int, float]:
+        needed, slots = each.slots_needed or 0, each.points[-1].slots
+        return 0 if slots is None else max(needed - slots, 0), each.last_depth or 0, needed
 
     at_work = [q for q in report.queues if any(p.depth or p.finished for p in q.points)]
     return sorted(at_work, key=shortage, reverse=True)

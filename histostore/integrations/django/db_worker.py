@@ -36,7 +36,14 @@ def follow_workers(hooks: TaskHooks) -> None:
     @functools.wraps(run_task)
     def run_and_count(worker: Any, row: Any) -> Any:
         guarded(runtime().between_jobs)()
-        hooks.last_started_id = None
+        hooks.last_started_id, set_failed = None, row.set_failed
+
+        def notice_failure(error: BaseException) -> Any:
+            for run in hooks.running.values():
+                run.error = error  # or the database's would take its place, if that is down too
+            return set_failed(error)
+
+        row.set_failed = notice_failure
         try:
             return run_task(worker, row)
         finally:

@@ -1,6 +1,7 @@
 """How each end of a job counts, in a real worker on the test's own loop."""
 
 import asyncio
+import contextlib
 import datetime
 import json
 import time
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.arq
 arq = pytest.importorskip("arq")  # to be collected without it; its own row imports it first
 
 from histostore.integrations.arq import instrument  # noqa: E402
+from histostore.integrations.arq.broker import ArqBroker  # noqa: E402
 
 APP = "tests.integrations.arq.app"
 
@@ -208,3 +210,38 @@ def test_a_job_that_a_shutdown_cancels_is_a_retry(deployment):
     now_when(lambda now: "hold" in [run.job_class for run in now.running], "the job to start")
     assert worker.stop() == 0
     assert Figures().counts()["hold"] == (0, 0, 1)
+
+
+@pytest.mark.parametrize("hook", ["on_job_start", "on_job_end", "after_job_end"])
+def test_a_hook_that_raises_fails_its_job_once(work_off, hook):
+    async def job(ctx):
+        pass
+
+    async def fail(ctx):
+        raise KeyError("no session")
+
+    with contextlib.suppress(KeyError):  # arq may end with it
+        work_off(lambda redis: redis.enqueue_job("job"), arq.func(job, name="job"), **{hook: fail})
+
+    assert histostore.flush(timeout=60)
+    [job] = Figures().jobs().values()
+    assert (job.job_class, job.executions, job.failures) == ("job", 1, 1)
+    assert [error.error_type for error in histostore.Metrics().errors().errors] == ["KeyError"]
+
+
+def test_measuring_loads_no_arguments(server):
+    class Exits:
+        def __reduce__(self):
+            return pytest.exit, ("an argument was loaded",)
+
+    settings = arq.connections.RedisSettings.from_dsn(server.url)
+
+    async def send():
+        async with await arq.create_pool(settings) as redis:
+            await redis.enqueue_job("job", Exits(), "x" * 3_000_000)
+
+    asyncio.run(send())
+    before = server.client.info("stats")["total_net_output_bytes"]
+    [waiting] = ArqBroker({"redis_settings": settings}).measure(["arq:queue"]).values()
+    assert server.client.info("stats")["total_net_output_bytes"] - before < 50_000
+    assert (waiting.depth, waiting.classes) == (1, {"job": 1})

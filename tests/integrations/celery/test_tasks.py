@@ -16,6 +16,7 @@ from histostore.storage.schema.tables import JOBS
 from tests.integrations.celery.app import MEGABYTE
 from tests.integrations.figures import errors_of
 from tests.support.brokers import IS_RABBITMQ, only_on_redis
+from tests.support.servers import free_port
 
 POOLS = ["prefork", "threads", "solo", "gevent"]
 
@@ -81,6 +82,20 @@ def test_a_result_that_cannot_be_stored_is_a_failure(site):
     worker.stop()
 
     assert site.counts() == {"unstorable": (0, 1, 0)}
+
+
+def test_a_result_backend_that_is_down_hides_no_error_of_a_tasks_own(site):
+    backend = f"redis://127.0.0.1:{free_port()}"
+    no_retries = {"retry_policy": {"max_retries": 0}}
+    settings = {"result_backend": backend, "result_backend_transport_options": no_retries}
+    site.start(settings=settings)
+    site.send("ok")
+    site.send("fail")
+    site.wait_for_executions(2)
+
+    errors = {each.job_class: each.error_type for each in site.metrics.errors().errors}
+    assert errors == {"ok": "redis.exceptions.ConnectionError", "fail": "ValueError"}
+    assert site.counts() == {"ok": (0, 1, 0), "fail": (0, 1, 0)}
 
 
 def test_wait_runs_from_when_a_task_was_due(site):

@@ -188,3 +188,7 @@ class NamingSimpleWorker(Naming, integration.SimpleWorker):
 
 class NamingSpawnWorker(Naming, integration.SpawnWorker):
     pass
+
+
+def fail_to_report(*_):
+    raise ConnectionError("nobody to tell")

@@ -338,3 +338,12 @@ def test_errors_are_the_jobs_own_with_their_ids(kind, queue, work_off, figures):
 
     assert errors_of(figures.metrics) == expected
     assert {error.example.worker for error in figures.metrics.errors().errors} == {"ann"}
+
+
+def test_a_failure_callback_hides_no_error_of_the_jobs_own(queue, work_off, figures):
+    queue.enqueue(jobs.nap, "no number", on_failure=rq.Callback(jobs.fail_to_report))
+
+    work_off("SimpleWorker")
+
+    assert figures.counts() == {"nap": (0, 1, 0)}
+    assert [error.error_type for error in figures.metrics.errors().errors] == ["TypeError"]
