@@ -54,7 +54,7 @@ def test_a_queue_that_only_a_caller_names_is_found_and_celerys_own_are_not(site,
 
 
 def test_a_killed_workers_tasks_are_stranded_until_the_broker_hands_them_out(site, impatient):
-    worker = site.start("--prefetch-multiplier=25")
+    worker = site.start("--prefetch-multiplier=40")
     site.begin("gated")
     site.send("ok", times=24)
     site.send("ok", times=6, countdown=900)
