@@ -168,5 +168,5 @@ def _record(runtime, run, chance):
     error = chance.choice(workload.ERRORS) if run.outcome == "failure" else None
     failure = runtime.describe(run.job_class, run.outcome, error)
     wait, job_id = workload.run_seconds(chance), str(uuid.uuid4())
-    details = run.outcome, wait, None, None, None, job_id, failure, False
+    details = run.outcome, wait, None, None, None, job_id, failure, False, None, None
     runtime.add_run(run.job_class, "default", (0, run.seconds, run.at), details)
