@@ -2,9 +2,11 @@
 
 import json
 import zlib
+from collections import defaultdict
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from histostore.settings import Settings
 from histostore.storage.schema.job_tables import RANK_BYTES
 from histostore.storage.schema.tables import JOBS, OTHER, Attachment, SparseRow, Table
 
@@ -16,23 +18,40 @@ TALLY = 2
 _CANDIDATES = 150
 _ALL_KEPT_UP_TO = 25
 _KEPT_SHARE = 0.015
+_HOUR, _DAY = 3600, 86_400
+_FINE_SECONDS = 3 * _HOUR
+
+
+class MergedTable(Table):
+    """Has no stored rows. A fold merges a row's last value into the values of its series."""
+
+    def is_addition(self, value: object) -> bool:
+        raise NotImplementedError
+
+    def successors(
+        self, held: list[object], additions: list[tuple[int, Any]], now: float, settings: Settings
+    ) -> dict[int, object]:
+        """Given the stored values and each row's time and value, return documents by position."""
+        raise NotImplementedError
 
 
 class Span(NamedTuple):
-    """An hour or a day."""
+    """A table's step, an hour or a day."""
 
     at: int
     seconds: int
 
 
-class TallyTable(Table):
-    """For each class, queue and hour, the names that lead in one of the last `ranked` `amounts`.
+class TallyTable(MergedTable):
+    """For each class, queue and step, the names that lead in one of the last `ranked` `amounts`.
 
-    The rest add up under ``(other)``. The `latest` hour has more names than the `earlier` spans.
+    The rest add up under ``(other)``. The `latest` step has more names than the `earlier` spans.
     """
 
-    def __init__(self, code: str, key: str, amounts: int, ranked: int) -> None:
-        self.amounts, self.ranked = amounts, ranked
+    def __init__(
+        self, code: str, key: str, amounts: int, ranked: int, step_seconds: int = _HOUR
+    ) -> None:
+        self.amounts, self.ranked, self.step_seconds = amounts, ranked, step_seconds
         self.latest = Attachment("latest", key, "series")
         self.earlier = Attachment("earlier", f"{key}:earlier", "series")
         attachments = self.latest, self.earlier
@@ -78,7 +97,32 @@ class TallyTable(Table):
             )
         return kept
 
-    def is_tally(self, value: object, *, has_scores: bool = True) -> bool:
+    def successors(
+        self, held: list[object], additions: list[tuple[int, Any]], now: float, settings: Settings
+    ) -> dict[int, object]:
+        steps, step = self.unpack(held[0], self.latest) or {}, self.step_seconds
+        for at, tally in additions:
+            add_tally(steps.setdefault(Span(at // step * step, step), {}), tally)
+        self.thin(latest := steps.pop(newest := max(steps)))
+        if not steps:
+            return {0: _columns({newest: latest})}
+        days_before = (now - settings.trend_retention) // _DAY * _DAY
+        hours_before = (now - _FINE_SECONDS) // _HOUR * _HOUR
+        spans: dict[Span, Tally] = defaultdict(dict)
+        for (at, length), own in (
+            *(self.unpack(held[1], self.earlier) or {}).items(),
+            *steps.items(),
+        ):
+            if at >= now - settings.history_retention - _DAY:
+                seconds = _DAY if at < days_before else _HOUR if at < hours_before else step
+                seconds = max(seconds, length)
+                add_tally(spans[Span(at // seconds * seconds, seconds)], own)
+        kept = {
+            span: self.heaviest(own, is_old=span.at < now - _DAY) for span, own in spans.items()
+        }
+        return {0: _columns({newest: latest}), 1: _columns(kept)}
+
+    def is_addition(self, value: object, *, has_scores: bool = True) -> bool:
         """Raise ValueError for a name that UTF-8 cannot hold."""
         return isinstance(value, dict) and all(
             name.encode()
@@ -89,7 +133,7 @@ class TallyTable(Table):
         )
 
     def unpack(self, value: object, attachment: Attachment) -> dict[Span, Tally] | None:
-        """Return None for what `pack_spans` did not make."""
+        """Return None for what `successors` did not make."""
         if not isinstance(value, bytes):
             return {} if value is None else None
         try:
@@ -100,7 +144,7 @@ class TallyTable(Table):
                 for at, seconds, *columns in json.loads(zlib.decompress(value[RANK_BYTES:]))
             }
             has_scores = attachment is self.latest
-            is_whole = all(self.is_tally(each, has_scores=has_scores) for each in spans.values())
+            is_whole = all(self.is_addition(each, has_scores=has_scores) for each in spans.values())
         except (zlib.error, AttributeError, TypeError, ValueError):
             return None
         return spans if is_whole else None
@@ -117,10 +161,8 @@ def _to_other(held: Tally, names: list[str]) -> None:
         held[OTHER] = [*map(sum, zip(*light, strict=True))]
 
 
-def pack_spans(version: int, spans: dict[Span, Tally]) -> bytes:
+def _columns(spans: dict[Span, Tally]) -> object:
     """Columns compress better than rows."""
-    document = [
+    return [
         (*span, [*own], *zip(*own.values(), strict=True)) for span, own in sorted(spans.items())
     ]
-    text = json.dumps(document, separators=(",", ":"))
-    return version.to_bytes(RANK_BYTES, "big") + zlib.compress(text.encode())

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from histostore.storage.schema.keys import series_id, shard_of
 from histostore.storage.schema.tables import Event, SparseRow, Table
-from histostore.storage.schema.tallies import TallyTable
+from histostore.storage.schema.tallies import MergedTable
 from histostore.storage.write.batches import Batch, Row
 from histostore.storage.write.inbox_entry import Entry
 
@@ -50,9 +50,9 @@ class BatchSum:
     def concerns(self, shard: str) -> bool:
         return shard in self._rows or shard in self._events
 
-    def tallied(self, shard: str) -> set[tuple[TallyTable, tuple[str, ...]]]:
+    def tallied(self, shard: str) -> set[tuple[MergedTable, tuple[str, ...]]]:
         series = ((Table.by_code[code], names) for _, _, code, names in self._rows.get(shard, ()))
-        return {(table, names) for table, names in series if isinstance(table, TallyTable)}
+        return {(table, names) for table, names in series if isinstance(table, MergedTable)}
 
     def take_parts(self, shard: str) -> Iterator[Batch]:
         """The order is part of the format: one process goes on where another's count ends."""

@@ -12,13 +12,13 @@ from histostore.storage.schema.job_tables import RANK_BYTES
 from histostore.storage.schema.keys import RELEASED_INBOX, series_id
 from histostore.storage.schema.state import Stated
 from histostore.storage.schema.tables import Event, SparseRow, Stream, Table
-from histostore.storage.schema.tallies import TALLY, TallyTable
+from histostore.storage.schema.tallies import MergedTable
 from histostore.storage.write.batches import Batch, Row
 
 # Whoever folds knows these. Any other table is declared in each batch that has rows of it.
 _KNOWN_TABLES = frozenset(
-    ("j", "jf", "js", "je", "jk", "jx", "jn", "jt", "w", "d", "f", "r", "b", "k", "m")
-)
+    ("j", "jf", "js", "je", "jk", "jx", "jn", "jt", "jp", "jr", "jl", "ji")
+) | {"w", "d", "f", "r", "b", "k", "m"}
 _LARGEST_AMOUNT = 2**56
 _LAST_INSTANT = 2**36
 
@@ -74,8 +74,9 @@ def unpack(entry: bytes, inbox: int) -> Entry | None:
 def _is_row(row: Row) -> bool:
     table, names, at, values = row
     fields = table.fields
-    if isinstance(table, TallyTable):
-        if [*values] != [TALLY] or not table.is_tally(values[TALLY]):
+    if isinstance(table, MergedTable):
+        last = len(table.attachments)
+        if [*values] != [last] or not table.is_addition(values[last]):
             return False
         values = {}
     for position, value in values.items():

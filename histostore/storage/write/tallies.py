@@ -3,27 +3,26 @@
 Lua has no zlib, so the folder reads the stored values and hands the script their successors.
 """
 
+import json
+import zlib
 from collections import defaultdict
 
 from histostore.storage.connection import Connection
 from histostore.storage.schema.job_tables import RANK_BYTES, rank_of
 from histostore.storage.schema.keys import Keys, series_id
 from histostore.storage.schema.tables import Attachment, SparseRow
-from histostore.storage.schema.tallies import TALLY, Span, Tally, TallyTable, add_tally, pack_spans
+from histostore.storage.schema.tallies import MergedTable
 from histostore.storage.write.batches import Batch, Row, Rules
 
-_HOUR, _DAY = 3600, 86_400
 Names = tuple[str, ...]
-Series = tuple[TallyTable, Names]
+Series = tuple[MergedTable, Names]
 
 
 class StoredTallies:
-    """Each series' two values, as the calls made so far will leave them."""
+    """Each series' values, as the calls made so far will leave them."""
 
     def __init__(self, rules: Rules) -> None:
-        self._old_before = rules.state.now - _DAY
-        self._days_before = (rules.state.now - rules.settings.trend_retention) // _DAY * _DAY
-        self._gone_before = rules.state.now - rules.settings.history_retention - _DAY
+        self._rules = rules
         self._values: dict[tuple[Names, Attachment], object] = {}
 
     def read(self, connection: Connection, keys: Keys, series: list[Series]) -> None:
@@ -36,36 +35,23 @@ class StoredTallies:
         rows: list[Row] = []
         by_series: dict[Series, list[Row]] = defaultdict(list)
         for row in batch.rows:
-            own = by_series[row.table, row.names] if isinstance(row.table, TallyTable) else rows
+            own = by_series[row.table, row.names] if isinstance(row.table, MergedTable) else rows
             own.append(row)
         for series, own in by_series.items():
             rows.append(Row(*series, max(row.at for row in own), self._add(*series, own)))
         return Batch(rows, batch.events)
 
-    def _add(self, table: TallyTable, names: Names, rows: list[Row]) -> SparseRow:
-        hours = table.unpack(self._values[names, table.latest], table.latest) or {}
-        for row in rows:
-            add_tally(hours.setdefault(Span(row.at // _HOUR * _HOUR, _HOUR), {}), row.values[TALLY])
-        table.thin(latest := hours.pop(newest := max(hours)))
-        values = {0: self._replace(names, table.latest, {newest: latest})}
-        if hours:
-            spans: dict[Span, Tally] = defaultdict(dict)
-            earlier = table.unpack(self._values[names, table.earlier], table.earlier) or {}
-            for span, own in (*earlier.items(), *hours.items()):
-                if span.at >= self._gone_before:
-                    day = Span(span.at // _DAY * _DAY, _DAY)
-                    add_tally(spans[day if span.at < self._days_before else span], own)
-            kept = {
-                span: table.heaviest(own, is_old=span.at < self._old_before)
-                for span, own in spans.items()
-            }
-            values[1] = self._replace(names, table.earlier, kept)
-        return values
+    def _add(self, table: MergedTable, names: Names, rows: list[Row]) -> SparseRow:
+        held = [self._values[names, each] for each in table.attachments]
+        additions = [(row.at, row.values[len(held)]) for row in rows]
+        documents = table.successors(held, additions, self._rules.state.now, self._rules.settings)
+        return {n: self._replace(names, table.attachments[n], d) for n, d in documents.items()}
 
-    def _replace(self, names: Names, attachment: Attachment, spans: dict[Span, Tally]) -> str:
+    def _replace(self, names: Names, attachment: Attachment, document: object) -> str:
         """The script keeps the value with the greater version."""
         held = self._values[names, attachment]
-        version = rank_of(held) + 1 if isinstance(held, bytes) else 1
-        packed = pack_spans(min(version, 256**RANK_BYTES - 1), spans)
+        version = min(rank_of(held) + 1 if isinstance(held, bytes) else 1, 256**RANK_BYTES - 1)
+        text = json.dumps(document, separators=(",", ":"))
+        packed = version.to_bytes(RANK_BYTES, "big") + zlib.compress(text.encode())
         self._values[names, attachment] = packed
         return packed.hex()
