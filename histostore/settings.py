@@ -49,6 +49,7 @@ class Settings:
     live: bool = True
     skip_first_job: bool = True
     heap_sampling: float = 0.01
+    profile_rate: float = 5.0
     flush_interval: float = 5.0
     sample_interval: float = 10.0
     retention: float = 8 * 3600.0
@@ -157,6 +158,17 @@ def _parse_share(value: object, name: str) -> float:
     return share
 
 
+def _parse_rate(value: object, name: str) -> float:
+    text = str(value).strip().lower()
+    try:
+        rate = 0.0 if text in ("false", "no", "off") else float(text)
+    except ValueError:
+        rate = math.nan
+    if not (rate == 0 or 0.01 <= rate <= 200):
+        raise QueryError(f"{name} must be 0, or 0.01 to 200 samples a second, not {value!r:.40}")
+    return rate
+
+
 def _parse_url(value: object, name: str) -> str:
     scheme, separator, rest = str(value).strip().partition("://")
     if not separator or scheme.lower() not in URL_SCHEMES:
@@ -231,6 +243,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "live": _parse_boolean,
     "skip_first_job": _parse_boolean,
     "heap_sampling": _parse_share,
+    "profile_rate": _parse_rate,
     "flush_interval": _parse_interval,
     "sample_interval": _parse_interval,
     "retention": _parse_retention,

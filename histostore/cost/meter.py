@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import resource
 import types
 from asyncio import AbstractEventLoop, _get_running_loop
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import ContextVar
 from sys import modules
-from time import thread_time
+from time import perf_counter, thread_time
 from typing import Any
 
 from histostore.cost.cpu import LoopMarker, greenlets_share_thread, trio_shares_thread
@@ -24,13 +25,14 @@ class Measurement:
     """One job's readings. After `stop`, a figure that could not be measured is None."""
 
     __slots__ = (
-        *("_cpu_started", "_loop_marker", "_meter", "_peak", "_step_seconds"),
+        *("_children", "_cpu_started", "_loop_marker", "_meter", "_peak", "_step_seconds"),
         *("cpu_seconds", "peak_bytes"),
     )
     cpu_seconds: float | None
     peak_bytes: int | None
     _meter: Meter
     _cpu_started: float | None  # None if the thread's clock says nothing about this job
+    _children: float | None  # the CPU time of ended child processes, while this job runs alone
     _step_seconds: float | None  # the CPU time of a coroutine's own steps
     _loop_marker: LoopMarker | None
     _peak: PeakMemory | None  # it covers the whole process, so an overlapping job clears this
@@ -53,6 +55,8 @@ class Measurement:
                     or ("trio" in modules and trio_shares_thread())
                 )
                 self.cpu_seconds = None if is_unknown else seconds
+            if self._children is not None and self.cpu_seconds is not None:
+                self.cpu_seconds += meter._children_seconds() - self._children
             peak = self._peak
             self.peak_bytes = None if peak is None else peak.read_bytes()
         finally:
@@ -112,6 +116,7 @@ class Meter:
         self._skip_next_job = skip_first_job
         self._skipped: Measurement | None = None  # the jobs inside it are skipped too
         self._closed = False
+        self._children = self._children_read_at = 0.0
         # The outermost jobs in progress, oldest first. Only the oldest can have run alone.
         self._running: list[Measurement] = []
         # The latest outermost job of this thread, task or greenlet. It may have ended.
@@ -137,7 +142,7 @@ class Meter:
         """Take the opening readings, just before the job's clock starts."""
         job = Measurement()
         job._meter = self
-        job._step_seconds = job._peak = job._cpu_started = None
+        job._step_seconds = job._children = job._peak = job._cpu_started = None
         loop = _get_running_loop()
         job._loop_marker = None if loop is None else self._mark(loop)
         running = self._running
@@ -148,11 +153,12 @@ class Meter:
             return job
         self._outermost.set(job)
         job._peak = peak = self._peak
+        job._children = self._children_seconds()
         sampler = self._sampler
         try:
             running.append(job)
             if len(running) > 1:
-                job._peak = running[0]._peak = peak = None
+                job._peak = running[0]._peak = peak = job._children = running[0]._children = None
                 if sampler is not None:
                     sampler.note_overlap()
             elif sampler is not None:
@@ -198,6 +204,13 @@ class Meter:
             peak.close()
         if sampler is not None:
             sampler.abandon()
+
+    def _children_seconds(self) -> float:
+        """No process starts and ends within a millisecond, so short jobs share a reading."""
+        if (now := perf_counter()) - self._children_read_at > 0.001:
+            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+            self._children, self._children_read_at = usage.ru_utime + usage.ru_stime, now
+        return self._children
 
     def _mark(self, loop: AbstractEventLoop) -> LoopMarker:
         # Shared, or jobs that never yield would pile their markers up in the loop's queue.

@@ -20,6 +20,7 @@ from histostore.journal import endings, files, format_1, layout, reader, rows
 from histostore.journal.backlog import Backlog
 from histostore.journal.processes import process_id
 from histostore.journal.reader import Status
+from histostore.journal.work import Work, parse_snapshot
 from histostore.reasons import CRASHED, SHUTDOWN, STOP_TIMEOUT
 from histostore.settings import Settings
 from histostore.storage.write.live import LiveCommands
@@ -39,6 +40,8 @@ class Collector:
     def __init__(self, settings: Settings, folder: str, key: str) -> None:
         self.folders = {folder}  # a reporter adds its supervisor's
         self.key = key
+        # Given a worker's id, this process's counts if it is a part of that worker.
+        self.work_of: Callable[[int], Work | None] = lambda worker_id: None
         self._settings = settings
         self._prefix = files.journal_prefix(key)
 
@@ -128,8 +131,10 @@ class Collector:
 
     def _add_runs(self, status: Status, backlog: Backlog) -> int:
         is_expired = status.ended_at < time.time() - self._settings.trend_retention
-        items = rows.summarise(status.chunks, status.names, status.identity.worker_name)
-        items += endings.lost_jobs(status)
+        if work := self.work_of(status.identity.worker_id):
+            work.absorb(parse_snapshot(status.snapshot).get("work"))
+        items = rows.summarise(status.chunks, status.names, status.identity.worker_name, work)
+        items += endings.lost_jobs(status, work)
         if unsaved_runs := status[layout.UNSAVED_RUNS]:
             message = "histostore lost %s runs of %s, which died when its journal had no room."
             log.warning(message, f"{unsaved_runs:,}", status.identity.worker_name)
@@ -140,10 +145,11 @@ class Collector:
 
 
 def _is_awaited(status: Status, everyone: list[Status]) -> bool:
-    """Whether a living reporter or parent has yet to say how this process ended."""
+    """Whether a living reporter or parent has yet to say how it ended, or to count its runs."""
     if status[layout.FOUND_AT] and time.time() - status[layout.FOUND_AT] > _EXPLANATION_SECONDS:
         return False
-    parent = _parent_of(status, everyone) if status[layout.AWAITS_PARENT] else None
+    is_another_s = status.ancestors[0] != os.getpid()
+    parent = _parent_of(status, everyone) if status[layout.AWAITS_PARENT] or is_another_s else None
     is_awaited = parent is not None and parent.is_alive and not parent[layout.IS_CLOSED]
     if not (is_awaited or status[layout.IS_SEEN_BY_REPORTER]):
         folder = os.path.dirname(status.path)

@@ -72,8 +72,7 @@ class Delivery:
         """
         writer = self.writer
         try:
-            with self.lock:
-                self._take_runs()
+            self.take_runs()
             return self._send_backlog(writer, commands, into_rows or bool(self.trouble_since))
         except Exception as error:
             # The primary or the slot's owner may be another server by the next try.
@@ -154,16 +153,17 @@ class Delivery:
     def save_the_rest(self) -> tuple[int | None, bool]:
         """Return the runs that are unsent, or None if nothing is; and whether the file has them."""
         with self.lock:
-            self._take_runs()
+            self.take_runs()
             self._dropped_runs += self._backlog.trim()
             self._save()
             runs = self._backlog.count_runs() + (0 if self._is_saved else self._dropped_runs)
             return runs if self._backlog else None, self._is_saved
 
-    def _take_runs(self) -> None:
-        if items := self._journal.take(self._running_starts):
-            self._backlog.add_all(items)
-            self._is_file_current = False
+    def take_runs(self) -> None:
+        with self.lock:
+            if items := self._journal.take(self._running_starts):
+                self._backlog.add_all(items)
+                self._is_file_current = False
 
     def _save(self, adopted: list[str] | None = None) -> None:
         backlog, has_file = self._backlog, self._journal.file.path is not None

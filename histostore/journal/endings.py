@@ -7,6 +7,7 @@ from histostore.journal import errors, layout, records, rows
 from histostore.journal.checks import LONGEST_SECONDS
 from histostore.journal.layout import Supervisor
 from histostore.journal.reader import Status
+from histostore.journal.work import Work
 from histostore.reasons import CRASHED, SHUTDOWN, STOP_TIMEOUT
 from histostore.storage.schema.fleet_tables import SUSPECTS, RestartEvent, Suspect
 from histostore.storage.schema.tables import Event
@@ -28,7 +29,7 @@ def error_of_lost_job(reason: str | None = None) -> BaseException:
     )()
 
 
-def lost_jobs(status: Status) -> list[Row | Event]:
+def lost_jobs(status: Status, work: Work | None) -> list[Row | Event]:
     """Count each job that was running when its process died, under that worker's name."""
     outcome, at = layout.LOST_OUTCOMES[status[layout.LOST_OUTCOME]], status.ended_at
     error = error_of_lost_job(reason_of(status))
@@ -51,7 +52,7 @@ def lost_jobs(status: Status) -> list[Row | Event]:
             None,
         )
         chunks.append(records.pack(number, 0, seconds if job.started else 0, at, details))
-    return rows.summarise(chunks, names, status.identity.worker_name)
+    return rows.summarise(chunks, names, status.identity.worker_name, work)
 
 
 def restart(

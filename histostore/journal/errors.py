@@ -1,21 +1,24 @@
 """Reduces an exception to text and numbers, so that no frame or local stays alive."""
 
 import builtins
+import inspect
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
+from itertools import dropwhile
 from marshal import dumps
-from traceback import walk_tb
-from types import FrameType
+from traceback import walk_stack, walk_tb
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from histostore.storage.schema.job_tables import Frame
+from histostore.storage.schema.job_tables import CAUSED_BY, Frame
 
 MAX_FRAMES = 40
 _MAX_MESSAGE_LENGTH = 500
 _MAX_NAME_LENGTH = 200
 _FILES_REMEMBERED = 2000
-_WAYS_REMEMBERED = 100
+_WAYS_REMEMBERED = 1000
 _NO_STACK = dumps((), 2)
 _NESTED_GROUPS = 10
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -26,6 +29,8 @@ _OWN_FOLDERS = (
     "histostore/cost/",
     "histostore/integrations/",
 )
+_LOGGING = ("logging", "structlog", "sentry_sdk")
+_TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
 
 # The type, file and function by which errors are grouped, with "" for what is unknown.
@@ -39,12 +44,14 @@ class Failure(NamedTuple):
     line: int | None
     stack: bytes | int  # marshalled frames, or the checksum of an earlier failure's
     is_expected: bool
+    job_line: int | None  # in the job's own function
 
 
 class _File(NamedTuple):
     name: str
     package: str
     is_library: bool
+    is_ours: bool
 
 
 _files: dict[str, _File] = {}
@@ -59,9 +66,9 @@ def describe(
     is_expected: bool = False,
     expected_errors: tuple[str, ...] = (),
 ) -> tuple[Any, ...]:
-    """Return a Failure's fields. What caused the exception, or what it interrupted, is left out."""
+    """Return a Failure's fields. Of the exception's cause, only the type is kept."""
     if error is None:
-        return NO_EXCEPTION, None, None, _NO_STACK, is_expected
+        return NO_EXCEPTION, None, None, _NO_STACK, is_expected, None
     for _ in range(_NESTED_GROUPS):
         # A task group wraps even a single error, and that one says what went wrong.
         if not isinstance(error, _GROUP) or len(error.exceptions) != 1:
@@ -69,7 +76,7 @@ def describe(
         error = error.exceptions[0]
 
     # Each frame's line is looked up only the first time that an error takes this way.
-    way: list[object] = [job_class.partition(".")[0], type(error)]
+    way: list[object] = [job_class, type(error), type(error.__cause__)]
     traceback = error.__traceback__
     while traceback is not None:
         way += id(traceback.tb_frame.f_code), traceback.tb_lasti
@@ -78,13 +85,67 @@ def describe(
         frames = list(walk_tb(error.__traceback__))
         stack, location, _ = describe_frames(frames, job_class)
         file, line, function = location or ("", 0, "")
+        if (cause := error.__cause__) is not None:
+            function = clean(function) + CAUSED_BY + _type_name(type(cause))
+        own = job_position([frame for frame, _ in frames], job_class)
         if len(_ways) >= _WAYS_REMEMBERED:
             _ways.clear()
         codes = [frame.f_code for frame, _ in frames]  # kept, so that no other code gets their ids
-        kind = _type_name(type(error)), file, clean(function)
-        known = _ways[key] = kind, line or None, dumps(tuple(stack), 2), codes
+        kind = _type_name(type(error)), file, clean(function, 3 * _MAX_NAME_LENGTH)
+        job_line = None if own is None else frames[own][1]
+        known = _ways[key] = kind, line or None, dumps(tuple(stack), 2), job_line, codes
     is_expected = is_expected or (bool(expected_errors) and _matches(type(error), expected_errors))
-    return known[0], _message(error) if with_message else None, known[1], known[2], is_expected
+    message = _message(error.__str__) if with_message else None
+    return known[0], message, known[1], known[2], is_expected, known[3]
+
+
+def describe_logged(
+    record: logging.LogRecord,
+    frame: FrameType,
+    job_class: str,
+    *,
+    with_message: bool,
+    expected_errors: tuple[str, ...],
+) -> tuple[Any, ...] | None:
+    """Return a Failure's fields, or None if the record's exception or its logger is expected."""
+    kind = record.exc_info[0] if isinstance(record.exc_info, tuple) else None
+    if (kind and _matches(kind, expected_errors)) or any(
+        fnmatchcase(record.name, pattern) for pattern in expected_errors
+    ):
+        return None
+    inner_first = dropwhile(lambda each: file_of(each[0]).package in _LOGGING, walk_stack(frame))
+    frames = [*inner_first][::-1]
+    own = job_position([frame for frame, _ in frames], job_class)
+    stack, location, _ = describe_frames(frames[own or 0 :], job_class)
+    file, line, function = location or ("", 0, "")
+    message = _message(record.getMessage) if with_message else None
+    names = clean(record.name), file, clean(function)
+    return names, message, line or None, dumps(tuple(stack), 2), False, None
+
+
+def job_position(
+    frames: Sequence[FrameType], job_class: str, code: CodeType | None = None
+) -> int | None:
+    """Find the job's own function in a stack, outermost first: by its code, its name or its place.
+
+    Its place is the first of the application's from where the run began, apart from decorators.
+    """
+    name, start, candidates = job_class.rpartition(".")[2], None, []
+    for position, frame in enumerate(frames):
+        own, file = frame.f_code, file_of(frame)
+        if own is code or (
+            own.co_name == name and job_class.startswith(f"{frame.f_globals.get('__name__')}.")
+        ):
+            return position
+        is_script = own.co_name == "<module>"
+        has_block = not file.is_library and "track" in own.co_names
+        if start is None and (file.is_ours or has_block) and not is_script:
+            start = position
+        is_wrapper = own.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING
+        if not (file.is_library or file.is_ours) and (has_block or not is_script):
+            candidates.append((is_script, is_wrapper, position))
+    inside = (each for each in candidates if each[0] or each[2] >= (start or 0))
+    return min(inside, default=(None,))[-1]
 
 
 def _matches(kind: type, patterns: tuple[str, ...]) -> bool:
@@ -105,10 +166,9 @@ def describe_frames(
         code = frame.f_code
         if code.co_filename is not path:  # neighbouring frames mostly share their file
             path = code.co_filename
-            name, package, is_library = _files.get(path) or _name_file(frame)
-            is_shown = not name.startswith(_OWN_FOLDERS)
+            name, package, is_library, is_ours = file_of(frame)
             is_application = not is_library or package == own_package
-        if is_shown:
+        if not is_ours:
             stack.append((name, line or 0, code.co_name))
             if is_application:
                 location = stack[-1]
@@ -128,11 +188,15 @@ def _type_name(kind: type) -> str:
     return clean(kind.__qualname__ if module == "builtins" else f"{module}.{kind.__qualname__}")
 
 
-def _message(error: BaseException) -> str:
+def _message(read: Callable[[], str]) -> str:
     try:
-        return clean(str(error), _MAX_MESSAGE_LENGTH)
+        return clean(read(), _MAX_MESSAGE_LENGTH)
     except BaseException:  # even SystemExit, which would take the place of the job's own error
         return "(its __str__ raised)"
+
+
+def file_of(frame: FrameType) -> _File:
+    return _files.get(frame.f_code.co_filename) or _name_file(frame)
 
 
 def _name_file(frame: FrameType) -> _File:
@@ -141,11 +205,11 @@ def _name_file(frame: FrameType) -> _File:
     parts = path.replace(os.sep, "/").split("/")
     module = str(frame.f_globals.get("__name__")).split(".")
     name = "/".join(parts[-len(module) - (parts[-1] == "__init__.py") :])
-    is_library = path.startswith((_STANDARD_LIBRARY, "<")) or not {
-        "site-packages",
-        "dist-packages",
-    }.isdisjoint(parts)
+    # A frame of Cython's, as in gevent, has the path that its file had when it was compiled.
+    folders = {*parts, *str(frame.f_globals.get("__file__")).split(os.sep)}
+    is_installed = not folders.isdisjoint(("site-packages", "dist-packages"))
+    is_library = is_installed or path.startswith((_STANDARD_LIBRARY, "<"))
     if len(_files) >= _FILES_REMEMBERED:
         _files.clear()
-    _files[path] = file = _File(clean(name), module[0], is_library)
+    _files[path] = file = _File(clean(name), module[0], is_library, name.startswith(_OWN_FOLDERS))
     return file

@@ -8,6 +8,7 @@ import json
 import logging
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from operator import length_hint
@@ -17,6 +18,7 @@ from histostore.journal.file import JournalFile
 from histostore.journal.layout import Identity, Names, frame
 from histostore.journal.processes import peak_bytes, resident_bytes
 from histostore.journal.reader import Status, decode, frames_in, names_in
+from histostore.journal.work import Work
 from histostore.names import printable
 from histostore.storage.schema.tables import OTHER, Event
 from histostore.storage.write.batches import Row
@@ -41,6 +43,7 @@ class Journal:
         self.items: deque[Row | Event] = deque()
         # The stacks that were written since the last flush. A failure refers to one of them.
         self.stacks: dict[bytes, int] = {}
+        self.work = Work()
         self.free_entries: list[int] = []
         self.new_entries = iter(range(layout.SPARE_ENTRY))
         self.wake_sender: Callable[[], None] = lambda: None
@@ -125,6 +128,12 @@ class Journal:
         )
         return layout.DETAILED
 
+    def names_of_run_at(self, clock: float) -> tuple[str, str] | None:
+        """Name a run that has just ended, and was in progress at this instant."""
+        number = records.number_of_run_at(self.file.map, layout.RING, clock, time.perf_counter())
+        names = self._names.get(number or 0)
+        return names and names[:2]
+
     def write_last_peak(self, at_start_bytes: int | None, limit_bytes: int | None) -> None:
         """Say which job took the memory over its limit, how high, and from where."""
         cells, peak = self.file.cells, peak_bytes()
@@ -152,6 +161,7 @@ class Journal:
             self._chunk_bytes = self._summed_runs = 0
             self.stacks.clear()
             items = [self.items.popleft() for _ in range(len(self.items))]
+        self.work.forget_old()
         # A thread may have written its run, and not yet have cleared its entry.
         ending = {*self.file.starts[: layout.SPARE_ENTRY - length_hint(self.new_entries)]} - {
             0,
@@ -162,7 +172,7 @@ class Journal:
             for started in ending
             if started in self._ended or any(layout.CELL.pack(started) in each for each in chunks)
         ]
-        return [*rows.summarise(chunks, self._names, self.identity.worker_name), *items]
+        return [*rows.summarise(chunks, self._names, self.identity.worker_name, self.work), *items]
 
     def save(self, backlog: bytes, count_runs: Callable[[], int], adopted: list[str]) -> bool:
         """Put the backlog in the place of all that was taken. False if the folder has no room.
@@ -247,7 +257,7 @@ class Journal:
     def _sum_up(self) -> None:
         """Bound the memory and the file of a process whose sender cannot keep up."""
         chunks = self._chunks[:]
-        items = rows.summarise(chunks, self._names, self.identity.worker_name)
+        items = rows.summarise(chunks, self._names, self.identity.worker_name, self.work)
         runs, taken = rows.runs_in(items), slice(len(chunks))
         self.items += items
         del self._chunks[taken]

@@ -16,7 +16,7 @@ _PADDING = [bytes(length) for length in range(HEAD.size)]
 
 # Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, whether the run is a step of
 # another, tenant, and the error that a success logged. An outcome of None is no run, and only
-# carries growth. New fields go last.
+# carries growth or, in one more field, a tally of places. New fields go last.
 Details = tuple[Any, ...]
 
 pack_head = HEAD.pack
@@ -38,6 +38,17 @@ def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:
         if not key or not at or crc32(ring[start:offset]) != key >> 32:
             return
         yield offset
+
+
+def number_of_run_at(ring: mmap, first: int, clock: float, now: float) -> int | None:
+    """Look among the last few records for a run that was in progress at this instant."""
+    end = ring.tell()
+    for offset in range(end - HEAD.size, max(end - 64 * HEAD.size, first) - 1, -HEAD.size):
+        # Details are read as heads too, and do not give such times.
+        key, started, seconds, _ = HEAD.unpack_from(ring, offset)
+        if 0 < started <= clock <= started + seconds <= now:
+            return int(key & NUMBER_MASK)
+    return None
 
 
 def count(chunk: bytes) -> int:

@@ -1,7 +1,7 @@
 """Sums up a journal's records, into rows for each series and minute."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from marshal import loads
@@ -19,10 +19,13 @@ from histostore.buckets import (
 from histostore.journal.errors import Failure, Kind, clean
 from histostore.journal.layout import Names
 from histostore.journal.records import HEAD, LENGTH_MASK, NUMBER_MASK, Details
+from histostore.journal.work import Work
 from histostore.storage.schema.job_tables import (
+    ERROR_LINES,
     ERRORS,
     EXPECTED,
     FAST,
+    LOGGED,
     MAX_ERROR_KINDS,
     NESTED,
     SKIPS,
@@ -34,9 +37,12 @@ from histostore.storage.schema.job_tables import (
     pack_instant,
     worker_digest,
 )
+from histostore.storage.schema.lines import FAILED_RUNS, MAX_FAILED_RUNS, PLACES, FailedRun
 from histostore.storage.schema.schedules import ScheduledRun
 from histostore.storage.schema.tables import DROPS, JOBS, OTHER, Event, SparseRow, Table
+from histostore.storage.schema.tallies import Tally, add_tally
 from histostore.storage.schema.tenants import TENANTS, tally
+from histostore.storage.schema.work import series_key
 from histostore.storage.write.batches import Row
 
 # By table, and by the names that it adds to the class and queue.
@@ -66,14 +72,16 @@ class _Runs:
         self.times: list[float] = []
         self.last_success_at = 0.0
         self.failed: list[_Failed] = []
+        self.logged: list[_Failed] = []
+        self.places: Tally = {}
         self.waits: list[float] = []
-        self.slowest: tuple[float, float, str, str] | None = None
+        self.slowest: tuple[float, float, str, str, str | None] | None = None
         self.sums: dict[tuple[Table, str], float] = defaultdict(float)
         self.of_tenants: list[tuple[str, str, float]] = []
         self.cpu_count, self.cpu_seconds, self.cpu_run_seconds, self.peak_bytes = 0, 0.0, 0.0, -1
 
     def add(self, seconds: float, at: float, details: Details) -> None:
-        outcome, wait, cpu, peak, growth, job_id, failure, is_step, tenant = details[:9]
+        outcome, wait, cpu, peak, growth, job_id, failure, is_step, tenant, logged = details[:10]
         if growth is not None:
             self.sums[JOBS, "heap_bytes"] += growth
             self.sums[JOBS, "heap_measured"] = 1
@@ -87,13 +95,17 @@ class _Runs:
                 self.cpu_run_seconds += seconds
             if peak is not None and peak > self.peak_bytes:
                 self.peak_bytes = peak
+            if logged is not None:
+                self.logged.append(_Failed(at, seconds, outcome, job_id, Failure._make(logged[:6]), tenant))
         elif failure is not None:
             self.failed.append(
-                _Failed(at, seconds, outcome, job_id, Failure._make(failure[:5]), tenant)
+                _Failed(at, seconds, outcome, job_id, Failure._make(failure[:6]), tenant)
             )
         else:
             if outcome == "skipped":
                 self.sums[SKIPS, "skipped"] += 1
+            elif len(details) > 10:
+                add_tally(self.places, details[10])
             return
         if wait is not None:
             self.waits.append(wait)
@@ -102,7 +114,7 @@ class _Runs:
         if is_step:
             self.sums[NESTED, "failed_us" if failure else "total_us"] += seconds * 1e6
         if (job_id is not None or failure) and (not self.slowest or seconds > self.slowest[0]):
-            self.slowest = seconds, at, outcome, job_id or ""
+            self.slowest = seconds, at, outcome, job_id or "", tenant
 
     def rows(self, worker_name: str, stacks: Mapping[int, bytes]) -> Rows:
         rows: Rows = defaultdict(dict)
@@ -110,6 +122,10 @@ class _Runs:
             _add_successes(rows, self.times, self.last_success_at)
         if self.failed:
             _add_failures(rows, self.failed, worker_name, stacks)
+        if self.logged:
+            _add_errors(rows, LOGGED, self.logged, worker_name, stacks)
+        if self.places:
+            rows[PLACES, ()] = PLACES.row(self.places)
         if self.waits:
             _add_waits(rows, self.waits)
         if self.of_tenants:
@@ -120,15 +136,23 @@ class _Runs:
         if self.peak_bytes >= 0:
             rows[JOBS, ()] |= _row(JOBS, peak_bytes=round(self.peak_bytes) + 1)
         if self.slowest:
-            slowest = SlowRun(*self.slowest[:3], worker_digest(worker_name), self.slowest[3])
+            slowest = SlowRun(*self.slowest[:3], worker_digest(worker_name), *self.slowest[3:])
             rows[JOBS, ()] |= _row(JOBS, slowest=slowest.pack())
         for (table, field), amount in self.sums.items():
             rows[table, ()][table.positions[field]] = round(amount)
         return rows
 
+    def count_in(self, work: Work, job_class: str, queue: str) -> None:
+        """Call it after `rows`, which sorts the times."""
+        if at := max([self.last_success_at, *(run.at for run in self.failed)]):
+            failures = sum(run.outcome == "failure" for run in self.failed)
+            errors = sum(not run.failure.is_expected for run in self.failed)
+            counts = failures, len(self.failed) - failures, errors
+            work.add(series_key(job_class, queue), at, self.times, *counts)
+
 
 def summarise(
-    chunks: Iterable[bytes], names: Mapping[int, Names], worker_name: str
+    chunks: Iterable[bytes], names: Mapping[int, Names], worker_name: str, work: Work | None = None
 ) -> list[Row | Event]:
     """Runs whose name a full folder kept out of the journal are counted as dropped."""
     items: list[Row | Event] = []
@@ -148,6 +172,8 @@ def summarise(
                 )
                 for (table, more), values in runs.rows(worker_name, stacks).items()
             ]
+            if work is not None:
+                runs.count_in(work, job_class, queue)
             items += own if number in names else [drop_row(runs_in(own), minute)]
             items += (_end_of(job_class, *run).to_event(schedule or "") for run in runs.scheduled)
         if any(runs.slowest for runs in by_number.values()):
@@ -157,7 +183,7 @@ def summarise(
 
 def _end_of(job_class: str, seconds: float, at: float, details: Details) -> ScheduledRun:
     outcome, wait, _, _, _, job_id, failure = details[:7]
-    is_expected = bool(failure) and Failure._make(failure[:5]).is_expected
+    is_expected = bool(failure) and Failure._make(failure[:6]).is_expected
     facts = at - seconds, wait, job_id, outcome, seconds, is_expected
     return ScheduledRun(*facts, job_class=job_class)
 
@@ -246,18 +272,40 @@ def _add_failures(
             rows[table, ()] |= _row(table, failures=failures, retries=len(own) - failures)
     if failed_at := [r.at for r in runs if r.outcome == "failure" and not r.failure.is_expected]:
         rows[JOBS, ()] |= _row(JOBS, last_failure=pack_instant(max(failed_at)))
+    _add_errors(rows, ERRORS, runs, worker_name, stacks)
+    latest = (
+        FailedRun(
+            round(run.at * 1000),
+            round(run.seconds * 1e6),
+            run.outcome,
+            run.job_id or "",
+            worker_name,
+            run.failure.kind[0],
+            run.tenant or "",
+        )
+        for run in sorted(runs, key=itemgetter(0))[-MAX_FAILED_RUNS:]
+    )
+    rows[FAILED_RUNS, ()] = {1: [[*run] for run in latest]}
+
+
+def _add_errors(
+    rows: Rows, table: Table, runs: list[_Failed], worker_name: str, stacks: Mapping[int, bytes]
+) -> None:
     by_kind: dict[Kind, list[_Failed]] = {}
     for run in runs:
         has_room = run.failure.kind in by_kind or len(by_kind) < MAX_ERROR_KINDS
         by_kind.setdefault(run.failure.kind if has_room else _OTHER_KIND, []).append(run)
     for kind, own in by_kind.items():
         own.sort(key=itemgetter(0))
-        at, _, _, job_id, (_, message, line, stack, is_expected), tenant = own[-1]
+        at, _, _, job_id, (_, message, line, stack, is_expected, _), tenant = own[-1]
         packed = stacks.get(stack) if isinstance(stack, int) else stack
         frames = loads(packed) if packed else ()
         example = Example(at, job_id, worker_name, message, line, frames, is_expected, tenant)
-        rows[ERRORS, kind] = _row(
-            ERRORS,
+        for job_line, count in Counter(run.failure.job_line for run in own).items():
+            if job_line and kind is not _OTHER_KIND:
+                rows[ERROR_LINES, (*kind, str(job_line))] = _row(ERROR_LINES, count=count)
+        rows[table, kind] = _row(
+            table,
             count=len(own),
             run_us=_microseconds(run.seconds for run in own),
             first_to_end=600 - int(own[0].at % 600),

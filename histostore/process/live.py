@@ -24,7 +24,8 @@ from histostore.journal.files import is_locked
 from histostore.journal.journal import Journal
 from histostore.journal.processes import process_id
 from histostore.journal.reader import Job
-from histostore.process.stacks import frames_of
+from histostore.journal.work import parse_snapshot, summarise_work
+from histostore.process.stacks import frames_of, thread_frames
 from histostore.reasons import SHUTDOWN
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
@@ -133,7 +134,7 @@ class LiveStatus:
         ]
         processes = [(os.getpid(), jobs, snapshot)]
         others = self._other_processes()
-        processes += [(each.pid, list(each.jobs), _parse(each.snapshot)) for each in others]
+        processes += [(each.pid, list(each.jobs), parse_snapshot(each.snapshot)) for each in others]
         status, stacks = self._status(processes)
         status.is_busy_known = self._sees_every_process(others)
         status.is_stopping = self._journal.file.cells[layout.REASON] == _SHUTDOWN_CELL
@@ -152,10 +153,10 @@ class LiveStatus:
         self._has_left = self.is_on
         was_listed, self._is_listed = self._is_listed, False
         if self.is_shared:
-            self._journal.file.write_snapshot(b"")
+            self._journal.file.write_snapshot(_fitting({"work": self._journal.work.dump()}))
         # Looked at after that write, so that of two which leave together one sees the other gone.
         is_last = was_listed and not (
-            self.is_shared and any(status.snapshot for status in self._other_processes())
+            self.is_shared and any(b'"taken"' in status.snapshot for status in self._other_processes())
         )
         return self.commands.leave(f"{self.worker_id:x}") if is_last else []
 
@@ -167,15 +168,16 @@ class LiveStatus:
         return [each for each in statuses if each.identity.worker_id == self.worker_id]
 
     def _snapshot(self, runs: list[Run]) -> dict[str, Any]:
-        stacks = []
+        stacks, threads = [], thread_frames() if runs else {}
         for run in runs[:MAX_STACKS]:
-            frames = [(frame, frame.f_lineno) for frame in frames_of(run.thread_id, run.task)]
+            frames = [(frame, frame.f_lineno) for frame in frames_of(run.thread_id, run.task, threads)]
             if frames and run in self._running.copy().values():
                 stack = describe_frames(frames, run.job_class)
                 stacks.append([run.started, stack])
         return {
             "taken": time.perf_counter(),
             "stacks": stacks,
+            "work": self._journal.work.dump(),
             "slots": self.info.slots() if self.info else None,
             "held": (self.info.held() if self.info else None) or {},
         }
@@ -219,6 +221,7 @@ class LiveStatus:
             running=running,
             unlisted_runs=len(counted) - len(running),
             held={queue: add_up(parts) for queue, parts in list(held.items())[:MAX_QUEUES]},
+            work=summarise_work(each.get("work") for _, _, each in processes)._asdict(),
         )
         return status, stacks
 
@@ -248,16 +251,9 @@ def _stack_of(job: Job, snapshot: dict[str, Any]) -> Any:
 
 def _fitting(snapshot: dict[str, Any]) -> bytes:
     """Leave out the youngest runs' stacks until the snapshot fits the journal."""
-    stacks = snapshot["stacks"]
+    stacks = snapshot.get("stacks", [])
     for count in range(len(stacks), -1, -1):
-        data = json.dumps({**snapshot, "stacks": stacks[:count]}).encode()
+        data = json.dumps({**snapshot, "stacks": stacks[:count]}, separators=(",", ":")).encode()
         if len(data) <= layout.SNAPSHOT_BYTES:
             return data
     return b"{}"
-
-
-def _parse(snapshot: bytes) -> dict[str, Any]:
-    try:
-        return dict(json.loads(snapshot))
-    except ValueError:  # it has none yet, or was writing one
-        return {}

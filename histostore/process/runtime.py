@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from histostore import settings as _settings
@@ -25,6 +26,7 @@ from histostore.journal.processes import ancestors, resident_bytes
 from histostore.journal.rows import row_at
 from histostore.names import check_name
 from histostore.process.live import LiveStatus, default_name
+from histostore.process.profiler import Profiler
 from histostore.process.queue_sampler import QueueSampler
 from histostore.process.role import Duty, Role
 from histostore.process.sender import Sender
@@ -54,6 +56,8 @@ class Runtime:
         # The runs in progress, without those that are steps of another. See Run._key.
         self.running: dict[object, Run] = {}
         self.is_prepared = False
+        # While it is not, the next run calls ``wake``.
+        self.is_awake = False
         self.is_current = True
         self.meter: Meter | None = None
         # The classes whose runs have been measured and recorded.
@@ -73,6 +77,13 @@ class Runtime:
         delivery = Delivery(settings, self.journal, self.collector, self._running_starts)
         self.sender = Sender(settings, role, self.journal, self.collector, delivery, self.live)
         self.journal.wake_sender = self.sender.wake
+        self.sender.before_flush = self._add_samples
+        self.collector.work_of = lambda of: self.journal.work if of == self.live.worker_id else None
+        self._profiler: Profiler | None = None
+        if settings.enabled and settings.profile_rate:
+            rest = partial(setattr, self, "is_awake", False)
+            self._profiler = Profiler(settings.profile_rate, self.running, self.journal, rest)
+        self._sampled_minute = time.time() // 60
         self._queue_sampler: QueueSampler | None = None
         self._preparing = threading.RLock()
         self._is_open = self._is_started = False
@@ -123,7 +134,7 @@ class Runtime:
         _lasting.role, _lasting.duty = self.role, self.duty
         self.journal.file.cells[layout.PID] = os.getpid()
         self.prepare_for_runs()
-        self.sender.start_briefly()
+        self.sender.start_briefly(self._profiler and self._profiler.borrow_thread())
 
     def prepare_for_runs(self) -> None:
         """Set up what timed runs need, before the first one so that it is not part of its cost."""
@@ -145,6 +156,14 @@ class Runtime:
                     is_sending=lambda: self.sender.is_working,
                 )
             self.is_prepared = True  # last, so that another thread's first run waits for all this
+
+    def wake(self) -> None:
+        """Call it for the first run, and for the first after a rest."""
+        with self._preparing:
+            self.prepare_for_runs()
+            self.is_awake = True
+            if self._profiler is not None:
+                self._profiler.wake()
 
     def between_jobs(self) -> None:
         """For an integration whose time limit covers ``begin``: heap readings move to here."""
@@ -172,7 +191,7 @@ class Runtime:
         """Return the ``failure`` of a run's details. A retry that no error caused is expected."""
         if outcome not in ("failure", "retry"):
             return None
-        kind, message, line, stack, is_expected = errors.describe(
+        kind, message, line, stack, is_expected, job_line = errors.describe(
             error,
             job_class,
             with_message=self.settings.error_messages,
@@ -181,7 +200,7 @@ class Runtime:
         )
         if (checksum := self.journal.stacks.get(stack)) is None and self.settings.enabled:
             self.journal.stacks[stack] = zlib.crc32(stack)
-        return kind, message, line, checksum or stack, is_expected
+        return kind, message, line, checksum or stack, is_expected, job_line
 
     def add_run(
         self,
@@ -259,6 +278,7 @@ class Runtime:
             self._queue_sampler.stop()
         if self.meter is not None:
             self.meter.finish()
+        self._add_samples(True)
         if self.duty.supervisor:
             self.record_announced_end()
         if not self._is_started:
@@ -277,6 +297,8 @@ class Runtime:
             self.journal.file.remove()
         # A daemon thread that wakes while Python ends aborts a process with no free descriptor.
         self.sender.stop_using_threads()
+        if self._profiler is not None:
+            self._profiler.stop(waits=True)
 
     def close(self) -> None:
         """Send what is held and stop, since another runtime takes this one's place."""
@@ -295,12 +317,22 @@ class Runtime:
 
     def detach(self) -> None:
         self.is_current = False
+        if self._profiler is not None:
+            self._profiler.stop()
         self.journal.detach()
         if self.meter is not None:
             self.meter.close()
 
     def _running_starts(self) -> list[float]:
         return [run.started for run in self.running.copy().values()]
+
+    def _add_samples(self, is_urgent: bool) -> None:
+        """The fleet sends them as each minute begins, so that not every fold has to merge some."""
+        now = time.time()
+        if self._profiler is not None and (is_urgent or now // 60 != self._sampled_minute):
+            at, self._sampled_minute = min(now, self._sampled_minute * 60 + 59), now // 60
+            for names, tally in self._profiler.take().items():
+                self.add_run(*names, (0, 0, at), (*[None] * 10, dict(tally)))
 
     def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
         if job_class in self.measured:  # unlike a class that is ignored

@@ -70,6 +70,8 @@ class Sender:
         self._sending_without_thread = threading.RLock()
         self.is_working = False
         self.declares = True
+        # Called before each flush, with whether a caller waits for it.
+        self.before_flush: Callable[[bool], None] = lambda is_awaited: None
         self._sent_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
         self._logged_runs = 0
@@ -86,13 +88,26 @@ class Sender:
             if not is_exiting:  # when Python 3.12 starts none
                 log.warning("histostore has no thread (%s); it writes only when flushed.", error)
 
-    def start_briefly(self) -> None:
+    def start_briefly(self, first: Callable[[Callable[[float], bool]], None] | None) -> None:
         """For a process that will most likely end before its first flush, and so needs no waiting.
 
         The thread only sleeps, unless the job lasts long enough for Now to show its stack.
+        `first` may use it before that, and is given a wait that any request cuts short.
         """
+        requests, longest_seconds = self._requests, self._settings.flush_interval
+
+        def wait(seconds: float) -> bool:
+            for request in (early := requests.take(min(seconds, longest_seconds))):
+                requests.put(request)
+            return not early and seconds <= longest_seconds
+
+        def run() -> None:
+            if first is not None:
+                first(wait)
+            self._run(requests)
+
         try:
-            _thread.start_new_thread(self._run, (self._requests,))
+            _thread.start_new_thread(run, ())
         except RuntimeError:
             return
         self._has_thread = True
@@ -130,6 +145,7 @@ class Sender:
             return False
         with delivery.lock:
             self._has_finished = True
+            delivery.take_runs()  # so that what it leaves to its worker counts them
             delivery.add_clean_up([*self._live.take_readings(), *self._live.leave()])
             if leaves_to_parent:
                 delivery.free_guards()
@@ -218,11 +234,13 @@ class Sender:
         is_complete = True
         try:
             self._journal.file.note_life()
-            commands = [] if is_last else self._beat()
+            self.before_flush(bool(requests))
+            self._delivery.take_runs()
             if not self._role.is_pool_child:
                 if is_first:
                     self._collector.sweep()
                 is_complete = self._delivery.collect(is_thorough=is_first or bool(requests))
+            commands = [] if is_last else self._beat()
             for declare, stores in self.undeclared:
                 declare(self._delivery.writer.connection, self._settings.namespace)
                 stores.add(self._collector.key)

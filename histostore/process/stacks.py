@@ -6,19 +6,19 @@ import gc
 import operator
 import sys
 from asyncio import Task
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from histostore.cost import Measurement
 
 
-def frames_of(thread_id: int, owner: object) -> list[FrameType]:
+def frames_of(thread_id: int, owner: object, threads: Mapping[int, FrameType]) -> list[FrameType]:
     """Return the frames of a task or greenlet, or else of the thread, outermost first."""
     if isinstance(owner, Task) and not getattr(owner.get_coro(), "cr_running", False):
         return list(_awaiting_frames(owner.get_coro()))
     # A greenlet has a frame of its own only while it is suspended.
-    frame = getattr(owner, "gr_frame", None) or _thread_frames().get(thread_id)
+    frame = getattr(owner, "gr_frame", None) or threads.get(thread_id)
     frames = []
     while frame is not None:
         frames.append(frame)
@@ -26,7 +26,7 @@ def frames_of(thread_id: int, owner: object) -> list[FrameType]:
     return frames[::-1]
 
 
-def _thread_frames() -> Any:
+def thread_frames() -> Any:
     if sys.version_info >= (3, 11) and sys.version_info < (3, 12) and gc.isenabled():
         # Python 3.11 can deadlock if it collects during this call. map() makes the three calls
         # one step for other threads, so none sees the collector off, or forks while it is.

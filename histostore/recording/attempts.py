@@ -230,8 +230,8 @@ def _check_name(name: object) -> str:
 
 
 def names_of_function(function: object) -> tuple[object, ...]:
-    """Return what a ``track`` on a job's function, or around it, would call it."""
-    return getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
+    """Return what a ``track`` on a job's function, or around it, would call it; and then itself."""
+    return getattr(function, TRACKED_AS, None), getattr(function, "__name__", None), function
 
 
 def outcome_of(*, failed: bool, runs_again: bool) -> str:

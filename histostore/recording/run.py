@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from asyncio import _get_running_loop, current_task
 from collections.abc import Coroutine
 from contextvars import ContextVar
 from sys import modules
 from threading import get_ident
 from time import perf_counter, time
+from types import FrameType
 from typing import Any, cast
 
 from histostore.cost import Measurement
@@ -18,11 +20,13 @@ from histostore.journal.checks import (
     check_tenant,
     check_wait,
 )
+from histostore.journal.errors import describe_logged
 from histostore.journal.layout import IGNORED, SPARE_ENTRY
 from histostore.journal.records import pack_head
 from histostore.names import check_name
 from histostore.process.runtime import PROCESS, Runtime
 from histostore.process.runtime import runtime as make_runtime
+from histostore.recording.logged import watch_logging
 from histostore.storage.schema.schedules import ScheduledRun
 
 _DISCARDED = "discarded"
@@ -40,7 +44,7 @@ class Run:
     __slots__ = (
         *("_cost", "_entry", "_error", "_outcome", "_outer", "_runtime", "_seconds", "_wait"),
         *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id", "tracked_as"),
-        *("_number", "_tenant", "is_expected", "schedule"),
+        *("_logged", "_number", "_tenant", "is_expected", "schedule"),
     )
     _is_block = False
 
@@ -58,6 +62,7 @@ class Run:
     _tenant: str | None
     _outcome: str | None
     _error: BaseException | None
+    _logged: tuple[Any, ...] | None  # the first error that was logged during it
     _seconds: float | None
     _cost: Measurement | None
     _number: int  # of its names in its runtime's journal, or 0 if it needs details to be recorded
@@ -116,7 +121,11 @@ class Run:
         self._outcome = _DISCARDED
         self._end(None, None, None)
 
-    # The next seven are for integrations.
+    # The next eight are for integrations and the profiler.
+
+    @property
+    def is_timed(self) -> bool:
+        return self._seconds is None and self._outcome != _DISCARDED
 
     @property
     def is_ignored(self) -> bool:
@@ -161,9 +170,11 @@ class Run:
             runtime = PROCESS["runtime"]
         except KeyError:
             runtime = make_runtime()
-        if not runtime.is_prepared:
-            runtime.prepare_for_runs()
-        self._outcome = self._error = self._seconds = self._cost = self._entry = None
+        if not runtime.is_awake:
+            runtime.wake()
+            if runtime.settings.enabled:
+                watch_logging(_note_logged)
+        self._outcome = self._error = self._seconds = self._cost = self._entry = self._logged = None
         self._runtime = task = None
         is_block, outer = self._is_block, current() if runtime.running else None
         if outer is not None:
@@ -191,6 +202,8 @@ class Run:
         # A block that has its thread to itself needs no context variable, which is dear.
         if task is not None or outer is not None or not is_block:
             self._key = self
+            if outer is not None:
+                self._number = 0
             _current.set(self)
         self._runtime = runtime
         try:
@@ -250,7 +263,6 @@ class Run:
                 and self._outcome is None
                 and self._cost is None
                 and self.job_id is None
-                and self._outer is None
                 and self._number
                 and runtime.is_current  # the job may have forked, or called configure()
             ):
@@ -358,6 +370,22 @@ def begin_scheduled(
     run._wait = None if wait_seconds is None else check_wait(wait_seconds)
     run._tenant = None if tenant is None else check_tenant(tenant)
     return run._start()
+
+
+def _note_logged(record: logging.LogRecord, frame: FrameType) -> None:
+    """A step's job has logged it too. What a framework logs once the clock has stopped is its own."""
+    run = None if record.name == "histostore" else current()
+    while run is not None and isinstance(runtime := run._runtime, Runtime):
+        if run.is_timed and run._logged is None:
+            run._number, settings = 0, runtime.settings
+            run._logged = describe_logged(
+                record,
+                frame,
+                run.job_class,
+                with_message=settings.error_messages,
+                expected_errors=settings.expected_errors,
+            )
+        run = run._outer
 
 
 def current() -> Run | None:

@@ -35,6 +35,8 @@ EXPECTED = _detail("jx", (Field("failures", 16), Field("retries", 16)), totals=T
 NESTED = _detail("jn", (Field("total_us", 48), Field("failed_us", 48)))
 
 EXAMPLE = Attachment("example", "example", "series")
+# In the name `function` of an error, this comes before the type that it was raised from.
+CAUSED_BY = " from "
 ERRORS = Table(
     code="je",
     names=(*JOBS.names, "error_type", "file", "function"),  # "" for what is unknown
@@ -47,6 +49,26 @@ ERRORS = Table(
     tiers=RUN_TIERS,
     totals=True,
     attachments=(EXAMPLE,),
+    parent=JOBS,
+    most_per_parent=MAX_ERROR_KINDS,
+)
+# The same errors, by the line of the job's own function.
+ERROR_LINES = Table(
+    "ji",
+    (*ERRORS.names, "line"),
+    (Field("count", 16),),
+    RUN_TIERS,
+    parent=JOBS,
+    most_per_parent=3 * MAX_ERROR_KINDS,
+)
+# The successes that logged an error, by their first. The logger stands for the error's type.
+LOGGED = Table(
+    "jl",
+    ERRORS.names,
+    ERRORS.fields,
+    RUN_TIERS,
+    totals=True,
+    attachments=(Attachment("example", "logged", "series"),),
     parent=JOBS,
     most_per_parent=MAX_ERROR_KINDS,
 )
@@ -75,6 +97,7 @@ UNSTAMPED = Stream("ju", cap_per_hour=200, keep=2 * 3600)
 _OUTCOMES = ("success", "failure", "retry")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _WORKER_DIGEST_BYTES = 3
+_HAS_TENANT = 8
 
 
 def worker_digest(name: str) -> bytes:
@@ -97,16 +120,20 @@ class SlowRun(NamedTuple):
     outcome: str
     worker_digest: bytes
     job_id: str | None
+    tenant: str | None = None
 
     def pack(self) -> str:
+        tenant = (self.tenant or "").encode()
         job_id = self.job_id or ""
         is_uuid = _UUID.fullmatch(job_id) is not None
         flags = int(self.at % 3600) << 4 | _OUTCOMES.index(self.outcome) << 1 | is_uuid
+        flags |= _HAS_TENANT if tenant else 0
         return b"".join(
             (
                 round(self.seconds * 1e6).to_bytes(RANK_BYTES, "big"),
                 flags.to_bytes(2, "big"),
                 self.worker_digest,
+                bytes([len(tenant)]) + tenant if tenant else b"",
                 uuid.UUID(job_id).bytes if is_uuid else job_id.encode(errors="replace"),
             )
         ).hex()
@@ -119,11 +146,14 @@ class SlowRun(NamedTuple):
             value[RANK_BYTES + 2 :],
         )
         digest, id_bytes = rest[:_WORKER_DIGEST_BYTES], rest[_WORKER_DIGEST_BYTES:]
-        if len(digest) < _WORKER_DIGEST_BYTES or (outcome := flags >> 1 & 7) >= len(_OUTCOMES):
+        if len(digest) < _WORKER_DIGEST_BYTES or (outcome := flags >> 1 & 3) >= len(_OUTCOMES):
             raise ValueError("not a packed run")
+        tenant = None
+        if flags & _HAS_TENANT and id_bytes:
+            tenant, id_bytes = id_bytes[1 : 1 + id_bytes[0]].decode(), id_bytes[1 + id_bytes[0] :]
         job_id = str(uuid.UUID(bytes=id_bytes)) if flags & 1 else id_bytes.decode()
         at = step_at // 3600 * 3600 + (flags >> 4)
-        return cls(rank_of(value) / 1e6, at, _OUTCOMES[outcome], digest, job_id or None)
+        return cls(rank_of(value) / 1e6, at, _OUTCOMES[outcome], digest, job_id or None, tenant)
 
 
 Frame = tuple[str, int, str]  # file, line, function

@@ -1,0 +1,226 @@
+"""Samples the running jobs' stacks at random instants, from a thread.
+
+A thread can look only while it holds the GIL, which a job gives up when it begins to wait. So short
+computing would be seen as the wait after it. The kernel's count of this thread's own waits tells
+whether the GIL was taken at the instant, and such a sample counts as computing.
+"""
+
+from __future__ import annotations
+
+import _thread
+import logging
+import math
+import os
+import resource
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from random import Random
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from histostore.journal.journal import Journal
+from histostore.process.places import UNPLACED, place_of
+from histostore.process.stacks import frames_of, thread_frames
+from histostore.storage.schema.tallies import Tally
+
+if TYPE_CHECKING:
+    from histostore.recording.run import Run
+
+log = logging.getLogger("histostore")
+
+# Of more jobs at once, so many are chosen at random, and stand for the rest.
+_RUNS_PER_SAMPLE = 3
+_IDLE_SAMPLES = 10
+_HELD_SAMPLES = 20_000
+_STOP_SECONDS = 0.2
+
+# The application's own random numbers stay as they would be.
+_CHANCE = Random()
+
+Names = tuple[str, str]
+
+
+class Profiler:
+    """Its thread takes no lock but its own, and changes nothing that a job uses.
+
+    `on_idle` is called before the thread rests. The next run must then call `wake`.
+    """
+
+    def __init__(
+        self, rate: float, running: dict[object, Run], journal: Journal, on_idle: Callable[[], None]
+    ) -> None:
+        self._rate, self._running, self._journal, self._on_idle = rate, running, journal, on_idle
+        self._samples: deque[tuple[Names, str, int, float]] = deque(maxlen=_HELD_SAMPLES)
+        self._alarm, self._ended = self._held_lock(), self._held_lock()
+        self._is_started = self._is_stopped = self._has_failed = False
+        self._due = 0.0
+        self._home_thread = self._idle_samples = 0
+        self._cpu_seconds: dict[int | None, float] = {}
+        self._positions: dict[int, int] = {}
+
+    @staticmethod
+    def _held_lock() -> Any:
+        lock = _original("allocate_lock")()
+        lock.acquire()
+        return lock
+
+    def wake(self) -> None:
+        self._idle_samples = 0
+        if self._is_started:
+            self._ring()
+        else:
+            self._draw_first()
+            self._start_thread()
+
+    def borrow_thread(self) -> Callable[[Callable[[float], bool]], None]:
+        """Spare a brief process a thread: another makes the first wait, with the function returned.
+
+        That takes a function which waits for some seconds, and says whether it was left in peace.
+        """
+
+        def wait_for_first(wait: Callable[[float], bool]) -> None:
+            self._step(wait)
+            self._start_thread()
+
+        self._draw_first()
+        return wait_for_first
+
+    def stop(self, *, waits: bool = False) -> None:
+        was_stopped, self._is_stopped = self._is_stopped, True
+        self._ring()
+        if waits and self._is_started and not was_stopped:
+            self._ended.acquire(timeout=_STOP_SECONDS)
+
+    def take(self) -> Mapping[Names, Tally]:
+        """Remove and return each series' samples and milliseconds, by place."""
+        tallies: dict[Names, Tally] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
+        while self._samples:
+            try:
+                names, place, count, seconds = self._samples.popleft()
+            except IndexError:  # another thread is taking too
+                break
+            tallies[names][place][0] += count
+            tallies[names][place][1] += round(seconds * 1000)
+        return tallies
+
+    def _draw_first(self) -> None:
+        # Greenlets have ids of their own, and run on this thread.
+        self._is_started, self._home_thread = True, _original("get_ident")()
+        self._draw()
+
+    def _draw(self) -> None:
+        # Not from a generator, whose state the forks of one worker would share.
+        chance = (int.from_bytes(os.urandom(6), "big") + 1) / 2**48
+        self._due = time.perf_counter() - math.log(chance) / self._rate
+
+    def _start_thread(self) -> None:
+        try:
+            _original("start_new_thread")(self._run, ())
+        except RuntimeError:
+            self._is_stopped = True
+
+    def _ring(self) -> None:
+        with suppress(RuntimeError):  # the thread has yet to wake for an earlier one
+            self._alarm.release()
+
+    def _run(self) -> None:
+        _CHANCE.seed()  # forks would share its state
+        while not self._is_stopped:
+            self._step(lambda seconds: not self._alarm.acquire(timeout=seconds))
+            # A sample early, so that a run which is starting now is either seen or wakes it.
+            if self._idle_samples == _IDLE_SAMPLES:
+                self._on_idle()
+            elif self._idle_samples > _IDLE_SAMPLES:
+                self._alarm.acquire()
+                self._draw()
+        self._ended.release()
+
+    def _step(self, wait: Callable[[float], bool]) -> None:
+        due, switches = self._due, _switches()
+        if (pause := due - time.perf_counter()) > 0 and not wait(pause):
+            return
+        late_seconds = time.perf_counter() - due
+        gil_waits = _switches() - switches - 1 if pause > 0 else 1
+        self._idle_samples = 0 if self._running else self._idle_samples + 1
+        try:
+            self._sample(due, late_seconds, gil_waits)
+        except Exception:
+            if not self._has_failed:
+                log.exception("histostore cannot sample this worker's stacks; jobs go on")
+            self._has_failed = True
+        self._due = time.perf_counter() + _CHANCE.expovariate(self._rate)
+
+    def _sample(self, due: float, late_seconds: float, gil_waits: int) -> None:
+        # A call that holds the GIL for long has kept more instants from being sampled.
+        count = 1 + int(late_seconds * self._rate + _CHANCE.random()) * (gil_waits > 0)
+        current = [run for run in self._running.copy().values() if run.is_timed]
+        runs = [run for run in current if run.started <= due]
+        frames = thread_frames() if current else {}
+        # A job that was made to give up the GIL is still computing, and its stack says where.
+        was_forced = gil_waits > 1 and late_seconds >= sys.getswitchinterval()
+        computing = None
+        if gil_waits > 0 and (computing := self._journal.names_of_run_at(due)):
+            alike = (r for r in current if r.started > due and (r.job_class, r.queue) == computing)
+            if was_forced and (successor := next(alike, None)):
+                runs, computing = [*runs, successor], None
+        elif gil_waits > 0 and not was_forced and (holder := self._holder(runs, frames)):
+            runs.remove(holder)
+            computing = holder.job_class, holder.queue
+        if computing:
+            self._samples.append((computing, UNPLACED, count, count / self._rate))
+        chosen = runs if len(runs) <= _RUNS_PER_SAMPLE else _CHANCE.sample(runs, _RUNS_PER_SAMPLE)
+        for run in chosen:
+            if stack := frames_of(self._thread_of(run, frames), run.task, frames):
+                place = place_of(stack, run.job_class, _code_of(run))
+                seconds = count / self._rate * len(runs) / len(chosen)
+                self._samples.append(((run.job_class, run.queue), place, 1, seconds))
+
+    def _thread_of(self, run: Run, frames: Mapping[int, FrameType]) -> int:
+        is_greenlet = run.task is not None and run.thread_id not in frames
+        return self._home_thread if is_greenlet else run.thread_id
+
+    def _holder(self, runs: list[Run], frames: Mapping[int, FrameType]) -> Run | None:
+        """Draw the run that had the GIL, by its thread's CPU time. None if it was no job's."""
+        by_thread: dict[int | None, list[Run]] = defaultdict(list)
+        for run in runs:
+            by_thread[self._thread_of(run, frames)].append(run)
+        earlier = self._cpu_seconds
+        self._cpu_seconds = {
+            None: time.process_time() - time.thread_time(),
+            **{t: time.clock_gettime(time.pthread_getcpuclockid(t)) for t in by_thread if t in frames},
+        }
+        used = {t: max(each - earlier.get(t, 0), 0) for t, each in self._cpu_seconds.items()}
+        used[None] = max(2 * used[None] - sum(used.values()), 1e-9)
+        own = by_thread[_CHANCE.choices([*used], [*used.values()])[0]]
+        # Of the tasks that share a thread, those that wait where they did cannot have computed.
+        before, self._positions = self._positions, {id(run): _position(run) for run in own}
+        moved = [run for run in own if before.get(id(run)) != self._positions[id(run)]]
+        return _CHANCE.choice(moved or own) if own else None
+
+
+def _position(run: Run) -> int:
+    task = run.task
+    return hash((run.started, id(getattr(task, "_fut_waiter", getattr(task, "gr_frame", None)))))
+
+
+def _code_of(run: Run) -> CodeType | None:
+    function = run.tracked_as[-1] if run.tracked_as else None
+    for _ in range(10):
+        function = getattr(function, "__wrapped__", function)
+    return getattr(function, "__code__", None)
+
+
+def _switches() -> int:
+    """Count the times that this thread has blocked. Only Linux tells."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else 0
+
+
+def _original(name: str) -> Any:
+    """A greenlet would run only while every job waits."""
+    if monkey := sys.modules.get("gevent.monkey"):
+        return monkey.get_original("_thread", name)
+    patcher = sys.modules.get("eventlet.patcher")
+    return getattr(patcher.original("_thread") if patcher else _thread, name)
