@@ -19,7 +19,7 @@ from histostore.storage.read.index import Index
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.single_runs import LastRuns
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.job_tables import EXPECTED, FAST, SKIPS, SLOW
+from histostore.storage.schema.job_tables import EXPECTED, FAST, LOGGED, SKIPS, SLOW
 from histostore.storage.schema.tables import HOURS, JOBS, MINUTES, TEN_MINUTES, Table, Tier
 
 Floats = NDArray[np.floating[Any]]
@@ -137,7 +137,7 @@ class Source:
         shape = len(names), len(edges) - 1
         columns: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
         tables: list[tuple[Table, tuple[Table, ...]]] = [
-            (JOBS, (EXPECTED, *(FAST, SLOW) * is_fine))
+            (JOBS, (EXPECTED, LOGGED, *(FAST, SLOW) * is_fine))
         ]
         tables += [(SKIPS, ())] * any(each.names[JOB_CLASS] in numbers for each in self._skips)
         for tier, start, stop in plan if names else ():
@@ -152,6 +152,10 @@ class Source:
                         if values.any():
                             np.add.at(columns[name].ravel(), cells, values.astype(np.float32))
                 self.warnings.update(dict.fromkeys(rows.problems))
+        # Released workers do not notice what is logged, so their steps tell nothing of it.
+        is_watched = edges[:-1] > self.store.state.released_write_at
+        columns["watched"] = columns["successes"] * is_watched
+        columns["logged"] *= is_watched
         return Series(names, edges, {name: columns[name] for name in COLUMNS})
 
 
@@ -175,7 +179,7 @@ def _up(at: float, step_seconds: int) -> int:
 
 COLUMNS = (
     *("successes", "seconds", "logs", "squares", "tail"),
-    *("errors", "failures", "expected", "polls", "skipped"),
+    *("errors", "failures", "expected", "polls", "skipped", "logged", "watched"),
     *("cpu_runs", "cpu_seconds", "wait_runs", "wait_seconds"),
 )
 
@@ -185,7 +189,11 @@ def _sums(rows: Rows) -> dict[str, NDArray[Any]]:
     histograms = np.zeros((len(rows), len(_LOGS)), np.float32)
     histograms[:, _COARSE] = rows.columns("bucket_0", BUCKET_COUNT)
     expected = np.zeros((len(rows), 2), np.int64)
+    logged = np.zeros(len(rows), np.int64)
     for table, (detail, matches) in rows.details.items():
+        if table is LOGGED:
+            np.add.at(logged, matches, detail.column("count") * (matches >= 0))
+            continue
         counts = detail.columns(table.fields[0].name, len(table.fields))[matches >= 0]
         own = matches[matches >= 0]
         if table is EXPECTED:
@@ -201,6 +209,7 @@ def _sums(rows: Rows) -> dict[str, NDArray[Any]]:
         "errors": (failures + retries - expected.sum(axis=1)).clip(0),
         "failures": (failures - expected[:, 0]).clip(0),
         "expected": expected.sum(axis=1),
+        "logged": logged,
         "polls": expected[:, 1],
         "cpu_runs": rows.column("cpu_count"),
         "cpu_seconds": rows.column("cpu_us") / 1e6,

@@ -95,7 +95,7 @@ class Signal:
 
 _SUCCESSES, _RAN = ("successes",), ("successes", "errors", "expected")
 # Of those that make one kind of problem or regress in one metric, the first that changed is told.
-SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, SKIPPED, EXPECTED, WAIT, TRAFFIC = (
+SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, LOGGED, SKIPPED, EXPECTED, WAIT, TRAFFIC = (
     Signal("time", LOG_TIME, ("logs",), _SUCCESSES, "typical time {}", "slow", "run_time"),
     Signal("tail", _LARGE_SHARE, ("tail",), _SUCCESSES, "very slow runs {}", "slow", "run_time"),
     Signal("cpu", MEAN_TIME, ("cpu_seconds",), ("cpu_runs",), "CPU {}", None, "mean_cpu_seconds"),
@@ -106,6 +106,10 @@ SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, SKIPPED, EXPECTED, WAIT, TRAFFIC = 
     Signal(
         "failures", SHARE, ("failures",), ("successes", "failures"),
         "final failure rate {}", "failing", "failure_rate",
+    ),
+    Signal(
+        "logged", SHARE, ("logged",), ("watched",),
+        "successes that logged an error {}", "failing", "logged_share",
     ),
     Signal(
         "skipped", _LARGE_SHARE, ("skipped",), ("successes", "failures", "skipped"),

@@ -6,10 +6,11 @@ from typing import Any
 
 from histostore.errors import QueryError
 from histostore.names import epoch_seconds, is_number
+from histostore.storage.schema.lines import MAX_JOB_ID_LENGTH
 
 OUTCOMES = ("success", "failure", "retry", "skipped")
 LONGEST_SECONDS = 366 * 86_400.0
-MAX_JOB_ID_LENGTH = MAX_TENANT_BYTES = 127
+MAX_TENANT_BYTES = 127
 
 _FURTHEST_AHEAD_SECONDS = 3600
 

@@ -29,7 +29,7 @@ def error_of_lost_job(reason: str | None = None) -> BaseException:
     )()
 
 
-def lost_jobs(status: Status, work: Work | None) -> list[Row | Event]:
+def lost_jobs(status: Status, work: Work | None = None) -> list[Row | Event]:
     """Count each job that was running when its process died, under that worker's name."""
     outcome, at = layout.LOST_OUTCOMES[status[layout.LOST_OUTCOME]], status.ended_at
     error = error_of_lost_job(reason_of(status))

@@ -96,7 +96,9 @@ class _Runs:
             if peak is not None and peak > self.peak_bytes:
                 self.peak_bytes = peak
             if logged is not None:
-                self.logged.append(_Failed(at, seconds, outcome, job_id, Failure._make(logged[:6]), tenant))
+                self.logged.append(
+                    _Failed(at, seconds, outcome, job_id, Failure._make(logged[:6]), tenant)
+                )
         elif failure is not None:
             self.failed.append(
                 _Failed(at, seconds, outcome, job_id, Failure._make(failure[:6]), tenant)

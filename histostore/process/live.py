@@ -156,7 +156,8 @@ class LiveStatus:
             self._journal.file.write_snapshot(_fitting({"work": self._journal.work.dump()}))
         # Looked at after that write, so that of two which leave together one sees the other gone.
         is_last = was_listed and not (
-            self.is_shared and any(b'"taken"' in status.snapshot for status in self._other_processes())
+            self.is_shared
+            and any(b'"taken"' in status.snapshot for status in self._other_processes())
         )
         return self.commands.leave(f"{self.worker_id:x}") if is_last else []
 
@@ -170,7 +171,9 @@ class LiveStatus:
     def _snapshot(self, runs: list[Run]) -> dict[str, Any]:
         stacks, threads = [], thread_frames() if runs else {}
         for run in runs[:MAX_STACKS]:
-            frames = [(frame, frame.f_lineno) for frame in frames_of(run.thread_id, run.task, threads)]
+            frames = [
+                (frame, frame.f_lineno) for frame in frames_of(run.thread_id, run.task, threads)
+            ]
             if frames and run in self._running.copy().values():
                 stack = describe_frames(frames, run.job_class)
                 stacks.append([run.started, stack])

@@ -36,6 +36,7 @@ _RUNS_PER_SAMPLE = 3
 _IDLE_SAMPLES = 10
 _HELD_SAMPLES = 20_000
 _STOP_SECONDS = 0.2
+_OTHER_THREADS = 0
 
 # The application's own random numbers stay as they would be.
 _CHANCE = Random()
@@ -55,10 +56,10 @@ class Profiler:
         self._rate, self._running, self._journal, self._on_idle = rate, running, journal, on_idle
         self._samples: deque[tuple[Names, str, int, float]] = deque(maxlen=_HELD_SAMPLES)
         self._alarm, self._ended = self._held_lock(), self._held_lock()
-        self._is_started = self._is_stopped = self._has_failed = False
+        self._is_started = self._has_thread = self._is_stopped = self._has_failed = False
         self._due = 0.0
         self._home_thread = self._idle_samples = 0
-        self._cpu_seconds: dict[int | None, float] = {}
+        self._cpu_seconds: dict[int, float] = {}
         self._positions: dict[int, int] = {}
 
     @staticmethod
@@ -83,6 +84,7 @@ class Profiler:
 
         def wait_for_first(wait: Callable[[float], bool]) -> None:
             self._step(wait)
+            self._draw()
             self._start_thread()
 
         self._draw_first()
@@ -91,7 +93,7 @@ class Profiler:
     def stop(self, *, waits: bool = False) -> None:
         was_stopped, self._is_stopped = self._is_stopped, True
         self._ring()
-        if waits and self._is_started and not was_stopped:
+        if waits and self._has_thread and not was_stopped:
             self._ended.acquire(timeout=_STOP_SECONDS)
 
     def take(self) -> Mapping[Names, Tally]:
@@ -117,10 +119,9 @@ class Profiler:
         self._due = time.perf_counter() - math.log(chance) / self._rate
 
     def _start_thread(self) -> None:
-        try:
+        with suppress(RuntimeError):
             _original("start_new_thread")(self._run, ())
-        except RuntimeError:
-            self._is_stopped = True
+            self._has_thread = True
 
     def _ring(self) -> None:
         with suppress(RuntimeError):  # the thread has yet to wake for an earlier one
@@ -184,16 +185,16 @@ class Profiler:
 
     def _holder(self, runs: list[Run], frames: Mapping[int, FrameType]) -> Run | None:
         """Draw the run that had the GIL, by its thread's CPU time. None if it was no job's."""
-        by_thread: dict[int | None, list[Run]] = defaultdict(list)
+        by_thread: dict[int, list[Run]] = defaultdict(list)
         for run in runs:
             by_thread[self._thread_of(run, frames)].append(run)
         earlier = self._cpu_seconds
-        self._cpu_seconds = {
-            None: time.process_time() - time.thread_time(),
-            **{t: time.clock_gettime(time.pthread_getcpuclockid(t)) for t in by_thread if t in frames},
-        }
-        used = {t: max(each - earlier.get(t, 0), 0) for t, each in self._cpu_seconds.items()}
-        used[None] = max(2 * used[None] - sum(used.values()), 1e-9)
+        self._cpu_seconds = clocks = {_OTHER_THREADS: time.process_time() - time.thread_time()}
+        for thread in by_thread.keys() & frames.keys():
+            clocks[thread] = time.clock_gettime(time.pthread_getcpuclockid(thread))
+        used = {thread: max(each - earlier.get(thread, 0), 0) for thread, each in clocks.items()}
+        whole = used.pop(_OTHER_THREADS)
+        used[_OTHER_THREADS] = max(whole - sum(used.values()), 1e-9)
         own = by_thread[_CHANCE.choices([*used], [*used.values()])[0]]
         # Of the tasks that share a thread, those that wait where they did cannot have computed.
         before, self._positions = self._positions, {id(run): _position(run) for run in own}

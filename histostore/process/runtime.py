@@ -134,7 +134,7 @@ class Runtime:
         _lasting.role, _lasting.duty = self.role, self.duty
         self.journal.file.cells[layout.PID] = os.getpid()
         self.prepare_for_runs()
-        self.sender.start_briefly(self._profiler and self._profiler.borrow_thread())
+        self.sender.start_briefly(self._profiler.borrow_thread() if self._profiler else None)
 
     def prepare_for_runs(self) -> None:
         """Set up what timed runs need, before the first one so that it is not part of its cost."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 import numpy as np
 
+from histostore.query import formats
 from histostore.query.jobs import report_header, selecting
 from histostore.query.results import Document, Report, instant
 from histostore.query.summaries import JOB_CLASS, Integers
@@ -15,8 +16,8 @@ from histostore.query.window import Window
 from histostore.storage.read.index import Names
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.job_tables import ERRORS, Example
-from histostore.storage.schema.tables import JOBS
+from histostore.storage.schema.job_tables import CAUSED_BY, ERROR_LINES, ERRORS, LOGGED, Example
+from histostore.storage.schema.tables import JOBS, Table
 
 _NO_EXCEPTION = ("", "", "")
 
@@ -45,18 +46,49 @@ class ErrorStep(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ErrorLine(Document):
+    line: int
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class ErrorSummary(Document):
-    """One kind of error of one class. `example` is its latest, which may be after the window."""
+    """One kind of error of one class. `example` is its latest, which may be after the window.
+
+    `lines` are those of the job's own function. One that a success `logged` has its logger's name
+    for an `error_type`.
+    """
 
     job_class: str
     error_type: str | None
+    cause_type: str | None = None
     location: Frame | None
+    lines: tuple[ErrorLine, ...] = ()
+    logged: bool = False
     expected: bool = False
     count: int
     first_at: datetime
     last_at: datetime
     series: tuple[ErrorStep, ...]
     example: ErrorExample | None
+
+    @property
+    def title(self) -> str:
+        name = formats.error_type(self.error_type)
+        if self.logged:
+            return f"Logged by {name}"
+        return name + (CAUSED_BY + self.cause_type if self.cause_type else "")
+
+    @property
+    def where(self) -> str:
+        """Its place, and the job's own lines unless they say no more."""
+        if self.location is None:
+            return ""
+        lines = [f"{each.line} ({each.count:,}×)" for each in self.lines]
+        if not lines or [self.location.line] == [each.line for each in self.lines]:
+            return formats.location(self.location)
+        place = formats.location(replace(self.location, line=None) if lines[1:] else self.location)
+        return f"{place}, at the job's line{'s' * (len(lines) > 1)} {', '.join(lines)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,30 +100,38 @@ class ErrorsReport(Report):
 class _Tally:
     counts: Counter[int] = field(default_factory=Counter)
     instants: list[int] = field(default_factory=list)
+    lines: Counter[int] = field(default_factory=Counter)
 
 
 def read_errors(
     snapshot: Snapshot, window: Window, job_class: str | None, queue: str | None
 ) -> ErrorsReport:
     select = selecting(queue, lambda names: job_class in (None, names[JOB_CLASS]))
-    tallies: dict[Names, _Tally] = defaultdict(_Tally)
+    tallies = {table: defaultdict[Names, _Tally](_Tally) for table in (ERRORS, LOGGED)}
     span = max(window.step_seconds, ERRORS.fields[-1].span_seconds)
-    for jobs in snapshot.read_parts(JOBS, window.tier, window.start, window.end, select, [ERRORS]):
-        errors, matches = jobs.details[ERRORS]
-        counts, span_at = errors.column("count") * (matches >= 0), errors.at // span * span
-        first_at = span_at + span - errors.column("first_to_end")
-        _add(tallies, errors, counts, first_at, span_at + errors.column("start_to_last"))
-        # Older workers count a failure without a row here. Only its step is known.
+    wanted = window.tier, window.start, window.end, select
+    for jobs in snapshot.read_parts(JOBS, *wanted, [*tallies, ERROR_LINES]):
+        # Older workers count a failure without a row of its error. Only its step is known.
         rest = jobs.column("failures") + jobs.column("retries")
-        np.subtract.at(rest, matches, counts)
-        _add(tallies, jobs, rest, jobs.at, jobs.at)
+        for table, own in tallies.items():
+            errors, matches = jobs.details[table]
+            counts, span_at = errors.column("count") * (matches >= 0), errors.at // span * span
+            first_at = span_at + span - errors.column("first_to_end")
+            _add(own, errors, counts, first_at, span_at + errors.column("start_to_last"))
+            np.subtract.at(rest, matches, counts * (table is ERRORS))
+        _add(tallies[ERRORS], jobs, rest, jobs.at, jobs.at)
+        lines, matches = jobs.details[ERROR_LINES]
+        sums = np.bincount(lines.series, lines.column("count") * (matches >= 0))
+        for (*names, line), count in zip(lines.names, sums.tolist(), strict=True):
+            if line.isdecimal() and (tally := tallies[ERRORS].get(_kind(tuple(names)))):
+                tally.lines[int(line)] += int(count)
 
-    found = snapshot.runs.examples(select, window.start)
-    examples = {_kind(names): each for names, each in sorted(found, key=lambda pair: pair[1].at)}
-    instants = {at: instant(at) for at in window.steps}
-    summaries = [
-        _summary(kind, each, examples.get(kind), instants) for kind, each in sorted(tallies.items())
-    ]
+    instants, summaries = {at: instant(at) for at in window.steps}, []
+    for table, own in tallies.items():
+        found = snapshot.runs.examples(select, window.start, table) if own else []
+        examples = {_kind(names): each for names, each in sorted(found, key=lambda p: p[1].at)}
+        for kind, each in sorted(own.items()):
+            summaries.append(_summary(table, kind, each, examples.get(kind), instants))
     return ErrorsReport(
         errors=tuple(sorted(summaries, key=lambda each: -each.count)),
         **report_header(snapshot, window, jobs.problems),
@@ -119,14 +159,18 @@ def _add(
 
 
 def _summary(
-    kind: Names, tally: _Tally, example: Example | None, instants: dict[int, datetime]
+    table: Table, kind: Names, tally: _Tally, example: Example | None, instants: dict[int, datetime]
 ) -> ErrorSummary:
     job_class, error_type, file, function = kind
+    function, _, cause_type = function.partition(CAUSED_BY)
     line = example.line if example else None
     return ErrorSummary(
         job_class=job_class,
         error_type=error_type or None,
         location=Frame(file=file, line=line, function=function) if file else None,
+        cause_type=cause_type or None,
+        lines=tuple(ErrorLine(line=line, count=count) for line, count in tally.lines.most_common()),
+        logged=table is LOGGED,
         expected=bool(example and example.is_expected),
         count=tally.counts.total(),
         first_at=instant(min(tally.instants)),

@@ -22,7 +22,7 @@ from histostore.journal.checks import (
 )
 from histostore.journal.errors import describe_logged
 from histostore.journal.layout import IGNORED, SPARE_ENTRY
-from histostore.journal.records import pack_head
+from histostore.journal.records import Details, pack_head
 from histostore.names import check_name
 from histostore.process.runtime import PROCESS, Runtime
 from histostore.process.runtime import runtime as make_runtime
@@ -302,18 +302,8 @@ class Run:
         if outcome != "success":
             failure = runtime.describe(self.job_class, outcome, error, self.is_expected)
         is_step = self._entry is None and outer is not None and not outer.is_ignored
-        details = (
-            outcome,
-            self._wait,
-            cpu,
-            peak,
-            None,
-            self.job_id,
-            failure,
-            is_step,
-            self._tenant,
-            None,
-        )
+        details: Details = outcome, self._wait, cpu, peak, None, self.job_id, failure, is_step
+        details += self._tenant, self._logged
         times = self.started, seconds, time()
         runtime.add_run(self.job_class, self.queue, times, details, self.schedule)
 
@@ -373,7 +363,7 @@ def begin_scheduled(
 
 
 def _note_logged(record: logging.LogRecord, frame: FrameType) -> None:
-    """A step's job has logged it too. What a framework logs once the clock has stopped is its own."""
+    """A step's job has logged it too. After the clock has stopped, it is the framework's."""
     run = None if record.name == "histostore" else current()
     while run is not None and isinstance(runtime := run._runtime, Runtime):
         if run.is_timed and run._logged is None:
