@@ -18,6 +18,7 @@ Kind = Literal[
     "no_workers",
     "crashing",
     "stuck",
+    "worker",
     "backlog",
     "failing",
     "missed",

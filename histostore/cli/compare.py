@@ -69,7 +69,7 @@ def _print_comparison(report: CompareReport) -> None:
                 ending = f"ended at {format_instant(iso(at))}" if (at := change.ended_at) else ""
                 if change.ended_by:
                     ending = f"{ending}, rolled back or fixed by {change.ended_by}"
-                cause = change.error.text if change.error else ""
+                cause = change.cause_text
                 for text in filter(None, (change.text, cause, ending)):
                     output.print(f"{'':<13}{printable(text)}")
     for kind, notices in groupby(report.notices, lambda notice: notice.kind):

@@ -10,6 +10,7 @@ from typing import Literal
 
 from histostore.errors import NotFoundError
 from histostore.query.errors import Frame
+from histostore.query.profile import Place
 from histostore.query.results import Deploy, Document, from_dict, instant
 from histostore.query.window import DAY_SECONDS
 from histostore.storage.checks import CheckStore
@@ -36,6 +37,7 @@ class Evidence(Document):
     stack: tuple[Frame, ...] | None = None
     worker: str | None = None
     deploy: Deploy | None = None
+    place: Place | None = None
 
     def to_dict(self) -> dict[str, object]:
         return {name: value for name, value in super().to_dict().items() if value is not None}

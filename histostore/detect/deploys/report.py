@@ -25,9 +25,10 @@ from histostore.detect.deploys.results import (
     Verdict,
 )
 from histostore.detect.series import Plan, Source, within
-from histostore.detect.signals import CPU, TIME, TRAFFIC
+from histostore.detect.signals import CPU, LOGGED, TAIL, TIME, TRAFFIC
 from histostore.query import formats
 from histostore.query.errors import ErrorSummary, read_errors
+from histostore.query.profile import grown_place
 from histostore.query.results import Summary, instant, optional_instant
 from histostore.query.summaries import JOB_CLASS, combine, group, number_names, with_skips
 from histostore.query.window import Window
@@ -229,10 +230,16 @@ def _too_fast(name: str, shifts: Iterable[Shift]) -> Iterable[Notice]:
 
 
 def _with_cause(store: Snapshot, job: JobComparison, at: float) -> JobComparison:
-    """Name the error that grew most, in a class whose failures regressed."""
+    """Name the error or the place that grew most, in a class that regressed."""
 
     def explained(change: Change) -> Change:
-        if (change.metric, change.verdict) != ("failure_rate", "regressed") or not change.began_at:
+        if change.verdict != "regressed" or not change.began_at:
+            return change
+        if change.signal in (TIME.name, TAIL.name):
+            began_at = change.began_at.timestamp()
+            until = change.ended_at.timestamp() if change.ended_at else math.inf
+            return replace(change, place=grown_place(store, job.job_class, began_at, until))
+        if change.metric not in ("failure_rate", LOGGED.metric):
             return change
         since = change.began_at.timestamp() // 600 * 600
         end = min(since + numbers.SPAN_SECONDS + 600, store.now)
@@ -245,6 +252,7 @@ def _with_cause(store: Snapshot, job: JobComparison, at: float) -> JobComparison
             steps = ((step.at.timestamp() - since, step.count) for step in error.series)
             return sum(n if late >= 0 else -n for late, n in steps if late >= since - end)
 
+        errors = tuple(each for each in errors if each.logged == (change.signal == LOGGED.name))
         grown = max((each for each in errors if not each.expected), key=growth, default=None)
         if not grown or not grown.error_type:
             return change

@@ -9,6 +9,7 @@ from typing import Literal
 
 from histostore.buckets import FINE_EDGES_SECONDS
 from histostore.query.errors import Frame
+from histostore.query.profile import Place
 from histostore.query.results import Deploy, Document, Report, Summary
 
 Verdict = Literal["regressed", "improved", "unchanged", "not_enough_data"]
@@ -42,10 +43,15 @@ class Change(Document):
     text: str
     verdict: Literal["regressed", "improved"]
     error: Cause | None = None
+    place: Place | None = None  # the one that grew most, in a class that is slower
     signal: str | None = None
     began_at: datetime | None = None
     ended_at: datetime | None = None
     ended_by: str | None = None  # the label of the deploy that rolled it back or fixed it
+
+    @property
+    def cause_text(self) -> str:
+        return cause.text if (cause := self.error or self.place) else ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from histostore.detect import numbers
 from histostore.detect.deploys.marks import Mark
 from histostore.detect.deploys.results import Cause, Change, CompareReport, JobComparison, Notice
 from histostore.query.errors import Frame
+from histostore.query.profile import Place
 from histostore.query.results import Deploy, Document, Summary, instant
 from histostore.query.window import parse_instant
 from histostore.storage import verdicts
@@ -24,7 +25,9 @@ _NESTED: dict[str, type[Document]] = {
     "changes": Change,
     "notices": Notice,
     "error": Cause,
+    "place": Place,
     "location": Frame,
+    "via": Frame,
 }
 _INSTANTS = ("at", "start", "end", "before_end", "after_start", "began_at", "ended_at")
 

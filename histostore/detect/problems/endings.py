@@ -46,6 +46,10 @@ class Endings:
         if kind == "backlog":
             is_emptied = any(not each.depth for each in measured)
             return "recovered" if is_emptied or (measured and is_served and has_run) else None
+        if kind == "worker":
+            own = [w for w in live.report.workers if w.name == subject and w.state == "alive"]
+            is_working = any(w.last_run_at and w.last_run_at.timestamp() > recent for w in own)
+            return "recovered" if is_working else None if own else "removed"
         if kind == "crashing":
             return "recovered" if is_served or (not queues and live.workers) else None
         if (

@@ -8,14 +8,16 @@ from histostore.alerts import matches_pattern
 from histostore.detect.problems.results import CLASS_KINDS, Problem
 from histostore.detect.problems.tenants import tenant_sentence
 from histostore.detect.series import Source
+from histostore.detect.signals import LOGGED
 from histostore.query.errors import read_errors
 from histostore.query.incidents import ErrorEvidence, Evidence
+from histostore.query.profile import grown_place
 from histostore.query.results import Deploy, instant
 from histostore.query.window import HOUR_SECONDS, resolve
 from histostore.storage.checks import StoredMute
 from histostore.storage.read.snapshot import Snapshot
 
-# In a storm the others get no error, which takes a read for each.
+# In a storm the others get no error or place, which takes a read for each.
 _ERRORS_READ = 20
 # A mark may be made just after the roll-out that it stands for.
 _MARK_BEFORE_SECONDS, _MARK_AFTER_SECONDS = 1800, 120
@@ -33,14 +35,17 @@ def with_evidence(
         min(each.since for each in problems).timestamp() - _MARK_BEFORE_SECONDS, store.now
     )
     newest = sorted(
-        (each for each in problems if each.kind == "failing"), key=lambda each: each.since
+        (each for each in problems if each.kind in ("failing", "slow")), key=lambda each: each.since
     )
     with_error = {each.subject for each in newest[-_ERRORS_READ:]}
     with_tenant = [each for each in problems if each.kind in ("failing", "slow")][:_ERRORS_READ]
     for each in problems:
         since, evidence = each.since.timestamp(), each.evidence
         if each.kind == "failing" and each.subject in with_error:
-            evidence = _commonest_error(store, each.subject, since)
+            is_logged = LOGGED.change.format("") in each.text
+            evidence = _commonest_error(store, each.subject, since, is_logged)
+        elif each.kind == "slow" and each.subject in with_error:
+            evidence = Evidence(place=grown_place(store, each.subject, since))
         near = [
             mark
             for mark in marks
@@ -65,11 +70,11 @@ def with_evidence(
     return tuple(completed)
 
 
-def _commonest_error(store: Snapshot, job_class: str, since: float) -> Evidence:
+def _commonest_error(store: Snapshot, job_class: str, since: float, is_logged: bool) -> Evidence:
     seconds = min(store.now - since + 60, store.settings.history_retention)
     window = resolve(store.settings, max(seconds, 60), None, HOUR_SECONDS, store.state)
     for error in read_errors(store, window, job_class, None).errors:
-        if not error.expected and error.error_type:
+        if not error.expected and error.error_type and error.logged == is_logged:
             facts = ErrorEvidence(error_type=error.error_type, location=error.location)
             if (example := error.example) is None:
                 return Evidence(error=facts)

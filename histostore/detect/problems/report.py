@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from histostore.alerts import KINDS
 from histostore.detect.problems.classes import Classes, Rises, Sweep
+from histostore.detect.problems.duplicates import duplicate_runs, duplicate_schedules
 from histostore.detect.problems.endings import Endings
 from histostore.detect.problems.evidence import with_evidence
 from histostore.detect.problems.lasting import Rise
@@ -17,6 +18,7 @@ from histostore.detect.problems.live import Live
 from histostore.detect.problems.results import MANY, Checked, Mute, Problem, ProblemsReport
 from histostore.detect.problems.schedules import schedule_problems
 from histostore.detect.problems.stuck import stuck
+from histostore.detect.problems.workers import Workers
 from histostore.detect.renames import describe_renames, renames
 from histostore.detect.schedules.states import current_states
 from histostore.detect.series import Source
@@ -47,18 +49,26 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     classes = _judge_classes(source, scheduled={each.job_class for each in schedules})
     of_schedules = schedule_problems(store, schedules)
     told = {each.key for each in of_schedules}
+    statuses, waiting = (
+        [*store.live.workers(store.now)],
+        {q.queue for q in live.report.queues if q.depth},
+    )
+    workers = Workers(statuses, waiting, store.settings.alerts, store.now)
     found = [
         *live.store(),
         *live.broker(),
         *live.no_workers(),
         *live.crashing(),
         *stuck(store, live.report.running),
+        *workers.problems,
         *live.backlog(),
         *of_schedules,
         *(each for each in classes.problems if each.key not in told),
     ]
     mutes, unmeasured = store.checks.mutes(store.now), live.unmeasured()
-    listed, notices = _unexplained(found, classes.notices, source, live)
+    listed, notices = _unexplained(found, classes.notices, source, live, workers)
+    notices += duplicate_runs(statuses)
+    notices += duplicate_schedules(schedules)
     if renamed := _renamed([*listed, *notices], classes, source):
         since = min(each.since for each in (*listed, *notices) if each.subject in renamed)
         listed, notices = (
@@ -133,7 +143,7 @@ def _judge_classes(source: Source, scheduled: Collection[str]) -> Classes:
 
 
 def _unexplained(
-    found: list[Problem], notices: list[Problem], source: Source, live: Live
+    found: list[Problem], notices: list[Problem], source: Source, live: Live, workers: Workers
 ) -> tuple[list[Problem], list[Problem]]:
     """`found` has causes before their effects. Each cause gets the problems that it explains."""
     queues_of = defaultdict(list)
@@ -159,6 +169,8 @@ def _unexplained(
         keys = [f"{kind}:{queue}" for kind in _CAUSES.get(each.kind, ()) for queue in queues]
         if each.kind == "stopped":
             keys.append(f"stuck:{each.subject}")
+        elif each.kind == "failing":
+            keys.append(workers.explaining(each.subject, queues_of[each.subject]) or "")
         elif each.kind == "backlog" and each.subject in filled:
             keys.append(f"stuck:{filled[each.subject]}")
         if each.kind in ("stopped", "crashing") and not live.workers:

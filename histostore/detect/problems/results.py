@@ -14,9 +14,9 @@ from histostore.query.results import Document, instant
 # The subject of one problem that stands for most classes.
 MANY = "(many)"
 
-CLASS_KINDS = ("stuck", "failing", "stopped", "slow", "expected")
+CLASS_KINDS = ("stuck", "failing", "stopped", "slow", "expected", "duplicate")
 
-NoticeKind = Literal["expected", "renamed"]
+NoticeKind = Literal["expected", "renamed", "duplicate"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Problem(Document):
         if self.kind == "crashing":
             return "fleet"
         if (
-            self.kind in ("store", "broker", "no_workers", "backlog", "stuck")
+            self.kind in ("store", "broker", "no_workers", "backlog", "stuck", "worker")
             or self.subject == MANY
         ):
             return "now"

@@ -166,6 +166,10 @@ class _Judge:
             state = "missed" if missed else "failed"
         elif known and known[-1] in ("running", "retry"):
             state = "running"
+        sent = (
+            due for due in reversed(dues) if due.jobs and due.at < self._now - _DELIVERY_SECONDS
+        )
+        twice = [*takewhile(lambda due: len(due.jobs) > 1, sent)]
         return Schedule(
             name=definition.name,
             job_class=definition.job_class,
@@ -179,6 +183,7 @@ class _Judge:
             next_due_at=optional_instant(record.next_due_at and int(record.next_due_at)),
             recent=tuple(map(_due_time, reversed(dues), reversed(outcomes))),
             _trouble=missed or failed,
+            _twice_since=twice[-1].at if twice[1:] else None,
             _scheduler=record.stored.scheduler,
         )
 

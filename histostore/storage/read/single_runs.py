@@ -11,7 +11,6 @@ from histostore.storage.replies import WRONG_TYPE, scored
 from histostore.storage.schema.damage import names_in
 from histostore.storage.schema.job_tables import (
     ERRORS,
-    EXAMPLE,
     LAST_RUN_SECONDS,
     Example,
     SlowRun,
@@ -58,28 +57,39 @@ class SingleRuns:
 
     def slowest(self, select: Callable[[Names], bool], start: float, stop: float) -> set[SlowRun]:
         """Return the runs that are kept of those that ended from `start` until before `stop`."""
+        return {run for _, run in self.slowest_by_series(select, start, stop)}
+
+    def slowest_by_series(
+        self,
+        select: Callable[[Names], bool],
+        start: float,
+        stop: float,
+        ends: tuple[bytes, ...] = (b"",),
+    ) -> set[tuple[Names, SlowRun]]:
+        """Only a run that is packed with one of these `ends` is unpacked."""
         wanted = [
-            (tier, number, self.keys.by_step(SLOWEST, tier, series, number))
+            (names, tier, number, self.keys.by_step(SLOWEST, tier, series, number))
             for names, series in self.series_since(JOBS, start)
             if select(names)
             for tier in SLOWEST.tiers
             for number in tier.blocks(start, stop, self.settings, self.now)
         ]
-        replies = self.fetch(("HGETALL", key) for _, _, key in wanted)
+        replies = self.fetch(("HGETALL", key) for *_, key in wanted)
         runs = set()
-        for (tier, number, _), reply in zip(wanted, replies, strict=True):
+        for (names, tier, number, _), reply in zip(wanted, replies, strict=True):
             for step, value in () if reply is WRONG_TYPE else reply.items():
-                with contextlib.suppress(ValueError):
-                    step_at = number * tier.block_seconds + int(step) * tier.step_seconds
-                    runs.add(SlowRun.unpack(value, step_at))
-        return {run for run in runs if start <= run.at < stop}
+                if value.endswith(ends):
+                    with contextlib.suppress(ValueError):
+                        step_at = number * tier.block_seconds + int(step) * tier.step_seconds
+                        runs.add((names, SlowRun.unpack(value, step_at)))
+        return {(names, run) for names, run in runs if start <= run.at < stop}
 
     def examples(
-        self, select: Callable[[Names], bool], since: float
+        self, select: Callable[[Names], bool], since: float, table: Table = ERRORS
     ) -> list[tuple[Names, Example]]:
-        found = [each for each in self.series_since(ERRORS, since) if select(each[0])]
+        found = [each for each in self.series_since(table, since) if select(each[0])]
         replies = self.fetch(
-            ("HGET", self.keys.by_series(EXAMPLE, series), 0) for _, series in found
+            ("HGET", self.keys.by_series(table.attachments[0], series), 0) for _, series in found
         )
         examples = []
         for (names, _), reply in zip(found, replies, strict=True):
