@@ -34,6 +34,7 @@ from histostore.settings import Settings
 from histostore.storage.connection import Connection
 from histostore.storage.schema.fleet_tables import HEAP_OBSTACLE_EVENTS
 from histostore.storage.schema.tables import Event, Table
+from histostore.storage.schema.tallies import Tally
 from histostore.storage.write.batches import Row
 from histostore.storage.write.writer import store_key
 
@@ -77,7 +78,7 @@ class Runtime:
         delivery = Delivery(settings, self.journal, self.collector, self._running_starts)
         self.sender = Sender(settings, role, self.journal, self.collector, delivery, self.live)
         self.journal.wake_sender = self.sender.wake
-        self.sender.before_flush = self._add_samples
+        self.sender.before_flush = self._take_samples
         self.collector.work_of = lambda of: self.journal.work if of == self.live.worker_id else None
         self._profiler: Profiler | None = None
         if settings.enabled and settings.profile_rate:
@@ -225,6 +226,9 @@ class Runtime:
         elif self.on_run is not None:
             self.on_run(job_class, queue, details[0], seconds)
 
+    def add_samples(self, job_class: str, queue: str, at: float, tally: Tally) -> None:
+        self.add_run(job_class, queue, (0, 0, at), (*[None] * 10, tally))
+
     def add_row(
         self, table: Table, names: tuple[str, ...], at: float, values: dict[str, int]
     ) -> None:
@@ -278,7 +282,7 @@ class Runtime:
             self._queue_sampler.stop()
         if self.meter is not None:
             self.meter.finish()
-        self._add_samples(True)
+        self._take_samples(True)
         if self.duty.supervisor:
             self.record_announced_end()
         if not self._is_started:
@@ -326,13 +330,13 @@ class Runtime:
     def _running_starts(self) -> list[float]:
         return [run.started for run in self.running.copy().values()]
 
-    def _add_samples(self, is_urgent: bool) -> None:
+    def _take_samples(self, is_urgent: bool) -> None:
         """The fleet sends them as each minute begins, so that not every fold has to merge some."""
         now = time.time()
         if self._profiler is not None and (is_urgent or now // 60 != self._sampled_minute):
             at, self._sampled_minute = min(now, self._sampled_minute * 60 + 59), now // 60
             for names, tally in self._profiler.take().items():
-                self.add_run(*names, (0, 0, at), (*[None] * 10, dict(tally)))
+                self.add_samples(*names, at, dict(tally))
 
     def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
         if job_class in self.measured:  # unlike a class that is ignored

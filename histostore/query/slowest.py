@@ -17,7 +17,7 @@ def read_slowest(
     runs = list(snapshot.runs.slowest(select, window.start, window.stop))
     runs += _known_from_rows_only(runs, steps)
     runs = sorted(runs, key=lambda run: (-run.seconds, -run.at))[:SLOWEST_LISTED]
-    names = _worker_names(snapshot, {run.at // HOUR_SECONDS for run in runs if run.worker_digest})
+    names = worker_names(snapshot, {run.at // HOUR_SECONDS for run in runs if run.worker_digest})
     return tuple(
         Run(
             job_id=run.job_id,
@@ -41,7 +41,7 @@ def _known_from_rows_only(kept: Sequence[SlowRun], steps: Sequence[JobStep]) -> 
     ]
 
 
-def _worker_names(snapshot: Snapshot, hours: Iterable[float]) -> dict[bytes, str | None]:
+def worker_names(snapshot: Snapshot, hours: Iterable[float]) -> dict[bytes, str | None]:
     """Map digests to names, or to None where two names share one."""
     names: dict[bytes, str | None] = {}
     for hour in hours:

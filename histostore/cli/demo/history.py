@@ -9,17 +9,23 @@ from dataclasses import dataclass
 import psutil
 
 import histostore
+from histostore.cli.demo.invoices import render_invoice
 from histostore.cli.demo.scenario import (
+    BROKEN_CLASS,
+    BROKEN_MINUTES,
     DEPLOYS,
     MEGABYTE,
+    PROFILED_CLASS,
     RECYCLE_AFTER_GROWTH_BYTES,
     RECYCLE_AFTER_JOBS,
     SUPERVISORS,
     JobClass,
     Supervisor,
     as_it_was,
+    broken_host_error,
 )
 from histostore.errors import WorkerLost
+from histostore.process.places import place_of
 from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED
 from histostore.storage.schema.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
@@ -31,6 +37,7 @@ from histostore.storage.schema.live import (
     backlog_row,
     level_row,
 )
+from histostore.storage.schema.tallies import Tally, add_tally
 
 _HOURS = 25
 _HOURS_BEFORE_READY = 2
@@ -97,8 +104,13 @@ class _SimulatedHour:
             return
         outcome = job_class.draw_outcome(dice)
         error: BaseException | None = None
+        is_broken = worker is self._workers[0] and ended_at > self._started_at - 60 * BROKEN_MINUTES
+        if job_class.name == PROFILED_CLASS:
+            self._sample(job_class, seconds, ended_at)
         if job_class.kills_worker:
             outcome, error = "failure", WorkerLost()
+        elif job_class.name == BROKEN_CLASS and is_broken:
+            outcome, error = "failure", broken_host_error()
         elif outcome != "success":
             error = job_class.draw_error(dice)
         histostore.record(
@@ -125,6 +137,18 @@ class _SimulatedHour:
             self._replace(worker, "memory")
         elif worker.jobs_done >= RECYCLE_AFTER_JOBS:
             self._replace(worker, "max_jobs")
+
+    def _sample(self, job_class: JobClass, seconds: float, at: float) -> None:
+        """Walk through the real function, and count the samples that each wait would get."""
+        tally: Tally = {}
+
+        def query(wait_seconds: float) -> None:
+            if random.random() < wait_seconds * 5:
+                place = place_of([sys._getframe(1)], job_class.name, render_invoice.__code__)
+                add_tally(tally, {place: [1, 200]})
+
+        render_invoice(seconds, query)
+        runtime().add_samples(job_class.name, job_class.queue, at, tally)
 
     def _replace(self, worker: _Worker, reason: str, running: tuple[str, ...] = ()) -> None:
         restart = RestartEvent(

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 MEGABYTE = 1_000_000
 RECYCLE_AFTER_GROWTH_BYTES = 24 * MEGABYTE
 RECYCLE_AFTER_JOBS = 900
+# Since a few minutes before the start, the first of a supervisor's workers fails at this class.
+BROKEN_CLASS, BROKEN_MINUTES = "mail.send_receipt", 5
+PROFILED_CLASS = "billing.render_invoice"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,13 @@ class JobClass:
         except OSError as error:
             return error
         return None
+
+
+def broken_host_error() -> BaseException:
+    try:
+        raise PermissionError("this host may not read the mail server's key")
+    except PermissionError as error:
+        return error
 
 
 def _call_remote_service(dice: random.Random) -> None:

@@ -38,12 +38,13 @@ def supervise(supervisor: Supervisor) -> None:
             ages = [time.time() - since for name, since in waiting if name == queue]
             histostore.record_queue(queue, len(ages), oldest_age_seconds=max(ages, default=None))
 
-    def start_worker() -> subprocess.Popen[bytes]:
+    def start_worker(number: int, is_first: bool = False) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-m", "histostore.cli.demo.worker", supervisor.name]
+        command += str(number), str(int(is_first))
         return subprocess.Popen(command, stdin=consumer.fileno())
 
     reporter = Reporter(supervisor.name, queues=supervisor.queues)
-    workers = [start_worker() for _ in range(supervisor.worker_count)]
+    workers = [start_worker(number, is_first=True) for number in range(supervisor.worker_count)]
     try:
         reporter.start()
         for job_class in supervisor.job_classes:
@@ -52,7 +53,7 @@ def supervise(supervisor: Supervisor) -> None:
                 enqueue(job_class, None)
         while not stop.wait(_TICK_SECONDS):
             report_backlog()
-            workers = [each if each.poll() is None else start_worker() for each in workers]
+            workers = [w if w.poll() is None else start_worker(n) for n, w in enumerate(workers)]
             for job_class in supervisor.job_classes:
                 if random.random() < job_class.runs_per_minute / 60 * _TICK_SECONDS:
                     enqueue(job_class, time.time())

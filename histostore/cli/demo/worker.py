@@ -12,16 +12,23 @@ import time
 import uuid
 
 import histostore
+from histostore.cli.demo.invoices import render_invoice
 from histostore.cli.demo.scenario import (
+    BROKEN_CLASS,
+    BROKEN_MINUTES,
     JOB_CLASSES,
+    PROFILED_CLASS,
     RECYCLE_AFTER_GROWTH_BYTES,
     RECYCLE_AFTER_JOBS,
     SUPERVISORS,
     JobClass,
+    Supervisor,
+    broken_host_error,
 )
 from histostore.cli.stopping import StopRequest
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import restart, runtime
+from histostore.storage.schema.work import series_key
 
 _LEAKED: list[bytes] = []
 
@@ -39,6 +46,8 @@ def _perform(job_class: JobClass, dice: random.Random, stop: StopRequest) -> Non
             memory[offset] = 1
         while time.thread_time() < computes_until:
             sum(range(1000))
+        if job_class.name == PROFILED_CLASS:
+            render_invoice(max(ends_at - time.monotonic(), 0), time.sleep)
         while (remaining_seconds := ends_at - time.monotonic()) > 0:
             if stop.wait(min(remaining_seconds, 0.1)):
                 return
@@ -55,7 +64,18 @@ def _wait_for_partner(stop: StopRequest) -> None:
         time.sleep(0.1)
 
 
-def work(queue: socket.socket) -> str:
+def _count_sample_minutes(pool: Supervisor, is_broken: bool) -> None:
+    """Give the first workers their share of the sample data's last minutes."""
+    for each in pool.job_classes if pool.worker_count > 1 else ():
+        runs = int(each.runs_per_minute / pool.worker_count)
+        failures = runs if is_broken and each.name == BROKEN_CLASS else 0
+        for minutes_back in range(BROKEN_MINUTES if runs else 0):
+            key, at = series_key(each.name, each.queue), time.time() - 60 * minutes_back
+            times = [each.median_seconds] * (runs - failures)
+            runtime().journal.work.add(key, at, times, failures, 0, failures)
+
+
+def work(queue: socket.socket, is_broken: bool) -> str:
     """Run jobs until it is time to go, and return the reason."""
     stop = StopRequest()
     dice = random.Random()
@@ -76,9 +96,12 @@ def work(queue: socket.socket) -> str:
         with histostore.track(
             name, queue=job_class.queue, wait_seconds=wait_seconds, job_id=job_id
         ) as run:
+            run.tracked_as = (render_invoice if name == PROFILED_CLASS else _perform,)
             _perform(job_class, dice, stop)
             run.outcome = job_class.draw_outcome(dice)
             run.error = job_class.draw_error(dice)
+            if is_broken and name == BROKEN_CLASS:
+                run.outcome, run.error = "failure", broken_host_error()
         jobs_done += 1
         if sum(map(len, _LEAKED)) >= RECYCLE_AFTER_GROWTH_BYTES:
             return "memory"
@@ -91,5 +114,8 @@ if __name__ == "__main__":
     pool = next(each for each in SUPERVISORS if each.name == sys.argv[1])
     info = WorkerInfo(f"{pool.name}-{os.getpid()}", lambda: pool.queues, slots=lambda: 1)
     restart(worker=info, worker_name=info.name)
+    is_broken = sys.argv[2] == "0"
+    if sys.argv[3] == "1":
+        _count_sample_minutes(pool, is_broken)
     runtime().start()
-    histostore.report_exit(work(socket.socket(fileno=sys.stdin.fileno())))
+    histostore.report_exit(work(socket.socket(fileno=sys.stdin.fileno()), is_broken))
