@@ -25,6 +25,7 @@ from histostore.query.fleet import FleetReport, read_fleet
 from histostore.query.incidents import Incident, IncidentsReport, read_incident, read_incidents
 from histostore.query.jobs import read_job, read_jobs, read_queues, read_series
 from histostore.query.now import NowReport, read_now
+from histostore.query.profile import ProfileReport, read_profile
 from histostore.query.restarts import RestartsReport, read_restarts
 from histostore.query.results import (
     ContentsReport,
@@ -36,6 +37,7 @@ from histostore.query.results import (
     SeriesReport,
     instant,
 )
+from histostore.query.runs import RunsReport, read_runs
 from histostore.query.tenants import TenantsReport, read_tenants
 from histostore.query.timeline import timelines
 from histostore.query.window import (
@@ -48,7 +50,7 @@ from histostore.query.window import (
     period_and_end,
     resolve,
 )
-from histostore.settings import Settings, for_reader
+from histostore.settings import LONGEST_RETENTION_SECONDS, Settings, for_reader
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
 from histostore.storage.write.marks import remove_marks
@@ -208,6 +210,36 @@ class Metrics:
         """Group the failures and retries by class, exception and place, most frequent first."""
         job_class, queue = _filter(job_class, "job_class"), _filter(queue, "queue")
         return read_errors(*self._open(period, start, end), job_class, queue)
+
+    def profile(
+        self,
+        job_class: str,
+        *,
+        queue: str | None = None,
+        period: Period = None,
+        start: Instant = None,
+        end: Instant = None,
+    ) -> ProfileReport:
+        """Say at which lines a class spends its time, largest first, from samples of its stacks."""
+        job_class, queue = check_name(job_class, "job_class"), _filter(queue, "queue")
+        return read_profile(*self._open(period, start, end), job_class, queue)
+
+    def runs(
+        self,
+        job_class: str | None = None,
+        *,
+        job_id: object = None,
+        queue: str | None = None,
+        period: Period = None,
+        start: Instant = None,
+        end: Instant = None,
+    ) -> RunsReport:
+        """List the runs that are kept, newest first. An id is by default sought however old."""
+        job_class, queue = _filter(job_class, "job_class"), _filter(queue, "queue")
+        text = job_id.decode(errors="replace") if isinstance(job_id, bytes) else job_id
+        wanted = _filter(None if text is None else str(text), "job_id")
+        default = LONGEST_RETENTION_SECONDS if wanted else HOUR_SECONDS
+        return read_runs(*self._open(period, start, end, default), job_class, queue, wanted)
 
     def tenants(
         self,

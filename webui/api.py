@@ -15,7 +15,7 @@ from webui.view import Site
 ROUTES = (
     *("contents", "now", "backlog", "jobs", "queues", "job", "series", "errors", "deploys"),
     *("compare", "verdicts", "problems", "fleet", "restarts", "schedules", "incidents", "incident"),
-    *("tenants", "report"),
+    *("profile", "runs", "tenants", "report"),
 )
 
 

@@ -10,7 +10,18 @@ from histostore import Metrics, StoreError
 from histostore.alerting.background import BackgroundChecker
 from histostore.errors import NotFoundError, QueryError
 from webui import access, api, assets, responses
-from webui.pages import deploys, errors, fleet, incidents, job, now, ranking, report, schedules
+from webui.pages import (
+    deploys,
+    errors,
+    fleet,
+    incidents,
+    job,
+    now,
+    ranking,
+    report,
+    runs,
+    schedules,
+)
 from webui.sharing import SharedPages
 from webui.view import Site
 
@@ -19,6 +30,7 @@ _PAGES = {
     "now": ("/now", now.now_page),
     "queues": ("/queues", ranking.queues_page),
     "errors": ("/errors", errors.errors_page),
+    "runs": ("/runs", runs.runs_page),
     "job": ("/job", job.job_page),
     "incidents": ("/incidents", incidents.incidents_page),
     "incident": ("/incident", incidents.incident_page),

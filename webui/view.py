@@ -45,7 +45,7 @@ _TABLE_PARAMETERS = ("sort", "q", "show")
 _PAGE_PARAMETERS = (
     *_VIEW_PARAMETERS,
     *_TABLE_PARAMETERS,
-    *("job_class", "deploy", "at", "rows", "error", "id"),
+    *("job_class", "job_id", "deploy", "at", "rows", "error", "id"),
 )
 
 

@@ -30,6 +30,8 @@ _SUMMARIES = {
     "errors": "List failures by exception and place.",
     "tenants": "List the customers that take most time, or fail most.",
     "report": "Say what changed this week.",
+    "profile": "Show the lines at which a class spends its time.",
+    "runs": "Find a job by its id, or list the runs that are kept.",
     "schedules": "List the schedules, and how their latest due times went.",
     "run": "Run a crontab line's command, and record it.",
     "mark-deploy": "Mark a deploy on every chart.",

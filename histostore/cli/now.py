@@ -1,19 +1,17 @@
 """``histostore now``: queues, running jobs and workers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import click
-from rich.table import Table
 
 from histostore import Metrics
 from histostore.cli import options
+from histostore.cli.tables import print_table
 from histostore.cli.terminal import console, format_destination, print_data
 from histostore.names import printable
 from histostore.query import formats
 from histostore.query.now import NowReport, QueueNow, Running, Worker
-
-_LISTED = 20
 
 
 @click.command()
@@ -29,28 +27,11 @@ def now(metrics: Metrics, stack: bool, form: str | None, table: str | None) -> N
     if not report.workers:
         console().print(f"No worker is running in {format_destination(metrics.settings)}.")
     queue_headings = "Queue >Waiting >Oldest >Drains >Busy >Workers >Scheduled Measured"
-    _print_table(queue_headings, [_queue_row(each, report) for each in report.queues])
+    print_table(queue_headings, [_queue_row(each, report) for each in report.queues])
     run_rows = [_run_row(each, stack) for each in report.running]
-    _print_table("Running >Age Queue Id Worker Line", run_rows)
+    print_table("Running >Age Queue Id Worker Line", run_rows)
     worker_rows = [_worker_row(each, report) for each in report.workers]
-    _print_table("Worker State >Busy Queues Release", worker_rows)
-
-
-def _print_table(headings: str, rows: Sequence[Iterable[str]]) -> None:
-    if not rows:
-        return
-    table = Table(box=None, pad_edge=False)
-    for heading in headings.split():
-        is_number = heading.startswith(">")
-        table.add_column(
-            heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold"
-        )
-    for row in rows[:_LISTED]:
-        table.add_row(*row)
-    console().print(table)
-    if len(rows) > _LISTED:
-        console().print(f"… and {len(rows) - _LISTED:,} more; --json has all.", style="dim")
-    console().print()
+    print_table("Worker State >Busy >Runs_in_10_min >Failed >Mean Queues Release", worker_rows)
 
 
 def _known(value: Any, format_value: Callable[[Any], str]) -> str:
@@ -97,5 +78,8 @@ def _worker_row(worker: Worker, report: NowReport) -> list[str]:
         )
         if classes := sorted({run.job_class for run in worker.last_running}):
             state += f", last seen in {', '.join(classes)}"
-    cells = worker.name, state, busy, ", ".join(worker.queues), worker.release or "-"
+    failed = None if worker.failures is None else worker.failures + (worker.retries or 0)
+    work = [_known(each, formats.count) for each in (worker.executions, failed)]
+    work.append(_known(worker.mean_seconds, formats.duration))
+    cells = worker.name, state, busy, *work, ", ".join(worker.queues), worker.release or "-"
     return [printable(cell) for cell in cells]

@@ -117,6 +117,7 @@ class Summary(Document):
     retries: int = 0
     expected_failures: int = 0
     expected_retries: int = 0
+    logged_errors: int = 0
     skipped: int | None = None
     busy_seconds: float = 0.0
     total_seconds: float = 0.0
@@ -181,6 +182,7 @@ class Run(Document):
     outcome: str
     at: datetime
     worker: str | None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

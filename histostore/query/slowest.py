@@ -25,6 +25,7 @@ def read_slowest(
             outcome=run.outcome,
             at=instant(run.at),
             worker=names.get(run.worker_digest),
+            tenant=run.tenant,
         )
         for run in runs
     )

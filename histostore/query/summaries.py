@@ -17,7 +17,7 @@ from histostore.query.percentiles import (
     estimate_seconds,
 )
 from histostore.storage.read.rows import Rows
-from histostore.storage.schema.job_tables import ERRORS, EXPECTED, FAST, NESTED, SLOW
+from histostore.storage.schema.job_tables import ERRORS, EXPECTED, FAST, LOGGED, NESTED, SLOW
 from histostore.storage.schema.tables import JOBS
 
 Integers = NDArray[np.int64]
@@ -30,6 +30,7 @@ _MAXIMA = {field.name for field in JOBS.fields if field.merge == "max"}
 _DETAIL_COLUMNS = {
     ERRORS: {"error_count": "count", "failed_us": "run_us"},
     EXPECTED: {"expected_failures": "failures", "expected_retries": "retries"},
+    LOGGED: {"logged_errors": "count"},
     NESTED: {"nested_us": "total_us", "nested_failed_us": "failed_us"},
 }
 # Each end bucket, the column that divides it, and the fine buckets in that column.
@@ -111,6 +112,7 @@ class Groups:
             "retries": column["retries"],
             "expected_failures": self._detail("expected_failures"),
             "expected_retries": self._detail("expected_retries"),
+            "logged_errors": self._detail("logged_errors"),
             "busy_seconds": (total_us + failed_us) / _MICROSECONDS,
             "total_seconds": total_us / _MICROSECONDS,
             "failed_seconds": _measured(failed_us / _MICROSECONDS, failures_are_timed),

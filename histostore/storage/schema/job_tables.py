@@ -72,7 +72,7 @@ LOGGED = Table(
     parent=JOBS,
     most_per_parent=MAX_ERROR_KINDS,
 )
-DETAILS = (FAST, SLOW, ERRORS, EXPECTED, NESTED)
+DETAILS = (FAST, SLOW, ERRORS, EXPECTED, NESTED, LOGGED)
 
 # It has no parent, since a class may have skips and no job row.
 SKIPS = Table("jk", JOBS.names, (Field("skipped", 16),), RUN_TIERS, totals=True)

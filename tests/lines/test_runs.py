@@ -1,0 +1,71 @@
+import time
+import uuid
+
+import pytest
+from click.testing import CliRunner
+
+import histostore
+import webui
+from histostore.cli.runs import runs
+from tests.support.now import now_when
+
+
+@pytest.mark.parametrize("job_id", [uuid.uuid4(), 42, 'a "b" <é>'])
+def test_a_job_s_attempts_are_found_by_its_id_however_old(metrics, job_id):
+    at = time.time() - 2 * 86_400
+    facts = {"job_id": job_id, "queue": "mail", "tenant": "acme"}
+    histostore.record("send", 1, outcome="retry", error=OSError(), at=at, **facts)
+    assert histostore.flush(30)
+    histostore.record("send", 3, outcome="retry", error=KeyError(), **facts)
+    histostore.record("next", 2, **facts)
+    histostore.record("send", 1, error=KeyError(), job_id=f"{job_id}0")
+    assert histostore.flush(30)
+
+    found = metrics.runs(job_id=job_id).runs
+    assert [(run.job_class, run.outcome, run.seconds, run.error_type) for run in found] == [
+        ("next", "success", 2, None),
+        ("send", "retry", 3, "KeyError"),
+        ("send", "retry", 1, "OSError"),
+    ]
+    assert {(run.job_id, run.queue, run.tenant) for run in found} == {(str(job_id), "mail", "acme")}
+    assert len({run.worker for run in found}) == 1 and found[0].worker
+    assert metrics.runs(job_id=f" {job_id}\n").runs == found
+    assert len(metrics.runs("send").runs) == 2
+
+
+def test_a_class_keeps_its_latest_hundred_failures_and_its_slowest(metrics):
+    at = time.time() // 60 * 60 - 120
+    for number in range(250):
+        histostore.record(
+            "job", 1 + (not number), error=OSError(), job_id=number, at=at + number / 9
+        )
+        if number % 70 == 0:
+            assert histostore.flush(30)
+    assert histostore.flush(30)
+    assert [int(run.job_id) for run in metrics.runs().runs] == [*range(249, 149, -1), 0]
+
+
+def test_a_running_job_is_found(metrics_with):
+    metrics = metrics_with(flush_interval=0.05)
+    with histostore.track("job", job_id="8f3a") as run:
+        run.tenant = "acme"
+        now_when(lambda now: now.running[0].tenant == "acme", "the run")
+        [found] = metrics.runs(job_id="8f3a").runs
+    assert (found.outcome, found.tenant) == ("running", "acme")
+
+
+def test_an_id_that_is_not_kept_is_not_said_to_have_not_run(metrics):
+    histostore.record("job", 1, job_id="quick")
+    histostore.record("job", 9, job_id="<slow>")
+    assert histostore.flush(30)
+    client = webui.create_app(authorize=lambda: True).test_client()
+
+    for text in (
+        client.get("/runs?job_id=quick").text,
+        CliRunner().invoke(runs, "--id quick").output,
+    ):
+        assert "is not among the runs that are kept" in text and "Kept are" in text
+    page = client.get("/runs?job_id=<slow>").text
+    assert "1 kept attempt" in page and "<slow>" not in page
+    assert client.get("/api/runs?job_id=<slow>").json["runs"][0]["seconds"] == 9
+    assert "&lt;slow&gt;" in client.get("/runs?job_class=job").text

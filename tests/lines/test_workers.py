@@ -1,0 +1,124 @@
+import re
+import time
+
+import pytest
+
+import histostore
+import webui
+from benchmarks import odd_workers
+from histostore import settings
+from histostore.process.live import WorkerInfo
+from histostore.process.role import Role
+from histostore.process.runtime import Runtime
+from tests.support.now import now_when
+
+
+@pytest.fixture
+def fleet(metrics):
+    """Start workers that have run so many jobs of each class in each of these past minutes."""
+    workers = []
+
+    def start(name, *spells):
+        info = WorkerInfo(name, lambda: ["default"], lambda: 1)
+        workers.append(own := Runtime(settings.current(), Role(info, name)))
+        own.live.worker_id = len(workers)
+        for minutes, job_class, count, seconds, error in spells:
+            outcome = "failure" if error else "success"
+            for at in [time.time() - 60 * minute for minute in minutes] * count:
+                failure = own.describe(job_class, outcome, error)
+                details = outcome, None, None, None, None, None, failure, False, None, None
+                own.add_run(job_class, "default", (0, seconds, at), details)
+        own.start()
+        assert own.flush(30)
+
+    yield start
+    for own in workers:
+        own.close()
+
+
+EARLIER, LATELY, ALWAYS = range(60, 7, -1), range(7, -1, -1), range(60, -1, -1)
+
+
+def doing(minutes, seconds=0.5, error=None, classes=("mail", "sync")):
+    return [(minutes, job_class, 10, seconds, error) for job_class in classes]
+
+
+def found(metrics):
+    return [(each.kind, each.subject) for each in metrics.problems().problems]
+
+
+def test_one_worker_of_four_that_fails_every_job_is_the_only_problem(metrics, fleet):
+    for name in "abc":
+        fleet(name, *doing(ALWAYS))
+    fleet("d", *doing(EARLIER), *doing(LATELY, error=OSError()))
+
+    [problem] = metrics.problems().problems
+    assert (problem.kind, problem.subject, problem.evidence.worker) == ("worker", "d", "d")
+    assert {each.key for each in problem._explains} == {"failing:mail", "failing:sync"}
+    assert problem.queues == ("default",) and "100% of its last" in problem.text
+    assert 6 * 60 < time.time() - problem.since.timestamp() < 9 * 60
+    good, *_, bad = metrics.now().workers
+    assert (good.failures, good.mean_seconds, bad.failures, bad.retries) == (0, 0.5, 160, 0)
+    assert good.executions in (180, 200) and abs(good.last_run_at.timestamp() - time.time()) < 60
+    assert not re.search('="d"', metrics.prometheus().replace('subject="d"', ""))
+
+    client = webui.create_app(authorize=lambda: True).test_client()
+
+    def order(query):
+        return "".join(re.findall(r'process \d+">(\w)<', client.get(f"/now{query}").text))
+
+    assert (order(""), order("?workers=name"), order("?workers=-failed")) == (
+        "dabc",
+        "abcd",
+        "dabc",
+    )
+
+
+def test_a_class_that_fails_everywhere_stays_a_problem_beside_a_bad_worker(metrics, fleet):
+    broken = *doing(EARLIER, classes=["pay"]), *doing(LATELY, error=KeyError(), classes=["pay"])
+    for name in "abc":
+        fleet(name, *doing(ALWAYS), *broken)
+    fleet("d", *doing(EARLIER), *doing(LATELY, error=OSError()), *broken)
+    assert found(metrics) == [("worker", "d"), ("failing", "pay")]
+
+
+def test_one_worker_of_two_that_lives_and_takes_nothing_is_a_problem(metrics, fleet):
+    fleet("a", *doing(ALWAYS))
+    fleet("b", *doing(range(60, 4, -1)))
+    fleet("standby")
+    [problem] = metrics.problems().problems
+    assert problem.text.startswith("b: it is alive and has taken no job for 5 min")
+
+
+def test_a_slow_worker_is_a_problem_and_slower_hardware_is_not(metrics, fleet):
+    for name, seconds in zip("abcde", (0.5, 0.5, 0.5, 1, 6), strict=True):
+        fleet(name, *doing(range(20), seconds))
+    assert found(metrics) == [("worker", "e")]
+
+
+def test_a_worker_that_gets_the_heavy_or_failing_jobs_is_not_blamed(metrics, fleet):
+    for name in "ab":
+        fleet(name, *doing(ALWAYS), (ALWAYS, "video", 1, 30, None))
+    fleet("heavy", *doing(ALWAYS), (ALWAYS, "video", 30, 30, None))
+    fleet("alone", *doing(ALWAYS), (LATELY, "import", 30, 1, KeyError()))
+    fleet("batch", *doing(ALWAYS), ([1, 2], "mail", 100, 1, KeyError()))
+    assert "worker" not in dict(found(metrics))
+
+
+def test_a_simulated_fleet_is_quiet_and_its_bad_workers_are_found():
+    assert odd_workers.false_problems(7, 200) == []
+    assert all(odd_workers.is_found_in_five_minutes(7, fault) for fault in odd_workers.FAULTS)
+
+
+def test_one_id_that_runs_twice_at_once_is_a_notice(metrics_with):
+    metrics = metrics_with(flush_interval=0.05)
+    runs = [histostore.begin("export", job_id=each) for each in ("8f3a", "8f3a", "other")]
+    now_when(lambda now: now.running[2].age_seconds > 1.5, "the runs")
+    report = metrics.problems()
+    page = webui.create_app(authorize=lambda: True).test_client().get("/now").text
+    for run in runs:
+        run.finish()
+
+    [notice] = report.notices
+    assert (notice.kind, notice.subject, report.problems) == ("duplicate", "export", ())
+    assert "8f3a runs twice at once" in notice.text and page.count(">duplicate</span>") == 2
