@@ -10,6 +10,7 @@ from histostore import settings
 from histostore.process.live import WorkerInfo
 from histostore.process.role import Role
 from histostore.process.runtime import Runtime
+from tests.schedules.conftest import World
 from tests.support.now import now_when
 
 
@@ -122,3 +123,18 @@ def test_one_id_that_runs_twice_at_once_is_a_notice(metrics_with):
     [notice] = report.notices
     assert (notice.kind, notice.subject, report.problems) == ("duplicate", "export", ())
     assert "8f3a runs twice at once" in notice.text and page.count(">duplicate</span>") == 2
+
+
+def test_a_schedule_that_fires_twice_for_each_due_time_is_a_notice(configure):
+    configure()
+    world = World()
+    world.now += 1
+    world.declare_cron("digest", "0 * * * *")
+    for copies, is_noticed in (2, False), (2, True), (1, False):
+        world.now = world.now // 3600 * 3600 + 3600
+        for _ in range(copies):
+            world.run("digest")
+        world.now += 300
+        assert not world.problems()
+        notices = [each.key for each in world.metrics.problems().notices]
+        assert notices == ["duplicate:digest"] * is_noticed
