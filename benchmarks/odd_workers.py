@@ -1,7 +1,8 @@
 """How often the problem `worker` is false, and how soon it is true, in a simulated fleet of 50.
 
-Hardware differs by up to a factor of two, and a worker lives for an hour on average. Traffic follows
-the day. Classes fail or slow down for everybody, and batches of bad or heavy jobs go to one worker.
+Hardware differs by up to a factor of two, and a worker lives for an hour on average. Traffic
+follows the day. Classes fail or slow down for everybody, and batches of bad or heavy jobs go to
+one worker.
 """
 
 import base64

@@ -28,8 +28,10 @@ def runs(metrics: Metrics, job_class: str | None, form: str | None, **query: Any
     if print_data(report, form):
         return
     rows = [
-        (f"{run.at:%m-%d %H:%M:%S}", run.outcome, formats.duration(run.seconds))
-        + (run.job_class, run.job_id or "-", run.worker or "-", run.error_type or "")
+        (
+            *(f"{run.at:%m-%d %H:%M:%S}", run.outcome, formats.duration(run.seconds)),
+            *(run.job_class, run.job_id or "-", run.worker or "-", run.error_type or ""),
+        )
         for run in report.runs
     ]
     print_table("UTC Outcome >Time Class Id Worker Error", [[*map(printable, r)] for r in rows])

@@ -5,6 +5,7 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import dropwhile
 from marshal import dumps
@@ -55,6 +56,7 @@ class _File(NamedTuple):
 
 
 _files: dict[str, _File] = {}
+_job_codes: dict[str, CodeType] = {}
 _ways: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
@@ -123,14 +125,22 @@ def describe_logged(
     return names, message, line or None, dumps(tuple(stack), 2), False, None
 
 
-def job_position(
-    frames: Sequence[FrameType], job_class: str, code: CodeType | None = None
-) -> int | None:
+def note_function(job_class: str, function: Any) -> None:
+    """Remember which function is a class's own, unless a decorator hides it."""
+    if job_class not in _job_codes and len(_job_codes) < _FILES_REMEMBERED:
+        with suppress(AttributeError, ValueError):
+            code = inspect.unwrap(function).__code__
+            if code.co_flags & _TAKES_ANYTHING != _TAKES_ANYTHING:
+                _job_codes[job_class] = code
+
+
+def job_position(frames: Sequence[FrameType], job_class: str) -> int | None:
     """Find the job's own function in a stack, outermost first: by its code, its name or its place.
 
     Its place is the first of the application's from where the run began, apart from decorators.
     """
     name, start, candidates = job_class.rpartition(".")[2], None, []
+    code = _job_codes.get(job_class)
     for position, frame in enumerate(frames):
         own, file = frame.f_code, file_of(frame)
         if own is code or (

@@ -13,22 +13,22 @@ _REMEMBERED = 500
 _names: dict[tuple[object, ...], tuple[str, object]] = {}
 
 
-def place_of(frames: list[FrameType], job_class: str, code: CodeType | None) -> str:
-    """Return the name of a SampledPlace. `code` is that of the job's function, if it is known."""
+def place_of(frames: list[FrameType], job_class: str) -> str:
+    """Return the name of a SampledPlace."""
     codes = [frame.f_code for frame in frames]
     key = job_class, *map(id, codes), *[frame.f_lasti for frame in frames]
     if (known := _names.get(key)) is None:
         if len(_names) >= _REMEMBERED:
             _names.clear()
         # The codes are kept, so that no others get their ids.
-        known = _names[key] = _describe(frames, job_class, code).name, codes
+        known = _names[key] = _describe(frames, job_class).name, codes
     return known[0]
 
 
-def _describe(frames: list[FrameType], job_class: str, code: CodeType | None) -> SampledPlace:
+def _describe(frames: list[FrameType], job_class: str) -> SampledPlace:
     files = [*map(file_of, frames)]
     shown = [position for position, file in enumerate(files) if not file.is_ours]
-    if (via := job_position(frames, job_class, code)) is None:
+    if (via := job_position(frames, job_class)) is None:
         return SampledPlace(inside=files[shown[-1]].package if shown else "histostore")
     own = max(
         (n for n in shown if not files[n].is_library or files[n].package == files[via].package),

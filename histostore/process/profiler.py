@@ -18,7 +18,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from random import Random
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from histostore.journal.journal import Journal
@@ -175,7 +175,7 @@ class Profiler:
         chosen = runs if len(runs) <= _RUNS_PER_SAMPLE else _CHANCE.sample(runs, _RUNS_PER_SAMPLE)
         for run in chosen:
             if stack := frames_of(self._thread_of(run, frames), run.task, frames):
-                place = place_of(stack, run.job_class, _code_of(run))
+                place = place_of(stack, run.job_class)
                 seconds = count / self._rate * len(runs) / len(chosen)
                 self._samples.append(((run.job_class, run.queue), place, 1, seconds))
 
@@ -205,13 +205,6 @@ class Profiler:
 def _position(run: Run) -> int:
     task = run.task
     return hash((run.started, id(getattr(task, "_fut_waiter", getattr(task, "gr_frame", None)))))
-
-
-def _code_of(run: Run) -> CodeType | None:
-    function = run.tracked_as[-1] if run.tracked_as else None
-    for _ in range(10):
-        function = getattr(function, "__wrapped__", function)
-    return getattr(function, "__code__", None)
 
 
 def _switches() -> int:

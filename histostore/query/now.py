@@ -22,6 +22,7 @@ from histostore.storage.schema.live import (
     WorkerStatus,
     queue_loads,
 )
+from histostore.storage.schema.work import WorkSummary
 
 MAX_RUNNING = 200
 MAX_STACKS = 50
@@ -225,8 +226,22 @@ def _worker(status: WorkerStatus, now: float) -> Worker:
         slots=status.slots,
         busy=(status.busy if status.is_busy_known else None) if is_alive else 0,
         is_stopping=status.is_stopping,
+        **_work(status),
         last_running=tuple(LastRun(job_class=r[0], queue=r[1], job_id=r[2]) for r in last_runs),
     )
+
+
+def _work(status: WorkerStatus) -> dict[str, Any]:
+    if (work := WorkSummary.of(status.work)) is None:
+        return {}
+    last_run_at = None if work.idle_seconds is None else status.seen_at - work.idle_seconds
+    return {
+        "executions": work.executions,
+        "failures": work.failures,
+        "retries": work.retries,
+        "mean_seconds": work.mean_seconds,
+        "last_run_at": None if last_run_at is None else instant(round(last_run_at, 3)),
+    }
 
 
 def _running(reader: LiveReader, alive: list[WorkerStatus], now: float) -> tuple[Running, ...]:

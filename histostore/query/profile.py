@@ -136,6 +136,7 @@ def read_profile(
         header |= {"start": instant(start), "end": instant(round(end)), "step_seconds": step}
         if start < window.start or profile.stop > window.stop < snapshot.now:
             notes.append(f"Samples are kept per {formats.span(step)}, so the period is widened.")
+    header["notes"] = *notes, *window.notes
     places = tuple(profile.places.values())[:MAX_LISTED]
     return ProfileReport(
         job_class=job_class,
@@ -143,7 +144,7 @@ def read_profile(
         has_enough_samples=profile.samples >= ENOUGH_SAMPLES,
         places=places,
         other_share=round(max(1 - sum(each.share for each in places), 0), 3) if spans else None,
-        **header | {"notes": (*notes, *window.notes)},
+        **header,
     )
 
 

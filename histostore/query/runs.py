@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from heapq import nlargest
 from typing import Any
-
 
 from histostore.query.jobs import report_header, selecting
 from histostore.query.results import Document, Report, instant
@@ -53,43 +52,51 @@ def read_runs(
 ) -> RunsReport:
     select = selecting(queue, lambda names: job_class in (None, names[0]))
     job_id = job_id and job_id.strip()[:MAX_JOB_ID_LENGTH]
-    problems, failed = [], defaultdict(list)
-    for names, own in failed_runs(snapshot, select, window.start, job_id):
-        if own is None:
-            problems.append(f"The failed runs of {names[0]} are missing: evicted or damaged.")
-        failed[names[0]] += ((run, names[1]) for run in own or ())
-    ended = [
-        (run.at_ms / 1000, name, of_queue, run.job_id or None, run.outcome, run.microseconds / 1e6)
-        + (run.worker, run.error_type or None, run.tenant or None)
-        for name, own in failed.items()
-        for run, of_queue in sorted(own)[-MAX_FAILED_RUNS:]
-        if window.start <= run.at_ms / 1000 < window.stop and job_id in (None, run.job_id)
-    ]
-    told = {(name, of_id, outcome, seconds) for _, name, _, of_id, outcome, seconds, *_ in ended}
-    slow = [
-        (names, run)
-        for names, run in snapshot.runs.slowest_by_series(
-            select, window.start, window.stop, packed_ends(job_id) if job_id else (b"",)
-        )
-        if job_id in (None, run.job_id)
-        and (names[0], run.job_id, run.outcome, run.seconds) not in told
-    ]
-    slow = sorted(slow, key=lambda each: -each[1].at)[: MAX_LISTED + 1]
-    workers = worker_names(snapshot, {run.at // HOUR_SECONDS for _, run in slow})
-    runs = [
-        *(_running(snapshot, select, job_id) if window.stop > snapshot.now else ()),
-        *(_kept(*each) for each in sorted(ended, key=lambda each: -each[0])[: MAX_LISTED + 1]),
-    ]
-    # Only the second in which a slow run ended is kept. A success is the last of a job's attempts.
-    order = {id(run): run.at.timestamp() + 1e9 * (run.outcome == "running") for run in runs}
-    for (name, of_queue), run in slow:
-        facts = run.job_id, run.outcome, run.seconds, workers.get(run.worker_digest)
-        runs.append(_kept(run.at, name, of_queue, *facts, None, run.tenant))
-        order[id(runs[-1])] = run.at + (run.outcome == "success")
-    runs.sort(key=lambda run: -order[id(run)])
+    problems: list[str] = []
+    failed = _failed(snapshot, window, select, job_id, problems)
+    # Only the second in which a slow run ended is kept. A success is a job's last attempt.
+    ended = sorted(
+        [*failed, *_slowest(snapshot, window, select, job_id, failed)],
+        key=lambda run: -run.at.timestamp() - (run.outcome == "success"),
+    )
+    runs = [*(_running(snapshot, select, job_id) if window.stop > snapshot.now else ()), *ended]
     if len(runs) > MAX_LISTED:
         problems.append(f"Only the latest {MAX_LISTED:,} are listed; name a class or a period.")
     return RunsReport(runs=tuple(runs[:MAX_LISTED]), **report_header(snapshot, window, problems))
+
+
+def _failed(
+    snapshot: Snapshot, window: Window, select: Select, job_id: str | None, problems: list[str]
+) -> list[KeptRun]:
+    found = []
+    for names, own in failed_runs(snapshot, select, window.start, job_id):
+        if own is None:
+            problems.append(f"The failed runs of {names[0]} are missing: evicted or damaged.")
+        for run in own or ():
+            if window.start <= run.at_ms / 1000 < window.stop and job_id in (None, run.job_id):
+                found.append((run, names))
+    return [
+        _kept(at_ms / 1000, *names, of_id or None, outcome, us / 1e6, *(e or None for e in more))
+        for (at_ms, us, outcome, of_id, *more), names in nlargest(MAX_LISTED + 1, found)
+    ]
+
+
+def _slowest(
+    snapshot: Snapshot, window: Window, select: Select, job_id: str | None, failed: list[KeptRun]
+) -> Iterator[KeptRun]:
+    told = {(run.job_class, run.job_id, run.outcome, run.seconds) for run in failed}
+    ends = packed_ends(job_id) if job_id else (b"",)
+    found = [
+        (names, run)
+        for names, run in snapshot.runs.slowest_by_series(select, window.start, window.stop, ends)
+        if job_id in (None, run.job_id)
+        and (names[0], run.job_id, run.outcome, run.seconds) not in told
+    ]
+    found = nlargest(MAX_LISTED + 1, found, lambda each: each[1].at)
+    workers = worker_names(snapshot, {run.at // HOUR_SECONDS for _, run in found})
+    for names, run in found:
+        facts = run.job_id, run.outcome, run.seconds, workers.get(run.worker_digest)
+        yield _kept(run.at, *names, *facts, None, run.tenant)
 
 
 def _kept(at: float, *facts: Any) -> KeptRun:

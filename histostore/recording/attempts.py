@@ -13,7 +13,7 @@ from typing import Any
 from histostore.errors import NotRegistered
 from histostore.journal import reader
 from histostore.journal.checks import LONGEST_SECONDS, check_job_id, check_tenant
-from histostore.journal.errors import clean
+from histostore.journal.errors import clean, note_function
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.process.runtime import PROCESS, runtime
 from histostore.recording.run import Run, UnrecordedRun, begin_scheduled, current
@@ -140,6 +140,8 @@ class Attempts:
             run.ignore()
         else:
             run.tracked_as = job_class, *names_of_function(function)
+            if function is not None:
+                note_function(run.job_class, function)
         return run
 
     def begin_inline(self, read_names: Callable[[], tuple[str, str | None]]) -> Run | None:
@@ -230,8 +232,8 @@ def _check_name(name: object) -> str:
 
 
 def names_of_function(function: object) -> tuple[object, ...]:
-    """Return what a ``track`` on a job's function, or around it, would call it; and then itself."""
-    return getattr(function, TRACKED_AS, None), getattr(function, "__name__", None), function
+    """Return what a ``track`` on a job's function, or around it, would call it."""
+    return getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
 
 
 def outcome_of(*, failed: bool, runs_again: bool) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
 from histostore.journal.checks import check_job_id, check_tenant, check_wait
+from histostore.journal.errors import note_function
 from histostore.names import check_name
 from histostore.process.runtime import PROCESS
 from histostore.recording.run import Run
@@ -56,7 +57,7 @@ class TrackedRun(Run):
             )
         named = target if hasattr(target, "__qualname__") else type(target)
         job_class = self.job_class or f"{named.__module__}.{named.__qualname__}"
-        check_name(job_class, "job_class")
+        note_function(check_name(job_class, "job_class"), target)
         queue, wait, job_id, tenant = self.queue, self._wait, self.job_id, self._tenant
 
         def call(*args: Any, **kwargs: Any) -> Any:

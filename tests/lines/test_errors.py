@@ -52,15 +52,13 @@ def test_a_shared_helper_s_errors_are_told_apart_by_cause_and_line(metrics):
     def retried(function):
         return lambda *args, **kwargs: function(*args, **kwargs)
 
-    @histostore.track("sync")
-    @retried
     def sync(at_login, at_fetch):
         call(at_login)
         call(at_fetch)
 
     for causes in [(PermissionError(), None), (None, ConnectionResetError())] * 3:
         with suppress(UpstreamError):
-            sync(*causes)
+            histostore.track("sync")(retried(sync))(*causes)
 
     errors = errors_of(metrics)
     assert {e.cause_type: [(each.line, each.count) for each in e.lines] for e in errors} == {

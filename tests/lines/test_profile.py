@@ -105,7 +105,7 @@ def test_the_place_that_grew_is_named_although_a_deploy_moved_the_lines(metrics,
         waits, tally = {"orders": 0.5, "lines": lines_seconds, "upload": 0.3}, {}
 
         def wait(what, *_, waits=waits, tally=tally):
-            place = place_of([sys._getframe(1)], "reports.export", None)
+            place = place_of([sys._getframe(1)], "reports.export")
             tally[place] = [round(waits[what] * 100), round(waits[what] * 20_000)]
 
         module["export"](wait)

@@ -61,7 +61,7 @@ def test_one_worker_of_four_that_fails_every_job_is_the_only_problem(metrics, fl
     good, *_, bad = metrics.now().workers
     assert (good.failures, good.mean_seconds, bad.failures, bad.retries) == (0, 0.5, 160, 0)
     assert good.executions in (180, 200) and abs(good.last_run_at.timestamp() - time.time()) < 60
-    assert not re.search('="d"', metrics.prometheus().replace('subject="d"', ""))
+    assert b'="d"' not in metrics.prometheus() and b'kind="worker"' in metrics.prometheus()
 
     client = webui.create_app(authorize=lambda: True).test_client()
 

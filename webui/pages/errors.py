@@ -1,12 +1,12 @@
 """Which exceptions made the failures and retries, across classes or for one."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from flask import request
 
-from histostore.query import formats
 from histostore.query.errors import ErrorSummary
 from webui.charts.cards import Chart
 from webui.charts.figures import COUNT, Series, TimeAxis, palette_places, series_colour
@@ -46,7 +46,7 @@ def error_list(
     ]
     if rest := errors[_ERRORS_DRAWN:]:
         series.append(Series("All others", "var(--neutral)", _counts(rest)))
-    caption = f"failures and retries per {period.step}"
+    caption = f"failures, retries and logged errors per {period.step}"
     opened = request.args.get("error")
     listed = [
         error
@@ -66,11 +66,11 @@ def error_list(
 
 def _element_id(error: ErrorSummary) -> str:
     place = error.location and (error.location.file, error.location.function)
-    return element_id("error", error.job_class, error.error_type, place)
+    return element_id("error", error.job_class, error.title, place)
 
 
 def _name(error: ErrorSummary, names_class: bool) -> str:
-    name = formats.error_type(error.error_type).rpartition(".")[2]
+    name = error.title if error.logged else re.sub(r"\S+\.", "", error.title)
     if error.location:
         name += f" in {error.location.function}"
     return f"{error.job_class}: {name}" if names_class else name

@@ -29,7 +29,7 @@ def job_page(site: Site) -> str:
     earlier = site.metrics.job(name, queue=queue, **then) if (then := period.week_earlier) else None
     killers: Sequence[crashes.Killer] = ()
     errors: Sequence[ErrorSummary] = ()
-    if job.failures or job.retries:
+    if job.failures or job.retries or job.logged_errors:
         errors = part(
             "Errors", lambda: site.metrics.errors(name, queue=queue, **period.query).errors, ()
         )
@@ -50,6 +50,9 @@ def job_page(site: Site) -> str:
         columns=visible_columns(site.settings.insights),
         deploys=part("Deploys", lambda: deploys.highlight(site, period), None),
         killer=next((each for each in killers if each.job_class == name), None),
+        profile=part(
+            "Profile", lambda: site.metrics.profile(name, queue=queue, **period.query), None
+        ),
         charts=charts,
         **error_list(errors, axis, period, names_class=False),
     )
@@ -104,7 +107,7 @@ def _cost_charts(job: JobReport, axis: TimeAxis, step: str) -> list[Chart]:
     peak = [series_of("Peak memory", series_colour(3), job.series, "peak_memory_bytes")]
     growth = [series_of("Heap growth", series_colour(4), job.series, "heap_growth_bytes")]
     return [
-        Chart("cpu", "CPU", "the gap to the run time is waiting", axis.lines(cpu, SECONDS)),
+        Chart("cpu", "CPU", "the gap is waiting, or work done elsewhere", axis.lines(cpu, SECONDS)),
         Chart("peak", "Peak memory", "of the whole worker", axis.lines(peak, BYTES)),
         Chart("growth", "Heap growth", f"per {step}; sampled", axis.bars(growth, BYTES)),
     ]

@@ -25,6 +25,7 @@ from histostore.cli.demo.scenario import (
     broken_host_error,
 )
 from histostore.errors import WorkerLost
+from histostore.journal.errors import note_function
 from histostore.process.places import place_of
 from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED
@@ -144,7 +145,7 @@ class _SimulatedHour:
 
         def query(wait_seconds: float) -> None:
             if random.random() < wait_seconds * 5:
-                place = place_of([sys._getframe(1)], job_class.name, render_invoice.__code__)
+                place = place_of([sys._getframe(1)], job_class.name)
                 add_tally(tally, {place: [1, 200]})
 
         render_invoice(seconds, query)
@@ -192,6 +193,7 @@ def _minute_start(started_at: float, minutes_back: int) -> float:
 
 def fill(started_at: float) -> None:
     """Write the newest hours first, and print a line once the first pages have what they show."""
+    note_function(PROFILED_CLASS, render_invoice)
     for hours_back in range(_HOURS):
         for supervisor in SUPERVISORS:
             _SimulatedHour(supervisor, hours_back, started_at).play()

@@ -26,6 +26,7 @@ from histostore.cli.demo.scenario import (
     broken_host_error,
 )
 from histostore.cli.stopping import StopRequest
+from histostore.journal.errors import note_function
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import restart, runtime
 from histostore.storage.schema.work import series_key
@@ -81,6 +82,8 @@ def work(queue: socket.socket, is_broken: bool) -> str:
     dice = random.Random()
     job_classes = {job_class.name: job_class for job_class in JOB_CLASSES}
     supervisor_pid = os.getppid()
+    for name in job_classes:
+        note_function(name, render_invoice if name == PROFILED_CLASS else _perform)
     jobs_done = 0
     queue.settimeout(0.2)
     while not stop.made and os.getppid() == supervisor_pid:
@@ -96,7 +99,6 @@ def work(queue: socket.socket, is_broken: bool) -> str:
         with histostore.track(
             name, queue=job_class.queue, wait_seconds=wait_seconds, job_id=job_id
         ) as run:
-            run.tracked_as = (render_invoice if name == PROFILED_CLASS else _perform,)
             _perform(job_class, dice, stop)
             run.outcome = job_class.draw_outcome(dice)
             run.error = job_class.draw_error(dice)
