@@ -158,9 +158,8 @@ class Workers:
                 # It may have been given one class's heavy jobs, so its other classes must agree.
                 own = np.flatnonzero(self._worker == worker)
                 rest = np.delete(own, gaps[own].argmax())
-                is_one_class = runs[rest].sum() >= numbers.FEWEST_RUNS / 2 and gaps[
-                    rest
-                ].sum() < runs[rest].sum() * math.log(_HARDWARE_FACTOR)
+                others = runs[rest].sum()
+                is_one_class = others >= 3 and gaps[rest].sum() < others * math.log(_FACTOR)
                 busy_minutes = np.count_nonzero(self._work[worker].runs_by_minute[:minutes])
                 if busy_minutes >= 3 and not is_one_class:
                     text = (
