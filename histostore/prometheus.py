@@ -146,8 +146,13 @@ def _expected(snapshot: Snapshot) -> Metric:
 
 def _problems(snapshot: Snapshot) -> Iterator[Metric]:
     report, labels = read_problems(snapshot), ("kind", "subject")
-    listed = [((each.kind, each.subject), 1) for each in report.problems]
-    muted = [((each.kind, each.subject), 1) for each in report.problems if each.muted_until]
+    # Workers come and go, so their names would make series without end. Their queues stand in.
+    by_labels: dict[tuple[str, str], bool] = {}
+    for each in report.problems:
+        key = each.kind, ",".join(each.queues) if each.kind == "worker" else each.subject
+        by_labels[key] = by_labels.get(key, True) and bool(each.muted_until)
+    listed = [(key, 1) for key in by_labels]
+    muted = [(key, 1) for key, is_muted in by_labels.items() if is_muted]
     yield _gauge("histostore_problem", "1 for as long as the problem lasts.", labels, listed)
     yield _gauge("histostore_problem_muted", "1 while that problem is muted.", labels, muted)
     meaning = "0 when the absence of problems tells nothing."

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("histostore")
 
 _NO_DUTY = Duty()
+_FLUSHES_PER_SAMPLES = 12
 
 
 class Runtime:
@@ -84,7 +85,7 @@ class Runtime:
         if settings.enabled and settings.profile_rate:
             rest = partial(setattr, self, "is_awake", False)
             self._profiler = Profiler(settings.profile_rate, self.running, self.journal, rest)
-        self._sampled_minute = time.time() // 60
+        self._samples_at = time.time()
         self._queue_sampler: QueueSampler | None = None
         self._preparing = threading.RLock()
         self._is_open = self._is_started = False
@@ -331,10 +332,10 @@ class Runtime:
         return [run.started for run in self.running.copy().values()]
 
     def _take_samples(self, is_urgent: bool) -> None:
-        """The fleet sends them as each minute begins, so that not every fold has to merge some."""
-        now = time.time()
-        if self._profiler is not None and (is_urgent or now // 60 != self._sampled_minute):
-            at, self._sampled_minute = min(now, self._sampled_minute * 60 + 59), now // 60
+        """All workers send them at the same times, so that not every fold has to merge some."""
+        now, seconds = time.time(), min(_FLUSHES_PER_SAMPLES * self.settings.flush_interval, 60)
+        if self._profiler and (is_urgent or now // seconds != self._samples_at // seconds):
+            at, self._samples_at = max(self._samples_at, now - 60), now
             for names, tally in self._profiler.take().items():
                 self.add_samples(*names, at, dict(tally))
 

@@ -164,10 +164,17 @@ class Day:
         assert queue_in(now, QUEUE).workers == 1
         self.row["Scheduled"] = "no" if queue_in(now, QUEUE).scheduled is None else "yes"
 
+        def sampled_functions():
+            places = self.metrics.profile(now.running[0].job_class).places
+            return [place.via.function for place in places if place.via]
+
+        assert wait_until(sampled_functions, "a sample", 90)[0] == "hold"
         (self.deployment.folder / "go").touch()
         self.expect("hold", len(held_ids), 0, 0, 0)
         self.expect("succeed", 3, 0, 0, 0)
         self.wait_for_counts()
+        runs = sum(sum(counts[:3]) for counts in self.expected.values())
+        now_when(lambda now: now.workers[0].executions == runs, "the worker's own count")
 
     def note_the_cost(self):
         jobs = self.jobs()
@@ -225,6 +232,7 @@ def test_a_pool_keeps_the_common_promises_and_gives_the_figures_of_its_row(name,
         "RQ_REDIS_URL": deployment.env["BROKER_URL"],
         "HISTOSTORE_FLUSH_INTERVAL": "0.1",
         "HISTOSTORE_HEAP_SAMPLING": "0.5",
+        "HISTOSTORE_PROFILE_RATE": "50",
         "HISTOSTORE_RELEASE": "v1",
     }
     day = Day(pool, deployment)
