@@ -16,6 +16,8 @@ COMMANDS = [
     "errors",
     "tenants",
     "report",
+    "profile",
+    "runs",
     "schedules",
     "run",
     "mark-deploy",

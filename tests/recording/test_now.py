@@ -265,9 +265,9 @@ def test_a_queue_drains_at_its_recent_rate_or_not_at_all(depths, expected):
 def test_taking_a_stack_survives_a_collection_at_any_point(worker_env):
     source = """
         import gc, threading
-        from histostore.process.stacks import frames_of
+        from histostore.process.stacks import frames_of, thread_frames
         def take():  # a new frame for each call, of which Python must then make an object
-            return frames_of(threading.get_ident(), None)
+            return frames_of(threading.get_ident(), None, thread_frames())
         for threshold in [*range(1, 12)] * 20:
             gc.collect()
             gc.set_threshold(threshold)

@@ -33,7 +33,7 @@ def duplicate_runs(statuses: Iterable[WorkerStatus]) -> Iterator[Problem]:
 
 def duplicate_schedules(schedules: Iterable[Schedule]) -> Iterator[Problem]:
     for each in schedules:
-        if each._twice_since is not None:
+        if len(each._doubled) > 1:
             text = "fires more than once for each due time; are two schedulers running?"
             text += "" if each.name == each.job_class else f" (schedule {each.name})"
-            yield problem("duplicate", each.job_class, each._twice_since, text)
+            yield problem("duplicate", each.job_class, each._doubled[-1], text)

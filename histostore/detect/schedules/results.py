@@ -36,8 +36,8 @@ class Schedule(Document):
     recent: tuple[DueTime, ...]
     # When the trouble began and what it is, in a state that is a problem.
     _trouble: tuple[float, str] | None = field(default=None, repr=False)
-    # Since when each of its latest due times has had more than one job.
-    _twice_since: float | None = field(default=None, repr=False)
+    # Its latest due times that each had more than one job, newest first.
+    _doubled: tuple[float, ...] = field(default=(), repr=False)
     _scheduler: str | None = field(default=None, repr=False)
 
     @property

@@ -64,7 +64,9 @@ def current_states(snapshot: Snapshot) -> list[Schedule]:
     judge, others, doubtful = _Judge(snapshot), [], []
     for packed, each in zip(stale, judge.judge([*stale.values()], _FEW_EVENTS), strict=True):
         outcomes = [due.outcome for due in each.recent]
-        if each.state in ("ok", "new") and outcomes[:1] in ([], ["success"]):
+        if each._doubled:
+            doubtful.append(stale[packed])
+        elif each.state in ("ok", "new") and outcomes[:1] in ([], ["success"]):
             due_at = each.next_due_at.timestamp() if each.next_due_at else now
             calm[packed] = each, min(due_at, now + _CALM_SECONDS)
         elif each.state in ("ok", "running") and outcomes[1:] == ["success"]:
@@ -183,7 +185,7 @@ class _Judge:
             next_due_at=optional_instant(record.next_due_at and int(record.next_due_at)),
             recent=tuple(map(_due_time, reversed(dues), reversed(outcomes))),
             _trouble=missed or failed,
-            _twice_since=twice[-1].at if twice[1:] else None,
+            _doubled=tuple(due.at for due in twice),
             _scheduler=record.stored.scheduler,
         )
 
