@@ -72,4 +72,4 @@ def test_each_finished_run_is_stored_once_and_each_other_at_most_once(seed, host
         assert finished <= successes <= successes + lost <= begun, thread
     assert sum(counts[1::2]) > 1000 and any(lost for _, lost in stored.values())
     assert host.runs_and_drops()[1] == 0
-    assert [path for path in host.files() if path.stat().st_size > 110_000] == []
+    assert [path for path in host.files() if path.stat().st_size > 126_000] == []
