@@ -62,7 +62,7 @@ def _queue_row(queue: QueueNow, report: NowReport) -> list[str]:
 def _run_row(run: Running, with_stack: bool) -> list[str]:
     frames = (run.stack or ()) if with_stack else filter(None, [run.location])
     return [
-        printable(run.job_class),
+        printable(run.job_class + (f" for {run.tenant}" if run.tenant else "")),
         formats.duration(run.age_seconds),
         *map(printable, (run.queue, run.job_id or "-", run.worker)),
         "\n".join(printable(formats.location(frame)) for frame in frames) or "-",

@@ -4,8 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import histostore
+from histostore.cli import now as now_command
 from histostore.detect.problems.tenants import tenant_sentence
 from histostore.storage.connection import Connection
 from histostore.storage.schema.tenants import TENANTS, tally
@@ -174,3 +176,12 @@ def test_a_failing_problem_names_the_tenant(metrics):
     assert histostore.flush(timeout=60)
     [problem] = metrics.problems().problems
     assert "; tenant t1 has 100% of its errors since" in problem.text
+
+
+def test_now_names_the_tenant_of_a_running_job(metrics_with):
+    metrics_with(flush_interval=0.2)
+    with histostore.track("export", tenant="acme"):
+        wait_until(
+            lambda: "export for acme" in CliRunner().invoke(now_command.now).output,
+            "the running job",
+        )
