@@ -79,6 +79,19 @@ def test_a_pages_link_gives_the_rows_of_that_page(shop, web):
     ]
 
 
+def test_every_table_of_every_page_links_to_its_csv(shop, web):
+    histostore.record("shop.ping", 1, tenant="acme", job_id="1", outcome="failure")
+    histostore.record_queue("mail", 3)
+    assert histostore.flush(timeout=60)
+    for path in ("/", "/queues", "/now", "/errors", "/fleet", "/job?job_class=shop.ping"):
+        page = web.get(path).text
+        for section in page.split("<section")[1:]:
+            assert "<table" not in section or 'class="csv"' in section, (path, section[:40])
+        for link in re.findall(r'class="csv" href="(.*?)"', page):
+            assert web.get(html.unescape(link)).mimetype == "text/csv", link
+    assert "Tenants by failures" in page and ">acme<" in page
+
+
 @pytest.mark.parametrize(
     ("command", "first"),
     [
