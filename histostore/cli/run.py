@@ -13,7 +13,7 @@ import click
 import histostore
 from histostore import settings
 from histostore.cli.terminal import complain, warn
-from histostore.journal.processes import MAXRSS_UNIT_BYTES
+from histostore.journal.processes import MAXRSS_UNIT_BYTES, peak_bytes
 from histostore.process.live import WorkerInfo, default_name
 from histostore.process.runtime import restart, runtime
 from histostore.recording.run import Run
@@ -97,9 +97,8 @@ def _run_child(command: tuple[str, ...], recorded: Run | None) -> int:
     status = child.returncode = os.waitstatus_to_exitcode(wait_status)
     if recorded is not None:
         # A process inherits its parent's peak over exec, so only a higher one is its own.
-        is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak_bytes = usage.ru_maxrss * MAXRSS_UNIT_BYTES if is_own else None
-        recorded.set_cost(usage.ru_utime + usage.ru_stime, peak_bytes)
+        peak = usage.ru_maxrss * MAXRSS_UNIT_BYTES
+        recorded.set_cost(usage.ru_utime + usage.ru_stime, peak if peak > peak_bytes() else None)
         recorded.finish(error=_error_for(status) if status else None)
     return status
 

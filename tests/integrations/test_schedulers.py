@@ -120,7 +120,9 @@ def test_celery_beat(shop, source, scheduler):
     assert shop.missed() == ["celery-beat"]
 
 
-def test_a_scheduled_task_that_kills_its_child_has_failed(shop):
+def test_a_scheduled_task_that_kills_its_child_has_failed(shop, configure):
+    configure(alerts="missed=5m")  # the pool takes seconds to replace each child
+    shop.metrics = histostore.Metrics()
     shop.write(CELERY.replace("...", "os.kill(os.getpid(), 9)"))
     shop.start(f"{CELERY_WORKER} --beat")
     assert shop.when("often", "failed").last_success_at is None

@@ -45,6 +45,7 @@ def test_from_home_to_a_class_to_its_deploy_under_a_prefix(bad_deploy, visit):
     expect(page.locator("#plot-bubbles .xy .scatterlayer .point")).not_to_have_count(0)
     line = page.locator("#plot-bubbles .shapelayer path")
     expect(line).to_have_css("stroke", "rgb(220, 38, 38)")
+    page.locator("#plot-bubbles").scroll_into_view_if_needed()
     box = line.bounding_box()
     page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] * 5 / 6)
     expect(page.locator("#plot-bubbles .hoverlayer")).to_contain_text(scenes.DEPLOY)
