@@ -108,10 +108,11 @@ class QueueSampler:
 
         False means that others have them all, and that there are many others.
         """
-        self._queues = _valid(self._broker.queue_names())[:MAX_QUEUES]
+        named = _valid(self._broker.queue_names())
+        self._queues = named[:MAX_QUEUES]
         reader = LiveReader(self._connection, self._settings.namespace)
         if isinstance(self._broker, Finder):
-            self._find(self._broker, reader)
+            self._find(self._broker, named[MAX_QUEUES:], reader)
         queues = list(dict.fromkeys([*self._queues, *self._found]))
         claims = map(self._commands.claim_measuring, queues)
         *replies, is_large = self._connection.pipelined(
@@ -123,8 +124,8 @@ class QueueSampler:
         self._measure(claimed, reader)
         return True
 
-    def _find(self, broker: Finder, reader: LiveReader) -> None:
-        """One sampler of all looks for queues, and measures those that nobody else knows."""
+    def _find(self, broker: Finder, further: list[str], reader: LiveReader) -> None:
+        """One sampler of all looks for queues, and measures those and the `further` ones."""
         now, lease_seconds = time.monotonic(), self._settings.sample_interval * FINDING_INTERVALS
         claim = self._commands.claim_finding(
             f"{broker.place} {broker.address}", is_held=now < self._finds_until
@@ -136,7 +137,7 @@ class QueueSampler:
         until = reader.now() + lease_seconds
         self._connection.pipelined(self._commands.place(broker.place, self._queues, until))
         try:
-            self._found = _valid(broker.find_queues())[:_MOST_FOUND_QUEUES]
+            self._found = _valid([*further, *broker.find_queues()])[:_MOST_FOUND_QUEUES]
         except Exception as error:  # a broker that forbids SCAN can still be measured
             if not self._queues:
                 raise

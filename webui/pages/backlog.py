@@ -56,7 +56,9 @@ def backlog_charts(report: BacklogReport, axis: TimeAxis, step: str) -> list[Cha
             if queue
         ]
         lines = axis.lines(series, COUNT if figure == "depth" else SECONDS)
-        return Chart(name, title, f"the most in each {step}{cut}", lines, when_empty)
+        has_gap = any(getattr(p, figure) is None for points in drawn.values() for p in points)
+        gap = "; a gap where the broker tells no age" if has_gap else ""
+        return Chart(name, title, f"the most in each {step}{cut}{gap}", lines, when_empty)
 
     no_age = "This broker does not tell the age of a job" if drawn else _NOT_MEASURED
     return [

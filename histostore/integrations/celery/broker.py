@@ -143,12 +143,13 @@ def _keys_of(queue: str, channel: Any) -> list[str]:
 
 
 def _measure_amqp(connection: Any, queues: list[str]) -> Iterator[tuple[str, Waiting]]:
+    channel = None
     for queue in queues:
-        # A channel each, since asking for a missing queue closes it.
+        channel = channel or connection.channel()
         try:
-            with connection.channel() as channel:
-                ready = channel.queue_declare(queue, passive=True).message_count
+            ready = channel.queue_declare(queue, passive=True).message_count
         except connection.channel_errors as error:
+            channel = None  # the broker has closed it
             if getattr(error, "code", None) == 404:
                 yield queue, NO_SUCH_QUEUE
         else:

@@ -88,13 +88,17 @@ class DramatiqBroker:
     def _measure_rabbitmq(self, queues: list[str]) -> Iterator[tuple[str, Waiting]]:
         import pika  # here, since only this broker installs it
 
+        channel: Any = None
+
         def count(name: str) -> int | None:
+            nonlocal channel
+            channel = channel or connection.channel()
             try:
-                with connection.channel() as channel:
-                    return channel.queue_declare(name, passive=True).method.message_count or 0
+                return channel.queue_declare(name, passive=True).method.message_count or 0
             except pika.exceptions.ChannelClosedByBroker as error:
                 if error.reply_code != 404:
                     raise
+                channel = None  # the broker has closed it
                 return None
 
         with closing(pika.BlockingConnection(self._broker.parameters)) as connection:

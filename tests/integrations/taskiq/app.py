@@ -1,5 +1,7 @@
 import asyncio
 import os
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -35,6 +37,14 @@ class Gate(TaskiqMiddleware):
         return message
 
 
+def notice_frame_reading(event, arguments):
+    is_frame = event == "object.__getattr__" and arguments[1] == "ag_frame"
+    if is_frame and arguments[0].__name__ == "listen":
+        print("listen() was looked into from", threading.current_thread().name)
+
+
+if "ON_STREAM" in os.environ:
+    sys.addaudithook(notice_frame_reading)
 kind = RedisStreamBroker if "ON_STREAM" in os.environ else ListQueueBroker
 broker = kind(jobs.BROKER_URL, queue_name="shop", socket_timeout=None)
 other_tools.around(lambda: instrument(broker), broker)

@@ -76,7 +76,7 @@ def test_depth_counts_what_waits_in_the_broker_in_the_process_and_for_a_thread(d
     send("send('succeed')")
     send("send(*['hold_thread'] * 8, args=['held'])")
     limits = "--max-threadpool-threads 1 --max-async-tasks 3 --max-prefetch 2"
-    deployment.worker(f"{WORKER} {limits}")
+    worker = deployment.worker(f"{WORKER} {limits}")
     wait_until((deployment.folder / "held").exists, "a task to start", 90)
     send("send('succeed', 'succeed')")
 
@@ -86,6 +86,9 @@ def test_depth_counts_what_waits_in_the_broker_in_the_process_and_for_a_thread(d
 
     queue = queue_in(now_when(is_full, "the backlog"), "shop")
     assert queue.oldest_age_seconds > 0
+    # From another thread that can crash a free-threaded Python.
+    assert worker.log.count("looked into from") == worker.log.count("looked into from MainThread")
+    assert ("looked into" in worker.log) == bool(env)
 
 
 def test_a_shutdown_fails_the_tasks_that_it_stops_waiting_for(deployment, figures):
