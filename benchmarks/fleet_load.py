@@ -151,6 +151,12 @@ def _run_workers(url, namespace, sidekiq_url, workers, series, ready, process):
             for run in runs:
                 _record(runtime, run, chance)
             run_count += len(runs)
+            if flush % MEASURED_FLUSHES == MEASURED_FLUSHES - 1:
+                # A minute's samples, of a worker that is never idle.
+                sampled = {*chance.choices(CLASSES, k=series * MEASURED_FLUSHES)}
+                for name in sampled:
+                    tally = workload.samples(chance, 300 // len(sampled))
+                    runtime.add_samples(name, "default", time.time(), tally)
     seconds = (flushes - WARM_UP_FLUSHES) * INTERVAL_SECONDS
     shares = [(time.clock_gettime(c) - b) / seconds for c, b in zip(clocks, before, strict=True)]
     for _, runtime, _ in fleet:

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import random
 import time
+from itertools import chain, product
 from pathlib import Path
 
 import histostore
-from benchmarks import memory, shapes, workload
+from benchmarks import shapes, workload
 from benchmarks.measuring import Figure, best_seconds
 from histostore.process.runtime import runtime
-from histostore.storage.schema.lines import SampledPlace
 
 
 def accuracy(server):
@@ -23,6 +23,7 @@ def accuracy(server):
     yield _judged(name, shapes.run_for(name, 0.005, 10, shapes.COMPUTES_LAST))
     name = "coroutines of 0.005 s"
     yield _judged(name, asyncio.run(shapes.run_coroutines_for(name, 0.005, 10)))
+    histostore.report_exit("shutdown")
 
 
 def _judged(name, spent):
@@ -59,6 +60,7 @@ def cost(server):
     yield Figure("their longest sample", 1e3 * max(pauses), "ms", at_most=1)
     time.sleep(6)
     yield Figure("an idle worker", share_during(lambda: time.sleep(3)), "% of a core", at_most=0)
+    histostore.report_exit("shutdown")
 
 
 def _threads():
@@ -95,29 +97,35 @@ def logging_below_error(server):
 
 
 def added_memory(server):
-    """The keys of places, kept failures and errors' lines, beside all others after `memory`."""
-    list(memory.busy_classes(server))
-    chance, now = random.Random(0), time.time()
-    weights = [1 / rank**1.5 for rank in range(1, 41)]
-    places = [
-        SampledPlace(
-            *(f"billing/services/module_{n % 9}.py", str(40 + 7 * n), f"load_invoice_part_{n}"),
-            *("billing/tasks.py", str(20 + n % 6), "send_invoice_email", "django"),
-            f"{chance.getrandbits(16):x}",
-        ).name
-        for n in range(len(weights))
-    ]
-    days, hours = range(15 * 1440, 4320, -1440), range(4320, 180, -60)
-    for name in workload.class_names(200):
-        for age in (*days, *hours, *range(180, -1, -10)):
-            counts = [int(w * 3000 * chance.uniform(0.5, 1.5)) + 1 for w in weights]
-            tally = {place: [n, 200 * n] for place, n in zip(places, counts, strict=True)}
-            runtime().add_samples(name, "default", now - 60 * age, tally)
+    """The keys of places, latest failures and errors' lines, beside all others.
+
+    The runs are those of `memory`. Every class has keys of its own, so ten stand for 200.
+    """
+    names, chance, now = workload.class_names(10), random.Random(0), time.time()
+    workload.configure(server, insights=True)
+    for span, batches, ages in (
+        ("8 hours", workload.busy_minutes(names, range(479, -1, -1)), range(480, -1, -10)),
+        (
+            "15 days",
+            chain(
+                workload.busy_steps(names, 10, 4320, 480),
+                workload.busy_steps(names, 60, 15 * 1440, 4320),
+            ),
+            range(15 * 1440, 480, -60),
+        ),
+    ):
+        for number, runs in enumerate(batches):
+            workload.record_with_cost(runs)
+            if number % 20 == 0:
+                workload.flush()
+        for name, age in product(names, ages):
+            runtime().add_samples(name, "default", now - 60 * age, workload.samples(chance, 3000))
         workload.flush()
-    ours = rest = 0
-    for key in server.client.scan_iter(count=5000):
-        size = server.client.memory_usage(key, samples=0)
-        kind = key.split(b":", 2)[2].removeprefix(b"index:").removeprefix(b"kinds:")
-        is_ours = kind.startswith((b"places", b"failed", b"jp", b"jr", b"ji"))
-        ours, rest = ours + size * is_ours, rest + size * (not is_ours)
-    yield Figure("200 busy classes of 40 places", (ours + rest) / 1e6, "MB", rest / 1e6, 1.15)
+        ours = rest = 0
+        for key in server.client.scan_iter(count=5000):
+            size = server.client.memory_usage(key, samples=0)
+            kind = key.split(b":", 2)[2].removeprefix(b"index:").removeprefix(b"kinds:")
+            is_ours = kind.startswith((b"places", b"failed", b"jp", b"jr", b"ji"))
+            ours, rest = ours + size * is_ours, rest + size * (not is_ours)
+        whole, before = (each / len(names) / 1000 for each in (ours + rest, rest))
+        yield Figure(f"a busy class of 40 places, for {span}", whole, "kB", before, at_most=1.15)

@@ -3,10 +3,12 @@
 import random
 import time
 import uuid
+from collections import Counter
 from itertools import chain
 from typing import NamedTuple
 
 import histostore
+from histostore.storage.schema.lines import SampledPlace
 
 
 class Run(NamedTuple):
@@ -79,6 +81,23 @@ def deep_error(kind=ValueError, frames=30):
 
 
 ERRORS = [deep_error(kind) for kind in (ValueError, KeyError, TimeoutError)]
+
+
+PLACES = [
+    SampledPlace(
+        *(f"billing/services/module_{n % 9}.py", str(40 + 7 * n), f"load_invoice_part_{n}"),
+        *("billing/tasks.py", str(20 + n % 6), "send_invoice_email", "django"),
+        f"{n * 40_503 % 65_536:x}",
+    ).name
+    for n in range(40)
+]
+_PLACE_WEIGHTS = [1 / rank**1.5 for rank in range(1, len(PLACES) + 1)]
+
+
+def samples(chance, count):
+    """Draw a tally of places, of which the first has 43%."""
+    counts = Counter(chance.choices(PLACES, _PLACE_WEIGHTS, k=count))
+    return {place: [own, 200 * own] for place, own in counts.items()}
 
 
 def record_with_cost(runs, with_ids=True):

@@ -56,7 +56,9 @@ class Measurement:
                 )
                 self.cpu_seconds = None if is_unknown else seconds
             if self._children is not None and self.cpu_seconds is not None:
-                self.cpu_seconds += meter._children_seconds() - self._children
+                if perf_counter() > meter._children_stale_at:
+                    meter._read_children()
+                self.cpu_seconds += meter._children - self._children
             peak = self._peak
             self.peak_bytes = None if peak is None else peak.read_bytes()
         finally:
@@ -116,7 +118,7 @@ class Meter:
         self._skip_next_job = skip_first_job
         self._skipped: Measurement | None = None  # the jobs inside it are skipped too
         self._closed = False
-        self._children = self._children_read_at = 0.0
+        self._children = self._children_stale_at = 0.0
         # The outermost jobs in progress, oldest first. Only the oldest can have run alone.
         self._running: list[Measurement] = []
         # The latest outermost job of this thread, task or greenlet. It may have ended.
@@ -153,7 +155,9 @@ class Meter:
             return job
         self._outermost.set(job)
         job._peak = peak = self._peak
-        job._children = self._children_seconds()
+        if perf_counter() > self._children_stale_at:
+            self._read_children()
+        job._children = self._children
         sampler = self._sampler
         try:
             running.append(job)
@@ -205,12 +209,11 @@ class Meter:
         if sampler is not None:
             sampler.abandon()
 
-    def _children_seconds(self) -> float:
+    def _read_children(self) -> None:
         """No process starts and ends within a millisecond, so short jobs share a reading."""
-        if (now := perf_counter()) - self._children_read_at > 0.001:
-            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-            self._children, self._children_read_at = usage.ru_utime + usage.ru_stime, now
-        return self._children
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self._children = usage.ru_utime + usage.ru_stime
+        self._children_stale_at = perf_counter() + 0.001
 
     def _mark(self, loop: AbstractEventLoop) -> LoopMarker:
         # Shared, or jobs that never yield would pile their markers up in the loop's queue.

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("histostore")
 
 # Of more jobs at once, so many are chosen at random, and stand for the rest.
-_RUNS_PER_SAMPLE = 3
+_RUNS_SEEN, _RUNS_PER_SAMPLE = 16, 2
 _IDLE_SAMPLES = 10
 _HELD_SAMPLES = 20_000
 _STOP_SECONDS = 0.2
@@ -157,7 +157,9 @@ class Profiler:
     def _sample(self, due: float, late_seconds: float, gil_waits: int) -> None:
         # A call that holds the GIL for long has kept more instants from being sampled.
         count = 1 + int(late_seconds * self._rate + _CHANCE.random()) * (gil_waits > 0)
-        current = [run for run in self._running.copy().values() if run.is_timed]
+        every = [*self._running.values()]
+        seen = every if len(every) <= _RUNS_SEEN else _CHANCE.sample(every, _RUNS_SEEN)
+        current = [run for run in seen if run.is_timed]
         runs = [run for run in current if run.started <= due]
         frames = thread_frames() if current else {}
         # A job that was made to give up the GIL is still computing, and its stack says where.
@@ -176,7 +178,7 @@ class Profiler:
         for run in chosen:
             if stack := frames_of(self._thread_of(run, frames), run.task, frames):
                 place = place_of(stack, run.job_class)
-                seconds = count / self._rate * len(runs) / len(chosen)
+                seconds = count / self._rate * len(runs) / len(chosen) * len(every) / len(seen)
                 self._samples.append(((run.job_class, run.queue), place, 1, seconds))
 
     def _thread_of(self, run: Run, frames: Mapping[int, FrameType]) -> int:

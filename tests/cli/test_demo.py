@@ -75,6 +75,17 @@ def test_its_jobs_are_fast_two_humped_failing_and_slower_after_a_deploy(demo):
     assert max(jobs, key=lambda n: jobs[n]["heap_growth_bytes"] or 0) == "media.make_thumbnail"
 
 
+def test_it_has_a_bad_worker_and_a_line_that_a_deploy_slowed(demo):
+    def of_kind(kind):
+        return [each for each in demo.api("problems")["problems"] if each["kind"] == kind]
+
+    [worker] = wait_until(lambda: of_kind("worker"), "the bad worker", timeout=120)
+    assert worker["subject"].startswith("storefront")
+    assert "mail.send_receipt" not in [each["subject"] for each in of_kind("failing")]
+    [slow] = of_kind("slow")
+    assert slow["evidence"]["place"]["location"]["function"] == "render_invoice"
+
+
 def test_real_workers_run_jobs_leak_until_recycled_and_crash(demo):
     def live_restarts():
         return {
