@@ -8,7 +8,6 @@ from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.tables import print_table
 from histostore.cli.terminal import console, print_data
-from histostore.cli.windows import describe_window
 from histostore.names import printable
 from histostore.query import formats
 
@@ -37,4 +36,7 @@ def runs(metrics: Metrics, job_class: str | None, form: str | None, **query: Any
     print_table("UTC Outcome >Time Class Id Worker Error", [[*map(printable, r)] for r in rows])
     if query["job_id"] and not rows:
         console().print(f"{printable(query['job_id'])} is not among the runs that are kept.")
-    console().print(f"{report.kept} From {describe_window(report.to_dict())}", style="dim")
+    console().print(
+        f"{report.kept} Searched since {report.kept_since or report.start:%b %d, %H:%M} UTC.",
+        style="dim",
+    )

@@ -83,6 +83,14 @@ def test_a_class_that_fails_everywhere_stays_a_problem_beside_a_bad_worker(metri
     assert found(metrics) == [("worker", "d"), ("failing", "pay")]
 
 
+def test_a_worker_that_fails_at_one_small_class_is_named_with_it(metrics, fleet):
+    for name in "abc":
+        fleet(name, (range(9), "mail", 100, 1, None), (range(9), "scan", 5, 1, None))
+    fleet("d", (range(9), "mail", 100, 1, None), (range(9), "scan", 5, 1, OSError()))
+    [problem] = metrics.problems().problems
+    assert problem.text.endswith("runs of scan failed, against 0% on its peers")
+
+
 def test_one_worker_of_two_that_lives_and_takes_nothing_is_a_problem(metrics, fleet):
     fleet("a", *doing(ALWAYS))
     fleet("b", *doing(range(60, 4, -1)))

@@ -53,7 +53,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
         [*store.live.workers(store.now)],
         {q.queue for q in live.report.queues if q.depth},
     )
-    workers = Workers(statuses, waiting, store.settings.alerts, store.now)
+    workers = Workers(statuses, waiting, source.last_by_series, store.settings.alerts, store.now)
     found = [
         *live.store(),
         *live.broker(),

@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -52,14 +52,19 @@ class _Odd(NamedTuple):
 
 
 class Workers:
-    """`waiting` has the queues in which jobs wait."""
+    """`waiting` has the queues in which jobs wait, and `series` every known class and queue."""
 
     def __init__(
-        self, statuses: Sequence[WorkerStatus], waiting: Collection[str], alerts: Alerts, now: float
+        self,
+        statuses: Sequence[WorkerStatus],
+        waiting: Collection[str],
+        series: Iterable[tuple[str, ...]],
+        alerts: Alerts,
+        now: float,
     ) -> None:
         self._statuses: list[WorkerStatus] = []
         self._work: list[WorkSummary] = []
-        packed = []
+        self._known_series, packed = series, []
         for status in statuses:
             with suppress(AttributeError, TypeError, ValueError):
                 if work := WorkSummary.of(status.work):
@@ -68,7 +73,7 @@ class Workers:
                     self._work.append(work)
         self._rows = np.frombuffer(b"".join(each.tobytes() for each in packed), _COMPARED)
         self._worker = np.arange(len(packed)).repeat([*map(len, packed)])
-        self._keys, self._series = np.unique(self._rows["key"], return_inverse=True)
+        self._series = np.unique(self._rows["key"], return_inverse=True)[1]
         self._failing: dict[int, Problem] = {}
         found: dict[int, Problem] = {}
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -120,6 +125,7 @@ class Workers:
     def _failing_ones(self) -> Iterator[_Odd]:
         figures = {window: self._error_figures(window) for window in _WINDOWS}
         is_high = {w: e / n >= _FACTOR * p + _SHARE_GAP for w, (n, e, p, _) in figures.items()}
+        told: set[int] = set()
         workers = np.append(np.arange(len(self._work)), self._worker)
         for window, (runs, errors, usual, peers) in figures.items():
             excess, pooled = errors - runs * usual, (errors + peers * usual) / (runs + peers)
@@ -131,13 +137,22 @@ class Workers:
                 # One batch of bad jobs may all go to one worker, within a minute or across two.
                 ordered = sorted(by_minute[:minutes])
                 ordinary = (sum(ordered) - excess[place]) / minutes
-                if ordered[-3] - ordinary >= max(0.1 * excess[place], 2 * math.sqrt(abs(ordinary))):
-                    what = "its" if place < len(self._work) else "one class's"
-                    text = f"{share(errors[place] / runs[place])} of {what} last "
-                    text += f"{counted(round(runs[place]), 'run')} failed here, against "
-                    text += f"{share(round(usual[place], 6))} on its peers"
+                if worker not in told and ordered[-3] - ordinary >= max(
+                    0.1 * excess[place], 2 * math.sqrt(abs(ordinary))
+                ):
+                    text = f"{share(errors[place] / runs[place])} of its last "
+                    text += counted(round(runs[place]), "run") + self._of(place - len(self._work))
+                    text += f" failed, against {share(round(usual[place], 6))} on its peers"
+                    told.add(worker)
                     bad = [n for n, count in enumerate(by_minute) if count >= ordered[-3] / 2]
                     yield _Odd(worker, 60 * max(bad) + 30, text, is_failing=True)
+
+    def _of(self, row: int) -> str:
+        """Name a row's class. A negative row stands for all of a worker's."""
+        if row < 0:
+            return ""
+        names = (each for each in self._known_series if series_key(*each) == self._rows["key"][row])
+        return f" of {next(names, ['one class'])[0]}"
 
     def _lagging_ones(self) -> Iterator[_Odd]:
         is_recent = np.ones(len(self._work), bool)
