@@ -1,5 +1,6 @@
 """Reduces a running job's stack to the one place that a sample is counted for."""
 
+import sys
 import zlib
 from itertools import islice
 from types import CodeType, FrameType
@@ -8,21 +9,19 @@ from histostore.journal.errors import clean, file_of, job_position
 from histostore.storage.schema.lines import SampledPlace
 
 UNPLACED = SampledPlace().name
-_REMEMBERED = 500
+_REMEMBERED = 1000
 
-_names: dict[tuple[object, ...], tuple[str, object]] = {}
+_names: dict[int, str] = {}
 
 
 def place_of(frames: list[FrameType], job_class: str) -> str:
     """Return the name of a SampledPlace."""
-    codes = [frame.f_code for frame in frames]
-    key = job_class, *map(id, codes), *[frame.f_lasti for frame in frames]
-    if (known := _names.get(key)) is None:
+    key = hash((job_class, *[id(f.f_code) for f in frames], *[f.f_lasti for f in frames]))
+    if (name := _names.get(key)) is None:
         if len(_names) >= _REMEMBERED:
             _names.clear()
-        # The codes are kept, so that no others get their ids.
-        known = _names[key] = _describe(frames, job_class).name, codes
-    return known[0]
+        name = _names[key] = sys.intern(_describe(frames, job_class).name)
+    return name
 
 
 def _describe(frames: list[FrameType], job_class: str) -> SampledPlace:

@@ -14,7 +14,8 @@ import os
 import resource
 import sys
 import time
-from collections import defaultdict, deque
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from random import Random
@@ -34,7 +35,7 @@ log = logging.getLogger("histostore")
 # Of more jobs at once, so many are chosen at random, and stand for the rest.
 _RUNS_SEEN, _RUNS_PER_SAMPLE = 16, 2
 _IDLE_SAMPLES = 10
-_HELD_SAMPLES = 20_000
+_KEPT_PLACES = 2000
 _STOP_SECONDS = 0.2
 _OTHER_THREADS = 0
 
@@ -54,7 +55,8 @@ class Profiler:
         self, rate: float, running: dict[object, Run], journal: Journal, on_idle: Callable[[], None]
     ) -> None:
         self._rate, self._running, self._journal, self._on_idle = rate, running, journal, on_idle
-        self._samples: deque[tuple[Names, str, int, float]] = deque(maxlen=_HELD_SAMPLES)
+        # Changed in place and kept, or the heap's growth by each sample would be taken for a job's.
+        self._sums: dict[tuple[Names, str], array[int]] = defaultdict(lambda: array("q", (0, 0)))
         self._alarm, self._ended = self._held_lock(), self._held_lock()
         self._is_started = self._has_thread = self._is_stopped = self._has_failed = False
         self._due = 0.0
@@ -98,15 +100,19 @@ class Profiler:
 
     def take(self) -> Mapping[Names, Tally]:
         """Remove and return each series' samples and milliseconds, by place."""
-        tallies: dict[Names, Tally] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
-        while self._samples:
-            try:
-                names, place, count, seconds = self._samples.popleft()
-            except IndexError:  # another thread is taking too
-                break
-            tallies[names][place][0] += count
-            tallies[names][place][1] += round(seconds * 1000)
+        tallies: dict[Names, Tally] = defaultdict(dict)
+        for (names, place), sums in self._sums.copy().items():
+            samples, milliseconds = sums
+            if samples:
+                tallies[names][place] = [samples, milliseconds]
+                sums[0], sums[1] = sums[0] - samples, sums[1] - milliseconds
+            elif len(self._sums) > _KEPT_PLACES:
+                self._sums.pop((names, place), None)
         return tallies
+
+    def _add(self, names: Names, place: str, instants: float) -> None:
+        sums = self._sums[names, place]
+        sums[0], sums[1] = sums[0] + 1, sums[1] + round(1000 * instants / self._rate)
 
     def _draw_first(self) -> None:
         # Greenlets have ids of their own, and run on this thread.
@@ -173,13 +179,13 @@ class Profiler:
             runs.remove(holder)
             computing = holder.job_class, holder.queue
         if computing:
-            self._samples.append((computing, UNPLACED, count, count / self._rate))
+            self._add(computing, UNPLACED, count)
         chosen = runs if len(runs) <= _RUNS_PER_SAMPLE else _CHANCE.sample(runs, _RUNS_PER_SAMPLE)
         for run in chosen:
             if stack := frames_of(self._thread_of(run, frames), run.task, frames):
                 place = place_of(stack, run.job_class)
-                seconds = count / self._rate * len(runs) / len(chosen) * len(every) / len(seen)
-                self._samples.append(((run.job_class, run.queue), place, 1, seconds))
+                instants = count * len(runs) / len(chosen) * len(every) / len(seen)
+                self._add((run.job_class, run.queue), place, instants)
 
     def _thread_of(self, run: Run, frames: Mapping[int, FrameType]) -> int:
         is_greenlet = run.task is not None and run.thread_id not in frames

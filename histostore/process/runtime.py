@@ -337,7 +337,7 @@ class Runtime:
         if self._profiler and (is_urgent or now // seconds != self._samples_at // seconds):
             at, self._samples_at = max(self._samples_at, now - 60), now
             for names, tally in self._profiler.take().items():
-                self.add_samples(*names, at, dict(tally))
+                self.add_samples(*names, at, tally)
 
     def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
         if job_class in self.measured:  # unlike a class that is ignored

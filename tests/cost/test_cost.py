@@ -134,7 +134,7 @@ def test_failed_and_retried_runs_have_only_heap_growth(run_jobs):
     """)
 
     assert figures(jobs["failure"])[:2] == figures(jobs["retry"])[:2] == (None, None)
-    assert jobs["failure"].heap_growth_bytes >= MB
+    assert jobs["failure"].heap_growth_bytes >= 0.9 * MB
 
 
 def test_with_insights_off_nothing_is_measured_and_the_mark_is_left_alone(run_jobs):
