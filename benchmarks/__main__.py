@@ -30,6 +30,8 @@ BENCHMARKS = {
     "query-14d": "benchmarks.query:two_weeks",
     "viewers": "benchmarks.query:ten_viewers",
     "series-limit": "benchmarks.query:at_the_series_limit",
+    "width": "benchmarks.width:everything",
+    "tenants": "benchmarks.tenants:memory",
     "now": "benchmarks.query:now_of_1000_workers",
     "percentiles": "benchmarks.percentiles:error",
     "check": "benchmarks.problem_rates:cost",

@@ -36,7 +36,7 @@ STARTING_FLUSHES = 6
 PROCESSES = 4
 FAILING_SHARE = 0.02
 # Workers, series in each flush, and the most Redis CPU allowed against Sidekiq's.
-FLEETS = ((100, 3, 1.0), (100, 20, 0.6), (1000, 20, 0.3))
+FLEETS = ((10, 3, None), (100, 3, 1.0), (100, 20, 0.6), (1000, 20, 0.3))
 
 
 def against_sidekiq(server):
@@ -46,7 +46,7 @@ def against_sidekiq(server):
 
 def with_a_reader(server):
     """A reader folds sooner than workers do, so one that never pauses is the dearest case."""
-    for workers, series, _ in FLEETS[:2]:
+    for workers, series, _ in FLEETS[:3]:
         yield from _measure(server.url, [server], workers, series, is_watched=True)
 
 

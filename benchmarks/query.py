@@ -83,17 +83,25 @@ def ten_viewers(server):
 
 
 def now_of_1000_workers(server):
-    """Each has eight slots, all held, and stacks of 30 frames for two of its runs."""
     get = _filled_app(server, 200)
-    commands = LiveCommands(replace(histostore.Metrics().settings, flush_interval=600))
+    add_workers(1000, workload.class_names(200), ["default", "mail"])
+    assert len(get("/api/now").json["workers"]) == 1000
+    now, overview = best_seconds(lambda: get("/api/now"), get, repeats=7)
+    work = f"/api/now, 1,000 workers, against {ROUTE}, process CPU"
+    yield Figure(work, now * 1e3, "ms", overview * 1e3, at_most=1)
+
+
+def add_workers(count, names, queues):
+    """Each has eight slots, all held, and stacks of 30 frames for two of its runs."""
+    commands = LiveCommands(replace(histostore.Metrics().settings, flush_interval=3600))
     connection = Connection(histostore.Metrics().settings)
-    names, frame = workload.class_names(200), ("shop/billing/invoices.py", 120, "render_invoice")
+    frame = ("shop/billing/invoices.py", 120, "render_invoice")
     stacks = dict.fromkeys(("0", "1"), ([frame] * 30, frame, 0))
-    for number in range(1000):
+    for number in range(count):
         running = [
             (
-                names[(number + n) % 200],
-                "mail",
+                names[(number + n) % len(names)],
+                queues[number % len(queues)],
                 str(uuid.uuid4()),
                 n,
                 90 - n,
@@ -102,13 +110,9 @@ def now_of_1000_workers(server):
             for n in range(8)
         ]
         classes = Counter(run[0] for run in running)
-        place = f"celery@worker-{number}", f"worker-{number}", 7, ["default", "mail"], "v1", 60
+        place = f"celery@worker-{number}", f"worker-{number}", 7, queues, "v1", 60
         status = WorkerStatus(*place, 8, 8, classes, running, 0, {}, id=str(number))
         connection.fetch(commands.status(status, stacks, 0, is_new=False)(time.time()))
-    assert len(get("/api/now").json["workers"]) == 1000
-    now, overview = best_seconds(lambda: get("/api/now"), get, repeats=7)
-    work = f"/api/now, 1,000 workers, against {ROUTE}, process CPU"
-    yield Figure(work, now * 1e3, "ms", overview * 1e3, at_most=1)
 
 
 def at_the_series_limit(server):

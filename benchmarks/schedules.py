@@ -15,26 +15,9 @@ _COUNT = 2000
 
 
 def added_to_a_check(server):
-    """Half are hourly and half daily, at every minute of the hour. Each has 30 runs behind it."""
     _filled_app(server, _COUNT)
     metrics, now = histostore.Metrics(), time.time()
-    writer = Writer(metrics.settings, print)
-    declared = ScheduleWriter(writer.connection, metrics.settings.namespace)
-    definitions = [
-        cron_definition(
-            f"scheduled.{n}", f"{n % 60} {n % 23 if n % 2 else '*'} * * *", "UTC", source="run"
-        )
-        for n in range(_COUNT)
-    ]
-    for each in definitions:
-        dues = list(zip(range(30), due_times(each.cron, "UTC", now, reverse=True), strict=False))
-        runs = [
-            ScheduledRun(at, 0, f"id-{n}", *end)
-            for n, at in dues
-            for end in ((None, None), ("success", 0.1))
-        ]
-        writer.send(writer.seal([], [run.to_event(each.name) for run in runs]), [], is_urgent=True)
-        writer.catch_up()
+    definitions, declared = schedules_with_runs(_COUNT)
 
     def measure():
         metrics.problems()
@@ -49,3 +32,26 @@ def added_to_a_check(server):
         yield Figure(work, ours * 1e3, "ms", theirs * 1e3, at_most=1.2)
     [listing] = best_seconds(lambda: metrics.schedules().to_dict(), repeats=2)
     yield Figure("listing them, with 30 due times each", listing * 1e3, "ms")
+
+
+def schedules_with_runs(count):
+    """Half are hourly and half daily, at every minute of the hour. Each has 30 runs behind it."""
+    settings, now = histostore.Metrics().settings, time.time()
+    writer = Writer(settings, print)
+    declared = ScheduleWriter(writer.connection, settings.namespace)
+    definitions = [
+        cron_definition(
+            f"scheduled.{n}", f"{n % 60} {n % 23 if n % 2 else '*'} * * *", "UTC", source="run"
+        )
+        for n in range(count)
+    ]
+    for each in definitions:
+        dues = list(zip(range(30), due_times(each.cron, "UTC", now, reverse=True), strict=False))
+        runs = [
+            ScheduledRun(at, 0, f"id-{n}", *end)
+            for n, at in dues
+            for end in ((None, None), ("success", 0.1))
+        ]
+        writer.send(writer.seal([], [run.to_event(each.name) for run in runs]), [], is_urgent=True)
+        writer.catch_up()
+    return definitions, declared
