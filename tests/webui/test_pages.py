@@ -148,6 +148,19 @@ def test_every_figure_is_valid_plotly_and_every_time_chart_has_the_deploy(insigh
             assert 'href="/deploys?deploy=d0f12ab3' in layout.annotations[0].text
 
 
+def test_crowded_deploys_share_lines_and_none_is_left_uncounted(client):
+    histostore.record("Mail", 0.1)
+    scenes.flush()
+    for number in range(200):
+        histostore.mark_deploy(f"v{number}", at=scenes.minutes_ago(402 - 2 * number))
+    figure = figures_of(client.get("/?period=8h"))["total"]
+    labels = figure["data"][-1]["hovertext"]
+    assert 45 < len(labels) == len(figure["layout"]["shapes"]) <= 61
+    assert labels[-1].startswith("v199")
+    earlier = [int(each.split()[2]) for each in labels if "just before it" in each]
+    assert len(labels) + sum(earlier) == 200
+
+
 def test_the_deploys_page_shows_what_changed_appeared_and_vanished(client):
     scenes.record_a_bad_deploy()
     histostore.record("Old", 1.0, at=minutes_ago(18))

@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from histostore.names import printable
@@ -27,7 +28,7 @@ _DEPLOY_LABEL_LENGTH = 120
 _NAME_LENGTH = 60
 # Short enough that a tooltip fits a phone.
 _SERIES_NAME_LENGTH = 40
-_HOVER_POINTS_PER_DEPLOY = 9
+_MOST_DEPLOY_LINES = 60
 _MOST_BARS_WITH_GAPS = 130
 
 
@@ -209,14 +210,23 @@ class TimeAxis:
         )
         layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False}
         layout["yaxis2"]["fixedrange"] = True
-        layout["shapes"] = [_deploy_line(deploy) for deploy in self.deploys]
+        groups = self._deploy_groups()
+        layout["shapes"] = [_deploy_line(group[-1]) for group in groups]
         layout["shapes"] += _shades(self.incidents, window)
-        layout["annotations"] = [_deploy_label(deploy) for deploy in self.deploys]
+        layout["annotations"] = [_deploy_label(group[-1]) for group in groups]
         # Drawn in the middle of its step, a value is on the proper side of a deploy line.
         centred = {"xperiod": window.step_seconds * 1000, "xperiodalignment": "middle"}
         traces = [trace | centred for trace in traces]
-        hover_targets = [_deploy_hover_targets(self.deploys)] if self.deploys else []
+        hover_targets = [_deploy_hover_targets(groups)] if groups else []
         return {"data": traces + hover_targets, "layout": layout}
+
+    def _deploy_groups(self) -> list[list[Deploy]]:
+        """Where their lines would hide the chart, neighbours share the line of the latest."""
+        if len(self.deploys) <= _MOST_DEPLOY_LINES:
+            return [[deploy] for deploy in self.deploys]
+        seconds = (self.window.stop - self.window.start) / _MOST_DEPLOY_LINES
+        groups = groupby(self.deploys, lambda deploy: deploy.at.timestamp() // seconds)
+        return [list(group) for _, group in groups]
 
 
 def _bar_style(series: Series, values: list[Any]) -> Trace:
@@ -276,21 +286,21 @@ def _deploy_label(deploy: Deploy) -> dict[str, Any]:
     }
 
 
-def _deploy_hover_targets(deploys: Sequence[Deploy]) -> Trace:
-    """Shapes take no hover or click, so unseen points along each line do."""
-    heights = [(n + 0.5) / _HOVER_POINTS_PER_DEPLOY for n in range(_HOVER_POINTS_PER_DEPLOY)]
-    labels = [literal(deploy.label, _DEPLOY_LABEL_LENGTH) for deploy in deploys]
-    urls = [deploy_url(deploy) for deploy in deploys]
+def _deploy_hover_targets(groups: Sequence[Sequence[Deploy]]) -> Trace:
+    """Shapes take no hover or click, so unseen points do. The browser repeats them up each line."""
     return {
         "type": "scatter",
         "mode": "markers",
         "name": "Deploy",
         "meta": "deploys",
         "yaxis": "y2",
-        "x": [deploy.at.timestamp() for deploy in deploys for _ in heights],
-        "y": heights * len(deploys),
-        "hovertext": [label for label in labels for _ in heights],
-        "customdata": [url for url in urls for _ in heights],
+        "x": [group[-1].at.timestamp() for group in groups],
+        "hovertext": [
+            literal(latest.label, _DEPLOY_LABEL_LENGTH)
+            + f", and {len(earlier):,} just before it" * bool(earlier)
+            for *earlier, latest in groups
+        ],
+        "customdata": [deploy_url(group[-1]) for group in groups],
         "hovertemplate": "Deploy: %{hovertext}<extra></extra>",
         "marker": {"color": "var(--deploy)", "opacity": 0, "size": 10},
     }

@@ -10,6 +10,7 @@ const CONFIG = {
   showTips: false,
   doubleClick: false,
 };
+const DEPLOY_HOVER_HEIGHTS = Array.from({ length: 9 }, (_, n) => (n + 0.5) / 9);
 const drawn = new Map(); // plot element -> what it was last drawn from
 
 /** Figures name colours as var(--name), which Plotly cannot work with. */
@@ -34,6 +35,11 @@ function placeInTime({ data, layout }) {
   for (const trace of data) {
     trace.x = trace.x.map(clock.text);
     trace.xperiod0 = trace.x[0]; // Some zones are not a whole number of steps from UTC.
+    if (trace.meta !== "deploys") continue;
+    trace.y = trace.x.flatMap(() => DEPLOY_HOVER_HEIGHTS);
+    for (const key of ["x", "hovertext", "customdata"]) {
+      trace[key] = trace[key].flatMap((value) => DEPLOY_HOVER_HEIGHTS.map(() => value));
+    }
   }
   for (const shape of layout.shapes) [shape.x0, shape.x1] = [shape.x0, shape.x1].map(clock.text);
   for (const label of layout.annotations) label.x = clock.text(label.x);
