@@ -1,12 +1,16 @@
 """What a message says, within a service's limit."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from histostore.names import printable
 from histostore.query import formats
-from histostore.query.incidents import Incident
 from histostore.settings import Settings
+
+if TYPE_CHECKING:
+    from histostore.query.incidents import Incident
 
 # Chat services read these as mentions, links or markup, whatever format is asked for.
 _LOOKALIKES = str.maketrans("@<>&[]`*~|\\", "＠‹›＆［］ˋ∗∼∣∖")

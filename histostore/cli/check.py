@@ -10,27 +10,29 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import click
 from rich.text import Text
 
-from histostore import Metrics, StoreError
+from histostore import StoreError
 from histostore.alerting import targets as urls
-from histostore.alerting.checker import Checker
 from histostore.alerting.messages import News
-from histostore.alerting.notifier import Notifier
 from histostore.alerting.targets import AppriseTarget, Target, Webhook
 from histostore.alerts import matches
 from histostore.cli import options
 from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import console, print_json, print_warnings, warn
-from histostore.detect.problems.results import ProblemsReport
 from histostore.names import printable
 from histostore.query.formats import span
-from histostore.query.incidents import Evidence, Incident
 from histostore.query.results import instant
 from histostore.settings import parse_duration
 from histostore.storage.schema.keys import identify
+
+if TYPE_CHECKING:
+    from histostore import Metrics
+    from histostore.alerting.checker import Checker
+    from histostore.detect.problems.results import ProblemsReport
 
 EXIT_PROBLEMS = 1
 _HEARTBEAT_SECONDS = 60
@@ -84,6 +86,9 @@ def check(
 
     Exits 0 with no problem, 1 with any that is not muted, and 2 when it cannot tell.
     """
+    from histostore.alerting.checker import Checker
+    from histostore.alerting.notifier import Notifier
+
     if stray:  # Click's own message would repeat it, and it may be a secret URL.
         raise click.UsageError("check takes no arguments; give each URL its own --notify.")
     seconds = 0 if every is None else parse_duration(every, "--every")
@@ -154,6 +159,8 @@ def _beat(checker: Checker, url: str) -> None:
 
 
 def _send_trial(targets: Sequence[Target]) -> None:
+    from histostore.query.incidents import Evidence, Incident
+
     if not targets:
         raise click.UsageError("--test needs --notify URL or --webhook URL.")
     now = instant(int(time.time()))

@@ -1,18 +1,23 @@
 """``histostore compare``: what a deploy changed, with an exit status for pipelines."""
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import replace
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import click
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import console, format_instant, print_data, print_warnings
-from histostore.detect.deploys.results import CompareReport
 from histostore.names import printable
 from histostore.query.results import iso
+
+if TYPE_CHECKING:
+    from histostore import Metrics
+    from histostore.detect.deploys.results import CompareReport
 
 EXIT_REGRESSED = 1
 _MOST_LISTED = 10

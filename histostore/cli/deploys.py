@@ -1,14 +1,19 @@
 """``histostore deploys``."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import click
 from rich.table import Table
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import console, format_destination, print_data
-from histostore.detect.problems.results import counted
 from histostore.names import printable
+
+if TYPE_CHECKING:
+    from histostore import Metrics
 
 
 @click.command()
@@ -18,6 +23,8 @@ from histostore.names import printable
 def deploys(metrics: Metrics, forget: str | None, form: str | None) -> None:
     """List the deploys and their verdicts, newest first."""
     if forget is not None:
+        from histostore.detect.problems.results import counted
+
         marks = counted(metrics.forget_deploy(forget), "mark")
         click.echo(f'Forgot {marks} of "{printable(forget)}".')
         return

@@ -1,17 +1,22 @@
 """``histostore errors``: failures and retries by exception and place."""
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import click
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import console, print_data
 from histostore.cli.windows import describe_window, no_runs
 from histostore.names import printable
 from histostore.query import formats
-from histostore.query.errors import ErrorSummary
+
+if TYPE_CHECKING:
+    from histostore import Metrics
+    from histostore.query.errors import ErrorSummary
 
 _LISTED_BY_DEFAULT = 20
 

@@ -1,14 +1,20 @@
 """``histostore incidents``."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import click
 from rich.table import Table
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import console, print_data
 from histostore.names import printable
 from histostore.query.formats import span
+
+if TYPE_CHECKING:
+    from histostore import Metrics
 
 
 @click.command()

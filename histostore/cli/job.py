@@ -1,14 +1,16 @@
 """``histostore job``: one class's figures and histogram."""
 
+from __future__ import annotations
+
 import difflib
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 from rich.table import Table
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import (
     Document,
@@ -21,6 +23,9 @@ from histostore.errors import NotFoundError
 from histostore.names import printable
 from histostore.query import formats
 from histostore.query.columns import terminal_columns
+
+if TYPE_CHECKING:
+    from histostore import Metrics
 
 _MAX_BAR_WIDTH = 50
 _WIDTH_BESIDE_BARS = 32

@@ -57,7 +57,10 @@ _READING_PACKAGES = (
 
 
 class _Commands(click.Group):
-    """Imports only the command that runs: a long-lived ``watch`` should not carry numpy."""
+    """Imports only the command that runs: a long-lived ``watch`` should not carry numpy.
+
+    Commands import what needs numpy only when they run, so their help is quick too.
+    """
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_SUMMARIES)

@@ -1,17 +1,21 @@
 """``histostore now``: queues, running jobs and workers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.tables import print_table
 from histostore.cli.terminal import console, format_destination, print_data
 from histostore.names import printable
 from histostore.query import formats
-from histostore.query.now import NowReport, QueueNow, Running, Worker
+
+if TYPE_CHECKING:
+    from histostore import Metrics
+    from histostore.query.now import NowReport, QueueNow, Running, Worker
 
 
 @click.command()

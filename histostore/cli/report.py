@@ -1,19 +1,24 @@
 """``histostore report``: a period beside the one before it, on a screen or in a message."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 import click
 from rich.table import Table
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.alerting.targets import AppriseTarget, split_urls
 from histostore.cli import options
 from histostore.cli.terminal import console, format_window, print_data
-from histostore.detect.period_report import PeriodReport
 from histostore.errors import QueryError
 from histostore.names import printable
 from histostore.settings import Settings
+
+if TYPE_CHECKING:
+    from histostore import Metrics
+    from histostore.detect.period_report import PeriodReport
 
 _LISTED = 4
 

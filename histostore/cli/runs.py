@@ -1,15 +1,19 @@
 """``histostore runs``: the single runs that are kept."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.tables import print_table
 from histostore.cli.terminal import console, print_data
 from histostore.names import printable
 from histostore.query import formats
+
+if TYPE_CHECKING:
+    from histostore import Metrics
 
 
 @click.command()

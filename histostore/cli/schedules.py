@@ -1,15 +1,20 @@
 """``histostore schedules``."""
 
+from __future__ import annotations
+
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import click
 from rich.table import Table
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import console, format_destination, print_data
 from histostore.names import printable
+
+if TYPE_CHECKING:
+    from histostore import Metrics
 
 # A character for each outcome, so that the strip reads without colour too.
 _MARKS = {

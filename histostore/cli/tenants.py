@@ -1,17 +1,21 @@
 """``histostore tenants``."""
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import click
 from rich.table import Table
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import console, print_data
 from histostore.cli.windows import describe_window, no_runs
 from histostore.names import printable
 from histostore.query.columns import COLUMNS
-from histostore.query.tenants import FIGURES
+
+if TYPE_CHECKING:
+    from histostore import Metrics
 
 
 @click.command()
@@ -31,6 +35,8 @@ def tenants(
     **query: str | None,
 ) -> None:
     """List the heaviest tenants, most time first."""
+    from histostore.query.tenants import FIGURES
+
     report = metrics.tenants(job_class, **query)
     listed = report.tenants[:limit]
     if print_data(replace(report, tenants=listed), form):

@@ -1,10 +1,12 @@
 """``histostore top``: a table of job classes or queues."""
 
+from __future__ import annotations
+
 import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -12,7 +14,6 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from histostore import Metrics
 from histostore.cli import options
 from histostore.cli.terminal import (
     Document,
@@ -36,6 +37,9 @@ from histostore.query.columns import (
 )
 from histostore.query.results import COST_FIGURES, JobsReport, QueuesReport
 from histostore.settings import parse_duration
+
+if TYPE_CHECKING:
+    from histostore import Metrics
 
 # In a narrow terminal whole columns go, in this order, so that no figure is ever cut short.
 _FIRST_TO_HIDE = ("failed", "total", "successes", "max", "cpu%", "p99", "wait", "retries", "p50",

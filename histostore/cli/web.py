@@ -12,18 +12,16 @@ from typing import TYPE_CHECKING
 import click
 from gunicorn.app.base import BaseApplication
 
-import webui
-from histostore import Metrics
-from histostore.alerting.background import BackgroundChecker
 from histostore.cli import options
 from histostore.cli.listener import browser_url, listen
 from histostore.cli.reachable import warn_if_unreachable
 from histostore.cli.terminal import format_destination, warn
 from histostore.errors import QueryError
-from webui.token_guard import TokenGuard
 
 if TYPE_CHECKING:
     from _typeshed.wsgi import StartResponse, WSGIApplication, WSGIEnvironment
+
+    from histostore import Metrics
 
 
 _SHARED_MEMORY = "/dev/shm"
@@ -47,6 +45,8 @@ class _Server(BaseApplication):  # type: ignore[misc]
     def __init__(
         self, app: WSGIApplication, listener: socket.socket, workers: int | None, metrics: Metrics
     ) -> None:
+        from histostore.alerting.background import BackgroundChecker
+
         self._app, self._checker = app, BackgroundChecker(metrics)
         self._from_command_line = {"bind": f"fd://{listener.detach()}", "workers": workers}
         super().__init__()
@@ -110,6 +110,9 @@ def web(metrics: Metrics, bind: str, no_auth: bool, workers: int | None, prefix:
 
     Without HISTOSTORE_AUTH, it lets in whoever has the link that it prints.
     """
+    import webui
+    from webui.token_guard import TokenGuard
+
     prefix = _read_prefix(prefix)
     os.environ.pop("SCRIPT_NAME", None)  # gunicorn would answer 500 to any path outside it
     settings, listener = metrics.settings, listen(bind)

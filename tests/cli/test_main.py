@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from tests.cli.support import error_line
@@ -34,6 +37,17 @@ def test_with_no_arguments_it_lists_every_command(cli):
     result = cli()
     listed = result.stdout.partition("Commands:\n")[2].splitlines()
     assert (result.returncode, [line.split()[0] for line in listed]) == (0, COMMANDS)
+
+
+def test_no_command_imports_numpy_or_flask_for_its_help():
+    source = """if True:
+        import sys
+        from histostore.cli.main import commands
+        for name in sys.argv[1:]:
+            commands.main([name, "--help"], standalone_mode=False)
+            assert not {"numpy", "flask"} & sys.modules.keys(), name
+    """
+    subprocess.run([sys.executable, "-c", source, *COMMANDS], check=True)
 
 
 @pytest.mark.parametrize(
