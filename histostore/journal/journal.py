@@ -16,6 +16,7 @@ from operator import length_hint
 from histostore.journal import layout, records, rows
 from histostore.journal.file import JournalFile
 from histostore.journal.layout import Identity, Names, frame
+from histostore.journal.locking import locked
 from histostore.journal.processes import peak_bytes, resident_bytes
 from histostore.journal.reader import Status, decode, frames_in, names_in
 from histostore.journal.work import Work
@@ -63,9 +64,9 @@ class Journal:
         self.file = file
         self.write: Callable[[bytes], int] = file.map.write if _HAS_GIL else self._write_locked
 
+    @locked
     def _write_locked(self, record: bytes) -> int:
-        with self._lock:
-            return self.file.map.write(record)
+        return self.file.map.write(record)
 
     def open(self, path: str, pids: tuple[int, int, int]) -> None:
         """Move into a file, before anything is recorded. Raises OSError if it cannot."""
@@ -92,20 +93,20 @@ class Journal:
         self.identity = identity
         self._alone(lambda: self.file.append(_json_frame(layout.IDENTITY, identity)))
 
+    @locked
     def add_name(self, job_class: str, queue: str, schedule: str | None) -> int:
         """Return the number that stands for these checked names."""
         names = job_class, queue, schedule
-        with self._lock:
-            if names not in self._by_names and len(self._names) >= MAX_SERIES:
-                self._warn_of_names(job_class)
-                names = OTHER, queue if queue in self.numbers else OTHER, None
-            if not (number := self._by_names.get(names, 0)):
-                number = len(self._names) + 1
-                while self._names.setdefault(number, names) is not names:  # a signal handler's
-                    number += 1
-                self._alone(lambda: self.file.append(_json_frame(layout.NAMES, [[number, *names]])))
-            self._learn(number, names)
-            return number
+        if names not in self._by_names and len(self._names) >= MAX_SERIES:
+            self._warn_of_names(job_class)
+            names = OTHER, queue if queue in self.numbers else OTHER, None
+        if not (number := self._by_names.get(names, 0)):
+            number = len(self._names) + 1
+            while self._names.setdefault(number, names) is not names:  # a signal handler's
+                number += 1
+            self._alone(lambda: self.file.append(_json_frame(layout.NAMES, [[number, *names]])))
+        self._learn(number, names)
+        return number
 
     def _learn(self, number: int, names: Names) -> None:
         self._names[number], self._by_names[names] = names, number
@@ -223,16 +224,17 @@ class Journal:
         """What unsent runs take on the heap, which is no job's growth."""
         return sum(map(sys.getsizeof, self._chunks))
 
+    @locked
     def _alone(self, write: Callable[[], object]) -> bool:
         """Run ``write`` with nobody else writing. False if this thread is in the middle of one."""
-        with self._lock:
-            if self._writing_thread is not None:
-                return False
-            try:
-                self._writing_thread = threading.get_ident()
-                write()
-            finally:
-                self._writing_thread = None
+        if self._writing_thread is not None:
+            return False
+        try:
+            self._writing_thread = threading.get_ident()
+            write()
+        finally:
+            self._writing_thread = None
+
         return True
 
     def _empty_ring(self, record: bytes) -> None:

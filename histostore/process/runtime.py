@@ -22,6 +22,7 @@ from histostore.journal.collector import Collector
 from histostore.journal.delivery import Delivery
 from histostore.journal.journal import Journal
 from histostore.journal.layout import Identity
+from histostore.journal.locking import locked
 from histostore.journal.processes import ancestors, resident_bytes
 from histostore.journal.rows import row_at
 from histostore.names import check_name
@@ -87,25 +88,25 @@ class Runtime:
             self._profiler = Profiler(settings.profile_rate, self.running, self.journal, rest)
         self._samples_at = time.time()
         self._queue_sampler: QueueSampler | None = None
-        self._preparing = threading.RLock()
+        self._lock = threading.RLock()
         self._is_open = self._is_started = False
 
+    @locked
     def open_journal(self, pids: tuple[int, int, int] | None = None) -> None:
         """Make the journal's file. The pids are those of its process, parent and grandparent."""
-        with self._preparing:
-            if self._is_open or not self.settings.enabled:
-                return
-            self._is_open, pids = True, pids or (os.getpid(), *ancestors())
-            try:
-                path = files.journal_path(self.folder, self.collector.key, *pids[:2])
-                self.journal.open(path, pids)
-            except OSError as error:
-                log.warning(
-                    "histostore cannot write this process's journal (%s), so a kill would lose its "
-                    "last runs; set TMPDIR to a writable directory",
-                    error,
-                )
-            self.take_on(self.duty)
+        if self._is_open or not self.settings.enabled:
+            return
+        self._is_open, pids = True, pids or (os.getpid(), *ancestors())
+        try:
+            path = files.journal_path(self.folder, self.collector.key, *pids[:2])
+            self.journal.open(path, pids)
+        except OSError as error:
+            log.warning(
+                "histostore cannot write this process's journal (%s), so a kill would lose its "
+                "last runs; set TMPDIR to a writable directory",
+                error,
+            )
+        self.take_on(self.duty)
 
     def take_on(self, duty: Duty) -> None:
         self.duty, journal, live = duty, self.journal, self.live
@@ -116,19 +117,19 @@ class Runtime:
         outcome = "failure" if duty.counts_lost_jobs else None
         journal.file.cells[layout.LOST_OUTCOME] = layout.LOST_OUTCOMES.index(outcome)
 
+    @locked
     def start(self, *, is_exiting: bool = False) -> None:
         """Open the journal and start the sender, if recording is on and that has not been done."""
-        with self._preparing:
-            if self._is_started or not self.settings.enabled:
-                return
-            self._is_started = True
-            self.open_journal()
-            _finish_with_multiprocessing(self)
-            self.sender.start(is_exiting=is_exiting)
-            if self.live.is_on and self.live.info and self.live.info.broker:
-                broker = self.live.info.broker
-                self._queue_sampler = QueueSampler(self.settings, broker, self.add_row)
-                self._queue_sampler.start()
+        if self._is_started or not self.settings.enabled:
+            return
+        self._is_started = True
+        self.open_journal()
+        _finish_with_multiprocessing(self)
+        self.sender.start(is_exiting=is_exiting)
+        if self.live.is_on and self.live.info and self.live.info.broker:
+            broker = self.live.info.broker
+            self._queue_sampler = QueueSampler(self.settings, broker, self.add_row)
+            self._queue_sampler.start()
 
     def start_in_child(self) -> None:
         """Become the runtime of a fork that runs one job. Its parent has opened the journal."""
@@ -138,34 +139,34 @@ class Runtime:
         self.prepare_for_runs()
         self.sender.start_briefly(self._profiler.borrow_thread() if self._profiler else None)
 
+    @locked
     def prepare_for_runs(self) -> None:
         """Set up what timed runs need, before the first one so that it is not part of its cost."""
-        with self._preparing:
-            if self.is_prepared:
-                return
-            settings, role = self.settings, self.role
-            self.live.is_on = settings.live
-            self.start()
-            if settings.enabled and settings.insights:
-                self.meter = Meter(
-                    skip_first_job=settings.skip_first_job and not role.runs_one_job,
-                    heap_share=0 if role.runs_one_job else settings.heap_sampling,
-                    keep_peak_above_bytes=role.memory_limit_bytes,
-                    on_heap_growth=self._add_heap_growth,
-                    on_largest_growth=self._write_largest_growth,
-                    on_heap_obstacle=self._add_heap_obstacle,
-                    buffered_bytes=self.journal.size_bytes,
-                    is_sending=lambda: self.sender.is_working,
-                )
-            self.is_prepared = True  # last, so that another thread's first run waits for all this
+        if self.is_prepared:
+            return
+        settings, role = self.settings, self.role
+        self.live.is_on = settings.live
+        self.start()
+        if settings.enabled and settings.insights:
+            self.meter = Meter(
+                skip_first_job=settings.skip_first_job and not role.runs_one_job,
+                heap_share=0 if role.runs_one_job else settings.heap_sampling,
+                keep_peak_above_bytes=role.memory_limit_bytes,
+                on_heap_growth=self._add_heap_growth,
+                on_largest_growth=self._write_largest_growth,
+                on_heap_obstacle=self._add_heap_obstacle,
+                buffered_bytes=self.journal.size_bytes,
+                is_sending=lambda: self.sender.is_working,
+            )
+        self.is_prepared = True  # last, so that another thread's first run waits for all this
 
+    @locked
     def wake(self) -> None:
         """Call it for the first run, and for the first after a rest."""
-        with self._preparing:
-            self.prepare_for_runs()
-            self.is_awake = True
-            if self._profiler is not None:
-                self._profiler.wake()
+        self.prepare_for_runs()
+        self.is_awake = True
+        if self._profiler is not None:
+            self._profiler.wake()
 
     def between_jobs(self) -> None:
         """For an integration whose time limit covers ``begin``: heap readings move to here."""

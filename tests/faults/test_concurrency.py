@@ -104,12 +104,14 @@ def test_a_time_limit_that_strikes_anywhere_costs_at_most_its_own_run(worker_env
         finished, strikes = 1, 3000
         for _ in range(strikes):
             try:
-                signal.setitimer(signal.ITIMER_REAL, 0.0001)
+                # It repeats, since Python drops an exception that strikes in a finalizer.
+                signal.setitimer(signal.ITIMER_REAL, 0.0001, 5)
                 while True:
                     histostore.record("job", 0.1, job_id="long enough to fill the ring often" * 3)
                     finished += 1
             except TimeoutError:
                 pass
+        signal.alarm(0)
         print(finished, finished + strikes)
     """
     finished, begun = map(int, run_program(source, worker_env).stdout.split())

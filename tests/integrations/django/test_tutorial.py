@@ -57,7 +57,7 @@ def test_from_a_new_project_to_a_chart_a_page_and_a_gate(server, configure, tmp_
         assert "job_class=charge" in home
 
         run(step("break"))
-        wait_until(lambda: runs() == 9, "the failures", timeout=60)
+        wait_until(lambda: runs() == 21, "the failures", timeout=60)
         for _ in range(2):
             assert run(step("check"), HISTOSTORE_NOTIFY=pager.url).returncode == 1
         [message] = pager.messages
