@@ -88,6 +88,8 @@ def _lines(news: News) -> list[str]:
         lines.append(f"Error: {error.error_type}{place}")
     elif evidence.stack:
         lines.append(f"In: {formats.location(evidence.stack[-1])}")
+    if evidence.place:
+        lines.append(f"What grew: {evidence.place.text}")
     if evidence.deploy:
         lines.append(f"After deploy: {evidence.deploy.label}")
     if evidence.worker:

@@ -9,6 +9,7 @@ from itertools import chain
 from histostore.journal.rows import drop_row, runs_in
 from histostore.storage.connection import Command
 from histostore.storage.schema.job_tables import WORKER_NAMES
+from histostore.storage.schema.lines import FAILED_RUNS, PLACES
 from histostore.storage.schema.tables import DROPS, Event, Stream, Table
 from histostore.storage.write.batches import Batch, Row
 from histostore.storage.write.inbox_entry import dump_batch, load_batch
@@ -18,6 +19,8 @@ from histostore.storage.write.writer import GUARD_SECONDS, Call
 LIMIT_ROWS = 25_000
 _EVENTS_PER_STREAM = 500
 _LIMIT_COMMANDS = 2000
+# A series needs only one row of these for so many seconds, so they leave the room to the runs.
+_SHARED_SECONDS = {PLACES: PLACES.step_seconds, FAILED_RUNS: 2**40}
 
 
 class Backlog:
@@ -30,6 +33,7 @@ class Backlog:
         self.commands: deque[Command] = deque(maxlen=_LIMIT_COMMANDS)
         self._minutes: dict[int, dict[tuple[Table, tuple[str, ...]], dict[int, int]]] = {}
         self._events: dict[tuple[Stream, str], deque[Event]] = {}
+        self._shared_at: dict[tuple[Table, tuple[str, ...]], int] = {}
         self._unreported_drops = 0
         self._named: tuple[float, str] | None = None  # a worker's name is stored once an hour
 
@@ -45,10 +49,23 @@ class Backlog:
             events = deque[Event](maxlen=item.stream.latest or _EVENTS_PER_STREAM)
             self._events.setdefault((item.stream, item.name), events).append(item)
             return
+        if seconds := _SHARED_SECONDS.get(item.table):
+            item = self._with_earlier(item, seconds)
         rows = self._minutes.setdefault(item.at, {})
         held = rows.setdefault((item.table, item.names), item.values)
         if held is not item.values:
             item.table.merge(held, item.values)
+
+    def _with_earlier(self, row: Row, seconds: int) -> Row:
+        series = row.table, row.names
+        at = self._shared_at.get(series, row.at)
+        if at // seconds == row.at // seconds and (
+            held := self._minutes.get(at, {}).pop(series, None)
+        ):
+            row.table.merge(held, row.values)
+            row = row._replace(at=max(at, row.at), values=held)
+        self._shared_at[series] = row.at
+        return row
 
     def take(self, row_count: int) -> tuple[list[Row], list[Event]]:
         """Remove the oldest rows and all events, to be numbered and sent."""

@@ -150,7 +150,7 @@ class Profiler:
         if (pause := due - time.perf_counter()) > 0 and not wait(pause):
             return
         late_seconds = time.perf_counter() - due
-        gil_waits = _switches() - switches - 1 if pause > 0 else 1
+        gil_waits = _switches() - switches - 1 if pause > 0 else int(sys.platform == "linux")
         self._idle_samples = 0 if self._running else self._idle_samples + 1
         try:
             self._sample(due, late_seconds, gil_waits)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import importlib
+import logging
 import os
 import signal
 import threading
@@ -23,7 +24,7 @@ def succeed():
 
 
 def unstamped():
-    pass
+    logging.getLogger("shop").error("the mail server refused")
 
 
 def ignored():

@@ -111,6 +111,8 @@ class Day:
             "ValueError",
             "fail",
         )
+        logged = {name: job.logged_errors for name, job in jobs.items() if job.logged_errors}
+        assert (logged, errors["unstamped"].location.function) == ({"unstamped": 1}, "unstamped")
         assert errors["fail"].example.job_id == failed_id
         assert errors["removed"].error_type == "histostore.errors.NotRegistered"
         if retries:
