@@ -20,7 +20,7 @@ LIMIT_ROWS = 25_000
 _EVENTS_PER_STREAM = 500
 _LIMIT_COMMANDS = 2000
 # A series needs only one row of these for so many seconds, so they leave the room to the runs.
-_SHARED_SECONDS = {PLACES: PLACES.step_seconds, FAILED_RUNS: 2**40}
+_SHARED_SECONDS: dict[Table, int] = {PLACES: PLACES.step_seconds, FAILED_RUNS: 2**40}
 
 
 class Backlog:
