@@ -85,10 +85,11 @@ def _slowest(
     snapshot: Snapshot, window: Window, select: Select, job_id: str | None, failed: list[KeptRun]
 ) -> Iterator[KeptRun]:
     told = {(run.job_class, run.job_id, run.outcome, run.seconds) for run in failed}
-    ends = packed_ends(job_id) if job_id else (b"",)
+    ends, most = (packed_ends(job_id), None) if job_id else ((b"",), MAX_LISTED + 1 + len(told))
+    kept = snapshot.runs.slowest_by_series(select, window.start, window.stop, ends, most)
     found = [
         (names, run)
-        for names, run in snapshot.runs.slowest_by_series(select, window.start, window.stop, ends)
+        for names, run in kept
         if job_id in (None, run.job_id)
         and (names[0], run.job_id, run.outcome, run.seconds) not in told
     ]

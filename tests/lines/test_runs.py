@@ -48,6 +48,17 @@ def test_a_class_keeps_its_latest_hundred_failures_and_its_slowest(metrics):
     assert [int(run.job_id) for run in metrics.runs().runs] == [*range(249, 149, -1), 0]
 
 
+def test_of_too_many_runs_exactly_the_latest_are_listed(metrics):
+    now = int(time.time())
+    ends = [now - 120 - 3600 * hours - number for hours in range(70) for number in range(30)]
+    for place, at in enumerate(ends):
+        histostore.record(f"job{place % 30}", 1, at=at, job_id=place)
+    assert histostore.flush(30)
+    report = metrics.runs(period="7d")
+    assert [run.at.timestamp() for run in report.runs] == ends[:1000]
+    assert "Only the latest 1,000" in report.warnings[0]
+
+
 def test_a_running_job_is_found(metrics_with):
     metrics = metrics_with(flush_interval=0.05)
     with histostore.track("job", job_id="8f3a") as run:

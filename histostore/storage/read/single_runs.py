@@ -18,6 +18,7 @@ from histostore.storage.schema.job_tables import (
 from histostore.storage.schema.keys import SHARDS, Keys, SeriesId
 from histostore.storage.schema.tables import JOBS, LAST_FAILURE, LAST_SUCCESS, SLOWEST, Table
 
+_BLOCKS_PER_ROUND_TRIP = 500
 _LAST_RUNS = (LAST_SUCCESS.key, LAST_FAILURE.key)
 
 
@@ -65,24 +66,34 @@ class SingleRuns:
         start: float,
         stop: float,
         ends: tuple[bytes, ...] = (b"",),
+        most: int | None = None,
     ) -> set[tuple[Names, SlowRun]]:
-        """Only a run that is packed with one of these `ends` is unpacked."""
+        """Only runs that are packed with one of these `ends` count, and the `most` latest."""
+        found = [each for each in self.series_since(JOBS, start) if select(each[0])]
         wanted = [
-            (names, tier, number, self.keys.by_step(SLOWEST, tier, series, number))
-            for names, series in self.series_since(JOBS, start)
-            if select(names)
+            (names, series, tier, number)
             for tier in SLOWEST.tiers
-            for number in tier.blocks(start, stop, self.settings, self.now)
+            for number in reversed(tier.blocks(start, stop, self.settings, self.now))
+            for names, series in found
         ]
-        replies = self.fetch(("HGETALL", key) for *_, key in wanted)
         runs = set()
-        for (names, tier, number, _), reply in zip(wanted, replies, strict=True):
-            for step, value in () if reply is WRONG_TYPE else reply.items():
-                if value.endswith(ends):
-                    with contextlib.suppress(ValueError):
-                        step_at = number * tier.block_seconds + int(step) * tier.step_seconds
-                        runs.add((names, SlowRun.unpack(value, step_at)))
-        return {(names, run) for names, run in runs if start <= run.at < stop}
+        for first in range(0, len(wanted), _BLOCKS_PER_ROUND_TRIP):
+            some = wanted[first : first + _BLOCKS_PER_ROUND_TRIP]
+            some = [each for each in some if (each[3] + 1) * each[2].block_seconds > start]
+            replies = self.fetch(
+                ("HGETALL", self.keys.by_step(SLOWEST, tier, series, number))
+                for _, series, tier, number in some
+            )
+            for (names, _, tier, number), reply in zip(some, replies, strict=True):
+                for step, value in () if reply is WRONG_TYPE else reply.items():
+                    if value.endswith(ends):
+                        with contextlib.suppress(ValueError):
+                            step_at = number * tier.block_seconds + int(step) * tier.step_seconds
+                            runs.add((names, SlowRun.unpack(value, step_at)))
+            runs = {each for each in runs if start <= each[1].at < stop}
+            if most and len(runs) > most:
+                start = sorted(run.at for _, run in runs)[-most]
+        return runs
 
     def examples(
         self, select: Callable[[Names], bool], since: float, table: Table = ERRORS
