@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cache
+from itertools import starmap
 
 import numpy as np
 
@@ -126,12 +129,13 @@ def read_errors(
             if line.isdecimal() and (tally := tallies[ERRORS].get(_kind(tuple(names)))):
                 tally.lines[int(line)] += int(count)
 
-    instants, summaries = {at: instant(at) for at in window.steps}, []
+    # Most counts are small, so hundreds of errors can share their steps.
+    step, summaries = cache(lambda at, count: ErrorStep(at=instant(at), count=count)), []
     for table, own in tallies.items():
         found = snapshot.runs.examples(select, window.start, table) if own else []
         examples = {_kind(names): each for names, each in sorted(found, key=lambda p: p[1].at)}
         for kind, each in sorted(own.items()):
-            summaries.append(_summary(table, kind, each, examples.get(kind), instants))
+            summaries.append(_summary(table, kind, each, examples.get(kind), step))
     return ErrorsReport(
         errors=tuple(sorted(summaries, key=lambda each: -each.count)),
         **report_header(snapshot, window, jobs.problems),
@@ -159,7 +163,11 @@ def _add(
 
 
 def _summary(
-    table: Table, kind: Names, tally: _Tally, example: Example | None, instants: dict[int, datetime]
+    table: Table,
+    kind: Names,
+    tally: _Tally,
+    example: Example | None,
+    step: Callable[..., ErrorStep],
 ) -> ErrorSummary:
     job_class, error_type, file, function = kind
     function, _, cause_type = function.partition(CAUSED_BY)
@@ -175,7 +183,7 @@ def _summary(
         count=tally.counts.total(),
         first_at=instant(min(tally.instants)),
         last_at=instant(max(tally.instants)),
-        series=tuple(ErrorStep(at=instants[at], count=n) for at, n in sorted(tally.counts.items())),
+        series=tuple(starmap(step, sorted(tally.counts.items()))),
         example=_example(example) if example else None,
     )
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass, fields
 from datetime import datetime, timezone
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 D = TypeVar("D", bound="Document")
@@ -22,6 +22,7 @@ def optional_instant(epoch_seconds: float | None) -> datetime | None:
     return None if epoch_seconds is None else instant(epoch_seconds)
 
 
+@lru_cache(maxsize=1024)  # the series of one report share their instants
 def iso(moment: datetime) -> str:
     # "Z" survives being pasted into a query string, where "+00:00" turns into a space.
     return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
