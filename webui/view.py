@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import quote, quote_plus
+from weakref import WeakValueDictionary
 
 from cachetools import TLRUCache
 from flask import (
@@ -66,6 +67,7 @@ class Site:
         self.notice = notice
         self._cache: TLRUCache[Hashable, _Cached] = TLRUCache(maxsize=64, ttu=_expiry)
         self._cache_lock = threading.Lock()
+        self._turns: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
 
     @property
     def metrics(self) -> Metrics:
@@ -89,15 +91,21 @@ class Site:
 
     def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Reuse a result for a time in proportion to its cost, so that a cheap one stays fresh."""
-        with self._cache_lock:
-            cached = self._cache.get(key)
-        if cached is None:
-            # CPU time, because waiting for a slow Redis is no reason to keep a result longer.
-            cpu_before = time.thread_time()
-            cached = _Cached(compute(), time.thread_time() - cpu_before)
+        with self.turn(key):
             with self._cache_lock:
-                self._cache[key] = cached
+                cached = self._cache.get(key)
+            if cached is None:
+                # CPU time, because waiting for a slow Redis is no reason to keep a result longer.
+                cpu_before = time.thread_time()
+                cached = _Cached(compute(), time.thread_time() - cpu_before)
+                with self._cache_lock:
+                    self._cache[key] = cached
         return cast(T, cached.result)
+
+    def turn(self, key: Hashable) -> threading.Lock:
+        """Visitors who arrive together take turns at dear work, or its memory would add up."""
+        with self._cache_lock:
+            return self._turns.setdefault(key, threading.Lock())
 
 
 def part(title: str, build: Callable[[], T], fallback: Fallback) -> T | Fallback:

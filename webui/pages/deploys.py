@@ -37,8 +37,10 @@ _NOTICE_TITLES = {
 
 def deploys_page(site: Site) -> str:
     label, at = request.args.get("deploy"), request.args.get("at")
+    site.metrics.ping()  # while Redis is down, nobody should wait for a turn to learn that
     try:
-        report = site.metrics.compare(label or None, at=at)
+        with site.turn("compare"):
+            report = site.metrics.compare(label or None, at=at)
     except NotFoundError:
         if label or at:
             raise

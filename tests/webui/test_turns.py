@@ -1,0 +1,22 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from webui.view import Site
+
+
+def test_visitors_who_arrive_together_share_one_computation(metrics):
+    site, computed, together = Site(metrics, None), [], threading.Barrier(4)
+
+    def compute():
+        computed.append(started := time.thread_time())
+        while time.thread_time() < started + 0.2:  # dear enough to be kept for six seconds
+            pass
+        return started
+
+    def visit(_):
+        together.wait()
+        return site.cached("key", compute)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert [*threads.map(visit, range(4))] == computed * 4
