@@ -113,6 +113,7 @@ def test_every_kind_is_found_among_other_classes_and_a_healthy_night_has_none(se
         "store",
         "broker",
         "missed",
+        "worker",
     }
     assert problem_rates.false_problems(random, 0.25, 60, 0, server.url) == []
 
