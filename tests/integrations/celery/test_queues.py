@@ -57,11 +57,12 @@ def test_a_killed_workers_tasks_are_stranded_until_the_broker_hands_them_out(sit
     worker = site.start("--prefetch-multiplier=40")
     site.begin("gated")
     site.send("ok", times=24)
-    site.send("ok", times=6, countdown=900)
+    later = 0 if IS_RABBITMQ else 6  # there, a busy worker may not fetch past the first of these
+    site.send("ok", times=later, countdown=900)
 
     def has_taken_all(now):
         queue = queue_in(now, "celery")
-        return (queue.holders[0].jobs, queue.scheduled, queue.stranded) == (24, 6, 0)
+        return (queue.holders[0].jobs, queue.scheduled, queue.stranded) == (24, later, 0)
 
     name = now_when(has_taken_all, "the prefetch").workers[0].name
     os.killpg(worker.pid, signal.SIGKILL)

@@ -221,8 +221,8 @@ def test_a_horse_costs_no_connection_and_no_round_trip(queue, work_off):
     _, broker_with_us = traffic_for(30, LIVE="false")  # which leaves out measuring the queues
     _, broker_without_us = traffic_for(30, "rq.Worker")
 
-    # The thread that measures the queues connects only if the worker lives for a second.
-    assert many["total_connections_received"] <= few["total_connections_received"] + 1
+    # A worker that lives for some seconds also connects to measure the queues, and to fold.
+    assert many["total_connections_received"] <= few["total_connections_received"] + 3
     assert many["total_reads_processed"] < few["total_reads_processed"] + 20
     for figure in ("total_connections_received", "total_commands_processed"):
         assert broker_with_us[figure] < broker_without_us[figure] + 20
