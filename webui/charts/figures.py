@@ -203,7 +203,10 @@ class TimeAxis:
             tickangle=0,
             nticks=7,
             # The year would run into the name of the zone.
-            tickformatstops=[{"dtickrange": [86_400_000, None], "value": "%b %-d"}],
+            tickformatstops=[
+                {"dtickrange": [86_400_000, None], "value": "%b %-d"},
+                {"dtickrange": [60_000, 86_399_999], "value": "%H:%M\n%b %-d"},
+            ],
             spikecolor="var(--neutral)",
             spikethickness=-2,
             spikedash="solid",
@@ -211,7 +214,7 @@ class TimeAxis:
         layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False}
         layout["yaxis2"]["fixedrange"] = True
         groups = self._deploy_groups()
-        layout["shapes"] = [_deploy_line(group[-1]) for group in groups]
+        layout["shapes"] = [_deploy_line(group[-1], len(groups)) for group in groups]
         layout["shapes"] += _shades(self.incidents, window)
         layout["annotations"] = [_deploy_label(group[-1]) for group in groups]
         # Drawn in the middle of its step, a value is on the proper side of a deploy line.
@@ -262,9 +265,9 @@ def _shades(incidents: Sequence[Incident], window: Window) -> list[dict[str, Any
     ]
 
 
-def _deploy_line(deploy: Deploy) -> dict[str, Any]:
+def _deploy_line(deploy: Deploy, line_count: int) -> dict[str, Any]:
     at = deploy.at.timestamp()
-    line = {"color": "var(--deploy)", "width": 1.5, "dash": "4px,3px"}
+    line = {"color": "var(--deploy)", "width": 1.5 if line_count < 20 else 0.4, "dash": "4px,3px"}
     return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
 
 
