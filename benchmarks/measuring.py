@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
+from histostore.process.runtime import PROCESS
 from tests.support.servers import RedisServer
 
 
@@ -60,4 +61,7 @@ def best_seconds(*works, repeats, clock=time.process_time):
 def run(benchmark_name):
     """Give the benchmark a private server, and return its figures."""
     with RedisServer() as server:
-        return list(resolve_name(benchmark_name)(server))
+        figures = list(resolve_name(benchmark_name)(server))
+        if own := PROCESS.get("runtime"):
+            own.close()  # or its last flush would find the server gone
+        return figures

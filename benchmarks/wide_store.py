@@ -111,9 +111,9 @@ def _copy(client, prefix, originals):
 
 
 def _add_deploys(store, a_day, now):
-    """A store that is in use has its verdicts saved. One stands in for all but the last hour's."""
+    """A store that is in use has its verdicts saved. One stands in for all but the latest."""
     ages = range(2400, _SECONDS, 86_400 // a_day)
-    snapshot = store.snapshot()
+    snapshot = replace(store.snapshot(), saves_judgements=True)
     for age in ages:
         label = f"{age * 2_654_435_761 % 16**8:08x} Retry the invoice when its address is missing"
         add_mark(snapshot.connection, Keys(snapshot.settings.namespace), label, now - age)

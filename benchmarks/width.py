@@ -71,11 +71,19 @@ def measure(url, wanted=("",)):
     """Print a line for each interface, and return the worst figures."""
     print(f"  {'':44}{'the usual store':55}ten times it")
     costs, os.environ["HISTOSTORE_INSIGHTS"] = {}, "true"
-    # This process may have grown by filling the store.
-    with ProcessPoolExecutor(1, get_context("spawn"), _warm_up, (url,)) as warm:
+    with contextlib.ExitStack() as stack:
+        # Processes of their own, since a peak includes whatever a process did before.
+        warm = {
+            scale: stack.enter_context(
+                ProcessPoolExecutor(1, get_context("spawn"), _warm_up, (url, scale))
+            )
+            for scale in SCALES
+        }
         for name in (*_paths(), *_command_lines()):
             if any(each in name for each in wanted):
-                usual, large = costs[name] = warm.submit(_at_each_scale, url, name).result()
+                usual, large = costs[name] = [
+                    warm[scale].submit(_cost, url, scale, name).result() for scale in SCALES
+                ]
                 print(f"  {name.replace(_CLASS, 'C'):42}{usual}   |{large}", flush=True)
 
     def worst(what, figure, unit, at_most, names=costs):
@@ -123,30 +131,25 @@ def _command_lines():
 _apps = {}
 
 
-def _warm_up(url):
-    """Compile the templates. Each load then has a fork of this process, with nothing cached."""
-    for scale in SCALES:
-        metrics = Metrics(url, namespace=wide_store.namespace(scale))
-        with mock.patch.object(BackgroundChecker, "start", lambda self: None):
-            app = _apps[scale] = webui.create_app(authorize=lambda: True, metrics=metrics)
-        for template in app.jinja_env.list_templates():
-            app.jinja_env.get_template(template)
-        app.test_client().get("/incidents")
+def _warm_up(url, scale):
+    """Compile the templates, and check once. Each load then has a fork of this process."""
+    metrics = Metrics(url, namespace=wide_store.namespace(scale))
+    with mock.patch.object(BackgroundChecker, "start", lambda self: None):
+        app = _apps[scale] = webui.create_app(authorize=lambda: True, metrics=metrics)
+    for template in app.jinja_env.list_templates():
+        app.jinja_env.get_template(template)
+    metrics.problems()
 
 
-def _at_each_scale(url, name):
-    if name.endswith("--help"):
-        return [_run(url, 1, name)] * len(SCALES)
-    costs, client = [], redis.from_url(url)
-    for scale in SCALES:
-        before = _redis_seconds(client)
-        if name.startswith("/"):
-            with ProcessPoolExecutor(1, get_context("fork")) as fork:
-                cost = fork.submit(_load, scale, *name.split(" x")).result()
-        else:
-            cost = _run(url, scale, name)
-        costs.append(cost._replace(redis_seconds=_redis_seconds(client) - before))
-    return costs
+def _cost(url, scale, name):
+    client = redis.from_url(url)
+    before = _redis_seconds(client)
+    if name.startswith("/"):
+        with ProcessPoolExecutor(1, get_context("fork")) as fork:
+            cost = fork.submit(_load, scale, *name.split(" x")).result()
+    else:
+        cost = _run(url, scale, name)
+    return cost._replace(redis_seconds=_redis_seconds(client) - before)
 
 
 def _load(scale, path, visitors=1):
