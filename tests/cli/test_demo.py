@@ -86,6 +86,16 @@ def test_it_has_a_bad_worker_and_a_line_that_a_deploy_slowed(demo):
     assert slow["evidence"]["place"]["location"]["function"] == "render_invoice"
 
 
+def test_it_has_tenants_and_a_nightly_job_that_was_missed(demo):
+    assert "shop-17" in fetch(f"{demo.url}/job?job_class=webhooks.deliver")[1]
+
+    def states():
+        return {each["name"]: each["state"] for each in demo.api("schedules")["schedules"]}
+
+    expected = {"backups.dump_orders": "ok", "billing.close_day": "missed"}
+    wait_until(lambda: states() == expected, "the missed run", timeout=120)
+
+
 def test_real_workers_run_jobs_leak_until_recycled_and_crash(demo):
     def live_restarts():
         return {

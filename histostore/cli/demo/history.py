@@ -29,6 +29,8 @@ from histostore.journal.errors import note_function
 from histostore.process.places import place_of
 from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED
+from histostore.recording.schedules import cron_definition, store_cron
+from histostore.storage.connection import Connection
 from histostore.storage.schema.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
 from histostore.storage.schema.live import (
     BACKLOG,
@@ -38,7 +40,9 @@ from histostore.storage.schema.live import (
     backlog_row,
     level_row,
 )
+from histostore.storage.schema.schedules import ScheduledRun
 from histostore.storage.schema.tallies import Tally, add_tally
+from histostore.storage.write.schedules import ScheduleWriter
 
 _HOURS = 25
 _HOURS_BEFORE_READY = 2
@@ -120,6 +124,7 @@ class _SimulatedHour:
             queue=job_class.queue,
             outcome=outcome,
             job_id=f"sample-{dice.getrandbits(32):08x}",
+            tenant=job_class.draw_tenant(dice, outcome),
             error=error,
             wait_seconds=wait_seconds,
             cpu_seconds=cpu_seconds,
@@ -191,9 +196,26 @@ def _minute_start(started_at: float, minutes_back: int) -> float:
     return (started_at // 60 - minutes_back) * 60
 
 
+def _record_nightly_job(name: str, started_at: float, hours_ago: int, is_missed: bool) -> None:
+    """Declare a daily schedule that was last due some hours ago, with two weeks of runs."""
+    last_due_at = (started_at // 3600 - hours_ago) * 3600
+    cron = f"0 {last_due_at // 3600 % 24:.0f} * * *"
+    settings, dice = runtime().settings, random.Random(name)
+    writer = ScheduleWriter(Connection(settings), settings.namespace)
+    definition = cron_definition(name, cron, "UTC", source="schedule")
+    store_cron([definition], writer, last_due_at - 13.5 * 86_400)
+    for days_ago in range(is_missed, 14):
+        at, seconds = last_due_at - days_ago * 86_400, dice.uniform(35, 45)
+        histostore.record(name, seconds, queue="reports", at=at + seconds)
+        run = ScheduledRun(at, 0, f"sample-{days_ago}", "success", seconds)
+        runtime().add_item(run.to_event(name))
+
+
 def fill(started_at: float) -> None:
     """Write the newest hours first, and print a line once the first pages have what they show."""
     note_function(PROFILED_CLASS, render_invoice)
+    _record_nightly_job("backups.dump_orders", started_at, 5, is_missed=False)
+    _record_nightly_job("billing.close_day", started_at, 3, is_missed=True)
     for hours_back in range(_HOURS):
         for supervisor in SUPERVISORS:
             _SimulatedHour(supervisor, hours_back, started_at).play()

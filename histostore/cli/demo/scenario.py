@@ -40,6 +40,11 @@ class JobClass:
             return "failure"
         return "retry" if roll < self.failure_rate + self.retry_rate else "success"
 
+    def draw_tenant(self, dice: random.Random, outcome: str) -> str:
+        """A few shops send most of the work, and one of them has most of the trouble."""
+        is_troubled = outcome != "success" and dice.random() < 0.7
+        return f"shop-{17 if is_troubled else int(dice.paretovariate(0.8))}"
+
     def draw_error(self, dice: random.Random) -> BaseException | None:
         """Really raise one, so that it has a stack."""
         try:
