@@ -74,6 +74,7 @@ class Arrays:
             for name, values in self._tiers[tier].items():
                 part = values[rows, max(first, 0) : max(last, 0)]
                 columns[name][:, place : place + part.shape[1]] = part
+        columns["watched"] = columns["successes"]
         return Series(names, edges, columns)
 
     def check(self, minute):

@@ -122,6 +122,9 @@ def find(
     first, ended_at = baseline.start, None
     for _ in range(numbers.HABIT_COUNT):
         steps = _onset(track, first, span.stop, was, now)
+        # The span's mean understates a change at its very end, and so blurs when that began.
+        if abs((level := track.mean(slice(steps[1], span.stop))) - was) > 4 * abs(now - was):
+            steps = _onset(track, first, span.stop, was, level)
         ended_at = end_of(track, steps[1], was, now)
         if not ended_at or ended_at > track.edges[span.start]:
             break

@@ -56,6 +56,13 @@ def test_a_slower_class_gets_a_verdict_a_sentence_and_both_histograms(metrics):
     assert job["after_histogram"][bucket_of(3.4)] == sum(job["after_histogram"]) == 420
 
 
+def test_failures_that_begin_at_the_end_of_the_span_are_not_the_deploys(metrics):
+    at = mark("v2", step_start(40))
+    run("mail", at, range(-60, 38), 1, each=14)
+    run("mail", at, range(29, 38), 1, each=7, outcome="failure")
+    assert metrics.compare().verdict != "regressed"
+
+
 def test_thirty_minutes_count_on_each_side_and_the_marks_own_minute_does_not(metrics):
     at = mark("v2", step_start(60))
     run("job", at, range(-40, 41), 1, each=1)

@@ -92,6 +92,7 @@ def test_every_key_expires_and_starts_with_the_namespace(server, configure, name
     } | {
         *(
             "last_failure",
+            "failed",
             "jem",
             "jet",
             "jeh",

@@ -255,6 +255,8 @@ def _shades(incidents: Sequence[Incident], window: Window) -> list[dict[str, Any
     for each in sorted(incidents, key=lambda each: each.began_at):
         start = max(each.began_at.timestamp(), window.start)
         end = min(each.ended_at.timestamp() if each.ended_at else window.end, window.stop)
+        if start == window.start and end >= min(window.end, window.stop):
+            continue  # a shade over the whole chart would only hide the others
         if spans and start <= spans[-1][1]:
             spans[-1][1] = max(spans[-1][1], end)
         elif start < end:

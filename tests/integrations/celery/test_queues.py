@@ -58,7 +58,8 @@ def test_a_killed_workers_tasks_are_stranded_until_the_broker_hands_them_out(sit
     site.begin("gated")
     site.send("ok", times=24)
     later = 0 if IS_RABBITMQ else 6  # there, a busy worker may not fetch past the first of these
-    site.send("ok", times=later, countdown=900)
+    for _ in range(later):
+        site.send("ok", countdown=900)
 
     def has_taken_all(now):
         queue = queue_in(now, "celery")
