@@ -37,7 +37,6 @@ _NOTICE_TITLES = {
 
 def deploys_page(site: Site) -> str:
     label, at = request.args.get("deploy"), request.args.get("at")
-    site.metrics.ping()  # while Redis is down, nobody should wait for a turn to learn that
     try:
         with site.turn("compare"):
             report = site.metrics.compare(label or None, at=at)
