@@ -35,6 +35,7 @@ class Indexes:
         self._connection, self._keys, self._now = connection, keys, now
         # With each damage, the latest time that it concerns.
         self._loaded: dict[Table, tuple[Index, list[tuple[Damage, float]]]] = {}
+        self._patterns: dict[tuple[Table, float], str] = {}
 
     def find(self, tables: list[Table], since: float) -> tuple[list[Index], list[Damage]]:
         """Return each table's series with a row from ``since`` on, in no order."""
@@ -46,9 +47,9 @@ class Indexes:
             found.append({series: last_at for series, last_at in index.items() if last_at >= since})
             damages += [damage for damage, at in noted if at >= since]
             if Damage("full", table.code) in damages:
-                damages.append(
-                    Damage("full", "state", commonest_pattern(s.names for s in found[-1]))
-                )
+                if (table, since) not in self._patterns:
+                    self._patterns[table, since] = commonest_pattern(s.names for s in found[-1])
+                damages.append(Damage("full", "state", self._patterns[table, since]))
         return found, damages
 
     def _load(self, tables: list[Table]) -> None:
