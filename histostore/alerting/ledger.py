@@ -67,7 +67,12 @@ def update(
         for each in ledger.stories.values()
         if _ended_within(each, now, DAY_SECONDS)
     ]
-    stories = {key: each for key, each in ledger.stories.items() if not each.incident.ending}
+    listed = {problem.key for problem in report.problems}
+    stories = {
+        key: _without_disproved(each, listed)
+        for key, each in ledger.stories.items()
+        if not each.incident.ending
+    }
     returning = {key for each in ended for key in each.members}
     owners = {key: name for name, story in stories.items() for key in story.members}
     found: dict[str, list[Problem]] = defaultdict(list)
@@ -103,6 +108,15 @@ def update(
         else:
             stories[name] = _wind_down(story, report, explained, alerts, quiet_seconds)
     return {each.incident.id: each for each in ended[-_ENDED_KEPT:]} | stories
+
+
+def _without_disproved(story: Story, listed: set[str]) -> Story:
+    """A class that is listed beside the worker that seemed to explain it has a cause of its own."""
+    workers = {key for key, each in story.members.items() if each.kind == "worker"}
+    if story.incident.kind != "worker" or workers.isdisjoint(listed):
+        return story
+    kept = {key: each for key, each in story.members.items() if key not in listed - workers}
+    return replace(story, members=kept)
 
 
 def _ended_within(story: Story, now: float, seconds: float) -> bool:

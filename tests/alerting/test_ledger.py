@@ -1,0 +1,23 @@
+from dataclasses import replace
+
+from histostore.alerting.ledger import Ledger, update
+from histostore.detect.problems.results import Problem
+from histostore.query.results import instant
+
+WORKER = Problem(kind="worker", subject="web-7", since=instant(0), text="it fails")
+FAILING = Problem(kind="failing", subject="mail", since=instant(0), text="they fail")
+
+
+def subjects_after(metrics, *checks):
+    ledger, empty = Ledger(), metrics.problems()
+    for seed, problems in enumerate(checks):
+        report = replace(empty, problems=problems)
+        ledger = Ledger(stories=update(ledger, report, metrics.settings.alerts, 120, str(seed)))
+    return [story.incident.subject for story in ledger.stories.values()]
+
+
+def test_a_class_gets_its_own_incident_once_the_bad_worker_no_longer_explains_it(metrics):
+    explained = (replace(WORKER, _explains=(FAILING,)),)
+    assert subjects_after(metrics, explained, (WORKER, FAILING)) == ["web-7", "mail"]
+    # Its failure rate takes minutes to fall after the worker has been stopped.
+    assert subjects_after(metrics, explained, (FAILING,)) == ["web-7"]
