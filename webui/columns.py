@@ -48,10 +48,3 @@ def ordered(summaries: Sequence[S], sort: str, name_field: str) -> list[S]:
             summaries, key=lambda each: getattr(each, name_field).casefold(), reverse=descending
         )
     return COLUMNS[figure].ordered(summaries, descending=descending)
-
-
-def leaders(summaries: Sequence[S], figure: str, limit: int) -> list[S]:
-    """Return those with the most of a figure, leaving out any that has none of it."""
-    value = COLUMNS[figure].value
-    having = [each for each in summaries if (value(each) or 0) > 0]
-    return sorted(having, key=value, reverse=True)[:limit]
