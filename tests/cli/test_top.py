@@ -44,6 +44,7 @@ def test_every_figure_of_a_summary_has_a_column(configure):
         "expected_failures",
         "expected_retries",
         "nested_seconds",
+        "logged_errors",
     }
 
 

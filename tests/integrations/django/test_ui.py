@@ -73,7 +73,7 @@ def test_staff_and_scrapers_get_the_whole_ui_and_nobody_else_does(project, serve
     assert staff.head("/jobs/now").status_code == 200
 
     assert {customer.get(link).status_code for link in {*links, "/jobs/metrics"}} == {403}
-    assert {nobody.get(link).status_code for link in links} == {302}
+    assert {nobody.get(link).status_code for link in links if "/api/" not in link} == {302}
     assert nobody.get("/jobs/now").headers["Location"] == "/admin/login/?next=/jobs/now"
     assert nobody.get("/jobs/healthz").text == "ok\n"
     for path in ("/jobs/metrics", "/jobs/api/jobs"):
