@@ -17,8 +17,8 @@ from histostore.cost.heap import Heap, SlowHeapError, fill_free_lists
 
 # The most time that can be saved up. Half of it is kept for classes with few samples.
 _MAX_CREDIT_SECONDS = 0.1
-# Readings are charged more than they take, so that the share also covers the first allowance.
-_COST_FACTOR = 1.7
+# Pauses are longer than the share asks for, so that it also covers the first allowance.
+_PAUSE_FACTOR = 1.7
 # While a sample is open, a run may make this many objects before any is collected automatically.
 # That keeps its cycles young enough for us to collect, and bounds the pause.
 _MAX_YOUNG_OBJECTS = 30_000
@@ -153,7 +153,8 @@ class HeapSampler:
         # CPU time, so that being preempted once does not stop the sampling for minutes.
         cost_seconds = thread_time() - cpu_started
         earliest = started - _MAX_CREDIT_SECONDS / 2 / self._share
-        self._due_at = max(self._due_at, earliest) + cost_seconds * _COST_FACTOR / self._share
+        pause_seconds = cost_seconds * (1 / self._share - 1) * _PAUSE_FACTOR
+        self._due_at = max(self._due_at, earliest) + cost_seconds + pause_seconds
 
     def _can_open(self) -> bool:
         allocations, young_collections, _ = gc.get_count()
