@@ -55,7 +55,7 @@ class Journal:
         self._summed_runs = self._chunk_bytes = 0
         self._ended: list[float] = []
         self._known_tail = 0.0
-        self._has_warned = False
+        self._has_warned = self._has_last_peak = False
         # Held while the tail is written. A signal handler finds it taken by its own thread.
         self._lock = threading.RLock()
         self._writing_thread: int | None = None
@@ -135,8 +135,15 @@ class Journal:
         names = self._names.get(number or 0)
         return names and names[:2]
 
+    def note_memory(self) -> None:
+        """Keep the resident size for whoever finds the process dead, until its end is noted."""
+        size_bytes = resident_bytes()  # first, since another thread may note the end meanwhile
+        if not (self._has_last_peak or self.file.cells[layout.REASON]):
+            self.file.cells[layout.MEMORY_BYTES] = size_bytes
+
     def write_last_peak(self, at_start_bytes: int | None, limit_bytes: int | None) -> None:
         """Say which job took the memory over its limit, how high, and from where."""
+        self._has_last_peak = True
         cells, peak = self.file.cells, peak_bytes()
         cells[layout.MEMORY_BYTES], cells[layout.LIMIT_BYTES] = peak, limit_bytes or 0
         cells[layout.LAST_RISE_BYTES] = max(peak - (at_start_bytes or resident_bytes()), 0)

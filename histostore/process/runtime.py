@@ -23,7 +23,7 @@ from histostore.journal.delivery import Delivery
 from histostore.journal.journal import Journal
 from histostore.journal.layout import Identity
 from histostore.journal.locking import locked
-from histostore.journal.processes import ancestors, resident_bytes
+from histostore.journal.processes import ancestors
 from histostore.journal.rows import row_at
 from histostore.names import check_name
 from histostore.process.live import LiveStatus, default_name
@@ -258,7 +258,7 @@ class Runtime:
         cells = self.journal.file.cells
         if cells[layout.REASON]:
             return
-        cells[layout.MEMORY_BYTES] = resident_bytes()
+        self.journal.note_memory()
         if reason == "memory":
             at_start_bytes = self.meter.peak_at_start_bytes if self.meter else None
             self.journal.write_last_peak(at_start_bytes, self.role.memory_limit_bytes)

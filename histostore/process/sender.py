@@ -9,11 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from histostore.errors import StoreError
-from histostore.journal import layout
 from histostore.journal.collector import Collector
 from histostore.journal.delivery import Delivery
 from histostore.journal.journal import Journal
-from histostore.journal.processes import resident_bytes
 from histostore.process.live import LiveStatus
 from histostore.process.role import Role
 from histostore.process.signal_safe_queue import SignalSafeQueue
@@ -267,9 +265,7 @@ class Sender:
         return waiting
 
     def _beat(self) -> list[Command | Dated]:
-        file = self._journal.file
-        if not file.cells[layout.REASON]:
-            file.cells[layout.MEMORY_BYTES] = resident_bytes()
+        self._journal.note_memory()
         is_failing = self._delivery.trouble_since is not None
         with self._delivery.lock:
             return self._live.beat(time.monotonic() - self._sent_at if is_failing else 0)
