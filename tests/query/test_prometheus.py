@@ -204,7 +204,8 @@ def real_prometheus(folder):
         (folder / "prometheus.yml").write_text(json.dumps(config))
         address = f"127.0.0.1:{free_port()}"
         options = "--config.file=prometheus.yml", f"--web.listen-address={address}"
-        server = subprocess.Popen(["prometheus", *options], cwd=folder)
+        data = "--storage.tsdb.path=data"  # Debian's default is the machine's own database
+        server = subprocess.Popen(["prometheus", *options, data], cwd=folder)
 
         def ask(query):
             assert server.poll() is None
@@ -232,6 +233,7 @@ def test_a_real_prometheus_finds_p95_and_answers_every_query_of_the_dashboard(
         histostore.record("squares", number**2 / 50_000, queue="ab"[number % 2])
     histostore.record("long", 26 * 60)
     histostore.record_queue("q", 3, oldest_age_seconds=5)
+    assert histostore.flush(timeout=60)
     dashboard = json.loads((DOCS / "grafana.json").read_text())
     targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
     queries = {each["expr"] for each in (*targets, *dashboard["annotations"]["list"])}
