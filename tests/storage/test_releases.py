@@ -44,6 +44,7 @@ def test_a_quick_rollback_is_marked(start, metrics):
 
 def test_a_restart_after_a_long_pause_is_no_deploy(start, metrics, connection, namespace):
     start("v1").leave()
+    time.sleep(0.002)  # Two marks in one millisecond have no order.
     histostore.mark_deploy("a migration")
     connection.client.delete(Keys(namespace).release("v1"))
     start("v1")
