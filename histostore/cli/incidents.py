@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import click
-from rich.table import Table
-from rich.text import Text
 
 from histostore.cli import options
-from histostore.cli.terminal import console, print_data
-from histostore.names import printable
+from histostore.cli.terminal import (
+    Cell,
+    Form,
+    print_table,
+    say,
+)
 from histostore.query.formats import span
 
 if TYPE_CHECKING:
@@ -18,34 +20,24 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option(
-    "--period", metavar="DURATION", help="How far to look back, up to 90d.  [default: 24h]"
-)
-@options.start_option
-@options.end_option
-@options.format_options
-@options.metrics_options
-def incidents(metrics: Metrics, form: str | None, **when: str | None) -> None:
+@options.window_options("24h")
+@options.query_options
+def incidents(metrics: Metrics, form: Form, **when: str | None) -> None:
     """List what has gone wrong, newest first."""
     report = metrics.incidents(**when)
-    if print_data(report, form):
+    if form.print(report):
         return
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Began (UTC)", "Lasted", "Ending", "Kind", "What", "Id"):
-        table.add_column(heading, overflow="fold")
-    for each in report.incidents:
-        lasted = span(max(((each.ended_at or report.end) - each.began_at).total_seconds(), 1))
-        ending = Text(each.ending or "open", "" if each.ending else "bold red")
-        table.add_row(
+    rows: list[list[Cell]] = [
+        [
             f"{each.began_at:%b %d, %H:%M}",
-            lasted,
-            ending,
-            each.kind,
-            printable(each.text),
-            each.id,
-        )
-    console().print(table if report.incidents else "No incident is recorded in this period.")
+            span(max(((each.ended_at or report.end) - each.began_at).total_seconds(), 1)),
+            each.ending or ("open", "bold red"),
+            *(each.kind, each.text, each.id),
+        ]
+        for each in report.incidents
+    ]
+    print_table("Began (UTC), Lasted, Ending, Kind, What, Id", rows)
+    if not rows:
+        say("No incident is recorded in this period.")
     for gap in report.unchecked[-5:]:
-        click.echo(
-            f"Nobody was checking from {gap.start:%b %d, %H:%M} to {gap.end:%b %d, %H:%M} UTC."
-        )
+        say(f"Nobody was checking from {gap.start:%b %d, %H:%M} to {gap.end:%b %d, %H:%M} UTC.")

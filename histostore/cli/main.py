@@ -42,6 +42,7 @@ _SUMMARIES = {
     "doctor": "Check the server, the stored data and this platform.",
     "clear": "Delete a namespace's data.",
 }
+_MODULES = {"demo": "demo.command", "unmute": "mute"}
 # What a worker's image may leave out, by the names of the modules.
 _READING_PACKAGES = (
     "cachetools",
@@ -73,9 +74,7 @@ class _Commands(click.Group):
         if cmd_name.replace("_", "-") not in _SUMMARIES:
             return None
         name = cmd_name.replace("-", "_")
-        module = importlib.import_module(
-            f"histostore.cli.{'demo.command' if name == 'demo' else name}"
-        )
+        module = importlib.import_module(f"histostore.cli.{_MODULES.get(name, name)}")
         command: click.Command = getattr(module, name)
         return command
 

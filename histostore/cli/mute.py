@@ -1,4 +1,4 @@
-"""``histostore mute``."""
+"""``histostore mute`` and ``unmute``."""
 
 from datetime import datetime, timezone
 
@@ -6,7 +6,7 @@ import click
 
 from histostore import mutes
 from histostore.cli import options
-from histostore.cli.terminal import format_destination
+from histostore.cli.terminal import format_destination, format_instant
 from histostore.names import printable
 from histostore.settings import Settings
 
@@ -29,20 +29,22 @@ def mute(
     PATTERN is KIND:SUBJECT, as in 'failing:billing.*', or a kind, or '*' for everything.
     """
     if is_listing:
-        found = mutes.list_mutes()
-        for each in found:
-            until = datetime.fromtimestamp(each.until, timezone.utc)
-            click.echo(
-                printable(
-                    f"{each.pattern}  until {until:%Y-%m-%d %H:%M} UTC  {each.reason or ''}".strip()
-                )
-            )
+        for each in (found := mutes.list_mutes()):
+            until = format_instant(datetime.fromtimestamp(each.until, timezone.utc))
+            click.echo(printable(f"{each.pattern}  until {until}  {each.reason or ''}".strip()))
         if not found:
             click.echo(f"Nothing is muted in {format_destination(settings)}.")
     elif pattern is None or duration is None:
-        raise click.UsageError(
-            "Give a PATTERN and --for DURATION, since every mute ends; or --list."
-        )
+        raise click.UsageError("Give a PATTERN and --for DURATION, as every mute ends; or --list.")
     else:
-        until = mutes.mute(pattern, duration, reason=reason)
-        click.echo(f"Muted {printable(pattern)} until {until:%Y-%m-%d %H:%M} UTC.")
+        until = format_instant(mutes.mute(pattern, duration, reason=reason))
+        click.echo(f"Muted {printable(pattern)} until {until}.")
+
+
+@click.command()
+@click.argument("pattern")
+@options.writer_options
+def unmute(settings: Settings, pattern: str) -> None:
+    """End the mute that has this PATTERN."""
+    mutes.unmute(pattern)
+    click.echo(f"Unmuted {printable(pattern)}.")

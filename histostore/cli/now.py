@@ -8,38 +8,49 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from histostore.cli import options
-from histostore.cli.tables import print_table
-from histostore.cli.terminal import console, format_destination, print_data
-from histostore.names import printable
+from histostore.cli.terminal import (
+    NEW_LINE,
+    Cell,
+    Form,
+    format_destination,
+    print_table,
+    say,
+)
 from histostore.query import formats
 
 if TYPE_CHECKING:
     from histostore import Metrics
     from histostore.query.now import NowReport, QueueNow, Running, Worker
 
+_LISTED = 20
+_QUEUE_HEADINGS = "Queue, >Waiting, >Oldest, >Drains, >Busy, >Workers, >Scheduled, Measured"
+_RUN_HEADINGS = "Running, >Age, Queue, Id, Worker, Line"
+_WORKER_HEADINGS = "Worker, State, >Busy, >Runs in 10 min, >Failed, >Mean, Queues, Release"
+
 
 @click.command()
 @click.option("--stack", is_flag=True, help="Show each running job's stack.")
-@options.format_options
-@options.table_option
-@options.metrics_options
-def now(metrics: Metrics, stack: bool, form: str | None, table: str | None) -> None:
+@options.query_options
+def now(metrics: Metrics, stack: bool, form: Form) -> None:
     """Show queues, running jobs and workers, as they are now."""
     report = metrics.now()
-    if print_data(report, form, table):
+    if form.print(report):
         return
     if not report.workers:
-        console().print(f"No worker is running in {format_destination(metrics.settings)}.")
-    queue_headings = "Queue >Waiting >Oldest >Drains >Busy >Workers >Scheduled Measured"
-    print_table(queue_headings, [_queue_row(each, report) for each in report.queues])
-    run_rows = [_run_row(each, stack) for each in report.running]
-    print_table("Running >Age Queue Id Worker Line", run_rows)
-    worker_rows = [_worker_row(each, report) for each in report.workers]
-    print_table("Worker State >Busy >Runs_in_10_min >Failed >Mean Queues Release", worker_rows)
+        say(f"No worker is running in {format_destination(metrics.settings)}.")
+    tables = {
+        _QUEUE_HEADINGS: [_queue_row(each, report) for each in report.queues],
+        _RUN_HEADINGS: [_run_row(each, stack) for each in report.running],
+        _WORKER_HEADINGS: [_worker_row(each, report) for each in report.workers],
+    }
+    for headings, rows in tables.items():
+        if rows:
+            print_table(headings, rows, _LISTED)
+            say()
 
 
-def _known(value: Any, format_value: Callable[[Any], str]) -> str:
-    return "-" if value is None else format_value(value)
+def _known(value: Any, format_value: Callable[[Any], str]) -> str | None:
+    return None if value is None else format_value(value)
 
 
 def _busy(busy: int | None, slots: int | None) -> str:
@@ -48,11 +59,11 @@ def _busy(busy: int | None, slots: int | None) -> str:
     return f"{busy:,} of {slots:,}" if slots else f"{busy:,}"
 
 
-def _queue_row(queue: QueueNow, report: NowReport) -> list[str]:
+def _queue_row(queue: QueueNow, report: NowReport) -> list[Cell]:
     age_seconds = (report.at - queue.measured_at).total_seconds() if queue.measured_at else None
     is_fresh = age_seconds is not None and not queue.is_stale
     return [
-        printable(queue.queue),
+        queue.queue,
         _known(queue.depth, formats.count),
         _known(queue.oldest_age_seconds, formats.duration),
         _known(queue.drain_seconds, formats.duration),
@@ -63,27 +74,27 @@ def _queue_row(queue: QueueNow, report: NowReport) -> list[str]:
     ]
 
 
-def _run_row(run: Running, with_stack: bool) -> list[str]:
+def _run_row(run: Running, with_stack: bool) -> list[Cell]:
     frames = (run.stack or ()) if with_stack else filter(None, [run.location])
-    return [
-        printable(run.job_class + (f" for {run.tenant}" if run.tenant else "")),
-        formats.duration(run.age_seconds),
-        *map(printable, (run.queue, run.job_id or "-", run.worker)),
-        "\n".join(printable(formats.location(frame)) for frame in frames) or "-",
-    ]
+    lines = [part for frame in frames for part in (NEW_LINE, formats.location(frame))]
+    name = run.job_class + (f" for {run.tenant}" if run.tenant else "")
+    age = formats.duration(run.age_seconds)
+    return [name, age, run.queue, run.job_id, run.worker, lines[1:] or None]
 
 
-def _worker_row(worker: Worker, report: NowReport) -> list[str]:
-    state, busy = "alive", _busy(worker.busy, worker.slots)
+def _worker_row(worker: Worker, report: NowReport) -> list[Cell]:
+    state = "alive"
     if worker.state != "alive":
-        state, busy = (
-            f"silent for {formats.duration((report.at - worker.seen_at).total_seconds())}",
-            "-",
-        )
+        state = f"silent for {formats.duration((report.at - worker.seen_at).total_seconds())}"
         if classes := sorted({run.job_class for run in worker.last_running}):
             state += f", last seen in {', '.join(classes)}"
     failed = None if worker.failures is None else worker.failures + (worker.retries or 0)
-    work = [_known(each, formats.count) for each in (worker.executions, failed)]
-    work.append(_known(worker.mean_seconds, formats.duration))
-    cells = worker.name, state, busy, *work, ", ".join(worker.queues), worker.release or "-"
-    return [printable(cell) for cell in cells]
+    return [
+        worker.name,
+        state,
+        _busy(worker.busy, worker.slots) if worker.state == "alive" else None,
+        *(_known(each, formats.count) for each in (worker.executions, failed)),
+        _known(worker.mean_seconds, formats.duration),
+        ", ".join(worker.queues),
+        worker.release,
+    ]

@@ -8,6 +8,7 @@ import click
 
 import histostore
 from histostore import settings
+from histostore.cli.terminal import Form
 from histostore.process.runtime import restart
 
 Command = Callable[..., Any]
@@ -50,23 +51,12 @@ writer_options = _destination_options("settings", _configure_writer)
 # Looked up late, since importing Metrics loads numpy.
 metrics_options = _destination_options("metrics", lambda **where: histostore.Metrics(**where))
 
-period_option = click.option(
-    "--period", metavar="DURATION", help="How far to look back: 15m, 8h, 3d.  [default: 1h]"
-)
-start_option = click.option(
-    "--start", metavar="INSTANT", help="Start of the period, in place of --period or --end."
-)
-end_option = click.option(
-    "--end", metavar="INSTANT", help="End of the period, in ISO 8601.  [default: now]"
-)
 queue_option = click.option("--queue", metavar="NAME", help="Count only the runs of this queue.")
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the HTTP API's JSON document."
 )
-table_option = click.option(
-    "--table",
-    metavar="NAME",
-    help="For --csv, which list of the JSON document.  [default: the first]",
+limit_option = click.option(
+    "-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N."
 )
 bind_option = click.option(
     "--bind",
@@ -77,19 +67,32 @@ bind_option = click.option(
 )
 
 
-def format_options(command: Command) -> Command:
-    """Add ``--json`` and ``--csv``. The command receives `form`: "json", "csv" or None."""
+def window_options(default: str = "1h") -> Callable[[Command], Command]:
+    period = f"How far to look back: 15m, 8h, 3d.  [default: {default}]"
+    start = "Start of the period, in place of --period or --end."
+    end = "End of the period, in ISO 8601.  [default: now]"
+
+    def decorate(command: Command) -> Command:
+        command = click.option("--end", metavar="INSTANT", help=end)(command)
+        command = click.option("--start", metavar="INSTANT", help=start)(command)
+        return click.option("--period", metavar="DURATION", help=period)(command)
+
+    return decorate
+
+
+def query_options(command: Command) -> Command:
+    """Add the options of a command that prints a query's result. It gets `metrics` and `form`."""
 
     @json_option
-    @click.option(
-        "--csv", "as_csv", is_flag=True, help="Print CSV, with the JSON's names and units."
-    )
+    @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with the JSON's names.")
+    @click.option("--table", metavar="NAME", help="For --csv, which list of the JSON document.")
+    @metrics_options
     @functools.wraps(command)
-    def chosen(as_json: bool, as_csv: bool, **arguments: Any) -> Any:
+    def chosen(as_json: bool, as_csv: bool, table: str | None, **arguments: Any) -> Any:
         if as_json and as_csv:
             raise click.UsageError("Give --json or --csv, not both.")
-        if arguments.get("table") and not as_csv:
+        if table and not as_csv:
             raise click.UsageError("--table needs --csv.")
-        return command(form="json" if as_json else "csv" if as_csv else None, **arguments)
+        return command(form=Form(as_json, as_csv, table), **arguments)
 
     return chosen

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich.table import Table
 
 from histostore.cli import options
-from histostore.cli.terminal import console, print_data
-from histostore.cli.windows import describe_window, no_runs
-from histostore.names import printable
-from histostore.query.columns import COLUMNS
+from histostore.cli.terminal import (
+    Form,
+    format_window,
+    no_runs,
+    print_table,
+    say,
+)
 
 if TYPE_CHECKING:
     from histostore import Metrics
@@ -20,36 +22,22 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("job_class", metavar="[CLASS]", required=False)
-@options.period_option
-@options.start_option
-@options.end_option
+@options.window_options()
 @options.queue_option
-@click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
-@options.format_options
-@options.metrics_options
-def tenants(
-    metrics: Metrics,
-    job_class: str | None,
-    limit: int | None,
-    form: str | None,
-    **query: str | None,
-) -> None:
+@options.limit_option
+@options.query_options
+def tenants(metrics: Metrics, form: Form, limit: int | None, **query: Any) -> None:
     """List the heaviest tenants, most time first."""
+    from histostore.query.columns import COLUMNS
     from histostore.query.tenants import FIGURES
 
-    report = metrics.tenants(job_class, **query)
+    report = metrics.tenants(**query)
     listed = report.tenants[:limit]
-    if print_data(replace(report, tenants=listed), form):
+    if form.print(replace(report, tenants=listed)):
         return
-    output, document = console(), report.to_dict()
     if not listed:
-        output.print(no_runs(document, "runs with a tenant", "Record them with tenant=."))
-        return
-    table = Table(box=None, pad_edge=False)
-    table.add_column("tenant", overflow="fold")
-    for figure in FIGURES:
-        table.add_column(COLUMNS[figure].short, justify="right", no_wrap=True)
-    for each in listed:
-        table.add_row(printable(each.tenant), *(COLUMNS[figure].text(each) for figure in FIGURES))
-    output.print(table)
-    output.print(describe_window(document), style="dim")
+        return say(no_runs(report, "runs with a tenant", "Record them with tenant=."))
+    columns = [COLUMNS[figure] for figure in FIGURES]
+    rows = [[each.tenant, *(column.text(each) for column in columns)] for each in listed]
+    print_table(", >".join(["tenant", *(column.short for column in columns)]), rows)
+    say((format_window(report), "dim"))

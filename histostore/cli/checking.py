@@ -1,0 +1,184 @@
+"""What ``histostore check`` does: once, or for as long as it runs."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import click
+
+from histostore import Metrics, StoreError
+from histostore.alerting import targets as urls
+from histostore.alerting.checker import Checker
+from histostore.alerting.messages import News
+from histostore.alerting.notifier import Notifier
+from histostore.alerting.targets import AppriseTarget, Target, Webhook
+from histostore.alerts import matches
+from histostore.cli.stopping import StopRequest
+from histostore.cli.terminal import (
+    print_json,
+    say,
+    warn,
+)
+from histostore.detect.problems.results import ProblemsReport
+from histostore.query.formats import span
+from histostore.query.incidents import Evidence, Incident
+from histostore.query.results import instant
+from histostore.settings import parse_duration
+from histostore.storage.schema.keys import identify
+
+EXIT_PROBLEMS = 1
+_HEARTBEAT_SECONDS = 60
+_LAST_DELIVERY_SECONDS = 5
+
+log = logging.getLogger("histostore")
+
+
+def run_checks(
+    metrics: Metrics,
+    every: str | None,
+    patterns: tuple[str, ...],
+    notify: tuple[str, ...],
+    webhook: tuple[str, ...],
+    heartbeat: tuple[str, ...],
+    remind: str,
+    is_test: bool,
+    as_json: bool,
+) -> None:
+    seconds = 0 if every is None else parse_duration(every, "--every")
+    remind_seconds = parse_duration(remind, "--remind")
+    targets: list[Target] = [
+        kind(url, place, metrics.settings)
+        for kind, given in ((AppriseTarget, notify), (Webhook, webhook))
+        for place, url in enumerate(urls.split_urls(given), 1)
+    ]
+    heartbeats = [urls.check_http_url(url, "--heartbeat") for url in urls.split_urls(heartbeat)]
+    if is_test:
+        return _send_trial(targets)
+    patterns = tuple(sorted({part.strip() for each in patterns for part in each.split(",")} - {""}))
+    is_wanted, checker = functools.partial(_is_wanted, patterns), Checker(metrics, seconds)
+    pace = {"every_seconds": seconds, "remind_seconds": remind_seconds}
+    notifiers = [
+        Notifier(each, checker.store, is_wanted=is_wanted, scope=repr(patterns), **pace)
+        for each in targets
+    ]
+    beats: list[threading.Thread] = []
+
+    def check_once() -> ProblemsReport:
+        try:
+            report = checker.check()
+        finally:
+            for each in notifiers:
+                each.offer(checker.ledger, checker.now())
+        if report.has_recent_data:
+            beats[:] = [
+                threading.Thread(target=_beat, args=(checker, url), daemon=True)
+                for url in heartbeats
+            ]
+            for beat in beats:
+                beat.start()
+        problems, notices = (
+            tuple(each for each in some if is_wanted(each.queues))
+            for some in (report.problems, report.notices)
+        )
+        return replace(report, problems=problems, notices=notices)
+
+    try:
+        if seconds:
+            return _keep_checking(check_once, seconds, as_json)
+        report = check_once()
+        _print(report, as_json, indent=2)
+    finally:
+        for wait in [each.wait for each in notifiers] + [each.join for each in beats]:
+            wait(_LAST_DELIVERY_SECONDS if seconds else None)
+    if any(not each.muted_until for each in report.problems):
+        raise click.exceptions.Exit(EXIT_PROBLEMS)
+    if not report.has_recent_data:
+        raise click.ClickException(report.text)
+    if any(each.has_failed for each in notifiers):
+        raise click.ClickException("A message was not delivered.")
+
+
+def _is_wanted(patterns: Sequence[str], queues: Collection[str]) -> bool:
+    return not (patterns and queues) or any(
+        matches(pattern, queue) for pattern in patterns for queue in queues
+    )
+
+
+def _beat(checker: Checker, url: str) -> None:
+    with contextlib.suppress(StoreError):
+        is_due = checker.store.is_first_in(f"heartbeat:{identify(url).digest}", _HEARTBEAT_SECONDS)
+        if is_due and not urls.request(url):
+            log.warning("The request to --heartbeat failed.")
+
+
+def _send_trial(targets: Sequence[Target]) -> None:
+    if not targets:
+        raise click.UsageError("--test needs --notify URL or --webhook URL.")
+    now = instant(int(time.time()))
+    trial = Incident(
+        id=uuid.uuid4().hex[:16],
+        kind="test",
+        subject="Test",
+        queues=(),
+        job_classes=(),
+        text="this is a test, and this target works",
+        evidence=Evidence(),
+        began_at=now,
+    )
+    ending = News("ended", replace(trial, ended_at=now, ending="recovered"))
+    failed = [
+        each.name
+        for each in targets
+        if not (
+            each.send([News("began", trial)])
+            and (not each.takes_one_at_a_time or each.send([ending]))
+        )
+    ]
+    if failed:
+        raise click.ClickException(f"The trial message did not reach {', '.join(failed)}.")
+    click.echo("Sent a trial message to each target.")
+
+
+def _keep_checking(check_once: Callable[[], ProblemsReport], seconds: float, as_json: bool) -> None:
+    stop = StopRequest()
+    shown: object = None
+    while not stop.made:
+        started = time.monotonic()
+        try:
+            report = check_once()
+        except StoreError as error:
+            if shown is not StoreError:
+                warn(str(error))
+            shown = StoreError
+        else:
+            state = (
+                [(each.key, each.muted_until) for each in report.problems],
+                report.has_recent_data,
+            )
+            if as_json or state != shown:
+                if not as_json:
+                    click.echo(f"{report.at:%Y-%m-%d %H:%M:%S} UTC")
+                _print(report, as_json, indent=None)
+                if not as_json and not report.problems and not report.has_recent_data:
+                    click.echo(report.text)
+            shown = state
+        while time.monotonic() < started + seconds and not stop.wait(min(seconds, 0.1)):
+            pass
+
+
+def _print(report: ProblemsReport, as_json: bool, indent: int | None) -> None:
+    warn(*report.warnings)
+    if as_json:
+        return print_json(report, indent=indent)
+    if not report.problems and report.has_recent_data:
+        say(report.text)
+    listed = [(each, each.kind, "bold red") for each in report.problems]
+    for each, kind, style in listed + [(each, "notice", "yellow") for each in report.notices]:
+        lasted = span(max((report.at - each.since).total_seconds(), 1))
+        muted = f" (muted until {each.muted_until:%b %d, %H:%M} UTC)" if each.muted_until else ""
+        say((f"{kind:<11}", "dim" if muted else style), f"{lasted:>8}  {each.text}{muted}")
