@@ -8,8 +8,8 @@ import math
 import time
 from dataclasses import replace
 
-from histostore.alerting import ledger as ledgers
-from histostore.alerting.ledger import Ledger, Story
+from histostore.alerting import tracking
+from histostore.alerting.tracking import CheckerState, Tracked
 from histostore.detect.problems.results import Checked, ProblemsReport, problem
 from histostore.errors import StoreError
 from histostore.metrics import Metrics
@@ -29,15 +29,15 @@ _SINGLE_CHECK_COVERS_SECONDS = 660
 
 
 class Checker:
-    """`every_seconds` is 0 for a single check. `ledger` is as of the latest check."""
+    """`every_seconds` is 0 for a single check. `state` is as of the latest check."""
 
     def __init__(self, metrics: Metrics, every_seconds: float) -> None:
-        self.ledger = Ledger()
+        self.state = CheckerState()
         self.store = metrics._store.checks
         self._metrics, self._every_seconds = metrics, every_seconds
         self._sure_seconds = min(_CHECKS_TO_BE_SURE * every_seconds, _SECONDS_TO_BE_SURE)
         # What was found while Redis took no writes.
-        self._unsaved: dict[str, Story] = {}
+        self._unsaved: dict[str, Tracked] = {}
         self._unreachable_since: float | None = None
         self._clock_offset = 0.0
         self._verdicts_due = -math.inf
@@ -71,7 +71,7 @@ class Checker:
                 may_write = False
             metrics = self._metrics._for_checker() if token else self._metrics
             stored, report = self._load(), metrics.problems()
-            self.ledger = replace(stored, stories=self._with_unsaved(stored))
+            self.state = replace(stored, incidents=self._with_unsaved(stored))
             if token is not None or not may_write:
                 self._judge(report)
             if token is not None:
@@ -85,54 +85,56 @@ class Checker:
         if "alerts" in own.explicit:
             self.store.save("alerts", {"rules": own.alerts.rules}, _ALERTS_SECONDS)
 
-    def _load(self) -> Ledger:
+    def _load(self) -> CheckerState:
         try:
-            return from_dict(Ledger, self.store.load("state"))
+            return from_dict(CheckerState, self.store.load("state"))
         except ValueError:
             log.warning("The list of open incidents is damaged, so they begin anew.")
-            return Ledger()
+            return CheckerState()
 
-    def _with_unsaved(self, stored: Ledger) -> dict[str, Story]:
+    def _with_unsaved(self, stored: CheckerState) -> dict[str, Tracked]:
         """What another checker has stored since outranks what only this one knows."""
-        is_unchanged = stored.checked_at == self.ledger.checked_at
-        return stored.stories | self._unsaved if is_unchanged else self._unsaved | stored.stories
+        is_unchanged = stored.checked_at == self.state.checked_at
+        return (
+            stored.incidents | self._unsaved if is_unchanged else self._unsaved | stored.incidents
+        )
 
     def _judge(self, report: ProblemsReport) -> None:
-        settings, earlier = self._metrics.settings, self.ledger
-        # Nothing is stored in an outage, so a second incident of one subject needs this for its id.
+        settings, earlier = self._metrics.settings, self.state
+        # `checked_at` stands still in an outage, so this gives a problem that returns a new id.
         ended = sum(bool(each.incident.ending) for each in self._unsaved.values())
         seed = f"{settings.namespace} {earlier.checked_at} {ended}"
-        stories = ledgers.update(earlier, report, settings.alerts, self._sure_seconds, seed)
+        incidents = tracking.update(earlier, report, settings.alerts, self._sure_seconds, seed)
         self._unsaved = {
             key: each
-            for key, each in stories.items()
-            if key in self._unsaved or each != earlier.stories.get(key)
+            for key, each in incidents.items()
+            if key in self._unsaved or each != earlier.incidents.get(key)
         }
-        self.ledger = replace(earlier, stories=stories)
+        self.state = replace(earlier, incidents=incidents)
 
-    def _save(self, token: str, stored: Ledger, now: float) -> None:
+    def _save(self, token: str, stored: CheckerState, now: float) -> None:
         covered = (
             max(3 * self._every_seconds, 90)
             if self._every_seconds
             else _SINGLE_CHECK_COVERS_SECONDS
         )
-        ledger = replace(self.ledger, checked_at=now, next_check_by=now + covered)
+        state = replace(self.state, checked_at=now, next_check_by=now + covered)
         changed = [
             (
                 key,
                 each.incident.ended_at.timestamp() if each.incident.ended_at else None,
                 each.incident.to_dict(),
             )
-            for key, each in ledger.stories.items()
-            if key not in stored.stories or stored.stories[key].incident != each.incident
+            for key, each in state.incidents.items()
+            if key not in stored.incidents or stored.incidents[key].incident != each.incident
         ]
         unchecked = (stored.checked_at, now) if now > stored.next_check_by else None
-        is_saved = self.store.save_check(token, ledger.to_dict(), changed, unchecked, now)
+        is_saved = self.store.save_check(token, state.to_dict(), changed, unchecked, now)
         # Otherwise the lock was lost, and its next holder has judged in our place.
-        self.ledger, self._unsaved = ledger if is_saved else self._load(), {}
+        self.state, self._unsaved = state if is_saved else self._load(), {}
 
     def _save_verdicts(self, metrics: Metrics) -> None:
-        """Before the rows behind them expire."""
+        """Save the verdicts of deploys before their minute rows expire."""
         if time.monotonic() >= self._verdicts_due:
             is_behind = metrics.verdicts().not_judged
             self._verdicts_due = time.monotonic() + _VERDICT_SECONDS * (not is_behind)

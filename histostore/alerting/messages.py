@@ -23,7 +23,7 @@ _WHY_CLOSED = {
 }
 
 
-class News(NamedTuple):
+class Message(NamedTuple):
     event: Literal["began", "ended"]
     incident: Incident
     is_reminder: bool = False
@@ -35,26 +35,26 @@ class News(NamedTuple):
         return "Recovered" if self.incident.ending == "recovered" else "Closed"
 
 
-def title_of(news: Sequence[News], settings: Settings) -> str:
-    summary = f"{news[0].word}, {news[0].incident.subject}"
-    if len(news) > 1:
-        begun = sum(each.event == "began" for each in news)
+def title_of(messages: Sequence[Message], settings: Settings) -> str:
+    summary = f"{messages[0].word}, {messages[0].incident.subject}"
+    if len(messages) > 1:
+        begun = sum(each.event == "began" for each in messages)
         parts = (
             (begun, f"{begun:,} problem{'s' * (begun > 1)}"),
-            (len(news) - begun, f"{len(news) - begun:,} ended"),
+            (len(messages) - begun, f"{len(messages) - begun:,} ended"),
         )
         summary = ", ".join(text for count, text in parts if count)
     return plain(f"histostore ({settings.namespace}): {summary}", 120)
 
 
 def body_of(
-    news: Sequence[News], settings: Settings, limit: int, *, escapes_underscores: bool
+    messages: Sequence[Message], settings: Settings, limit: int, *, escapes_underscores: bool
 ) -> str:
     """List as many as fit, problems first. A link is never cut."""
-    news = sorted(news, key=lambda each: each.event)
+    messages = sorted(messages, key=lambda each: each.event)
     blocks: list[str] = []
-    room = limit - _ROOM_FOR_REST * (len(news) > 1)
-    for each in news[:_MOST_LISTED]:
+    room = limit - _ROOM_FOR_REST * (len(messages) > 1)
+    for each in messages[:_MOST_LISTED]:
         link = link_to(each.incident, settings)
         link = f"\n{link}" if link and len(link) < room / 2 else ""
         text = "\n".join(plain(line, _LONGEST_TEXT) for line in _lines(each))
@@ -65,7 +65,7 @@ def body_of(
             text = text[: room - len(link) - 1].rstrip("\\") + "…"
         blocks.append(text + link)
         room -= len(blocks[-1]) + 2
-    rest = [f"And {len(news) - len(blocks):,} more."] * (len(news) > len(blocks))
+    rest = [f"And {len(messages) - len(blocks):,} more."] * (len(messages) > len(blocks))
     return "\n\n".join(blocks + rest)
 
 
@@ -73,16 +73,16 @@ def link_to(incident: Incident, settings: Settings) -> str | None:
     return settings.public_url and f"{settings.public_url}/incident?id={incident.id}"
 
 
-def _lines(news: News) -> list[str]:
-    incident, evidence = news.incident, news.incident.evidence
-    if news.event == "ended":
+def _lines(message: Message) -> list[str]:
+    incident, evidence = message.incident, message.incident.evidence
+    if message.event == "ended":
         lasted = formats.span(
             max(((incident.ended_at or incident.began_at) - incident.began_at).total_seconds(), 1)
         )
         why = _WHY_CLOSED.get(incident.ending or "")
         what = f"{incident.subject}: {incident.kind.replace('_', ' ')}, for {lasted}"
-        return [f"{news.word}: {what}{f'; {why}' if why else ''}"]
-    lines = [f"{news.word}: {incident.text}", f"Since {incident.began_at:%b %d, %H:%M} UTC"]
+        return [f"{message.word}: {what}{f'; {why}' if why else ''}"]
+    lines = [f"{message.word}: {incident.text}", f"Since {incident.began_at:%b %d, %H:%M} UTC"]
     if error := evidence.error:
         place = f" at {formats.location(error.location)}" if error.location else ""
         lines.append(f"Error: {error.error_type}{place}")

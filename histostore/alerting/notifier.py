@@ -1,4 +1,4 @@
-"""Tells one target what it has not heard yet, from a thread of its own."""
+"""Sends one target the messages that it has not had yet, from a thread of its own."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 
-from histostore.alerting.ledger import Ledger
-from histostore.alerting.messages import News
+from histostore.alerting.messages import Message
 from histostore.alerting.targets import Target
+from histostore.alerting.tracking import CheckerState
 from histostore.errors import StoreError
 from histostore.query.incidents import Evidence, Incident
 from histostore.query.results import Document, from_dict, instant
@@ -26,8 +26,8 @@ _LONGEST_WAIT_SECONDS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
-class Told(Document):
-    """How far a target has got with one incident. `at` is when it was last told, or tried."""
+class Delivery(Document):
+    """The last `event` of an incident that a target received. `at` is when it was last tried."""
 
     incident: Incident
     event: str | None = None
@@ -36,20 +36,20 @@ class Told(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Heard(Document):
+class Deliveries(Document):
     """Incidents that had ended by `since` are not told."""
 
     since: float = 0
-    incidents: dict[str, Told] = field(default_factory=dict)
+    incidents: dict[str, Delivery] = field(default_factory=dict)
 
 
-def _merged(stored: Heard, own: Heard) -> Heard:
+def _merged(stored: Deliveries, own: Deliveries) -> Deliveries:
     """A process knows more than Redis if it has sent messages during an outage."""
     incidents = dict(stored.incidents)
-    for key, told in own.incidents.items():
-        if key not in incidents or told.at > incidents[key].at:
-            incidents[key] = told
-    return Heard(since=stored.since or own.since, incidents=incidents)
+    for key, delivery in own.incidents.items():
+        if key not in incidents or delivery.at > incidents[key].at:
+            incidents[key] = delivery
+    return Deliveries(since=stored.since or own.since, incidents=incidents)
 
 
 class Notifier:
@@ -68,112 +68,128 @@ class Notifier:
         self._target, self._store, self._is_wanted = target, store, is_wanted
         self._every_seconds, self._remind_seconds = every_seconds, remind_seconds
         self._name = f"told:{identify(f'{target.url} {scope}').digest}"
-        self._heard = Heard()
+        self._deliveries = Deliveries()
         self._thread: threading.Thread | None = None
 
-    def offer(self, ledger: Ledger, now: float) -> None:
+    def offer(self, state: CheckerState, now: float) -> None:
         """Start a delivery, unless the last is still under way."""
         if self._thread is None or not self._thread.is_alive():
-            self._thread = threading.Thread(target=self._deliver, args=(ledger, now), daemon=True)
+            self._thread = threading.Thread(target=self._deliver, args=(state, now), daemon=True)
             self._thread.start()
 
     def wait(self, seconds: float | None = None) -> None:
         if self._thread is not None:
             self._thread.join(seconds)
 
-    def _deliver(self, ledger: Ledger, now: float) -> None:
+    def _deliver(self, state: CheckerState, now: float) -> None:
         with contextlib.ExitStack() as stack:
             # While Redis takes no writes, this process's own memory has to do.
             with contextlib.suppress(StoreError):
                 if stack.enter_context(self._store.lock(self._name)) is None:
                     return
             with contextlib.suppress(StoreError, ValueError):
-                stored = from_dict(Heard, self._store.load(self._name))
-                self._heard = _merged(stored, self._heard)
-            if not self._heard.since:
-                self._remember(Heard(since=now, incidents=self._told_in_format_1(ledger, now)))
-            news = list(self._news(ledger, now))
+                stored = from_dict(Deliveries, self._store.load(self._name))
+                self._deliveries = _merged(stored, self._deliveries)
+            if not self._deliveries.since:
+                self._remember(
+                    Deliveries(since=now, incidents=self._delivered_in_format_1(state, now))
+                )
+            messages = list(self._due_messages(state, now))
             is_single = self._target.takes_one_at_a_time
-            for some in [[each] for each in news] if is_single else [news] * bool(news):
-                if not self._send(some, ledger, now):
+            for some in [[each] for each in messages] if is_single else [messages] * bool(messages):
+                if not self._send(some, state, now):
                     break  # or an ending could overtake its beginning
 
-    def _told_in_format_1(self, ledger: Ledger, now: float) -> dict[str, Told]:
-        """It named problems, not incidents, and had no key by which to close a page."""
+    def _delivered_in_format_1(self, state: CheckerState, now: float) -> dict[str, Delivery]:
+        """Release 1.0.0 stored the problems that it had announced, so they are not sent again."""
         with contextlib.suppress(StoreError):
             stored = self._store.load(identify(self._target.url).digest)
             if stored and not (stored.get("unsent") or self._target.is_idempotent):
                 return {
-                    key: Told(incident=story.incident, event="began", at=now)
-                    for key, story in ledger.stories.items()
+                    key: Delivery(incident=tracked.incident, event="began", at=now)
+                    for key, tracked in state.incidents.items()
                     if any(
                         each.replace(":", " ", 1) in stored.get("open", ())
-                        for each in story.members
+                        for each in tracked.members
                     )
                 }
         return {}
 
-    def _news(self, ledger: Ledger, now: float) -> Iterator[News]:
-        heard = self._heard.incidents
-        for key, story in ledger.stories.items():
-            incident, told = story.incident, heard.get(key) or Told(incident=story.incident)
-            if told.event == "ended" or now < told.at + self._wait_seconds(told):
+    def _due_messages(self, state: CheckerState, now: float) -> Iterator[Message]:
+        deliveries = self._deliveries.incidents
+        for key, tracked in state.incidents.items():
+            incident, delivery = (
+                tracked.incident,
+                deliveries.get(key) or Delivery(incident=tracked.incident),
+            )
+            if delivery.event == "ended" or now < delivery.at + self._wait_seconds(delivery):
                 continue
-            is_wanted = not story.is_muted and self._is_wanted(incident.queues)
+            is_wanted = not tracked.is_muted and self._is_wanted(incident.queues)
             if incident.ended_at is None:
                 is_due = (
-                    told.event is None or told.failures or now - told.at >= self._remind_seconds
+                    delivery.event is None
+                    or delivery.failures
+                    or now - delivery.at >= self._remind_seconds
                 )
-                if is_wanted and is_due and story.clear_since is None:
-                    yield News("began", incident, is_reminder=told.event is not None)
-            elif told.event == "began":
-                yield News("ended", incident)  # muted or not, since that closes its page
-            elif is_wanted and (key in heard or incident.ended_at.timestamp() > self._heard.since):
-                yield from (News("began", incident), News("ended", incident))
-        for key, told in heard.items():
-            is_forgotten = key not in ledger.stories and told.at < ledger.checked_at - 600
-            if is_forgotten and told.event == "began" and now >= told.at + self._wait_seconds(told):
-                yield News(
-                    "ended", replace(told.incident, ending="removed", ended_at=instant(int(now)))
+                if is_wanted and is_due and tracked.clear_since is None:
+                    yield Message("began", incident, is_reminder=delivery.event is not None)
+            elif delivery.event == "began":
+                yield Message("ended", incident)  # muted or not, since that closes its page
+            elif is_wanted and (
+                key in deliveries or incident.ended_at.timestamp() > self._deliveries.since
+            ):
+                yield from (Message("began", incident), Message("ended", incident))
+        for key, delivery in deliveries.items():
+            is_forgotten = key not in state.incidents and delivery.at < state.checked_at - 600
+            if (
+                is_forgotten
+                and delivery.event == "began"
+                and now >= delivery.at + self._wait_seconds(delivery)
+            ):
+                yield Message(
+                    "ended",
+                    replace(delivery.incident, ending="removed", ended_at=instant(int(now))),
                 )
 
-    def _wait_seconds(self, told: Told) -> float:
-        if not told.failures:
+    def _wait_seconds(self, delivery: Delivery) -> float:
+        if not delivery.failures:
             return 0
-        seconds = 0.9 * self._every_seconds * float(_BACKOFF) ** min(told.failures - 1, _TRIES)
+        seconds = 0.9 * self._every_seconds * float(_BACKOFF) ** min(delivery.failures - 1, _TRIES)
         return min(seconds, _LONGEST_WAIT_SECONDS) if self._target.is_idempotent else seconds
 
-    def _send(self, news: list[News], ledger: Ledger, now: float) -> bool:
+    def _send(self, messages: list[Message], state: CheckerState, now: float) -> bool:
         try:
-            is_sent = self._target.send(news)
+            is_sent = self._target.send(messages)
         except Exception as error:  # its text may quote the URL
             log.error("%s raised %s.", self._target.name, type(error).__name__)
             is_sent = False
         incidents = {
-            key: told
-            for key, told in self._heard.incidents.items()
-            if key in ledger.stories or told.event == "began" or told.at > ledger.checked_at - 600
+            key: delivery
+            for key, delivery in self._deliveries.incidents.items()
+            if key in state.incidents
+            or delivery.event == "began"
+            or delivery.at > state.checked_at - 600
         }
         is_given_up = False
-        for event, incident, _ in news:
-            told = self._heard.incidents.get(incident.id) or Told(incident=incident)
-            is_last_try = told.failures + 1 >= _TRIES and not self._target.is_idempotent
+        for event, incident, _ in messages:
+            delivery = self._deliveries.incidents.get(incident.id) or Delivery(incident=incident)
+            is_last_try = delivery.failures + 1 >= _TRIES and not self._target.is_idempotent
             is_given_up |= is_last_try
             brief = replace(incident, evidence=Evidence(), symptoms=(), job_classes=(), queues=())
             if is_sent or is_last_try:
-                incidents[incident.id] = Told(incident=brief, event=event, at=now)
+                incidents[incident.id] = Delivery(incident=brief, event=event, at=now)
             else:
-                incidents[incident.id] = Told(
-                    incident=brief, event=told.event, at=now, failures=told.failures + 1
+                incidents[incident.id] = Delivery(
+                    incident=brief, event=delivery.event, at=now, failures=delivery.failures + 1
                 )
-        self._remember(replace(self._heard, incidents=incidents))
+        self._remember(replace(self._deliveries, incidents=incidents))
         self.has_failed = not is_sent
         if not is_sent:
             after = "It is given up." if is_given_up else "It will be tried again."
             log.warning("A message to %s was not delivered. %s", self._target.name, after)
         return is_sent
 
-    def _remember(self, heard: Heard) -> None:
-        self._heard = heard
+    def _remember(self, deliveries: Deliveries) -> None:
+        self._deliveries = deliveries
         with contextlib.suppress(StoreError):
-            self._store.save(self._name, self._heard.to_dict())
+            self._store.save(self._name, self._deliveries.to_dict())

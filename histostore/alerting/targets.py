@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
-from histostore.alerting import messages
-from histostore.alerting.messages import News
+from histostore.alerting.messages import Message, body_of, link_to, plain, title_of
 from histostore.errors import QueryError
 from histostore.settings import Settings
 
@@ -39,7 +38,7 @@ class Target(Protocol):
     # It drops a message that it has had before.
     is_idempotent: bool
 
-    def send(self, news: Sequence[News]) -> bool: ...
+    def send(self, messages: Sequence[Message]) -> bool: ...
 
 
 def split_urls(texts: Sequence[str]) -> list[str]:
@@ -71,18 +70,18 @@ class AppriseTarget:
         self._service_name = self._module.__name__.split(".")[2]
         self.takes_one_at_a_time = self.is_idempotent = self._service_name in _PAGING
 
-    def send(self, news: Sequence[News]) -> bool:
+    def send(self, messages: Sequence[Message]) -> bool:
         url = self.url
         options: str | None = ""
         if self.takes_one_at_a_time:
-            [(event, incident, _)] = news
+            [(event, incident, _)] = messages
             options = _PAGING[self._service_name][event == "ended"]
             url += "&?"["?" not in url] + (options or "").format(incident.id)
-        service, title, room, escapes = self._open(url, messages.title_of(news, self._settings))
-        body = messages.body_of(news, self._settings, room, escapes_underscores=escapes)
+        service, title, room, escapes = self._open(url, title_of(messages, self._settings))
+        body = body_of(messages, self._settings, room, escapes_underscores=escapes)
         if options is None:
             return self._close_by_alias(service, incident.id, body)
-        words = {each.word for each in news}
+        words = {each.word for each in messages}
         kind = (
             "success"
             if words == {"Recovered"}
@@ -94,9 +93,9 @@ class AppriseTarget:
 
     def send_lines(self, title: str, lines: Sequence[str], link: str | None) -> bool:
         """Send what is no incident. The lines that do not fit are left out, and never the link."""
-        service, title, room, escapes = self._open(self.url, messages.plain(title, 120))
+        service, title, room, escapes = self._open(self.url, plain(title, 120))
         end = f"\n{link}" if link and len(link) < room / 2 else ""
-        body = "\n".join(messages.plain(line, 200) for line in lines)
+        body = "\n".join(plain(line, 200) for line in lines)
         body = body.replace("_", "\\_") if escapes else body
         if len(body + end) > room:
             body = body[: room - len(end) - 2].rsplit("\n", 1)[0] + "\n…"
@@ -130,11 +129,11 @@ class Webhook:
         self.name = f"--webhook URL number {place}"
         self.url, self._settings = check_http_url(url, self.name), settings
 
-    def send(self, news: Sequence[News]) -> bool:
-        [(event, incident, is_reminder)] = news
+    def send(self, messages: Sequence[Message]) -> bool:
+        [(event, incident, is_reminder)] = messages
         about = {
             "namespace": self._settings.namespace,
-            "url": messages.link_to(incident, self._settings),
+            "url": link_to(incident, self._settings),
         }
         document = {"event": event, "is_reminder": is_reminder, **about, **incident.to_dict()}
         return request(self.url, json.dumps(document).encode())

@@ -14,7 +14,7 @@ import click
 from histostore import Metrics, StoreError
 from histostore.alerting import targets as urls
 from histostore.alerting.checker import Checker
-from histostore.alerting.messages import News
+from histostore.alerting.messages import Message
 from histostore.alerting.notifier import Notifier
 from histostore.alerting.targets import AppriseTarget, Target, Webhook
 from histostore.alerts import matches
@@ -73,7 +73,7 @@ def run_checks(
             report = checker.check()
         finally:
             for each in notifiers:
-                each.offer(checker.ledger, checker.now())
+                each.offer(checker.state, checker.now())
         if report.has_recent_data:
             beats[:] = [
                 threading.Thread(target=_beat, args=(checker, url), daemon=True)
@@ -130,12 +130,12 @@ def _send_trial(targets: Sequence[Target]) -> None:
         evidence=Evidence(),
         began_at=now,
     )
-    ending = News("ended", replace(trial, ended_at=now, ending="recovered"))
+    ending = Message("ended", replace(trial, ended_at=now, ending="recovered"))
     failed = [
         each.name
         for each in targets
         if not (
-            each.send([News("began", trial)])
+            each.send([Message("began", trial)])
             and (not each.takes_one_at_a_time or each.send([ending]))
         )
     ]

@@ -33,7 +33,7 @@ def tell(metrics_with, hook, monkeypatch):
         notifier = Notifier(
             target, checker.store, is_wanted=bool, scope="", every_seconds=0, remind_seconds=3600
         )
-        notifier.offer(checker.ledger, checker.now())
+        notifier.offer(checker.state, checker.now())
         notifier.wait()
         return {each.subject: each.id for each in metrics.incidents().incidents}
 

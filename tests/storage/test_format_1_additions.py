@@ -102,6 +102,6 @@ def test_a_problem_that_was_announced_is_not_announced_again(dumped):
         notifier = Notifier(
             target, checker.store, is_wanted=bool, scope="", every_seconds=0, remind_seconds=60
         )
-        notifier.offer(checker.ledger, NOW)
+        notifier.offer(checker.state, NOW)
         notifier.wait()
     assert sent == ["json://127.0.0.1/new"]

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from histostore.alerting.ledger import Ledger, update
+from histostore.alerting.tracking import CheckerState, update
 from histostore.detect.problems.results import Problem
 from histostore.query.results import instant
 
@@ -9,11 +9,13 @@ FAILING = Problem(kind="failing", subject="mail", since=instant(0), text="they f
 
 
 def subjects_after(metrics, *checks):
-    ledger, empty = Ledger(), metrics.problems()
+    state, empty = CheckerState(), metrics.problems()
     for seed, problems in enumerate(checks):
         report = replace(empty, problems=problems)
-        ledger = Ledger(stories=update(ledger, report, metrics.settings.alerts, 120, str(seed)))
-    return [story.incident.subject for story in ledger.stories.values()]
+        state = CheckerState(
+            incidents=update(state, report, metrics.settings.alerts, 120, str(seed))
+        )
+    return [tracked.incident.subject for tracked in state.incidents.values()]
 
 
 def test_a_class_gets_its_own_incident_once_the_bad_worker_no_longer_explains_it(metrics):

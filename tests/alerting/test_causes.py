@@ -9,7 +9,7 @@ from benchmarks.simulation import week
 from benchmarks.simulation.fleet import put_queue, put_worker, simulated_clock
 from benchmarks.simulation.player import Player
 from histostore.alerting.checker import Checker
-from histostore.alerting.ledger import Ledger, update
+from histostore.alerting.tracking import CheckerState, update
 from histostore.alerts import Alerts
 from histostore.detect.problems.results import Checked, ProblemsReport, problem
 from histostore.query.results import instant
@@ -124,7 +124,7 @@ def test_a_served_ui_checks_although_nobody_visits(metrics, worker_env):
 
 
 def stories_over(minutes, is_present, ending):
-    ledger = Ledger()
+    state = CheckerState()
     for minute in range(minutes):
         report = ProblemsReport(
             at=instant(minute * 60),
@@ -134,8 +134,8 @@ def stories_over(minutes, is_present, ending):
             last_run_at=None,
             _ending=lambda *_: ending,
         )
-        ledger = Ledger(stories=update(ledger, report, Alerts(), 120, str(minute)))
-    return [each.incident.ending for each in ledger.stories.values()]
+        state = CheckerState(incidents=update(state, report, Alerts(), 120, str(minute)))
+    return [each.incident.ending for each in state.incidents.values()]
 
 
 def test_a_problem_that_flickers_for_hours_is_two_incidents():

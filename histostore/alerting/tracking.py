@@ -37,8 +37,8 @@ class Member(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Story(Document):
-    """An incident, and what the checker follows it by."""
+class Tracked(Document):
+    """An incident with its problems. `clear_since` is when all were first seen to be over."""
 
     incident: Incident
     members: dict[str, Member]
@@ -48,33 +48,33 @@ class Story(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ledger(Document):
-    """`stories` has the open incidents, and those that ended in the last day."""
+class CheckerState(Document):
+    """`incidents` has the open incidents, and those that ended in the last day."""
 
     checked_at: float = 0
     next_check_by: float = 0
-    stories: dict[str, Story] = field(default_factory=dict)
+    incidents: dict[str, Tracked] = field(default_factory=dict)
 
 
 def update(
-    ledger: Ledger, report: ProblemsReport, alerts: Alerts, quiet_seconds: float, seed: str
-) -> dict[str, Story]:
-    """Return the stories after a check. Checkers with one `seed` give an incident the same id."""
+    state: CheckerState, report: ProblemsReport, alerts: Alerts, quiet_seconds: float, seed: str
+) -> dict[str, Tracked]:
+    """Return the incidents after a check. Checkers with one `seed` give an incident the same id."""
     now = report.at.timestamp()
     # Their problems are kept for as long as a return counts.
     ended = [
         each if _ended_within(each, now, HOUR_SECONDS) else replace(each, members={})
-        for each in ledger.stories.values()
+        for each in state.incidents.values()
         if _ended_within(each, now, DAY_SECONDS)
     ]
     listed = {problem.key for problem in report.problems}
-    stories = {
+    incidents = {
         key: _without_disproved(each, listed)
-        for key, each in ledger.stories.items()
+        for key, each in state.incidents.items()
         if not each.incident.ending
     }
     returning = {key for each in ended for key in each.members}
-    owners = {key: name for name, story in stories.items() for key in story.members}
+    owners = {key: name for name, tracked in incidents.items() for key in tracked.members}
     found: dict[str, list[Problem]] = defaultdict(list)
     unowned: dict[str, list[Problem]] = defaultdict(list)
     for problem in report.problems:
@@ -84,43 +84,43 @@ def update(
     for kind, problems in unowned.items():
         young = [
             each
-            for each in stories.values()
+            for each in incidents.values()
             if each.incident.kind == kind
             and now - each.incident.began_at.timestamp() < _SAME_ONSET_SECONDS
         ]
         is_storm = len(problems) + len(young) > _STORM and len(problems) > 1
         if is_storm and not any(each.incident.subject == MANY for each in young):
-            story = _begin(_storm_of(problems), seed)
-            stories[story.incident.id] = story
-            found[story.incident.id] = problems
+            tracked = _begin(_storm_of(problems), seed)
+            incidents[tracked.incident.id] = tracked
+            found[tracked.incident.id] = problems
             continue
         for problem in problems:
-            story = next(
-                (each for each in stories.values() if _has_same_cause(each, problem)), None
+            tracked = next(
+                (each for each in incidents.values() if _has_same_cause(each, problem)), None
             ) or replace(_begin(problem, seed), has_returned=problem.key in returning)
-            stories[story.incident.id] = story
-            found[story.incident.id].append(problem)
+            incidents[tracked.incident.id] = tracked
+            found[tracked.incident.id].append(problem)
 
     explained = {each.key for problem in report.problems for each in problem._explains}
-    for name, story in stories.items():
+    for name, tracked in incidents.items():
         if found[name]:
-            stories[name] = _continue(story, found[name], alerts, now)
+            incidents[name] = _continue(tracked, found[name], alerts, now)
         else:
-            stories[name] = _wind_down(story, report, explained, alerts, quiet_seconds)
-    return {each.incident.id: each for each in ended[-_ENDED_KEPT:]} | stories
+            incidents[name] = _end_if_clear(tracked, report, explained, alerts, quiet_seconds)
+    return {each.incident.id: each for each in ended[-_ENDED_KEPT:]} | incidents
 
 
-def _without_disproved(story: Story, listed: set[str]) -> Story:
+def _without_disproved(tracked: Tracked, listed: set[str]) -> Tracked:
     """A class that is listed beside the worker that seemed to explain it has a cause of its own."""
-    workers = {key for key, each in story.members.items() if each.kind == "worker"}
-    if story.incident.kind != "worker" or workers.isdisjoint(listed):
-        return story
-    kept = {key: each for key, each in story.members.items() if key not in listed - workers}
-    return replace(story, members=kept)
+    workers = {key for key, each in tracked.members.items() if each.kind == "worker"}
+    if tracked.incident.kind != "worker" or workers.isdisjoint(listed):
+        return tracked
+    kept = {key: each for key, each in tracked.members.items() if key not in listed - workers}
+    return replace(tracked, members=kept)
 
 
-def _ended_within(story: Story, now: float, seconds: float) -> bool:
-    ended_at = story.incident.ended_at
+def _ended_within(tracked: Tracked, now: float, seconds: float) -> bool:
+    ended_at = tracked.incident.ended_at
     return ended_at is not None and now - ended_at.timestamp() < seconds
 
 
@@ -132,7 +132,7 @@ def _storm_of(problems: list[Problem]) -> Problem:
     return replace(first, subject=MANY, since=since, text=text)
 
 
-def _begin(problem: Problem, seed: str) -> Story:
+def _begin(problem: Problem, seed: str) -> Tracked:
     incident = Incident(
         id=hashlib.blake2b(f"{seed} {problem.key}".encode(), digest_size=8).hexdigest(),
         kind=problem.kind,
@@ -143,11 +143,11 @@ def _begin(problem: Problem, seed: str) -> Story:
         evidence=problem.evidence,
         began_at=problem.since,
     )
-    return Story(incident=incident, members={})
+    return Tracked(incident=incident, members={})
 
 
-def _has_same_cause(story: Story, problem: Problem) -> bool:
-    incident = story.incident
+def _has_same_cause(tracked: Tracked, problem: Problem) -> bool:
+    incident = tracked.incident
     apart_seconds = abs((problem.since - incident.began_at).total_seconds())
     if apart_seconds > _SAME_ONSET_SECONDS:
         return False
@@ -165,8 +165,8 @@ def _is_of_capacity(kind: str, evidence: Evidence) -> bool:
     return kind in _CAPACITY_KINDS or error_type == "histostore.errors.WorkerLost"
 
 
-def _continue(story: Story, problems: list[Problem], alerts: Alerts, now: float) -> Story:
-    incident, members = story.incident, dict(story.members)
+def _continue(tracked: Tracked, problems: list[Problem], alerts: Alerts, now: float) -> Tracked:
+    incident, members = tracked.incident, dict(tracked.members)
     symptoms, text, evidence = list(incident.symptoms), incident.text, incident.evidence
     for problem in problems:
         if (problem.kind, problem.subject) == (incident.kind, incident.subject):
@@ -193,39 +193,43 @@ def _continue(story: Story, problems: list[Problem], alerts: Alerts, now: float)
         evidence=replace(problems[0].evidence, **known),
     )
     is_muted = all(each.muted_until for each in problems)
-    return replace(story, incident=incident, members=members, is_muted=is_muted, clear_since=None)
+    return replace(tracked, incident=incident, members=members, is_muted=is_muted, clear_since=None)
 
 
 def _limit(alerts: Alerts, kind: str, subject: str) -> str:
     return repr(tuple(alerts.limit(kind, subject)))  # type: ignore[arg-type]
 
 
-def _wind_down(
-    story: Story, report: ProblemsReport, explained: set[str], alerts: Alerts, quiet_seconds: float
-) -> Story:
-    """None of its problems is listed."""
+def _end_if_clear(
+    tracked: Tracked,
+    report: ProblemsReport,
+    explained: set[str],
+    alerts: Alerts,
+    quiet_seconds: float,
+) -> Tracked:
+    """End an incident none of whose problems is listed, once there is evidence of that."""
     now = report.at.timestamp()
-    if report._ending is None or not report._unsure.isdisjoint(story.members):
-        return replace(story, clear_since=None)
-    if not explained.isdisjoint(story.members):
-        return _end(story, "replaced", now)
+    if report._ending is None or not report._unsure.isdisjoint(tracked.members):
+        return replace(tracked, clear_since=None)
+    if not explained.isdisjoint(tracked.members):
+        return _end(tracked, "replaced", now)
     endings: set[Ending | None] = set()
-    for each in story.members.values():
+    for each in tracked.members.values():
         if each.limit != _limit(alerts, each.kind, each.subject):
             endings.add("removed")
         else:
             ending = report._ending(each.kind, each.subject, each.queues, each.since, each.seen_at)
             endings.add(ending or ("removed" if now - each.seen_at > _UNKNOWN_SECONDS else None))
     if None in endings:
-        return replace(story, clear_since=None)
-    clear_since = story.clear_since or now
-    if now - clear_since < (_QUIET_AFTER_RETURN_SECONDS if story.has_returned else quiet_seconds):
-        return replace(story, clear_since=clear_since)
+        return replace(tracked, clear_since=None)
+    clear_since = tracked.clear_since or now
+    if now - clear_since < (_QUIET_AFTER_RETURN_SECONDS if tracked.has_returned else quiet_seconds):
+        return replace(tracked, clear_since=clear_since)
     order: tuple[Ending, ...] = ("replaced", "recovered", "removed")
-    return _end(story, next(each for each in order if each in endings), clear_since)
+    return _end(tracked, next(each for each in order if each in endings), clear_since)
 
 
-def _end(story: Story, ending: Ending, at: float) -> Story:
+def _end(tracked: Tracked, ending: Ending, at: float) -> Tracked:
     return replace(
-        story, incident=replace(story.incident, ended_at=instant(int(at)), ending=ending)
+        tracked, incident=replace(tracked.incident, ended_at=instant(int(at)), ending=ending)
     )
