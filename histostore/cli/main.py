@@ -50,6 +50,7 @@ _READING_PACKAGES = (
     "flask",
     "gunicorn",
     "numpy",
+    "orjson",
     "plotly",
     "prometheus_client",
     "rich",
