@@ -19,6 +19,7 @@ import tempfile
 import time
 
 import histostore
+from histostore.settings import Settings
 from tests.support.servers import RedisServer
 
 CLASS_COUNT = 50
@@ -138,7 +139,7 @@ def measure(url, options):
     os.environ.update(
         HISTOSTORE_URL=url,
         HISTOSTORE_INSIGHTS="true",
-        HISTOSTORE_HEAP_SAMPLING=str(0.01 * options.speed_up),
+        HISTOSTORE_HEAP_SAMPLING=str(Settings.heap_sampling * options.speed_up),
         HISTOSTORE_FLUSH_INTERVAL=str(5 / options.speed_up),
     )
     target = work_in_celery if options.celery else work

@@ -9,6 +9,10 @@ from histostore.errors import QueryError
 
 MAX_NAME_LENGTH = 512
 _YEAR_9999_SECONDS = 253_370_764_800
+_NAMES_REMEMBERED = 5000
+
+# The job classes and queues that have passed their check, each as a plain string.
+CHECKED: dict[object, str] = {}
 
 
 def check_name(value: object, what: str) -> str:
@@ -24,6 +28,16 @@ def check_name(value: object, what: str) -> str:
         return value.encode().decode()
     except UnicodeEncodeError:
         raise QueryError(f"{what} is not valid Unicode: {value!a}") from None
+
+
+def check_names(job_class: object, queue: object) -> tuple[str, str]:
+    try:
+        return CHECKED[job_class], CHECKED[queue]
+    except (KeyError, TypeError):
+        names = check_name(job_class, "job_class"), check_name(queue, "queue")
+        if len(CHECKED) < _NAMES_REMEMBERED:
+            CHECKED.update(zip(names, names, strict=True))
+        return names
 
 
 def is_number(value: object) -> bool:

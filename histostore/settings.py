@@ -48,7 +48,7 @@ class Settings:
     insights: bool = False
     live: bool = True
     skip_first_job: bool = True
-    heap_sampling: float = 0.01
+    heap_sampling: float = 0.005
     profile_rate: float = 5.0
     flush_interval: float = 5.0
     sample_interval: float = 10.0

@@ -86,7 +86,11 @@ Run = tuple[ClassGrowth, bool]
 
 
 class Growth:
-    """Keeps the sum of all estimates within the growth of the whole heap, and reports changes."""
+    """Keeps the sum of all estimates within the growth of the whole heap, and reports changes.
+
+    `on_growth` gets a class, a queue and the bytes to add to their growth. `on_largest` gets the
+    class that has kept most in this process, and its total.
+    """
 
     def __init__(self, on_growth: OnGrowth, on_largest: OnGrowth, *, skip_first_runs: bool) -> None:
         self.classes: dict[tuple[str, str], ClassGrowth] = {}

@@ -7,13 +7,11 @@ import resource
 import types
 from asyncio import AbstractEventLoop, _get_running_loop
 from collections.abc import Callable, Coroutine, Generator
-from contextvars import ContextVar
 from sys import modules
 from time import perf_counter, thread_time
 from typing import Any
 
 from histostore.cost.cpu import LoopMarker, greenlets_share_thread, trio_shares_thread
-from histostore.cost.growth import Growth, OnGrowth
 from histostore.cost.heap import Heap
 from histostore.cost.peak import PeakMemory
 from histostore.cost.sampler import HeapSampler
@@ -26,11 +24,12 @@ class Measurement:
 
     __slots__ = (
         *("_children", "_cpu_started", "_loop_marker", "_meter", "_peak", "_step_seconds"),
-        *("cpu_seconds", "peak_bytes"),
+        *("_outermost", "cpu_seconds", "peak_bytes"),
     )
     cpu_seconds: float | None
     peak_bytes: int | None
     _meter: Meter
+    _outermost: Measurement | None  # of the jobs around it
     _cpu_started: float | None  # None if the thread's clock says nothing about this job
     _children: float | None  # the CPU time of ended child processes, while this job runs alone
     _step_seconds: float | None  # the CPU time of a coroutine's own steps
@@ -92,27 +91,12 @@ class Measurement:
 class Meter:
     """Measures the jobs of one process.
 
-    `heap_share` is the share of time that heap readings may take. `on_heap_growth` gets a class,
-    a queue and the bytes to add to their growth, on the thread that starts a later job.
-    `on_largest_growth` gets the class that has kept most in this process, and its total.
-    `on_heap_obstacle` gets, now and then, the reason why runs are not sampled.
-    `buffered_bytes` gives what the caller holds for recorded runs, which is no job's growth.
-    `is_sending` says whether the caller's own thread is at work, which blurs a reading.
     `keep_peak_above_bytes` is for a framework that recycles a worker by its peak memory: a peak
     above this limit is left for the framework to see, and later jobs have none.
     """
 
     def __init__(
-        self,
-        *,
-        skip_first_job: bool = False,
-        heap_share: float = 0.0,
-        keep_peak_above_bytes: int | None = None,
-        on_heap_growth: OnGrowth | None = None,
-        on_largest_growth: OnGrowth = lambda job_class, queue, size_bytes: None,
-        on_heap_obstacle: Callable[[str], None] = lambda reason: None,
-        buffered_bytes: Callable[[], int] = lambda: 0,
-        is_sending: Callable[[], bool] = lambda: False,
+        self, sampler: HeapSampler | None, skip_first_job: bool, keep_peak_above_bytes: int | None
     ) -> None:
         self.keep_peak_above_bytes = keep_peak_above_bytes
         self._skip_next_job = skip_first_job
@@ -121,39 +105,27 @@ class Meter:
         self._children = self._children_stale_at = 0.0
         # The outermost jobs in progress, oldest first. Only the oldest can have run alone.
         self._running: list[Measurement] = []
-        # The latest outermost job of this thread, task or greenlet. It may have ended.
-        self._outermost: ContextVar[Measurement | None] = ContextVar("job", default=None)
         self._loop_marker: LoopMarker | None = None
         self._peak: PeakMemory | None = None
-        self._sampler: HeapSampler | None = None
+        self._sampler = sampler
         try:
             self._peak = PeakMemory()
         except OSError as error:
             logger.info("The peak memory of jobs is not measured: %s", error)
-        if heap_share and on_heap_growth is not None:
-            try:
-                growth = Growth(on_heap_growth, on_largest_growth, skip_first_runs=skip_first_job)
-                self._sampler = HeapSampler(
-                    heap_share, growth, buffered_bytes, is_sending, on_heap_obstacle
-                )
-            except OSError as error:
-                logger.info("The heap growth of jobs is not measured: %s", error)
-                on_heap_obstacle(str(error))
 
-    def start(self, job_class: str, queue: str) -> Measurement:
+    def start(self, job_class: str, queue: str, outer: Measurement | None) -> Measurement:
         """Take the opening readings, just before the job's clock starts."""
         job = Measurement()
         job._meter = self
-        job._step_seconds = job._children = job._peak = job._cpu_started = None
+        job._step_seconds = job._children = job._peak = job._cpu_started = job._outermost = None
         loop = _get_running_loop()
         job._loop_marker = None if loop is None else self._mark(loop)
         running = self._running
-        if running and (outer := self._outermost.get()) in running:
-            # The peak and the heap belong to the outer job.
+        if outer is not None and (outer := outer._outermost or outer) in running:
+            job._outermost = outer  # to which the peak and the heap belong
             if outer is not self._skipped:
                 job._cpu_started = thread_time()
             return job
-        self._outermost.set(job)
         job._peak = peak = self._peak
         if perf_counter() > self._children_stale_at:
             self._read_children()

@@ -16,9 +16,7 @@ from histostore.cost.growth import Growth, Run
 from histostore.cost.heap import Heap, SlowHeapError, fill_free_lists
 
 # The most time that can be saved up. Half of it is kept for classes with few samples.
-_MAX_CREDIT_SECONDS = 0.1
-# Pauses are longer than the share asks for, so that it also covers the first allowance.
-_PAUSE_FACTOR = 1.7
+_MAX_CREDIT_SECONDS = 0.06
 # While a sample is open, a run may make this many objects before any is collected automatically.
 # That keeps its cycles young enough for us to collect, and bounds the pause.
 _MAX_YOUNG_OBJECTS = 30_000
@@ -39,7 +37,12 @@ _RUNS_TOO_LARGE = "a job makes too many objects to tell a leak from garbage with
 
 
 class HeapSampler:
-    """Only a job that has the process to itself calls this, so it needs no lock."""
+    """Only a job that has the process to itself calls this, so it needs no lock.
+
+    `buffered_bytes` gives what the caller holds for recorded runs, which is no job's growth.
+    `is_sending` says whether the caller's own thread is at work, which blurs a reading.
+    `on_obstacle` gets, now and then, the reason why runs are not sampled.
+    """
 
     def __init__(
         self,
@@ -153,8 +156,7 @@ class HeapSampler:
         # CPU time, so that being preempted once does not stop the sampling for minutes.
         cost_seconds = thread_time() - cpu_started
         earliest = started - _MAX_CREDIT_SECONDS / 2 / self._share
-        pause_seconds = cost_seconds * (1 / self._share - 1) * _PAUSE_FACTOR
-        self._due_at = max(self._due_at, earliest) + cost_seconds + pause_seconds
+        self._due_at = max(self._due_at, earliest) + cost_seconds / self._share
 
     def _can_open(self) -> bool:
         allocations, young_collections, _ = gc.get_count()

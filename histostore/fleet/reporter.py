@@ -207,9 +207,8 @@ class Reporter:
         if items := endings.restart(self._names, reason, [ending], worker.told_signal):
             own.add_item(*items)
             if own.settings.live and ending.identity.worker_id:  # it has not merely vanished
-                own.sender.add_clean_up(
-                    [own.live.commands.explain(f"{ending.identity.worker_id:x}")]
-                )
+                command = own.live.commands.explain(f"{ending.identity.worker_id:x}")
+                own.sender.delivery.add_clean_up([command])
 
     def _announce(self) -> None:
         """Leave the markers that ask the supervisor's workers to keep their journals for us."""

@@ -29,9 +29,10 @@ def check_error(error: object) -> BaseException | None:
 
 def check_job_id(job_id: object) -> str:
     """Ids are often numbers or UUIDs. A long one is cut, since no job may fail for its id."""
+    if type(job_id) is str and job_id.isascii():
+        return job_id[:MAX_JOB_ID_LENGTH]
     text = job_id.decode(errors="replace") if isinstance(job_id, bytes) else str(job_id)
-    text = text[:MAX_JOB_ID_LENGTH]
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    return text[:MAX_JOB_ID_LENGTH].encode(errors="replace").decode()
 
 
 def check_tenant(tenant: object) -> str | None:

@@ -18,9 +18,10 @@ from dataclasses import replace
 
 from histostore.journal import endings, files, format_1, layout, reader, rows
 from histostore.journal.backlog import Backlog
+from histostore.journal.journal import Journal
 from histostore.journal.processes import process_id
 from histostore.journal.reader import Status
-from histostore.journal.work import Work, parse_snapshot
+from histostore.journal.work import parse_snapshot
 from histostore.reasons import CRASHED, SHUTDOWN, STOP_TIMEOUT
 from histostore.settings import Settings
 from histostore.storage.write.live import LiveCommands
@@ -37,13 +38,13 @@ _ABANDONED_SECONDS = 30 * 86_400
 class Collector:
     """Collects the files of one user for one store, which ``key`` stands for."""
 
-    def __init__(self, settings: Settings, folder: str, key: str) -> None:
+    def __init__(self, settings: Settings, journal: Journal, folder: str, key: str) -> None:
         self.folders = {folder}  # a reporter adds its supervisor's
         self.key = key
-        # Given a worker's id, this process's counts if it is a part of that worker.
-        self.work_of: Callable[[int], Work | None] = lambda worker_id: None
+        self._journal = journal
         self._settings = settings
         self._prefix = files.journal_prefix(key)
+        self._marker = f"histostore-2-collector-{os.geteuid()}-{key}"
 
     def has_work(self, *, is_thorough: bool) -> bool:
         """Look at this process's children and, if thorough or now and then, at all others."""
@@ -64,7 +65,7 @@ class Collector:
         for folder in self.folders.copy():
             with ExitStack() as stack:
                 try:
-                    marker = files.claim(os.path.join(folder, f"histostore-2-{self._owner}"))
+                    marker = files.claim(os.path.join(folder, self._marker))
                 except OSError:
                     continue  # a folder that is read-only would keep its files too
                 if marker is None:
@@ -90,10 +91,6 @@ class Collector:
                     is_old = self.key not in path and files.age_seconds(path) > _ABANDONED_SECONDS
                     if is_old and not files.is_locked(path) and files.remove(path):
                         log.warning("histostore removed %s: nobody took its runs in 30 days", path)
-
-    @property
-    def _owner(self) -> str:
-        return f"collector-{os.geteuid()}-{self.key}"
 
     def _load(self, folder: str, backlog: Backlog) -> tuple[list[str], int]:
         paths = [path for path in files.paths(folder, self._prefix) if files.is_this_users(path)]
@@ -131,7 +128,8 @@ class Collector:
 
     def _add_runs(self, status: Status, backlog: Backlog) -> int:
         is_expired = status.ended_at < time.time() - self._settings.trend_retention
-        if work := self.work_of(status.identity.worker_id):
+        is_same_worker = status.identity.worker_id == self._journal.identity.worker_id
+        if work := self._journal.work if is_same_worker else None:
             work.absorb(parse_snapshot(status.snapshot).get("work"))
         items = rows.summarise(status.chunks, status.names, status.identity.worker_name, work)
         items += endings.lost_jobs(status, work)

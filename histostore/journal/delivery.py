@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from histostore.errors import StoreError
 from histostore.journal import layout
@@ -31,13 +31,7 @@ class Delivery:
     a kill sends the same batch, and Redis takes it once.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        journal: Journal,
-        collector: Collector,
-        running_starts: Callable[[], Iterable[float]],
-    ) -> None:
+    def __init__(self, settings: Settings, journal: Journal, collector: Collector) -> None:
         self.writer = Writer(settings, self._log_damage)
         self.trouble_since: float | None = None
         # Held for every change to the backlog, and never while waiting for Redis.
@@ -45,7 +39,6 @@ class Delivery:
         self._settings = settings
         self._journal = journal
         self._collector = collector
-        self._running_starts = running_starts
         self._backlog = Backlog()
         self._is_saved = self._is_file_current = True
         self._folding: Writer | None = None
@@ -161,7 +154,7 @@ class Delivery:
 
     def take_runs(self) -> None:
         with self.lock:
-            if items := self._journal.take(self._running_starts):
+            if items := self._journal.take():
                 self._backlog.add_all(items)
                 self._is_file_current = False
 

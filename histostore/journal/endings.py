@@ -15,6 +15,7 @@ from histostore.storage.write.batches import Row
 
 _MAX_RUNNING_CLASSES = 8
 _LEAST_BYTES = 1_000_000
+_LOST_JOBS_ERRORS = {"timeout": TimeLimitExceeded, STOP_TIMEOUT: StopTimedOut}
 
 
 def reason_of(status: Status) -> str | None:
@@ -23,34 +24,19 @@ def reason_of(status: Status) -> str | None:
     return STOP_TIMEOUT if is_cut_short else status.reason
 
 
-def error_of_lost_job(reason: str | None = None) -> BaseException:
-    return {"timeout": TimeLimitExceeded, STOP_TIMEOUT: StopTimedOut}.get(
-        reason or "", WorkerLost
-    )()
-
-
 def lost_jobs(status: Status, work: Work | None = None) -> list[Row | Event]:
     """Count each job that was running when its process died, under that worker's name."""
     outcome, at = layout.LOST_OUTCOMES[status[layout.LOST_OUTCOME]], status.ended_at
-    error = error_of_lost_job(reason_of(status))
-    lost = [job for job in status.jobs if outcome and not job.is_ignored]
+    if outcome is None:
+        return []
+    error = _LOST_JOBS_ERRORS.get(reason_of(status) or "", WorkerLost)()
+    lost = [job for job in status.jobs if not job.is_ignored]
     names = {n: (job.job_class, job.queue, job.schedule) for n, job in enumerate(lost, 1)}
     chunks = []
     for number, job in enumerate(lost, 1):
         seconds = min(max(at - status.time_of(job.started), 0), LONGEST_SECONDS)
         failure = errors.describe(error, job.job_class)
-        details = (
-            outcome,
-            job.wait_seconds,
-            None,
-            None,
-            None,
-            job.job_id,
-            failure,
-            False,
-            job.tenant,
-            None,
-        )
+        details = records.details_of(outcome, job.wait_seconds, job.job_id, failure, job.tenant)
         chunks.append(records.pack(number, 0, seconds if job.started else 0, at, details))
     return rows.summarise(chunks, names, status.identity.worker_name, work)
 

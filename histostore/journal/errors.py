@@ -37,15 +37,9 @@ _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
 # The type, file and function by which errors are grouped, with "" for what is unknown.
 Kind = tuple[str, str, str]
 NO_EXCEPTION: Kind = ("", "", "")
-
-
-class Failure(NamedTuple):
-    kind: Kind
-    message: str | None
-    line: int | None
-    stack: bytes | int  # marshalled frames, or the checksum of an earlier failure's
-    is_expected: bool
-    job_line: int | None  # in the job's own function
+# A kind; the message; the line; the marshalled frames, or the checksum of an earlier failure's;
+# whether it is expected; and the line in the job's own function. New fields go last.
+Failure = tuple[Kind, str | None, int | None, Any, bool, int | None]
 
 
 class _File(NamedTuple):
@@ -56,7 +50,7 @@ class _File(NamedTuple):
 
 
 _files: dict[str, _File] = {}
-_job_codes: dict[str, CodeType] = {}
+_job_codes: dict[str, CodeType | None] = {}
 _ways: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
@@ -67,8 +61,8 @@ def describe(
     with_message: bool = False,
     is_expected: bool = False,
     expected_errors: tuple[str, ...] = (),
-) -> tuple[Any, ...]:
-    """Return a Failure's fields. Of the exception's cause, only the type is kept."""
+) -> Failure:
+    """Of the exception's cause, only the type is kept."""
     if error is None:
         return NO_EXCEPTION, None, None, _NO_STACK, is_expected, None
     for _ in range(_NESTED_GROUPS):
@@ -108,8 +102,8 @@ def describe_logged(
     *,
     with_message: bool,
     expected_errors: tuple[str, ...],
-) -> tuple[Any, ...] | None:
-    """Return a Failure's fields, or None if the record's exception or its logger is expected."""
+) -> Failure | None:
+    """Return None if the record's exception or its logger is expected."""
     kind = record.exc_info[0] if isinstance(record.exc_info, tuple) else None
     if (kind and _matches(kind, expected_errors)) or any(
         fnmatchcase(record.name, pattern) for pattern in expected_errors
@@ -128,6 +122,7 @@ def describe_logged(
 def note_function(job_class: str, function: Any) -> None:
     """Remember which function is a class's own, unless a decorator hides it."""
     if job_class not in _job_codes and len(_job_codes) < _FILES_REMEMBERED:
+        _job_codes[job_class] = None
         with suppress(AttributeError, ValueError):
             code = inspect.unwrap(function).__code__
             if code.co_flags & _TAKES_ANYTHING != _TAKES_ANYTHING:

@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from operator import length_hint
+from typing import TYPE_CHECKING
 
 from histostore.journal import layout, records, rows
 from histostore.journal.file import JournalFile
@@ -23,6 +24,9 @@ from histostore.journal.work import Work
 from histostore.names import printable
 from histostore.storage.schema.tables import OTHER, Event
 from histostore.storage.write.batches import Row
+
+if TYPE_CHECKING:
+    from histostore.recording.run import Run
 
 log = logging.getLogger("histostore")
 
@@ -45,6 +49,8 @@ class Journal:
         # The stacks that were written since the last flush. A failure refers to one of them.
         self.stacks: dict[bytes, int] = {}
         self.work = Work()
+        # The runs in progress, without those that are steps of another. See Run._key.
+        self.running: dict[object, Run] = {}
         self.free_entries: list[int] = []
         self.new_entries = iter(range(layout.SPARE_ENTRY))
         self.wake_sender: Callable[[], None] = lambda: None
@@ -160,7 +166,7 @@ class Journal:
         elif self._chunk_bytes > _WAKE_BYTES:
             self.wake_sender()
 
-    def take(self, running_starts: Callable[[], Iterable[float]] = list) -> list[Row | Event]:
+    def take(self) -> list[Row | Event]:
         """Remove and return all that was recorded. The file keeps it until the next ``save``."""
         with self._lock:
             if self.file.map.tell() > layout.RING:
@@ -171,10 +177,8 @@ class Journal:
             items = [self.items.popleft() for _ in range(len(self.items))]
         self.work.forget_old()
         # A thread may have written its run, and not yet have cleared its entry.
-        ending = {*self.file.starts[: layout.SPARE_ENTRY - length_hint(self.new_entries)]} - {
-            0,
-            *running_starts(),
-        }
+        starts = {*self.file.starts[: layout.SPARE_ENTRY - length_hint(self.new_entries)]}
+        ending = starts - {0, *(run.started for run in self.running.copy().values())}
         self._ended = [
             started
             for started in ending
@@ -188,26 +192,21 @@ class Journal:
         The file then holds none of it, since a collector would send again what has been sent.
         """
 
-        def write() -> None:
+        def write() -> bool:
             file, chunk = self.file, b"".join(self._chunks)
             frames = self._essentials() + _json_frame(layout.ENDED, self._ended)
             more = frame(layout.BACKLOG, backlog) + _json_frame(layout.ADOPTED, adopted)
             more += frame(layout.RUNS, layout.CELL.pack(-1) + chunk)
             if not file.replace_tail(frames + more):
-                file.cells[layout.UNSAVED_RUNS] = (
-                    self._summed_runs + count_runs() + records.count(chunk)
-                )
-                file.cells[layout.TAIL] = 0
+                unsaved_runs = self._summed_runs + count_runs() + records.count(chunk)
+                file.cells[layout.UNSAVED_RUNS], file.cells[layout.TAIL] = unsaved_runs, 0
                 if not file.replace_tail(frames + more):
                     file.replace_tail(frames)
-                    return
+                    return False
             file.cells[layout.UNSAVED_RUNS] = self._summed_runs
-            saved.append(True)
+            return True
 
-        saved: list[bool] = []
-        if self.file.path is not None:
-            self._alone(write)
-        return bool(saved)
+        return self.file.path is not None and self._alone(write)
 
     def catch_up_with_child(self) -> bool:
         """Go on from where a child left off. False if it did more than add names and runs."""
@@ -232,17 +231,15 @@ class Journal:
         return sum(map(sys.getsizeof, self._chunks))
 
     @locked
-    def _alone(self, write: Callable[[], object]) -> bool:
-        """Run ``write`` with nobody else writing. False if this thread is in the middle of one."""
+    def _alone(self, write: Callable[[], bool | None]) -> bool:
+        """Run ``write`` with nobody else writing. False if it says so, or interrupts another."""
         if self._writing_thread is not None:
             return False
         try:
             self._writing_thread = threading.get_ident()
-            write()
+            return write() is not False
         finally:
             self._writing_thread = None
-
-        return True
 
     def _empty_ring(self, record: bytes) -> None:
         """A time limit's signal may raise on any line. The next call then does this again."""

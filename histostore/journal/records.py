@@ -2,40 +2,63 @@
 
 import struct
 from collections.abc import Iterator
-from marshal import dumps
+from marshal import dumps, loads
 from mmap import mmap
 from typing import Any
-from zlib import crc32
+from zlib import adler32
 
-# The key; the start by the monotonic clock, or 0; the seconds; the end in epoch seconds.
-HEAD = struct.Struct("=Qddd")
-# The key has 32 bits of the details' checksum, 16 of their length in heads, and the name's number.
-NUMBER_MASK = LENGTH_MASK = 0xFFFF
+# The name's number; the details' length in heads, whether there are any, and their checksum; the
+# start by the monotonic clock, or 0; the seconds; the end in epoch seconds.
+HEAD = struct.Struct("=HH?xHddd")
+HEAD_BYTES = HEAD.size
+_HAS_DETAILS_AT = 4
 _MARSHAL_VERSION = 2
-_PADDING = [bytes(length) for length in range(HEAD.size)]
+_PADDING = [bytes(length) for length in range(HEAD_BYTES)]
 
 # Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, whether the run is a step of
 # another, tenant, and the error that a success logged. An outcome of None is no run, and only
 # carries growth or, in one more field, a tally of places. New fields go last.
 Details = tuple[Any, ...]
 
-pack_head = HEAD.pack
+# For a record with no details, and for one that has no start either.
+pack_head = struct.Struct("=H6xddd").pack
+pack_end = struct.Struct("=H14xdd").pack
+
+
+def details_of(
+    outcome: str, wait: float | None, job_id: str | None, failure: object, tenant: str | None
+) -> Details:
+    """For a run that another process had, and whose cost is unknown."""
+    return outcome, wait, None, None, None, job_id, failure, False, tenant, None
 
 
 def pack(number: int, started: float, seconds: float, at: float, details: Details) -> bytes:
     data = dumps(details, _MARSHAL_VERSION)
-    data += _PADDING[-len(data) % 32]
-    key = crc32(data) << 32 | len(data) // 32 << 16 | number
-    return pack_head(key, started, seconds, at or 0.001) + data
+    data += _PADDING[-len(data) % HEAD_BYTES]
+    length, checksum = len(data) // HEAD_BYTES, adler32(data) >> 16
+    return HEAD.pack(number, length, True, checksum, started, seconds, at or 0.001) + data
+
+
+def unpack(chunk: bytes) -> tuple[bytes, list[tuple[int, float, float, Details]]]:
+    """Return the heads with no details, and each other's number, seconds, end and details."""
+    flags, plain, detailed, position = chunk[_HAS_DETAILS_AT::HEAD_BYTES], [], [], 0
+    while (found := flags.find(True, position)) >= 0:
+        if found > position:
+            plain.append(chunk[position * HEAD_BYTES : found * HEAD_BYTES])
+        number, length, _, _, _, seconds, at = HEAD.unpack_from(chunk, found * HEAD_BYTES)
+        position = found + 1 + length
+        details = loads(chunk[(found + 1) * HEAD_BYTES : position * HEAD_BYTES])
+        detailed.append((number, seconds, at, details))
+    return b"".join([*plain, chunk[position * HEAD_BYTES :]]), detailed
 
 
 def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:
     """Yield where each record ends, up to the first that a kill tore or that was never written."""
     while offset < len(ring):
-        key, _, _, at = HEAD.unpack_from(ring, offset)
-        start = offset + HEAD.size
-        offset = start + (key >> 16 & LENGTH_MASK) * HEAD.size
-        if not key or not at or crc32(ring[start:offset]) != key >> 32:
+        number, length, _, checksum, _, _, at = HEAD.unpack_from(ring, offset)
+        start = offset + HEAD_BYTES
+        offset = start + length * HEAD_BYTES
+        if not number or not at or adler32(ring[start:offset]) >> 16 != checksum:
             return
         yield offset
 
@@ -43,11 +66,11 @@ def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:
 def number_of_run_at(ring: mmap, first: int, clock: float, now: float) -> int | None:
     """Look among the last few records for a run that was in progress at this instant."""
     end = ring.tell()
-    for offset in range(end - HEAD.size, max(end - 64 * HEAD.size, first) - 1, -HEAD.size):
+    for offset in range(end - HEAD_BYTES, max(end - 64 * HEAD_BYTES, first) - 1, -HEAD_BYTES):
         # Details are read as heads too, and do not give such times.
-        key, started, seconds, _ = HEAD.unpack_from(ring, offset)
+        number, *_, started, seconds, _ = HEAD.unpack_from(ring, offset)
         if 0 < started <= clock <= started + seconds <= now:
-            return int(key & NUMBER_MASK)
+            return int(number)
     return None
 
 

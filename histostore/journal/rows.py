@@ -1,13 +1,12 @@
 """Sums up a journal's records, into rows for each series and minute."""
 
+import math
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from marshal import loads
 from operator import itemgetter, length_hint
-from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 from histostore.buckets import (
@@ -16,9 +15,9 @@ from histostore.buckets import (
     ROUNDING_EDGES_SECONDS,
     SLOW_BUCKETS,
 )
-from histostore.journal.errors import Failure, Kind, clean
+from histostore.journal.errors import Kind, clean
 from histostore.journal.layout import Names
-from histostore.journal.records import HEAD, LENGTH_MASK, NUMBER_MASK, Details
+from histostore.journal.records import HEAD_BYTES, Details, unpack
 from histostore.journal.work import Work
 from histostore.storage.schema.job_tables import (
     ERROR_LINES,
@@ -37,7 +36,7 @@ from histostore.storage.schema.job_tables import (
     pack_instant,
     worker_digest,
 )
-from histostore.storage.schema.lines import FAILED_RUNS, MAX_FAILED_RUNS, PLACES, FailedRun
+from histostore.storage.schema.lines import FAILED_RUNS, MAX_FAILED_RUNS, PLACES
 from histostore.storage.schema.schedules import ScheduledRun
 from histostore.storage.schema.tables import DROPS, JOBS, OTHER, Event, SparseRow, Table
 from histostore.storage.schema.tallies import Tally, add_tally
@@ -51,28 +50,43 @@ Rows = dict[tuple[Table, tuple[str, ...]], SparseRow]
 _FIELD = JOBS.positions
 _FAST_EDGES = FINE_ROUNDING_EDGES_SECONDS[: FAST_BUCKETS[-1]]
 _SLOW_EDGES = FINE_ROUNDING_EDGES_SECONDS[SLOW_BUCKETS[0] :]
-_HEAD_WITHOUT_START = Struct("=Q8xdd")
 _OTHER_KIND = (OTHER, "", "")
 
 
-class _Failed(NamedTuple):
-    at: float
-    seconds: float
-    outcome: str
-    job_id: str | None
-    failure: Failure
-    tenant: str | None
+class _Errors:
+    """Those of one kind. The latest is the example."""
+
+    def __init__(self) -> None:
+        self.first_at, self.last_at, self.seconds = math.inf, 0.0, 0.0
+        self.by_job_line: dict[int | None, int] = {}
+        self.latest: tuple[Any, ...] = ()
+
+    def row(self, table: Table, worker_name: str, stacks: Mapping[int, bytes]) -> SparseRow:
+        job_id, failure, tenant = self.latest
+        _, message, line, stack, is_expected = failure[:5]
+        packed = stacks.get(stack) if isinstance(stack, int) else stack
+        frames, at = loads(packed) if packed else (), self.last_at
+        example = Example(at, job_id, worker_name, message, line, frames, is_expected, tenant)
+        return _row(
+            table,
+            count=sum(self.by_job_line.values()),
+            run_us=round(self.seconds * 1e6),
+            first_to_end=600 - int(self.first_at % 600),
+            start_to_last=int(at % 600),
+            example=example.pack(),
+        )
 
 
 class _Runs:
     """The runs of one series in one minute. Only a success feeds time, histogram and cost."""
 
-    def __init__(self) -> None:
-        self.scheduled: list[tuple[float, float, Details]] = []
+    def __init__(self, stacks: dict[int, bytes]) -> None:
+        self.stacks = stacks
         self.times: list[float] = []
         self.last_success_at = 0.0
-        self.failed: list[_Failed] = []
-        self.logged: list[_Failed] = []
+        # The end, seconds, outcome, job id, error's type, tenant, and whether it is expected.
+        self.failed: list[tuple[float, float, str, str, str, str, bool]] = []
+        self.errors: dict[Table, dict[Kind, _Errors]] = {ERRORS: {}, LOGGED: {}}
         self.places: Tally = {}
         self.waits: list[float] = []
         self.slowest: tuple[float, float, str, str, str | None] | None = None
@@ -96,13 +110,11 @@ class _Runs:
             if peak is not None and peak > self.peak_bytes:
                 self.peak_bytes = peak
             if logged is not None:
-                self.logged.append(
-                    _Failed(at, seconds, outcome, job_id, Failure._make(logged[:6]), tenant)
-                )
+                self._add_error(LOGGED, seconds, at, (job_id, logged, tenant))
         elif failure is not None:
-            self.failed.append(
-                _Failed(at, seconds, outcome, job_id, Failure._make(failure[:6]), tenant)
-            )
+            self._add_error(ERRORS, seconds, at, (job_id, failure, tenant))
+            run = at, seconds, outcome, job_id or "", failure[0][0], tenant or "", failure[4]
+            self.failed.append(run)
         else:
             if outcome == "skipped":
                 self.sums[SKIPS, "skipped"] += 1
@@ -118,14 +130,31 @@ class _Runs:
         if (job_id is not None or failure) and (not self.slowest or seconds > self.slowest[0]):
             self.slowest = seconds, at, outcome, job_id or "", tenant
 
-    def rows(self, worker_name: str, stacks: Mapping[int, bytes]) -> Rows:
+    def _add_error(self, table: Table, seconds: float, at: float, run: tuple[Any, ...]) -> None:
+        kinds, (kind, _, _, stack, _, job_line) = self.errors[table], run[1][:6]
+        if type(stack) is bytes:
+            self.stacks[crc32(stack)] = stack
+        if (own := kinds.get(kind)) is None:
+            own = kinds.setdefault(kind if len(kinds) < MAX_ERROR_KINDS else _OTHER_KIND, _Errors())
+        own.seconds += seconds
+        own.by_job_line[job_line] = own.by_job_line.get(job_line, 0) + 1
+        if at < own.first_at:
+            own.first_at = at
+        if at >= own.last_at:
+            own.last_at, own.latest = at, run
+
+    def rows(self, worker_name: str) -> Rows:
         rows: Rows = defaultdict(dict)
         if self.times:
             _add_successes(rows, self.times, self.last_success_at)
         if self.failed:
-            _add_failures(rows, self.failed, worker_name, stacks)
-        if self.logged:
-            _add_errors(rows, LOGGED, self.logged, worker_name, stacks)
+            _add_failures(rows, self.failed, worker_name)
+        for table, kinds in self.errors.items():
+            for kind, own in kinds.items():
+                rows[table, kind] = own.row(table, worker_name, self.stacks)
+                for line, count in own.by_job_line.items():
+                    if line and kind is not _OTHER_KIND:
+                        rows[ERROR_LINES, (*kind, str(line))] = _row(ERROR_LINES, count=count)
         if self.places:
             rows[PLACES, ()] = PLACES.row(self.places)
         if self.waits:
@@ -145,10 +174,10 @@ class _Runs:
         return rows
 
     def count_in(self, work: Work, job_class: str, queue: str) -> None:
-        """Call it after `rows`, which sorts the times."""
-        if at := max([self.last_success_at, *(run.at for run in self.failed)]):
-            failures = sum(run.outcome == "failure" for run in self.failed)
-            errors = sum(not run.failure.is_expected for run in self.failed)
+        """Call it after `rows`, which sorts the runs."""
+        if at := max(self.last_success_at, self.failed[-1][0] if self.failed else 0):
+            failures = [run[2] for run in self.failed].count("failure")
+            errors = [run[6] for run in self.failed].count(False)
             counts = failures, len(self.failed) - failures, errors
             work.add(series_key(job_class, queue), at, self.times, *counts)
 
@@ -158,61 +187,61 @@ def summarise(
 ) -> list[Row | Event]:
     """Runs whose name a full folder kept out of the journal are counted as dropped."""
     items: list[Row | Event] = []
-    worker_name = clean(worker_name)
-    minutes = _group(chunks, {number for number, each in dict(names).items() if each[2]})
-    failed = (run for each in minutes.values() for runs in each.values() for run in runs.failed)
-    stacks = {
-        crc32(stack): stack for run in failed if isinstance(stack := run.failure.stack, bytes)
-    }
+    stacks: dict[int, bytes] = {}
+    minutes: dict[float, dict[int, _Runs]] = defaultdict(lambda: defaultdict(lambda: _Runs(stacks)))
+    scheduled = {number: each for number, each in dict(names).items() if each[2]}
+    worker_name, plain = clean(worker_name), []
+    for heads, detailed in map(unpack, chunks):
+        plain.append(memoryview(heads))
+        for number, seconds, at, details in detailed:
+            minutes[at // 60][number].add(seconds, at, details)
+            if number in scheduled and details[0]:
+                items.append(_end_of(scheduled[number], seconds, at, details))
+    _add_plain(plain, minutes)
     for minute, by_number in minutes.items():
         by_number.pop(0, None)  # the part of a ring that was never written
+        at = int(minute) * 60
         for number, runs in by_number.items():
-            job_class, queue, schedule = names.get(number, (OTHER, OTHER, None))
+            job_class, queue, _ = names.get(number, (OTHER, OTHER, None))
             own = [
-                Row(
-                    table, (queue,) if table is WAITS else (job_class, queue, *more), minute, values
-                )
-                for (table, more), values in runs.rows(worker_name, stacks).items()
+                Row(table, (queue,) if table is WAITS else (job_class, queue, *more), at, values)
+                for (table, more), values in runs.rows(worker_name).items()
             ]
             if work is not None:
                 runs.count_in(work, job_class, queue)
-            items += own if number in names else [drop_row(runs_in(own), minute)]
-            items += (_end_of(job_class, *run).to_event(schedule or "") for run in runs.scheduled)
+            items += own if number in names else [drop_row(runs_in(own), at)]
         if any(runs.slowest for runs in by_number.values()):
-            items.append(Event(WORKER_NAMES, minute, worker_name))
+            items.append(Event(WORKER_NAMES, at, worker_name))
     return items
 
 
-def _end_of(job_class: str, seconds: float, at: float, details: Details) -> ScheduledRun:
+def _end_of(names: Names, seconds: float, at: float, details: Details) -> Event:
     outcome, wait, _, _, _, job_id, failure = details[:7]
-    is_expected = bool(failure) and Failure._make(failure[:6]).is_expected
-    facts = at - seconds, wait, job_id, outcome, seconds, is_expected
-    return ScheduledRun(*facts, job_class=job_class)
+    facts = at - seconds, wait, job_id, outcome, seconds, bool(failure and failure[4])
+    return ScheduledRun(*facts, job_class=names[0]).to_event(names[2] or "")
 
 
-def _group(chunks: Iterable[bytes], scheduled: set[int]) -> dict[int, dict[int, _Runs]]:
-    minutes: dict[int, dict[int, _Runs]] = defaultdict(lambda: defaultdict(_Runs))
-    start, end, head_bytes = 0.0, 0.0, HEAD.size
-    for chunk in chunks:
-        heads: Iterator[Any] = _HEAD_WITHOUT_START.iter_unpack(chunk)
-        for key, seconds, at in heads:
-            if not start <= at < end:
-                start = at // 60 * 60
-                end, by_number = start + 60, minutes[int(start)]
-            if key <= NUMBER_MASK:
-                runs = by_number[key]
-                runs.times.append(seconds)
-                if at > runs.last_success_at:
-                    runs.last_success_at = at
-            else:
-                number, length = key & NUMBER_MASK, key >> 16 & LENGTH_MASK
-                offset = len(chunk) - length_hint(heads) * head_bytes
-                details = loads(chunk[offset : offset + length * head_bytes])
-                next(islice(heads, length - 1, None))  # which skips the details
-                by_number[number].add(seconds, at, details)
-                if number in scheduled and details[0]:
-                    by_number[number].scheduled.append((seconds, at, details))
-    return minutes
+def _add_plain(parts: list[memoryview], minutes: dict[float, dict[int, _Runs]]) -> None:
+    """Add records that have no details, by columns. They are in the order of their ends."""
+    times_by_minute: dict[float, dict[int, list[float]]] = defaultdict(dict)
+    while parts:
+        if not (heads := parts.pop()):
+            continue
+        doubles = heads.cast("d")
+        ends, minute = doubles[3::4], doubles[3] // 60
+        if len(ends) > 1 and not 0 < minute == ends[-1] // 60:
+            middle = len(ends) // 2 * HEAD_BYTES
+            parts += heads[:middle], heads[middle:]
+            continue
+        # Backwards, so that only the first run that is met of a series needs its end read.
+        times, numbers = times_by_minute[minute], reversed(heads.cast("H")[::16].tolist())
+        for number, seconds in zip(numbers, doubles[-2::-4].tolist(), strict=True):
+            try:
+                times[number].append(seconds)
+            except KeyError:
+                runs = minutes[minute][number]
+                runs.last_success_at = max(runs.last_success_at, ends[length_hint(numbers)])
+                times.setdefault(number, runs.times).append(seconds)
 
 
 def runs_in(items: Iterable[Row | Event]) -> int:
@@ -249,10 +278,6 @@ def _row(table: Table, **values: Any) -> SparseRow:
     return {table.positions[name]: value for name, value in values.items()}
 
 
-def _microseconds(seconds: Iterable[float]) -> int:
-    return round(sum(seconds) * 1e6)
-
-
 def _add_successes(rows: Rows, seconds: list[float], last_at: float) -> None:
     seconds.sort()
     rows[JOBS, ()] = row = _histogram(seconds, ROUNDING_EDGES_SECONDS)
@@ -260,65 +285,29 @@ def _add_successes(rows: Rows, seconds: list[float], last_at: float) -> None:
         rows[FAST, ()] = _histogram(seconds[:fast_runs], _FAST_EDGES)
     if slow_runs := row.get(len(ROUNDING_EDGES_SECONDS)):
         rows[SLOW, ()] = _histogram(seconds[-slow_runs:], _SLOW_EDGES)
-    row[_FIELD["total_us"]] = _microseconds(seconds)
+    row[_FIELD["total_us"]] = round(sum(seconds) * 1e6)
     row[_FIELD["longest_us"]] = round(seconds[-1] * 1e6)
     row[_FIELD["last_success"]] = pack_instant(last_at)
 
 
-def _add_failures(
-    rows: Rows, runs: list[_Failed], worker_name: str, stacks: Mapping[int, bytes]
-) -> None:
-    for table, own in (JOBS, runs), (EXPECTED, [run for run in runs if run.failure.is_expected]):
+def _add_failures(rows: Rows, runs: list[Any], worker_name: str) -> None:
+    runs.sort(key=itemgetter(0))
+    for table, own in (JOBS, runs), (EXPECTED, [run for run in runs if run[6]]):
         if own:
-            failures = sum(run.outcome == "failure" for run in own)
+            failures = [run[2] for run in own].count("failure")
             rows[table, ()] |= _row(table, failures=failures, retries=len(own) - failures)
-    if failed_at := [r.at for r in runs if r.outcome == "failure" and not r.failure.is_expected]:
-        rows[JOBS, ()] |= _row(JOBS, last_failure=pack_instant(max(failed_at)))
-    _add_errors(rows, ERRORS, runs, worker_name, stacks)
-    latest = (
-        FailedRun(
-            round(run.at * 1000),
-            round(run.seconds * 1e6),
-            run.outcome,
-            run.job_id or "",
-            worker_name,
-            run.failure.kind[0],
-            run.tenant or "",
-        )
-        for run in sorted(runs, key=itemgetter(0))[-MAX_FAILED_RUNS:]
-    )
-    rows[FAILED_RUNS, ()] = {1: [[*run] for run in latest]}
-
-
-def _add_errors(
-    rows: Rows, table: Table, runs: list[_Failed], worker_name: str, stacks: Mapping[int, bytes]
-) -> None:
-    by_kind: dict[Kind, list[_Failed]] = {}
-    for run in runs:
-        has_room = run.failure.kind in by_kind or len(by_kind) < MAX_ERROR_KINDS
-        by_kind.setdefault(run.failure.kind if has_room else _OTHER_KIND, []).append(run)
-    for kind, own in by_kind.items():
-        own.sort(key=itemgetter(0))
-        at, _, _, job_id, (_, message, line, stack, is_expected, _), tenant = own[-1]
-        packed = stacks.get(stack) if isinstance(stack, int) else stack
-        frames = loads(packed) if packed else ()
-        example = Example(at, job_id, worker_name, message, line, frames, is_expected, tenant)
-        for job_line, count in Counter(run.failure.job_line for run in own).items():
-            if job_line and kind is not _OTHER_KIND:
-                rows[ERROR_LINES, (*kind, str(job_line))] = _row(ERROR_LINES, count=count)
-        rows[table, kind] = _row(
-            table,
-            count=len(own),
-            run_us=_microseconds(run.seconds for run in own),
-            first_to_end=600 - int(own[0].at % 600),
-            start_to_last=int(at % 600),
-            example=example.pack(),
-        )
+    if last := next((run for run in reversed(runs) if run[2] == "failure" and not run[6]), None):
+        rows[JOBS, ()] |= _row(JOBS, last_failure=pack_instant(last[0]))
+    latest = [  # as the fields of a FailedRun
+        [round(at * 1000), round(seconds * 1e6), outcome, job_id, worker_name, error_type, tenant]
+        for at, seconds, outcome, job_id, error_type, tenant, _ in runs[-MAX_FAILED_RUNS:]
+    ]
+    rows[FAILED_RUNS, ()] = {1: latest}
 
 
 def _add_waits(rows: Rows, seconds: list[float]) -> None:
     seconds.sort()
-    total_us = _microseconds(seconds)
+    total_us = round(sum(seconds) * 1e6)
     rows[JOBS, ()] |= _row(JOBS, wait_count=len(seconds), wait_us=total_us)
     rows[WAITS, ()] = _histogram(seconds, FINE_ROUNDING_EDGES_SECONDS)
     rows[WAITS, ()] |= _row(WAITS, total_us=total_us, longest_us=round(seconds[-1] * 1e6))

@@ -33,6 +33,7 @@ from histostore.storage.schema.live import Waiting, WorkerStatus, add_up
 from histostore.storage.write.live import LiveCommands
 
 if TYPE_CHECKING:
+    from histostore.process.role import Role
     from histostore.recording.run import Run
 
 MAX_LISTED_RUNS = 100
@@ -75,28 +76,18 @@ class WorkerInfo:
 class LiveStatus:
     """One process's part in its worker's status. The sender's thread calls it."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        info: WorkerInfo | None,
-        running: dict[object, Run],
-        journal: Journal,
-        folder: str,
-        *,
-        is_pool_child: bool,
-    ) -> None:
+    def __init__(self, settings: Settings, role: Role, journal: Journal, folder: str) -> None:
         self.commands = LiveCommands(settings)
-        self.info = info if info and info.own_pid == os.getpid() else None
-        self.main_pid = os.getppid() if is_pool_child else os.getpid()
+        self.info = role.worker if role.worker and role.worker.own_pid == os.getpid() else None
+        self.main_pid = os.getppid() if role.is_pool_child else os.getpid()
         self.main_pid = self.info.main_pid if self.info else self.main_pid
         self.readings: dict[str, Waiting] = {}  # from record_queue, until the next flush
         # A process that only calls record() is no worker.
         self.is_on = settings.live and self.info is not None
         self._settings = settings
-        self._running = running
         self._journal = journal
         self._folder = folder
-        self._is_pool_child = is_pool_child
+        self._is_pool_child = role.is_pool_child
         self._started = time.perf_counter()
         self._is_listed = self._has_left = False
         self._without_journal: set[int] = set()
@@ -120,9 +111,9 @@ class LiveStatus:
 
     def _status_commands(self, cut_off_seconds: float) -> Sequence[Command | Dated]:
         # A worker may announce its exit and then go on with a job.
-        if not self.is_on or (self._has_left and not self._running):
+        if not self.is_on or (self._has_left and not self._journal.running):
             return self.leave()
-        runs = sorted(self._running.copy().values(), key=lambda run: run.started)
+        runs = sorted(self._journal.running.copy().values(), key=lambda run: run.started)
         snapshot = self._snapshot(runs)
         if self.is_shared:
             self._journal.file.write_snapshot(_fitting(snapshot))
@@ -174,7 +165,7 @@ class LiveStatus:
             frames = [
                 (frame, frame.f_lineno) for frame in frames_of(run.thread_id, run.task, threads)
             ]
-            if frames and run in self._running.copy().values():
+            if frames and run in self._journal.running.copy().values():
                 stack = describe_frames(frames, run.job_class)
                 stacks.append([run.started, stack])
         return {

@@ -51,10 +51,8 @@ class Profiler:
     `on_idle` is called before the thread rests. The next run must then call `wake`.
     """
 
-    def __init__(
-        self, rate: float, running: dict[object, Run], journal: Journal, on_idle: Callable[[], None]
-    ) -> None:
-        self._rate, self._running, self._journal, self._on_idle = rate, running, journal, on_idle
+    def __init__(self, rate: float, journal: Journal, on_idle: Callable[[], None]) -> None:
+        self._rate, self._journal, self._on_idle = rate, journal, on_idle
         # Changed in place and kept, or the heap's growth by each sample would be taken for a job's.
         self._sums: dict[tuple[Names, str], array[int]] = defaultdict(lambda: array("q", (0, 0)))
         self._alarm, self._ended = self._held_lock(), self._held_lock()
@@ -151,7 +149,7 @@ class Profiler:
             return
         late_seconds = time.perf_counter() - due
         gil_waits = _switches() - switches - 1 if pause > 0 else int(sys.platform == "linux")
-        self._idle_samples = 0 if self._running else self._idle_samples + 1
+        self._idle_samples = 0 if self._journal.running else self._idle_samples + 1
         try:
             self._sample(due, late_seconds, gil_waits)
         except Exception:
@@ -163,7 +161,7 @@ class Profiler:
     def _sample(self, due: float, late_seconds: float, gil_waits: int) -> None:
         # A call that holds the GIL for long has kept more instants from being sampled.
         count = 1 + int(late_seconds * self._rate + _CHANCE.random()) * (gil_waits > 0)
-        every = [*self._running.values()]
+        every = [*self._journal.running.values()]
         seen = every if len(every) <= _RUNS_SEEN else _CHANCE.sample(every, _RUNS_SEEN)
         current = [run for run in seen if run.is_timed]
         runs = [run for run in current if run.started <= due]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
-import sys
 import threading
 import time
 import zlib
@@ -13,19 +11,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from histostore import settings as _settings
 from histostore.cost import Meter
+from histostore.cost.growth import Growth
+from histostore.cost.sampler import HeapSampler
 from histostore.journal import endings, errors, files, layout, reader, records
 from histostore.journal.collector import Collector
-from histostore.journal.delivery import Delivery
 from histostore.journal.journal import Journal
 from histostore.journal.layout import Identity
 from histostore.journal.locking import locked
 from histostore.journal.processes import ancestors
 from histostore.journal.rows import row_at
-from histostore.names import check_name
+from histostore.names import check_names
+from histostore.process import exits
 from histostore.process.live import LiveStatus, default_name
 from histostore.process.profiler import Profiler
 from histostore.process.queue_sampler import QueueSampler
@@ -38,9 +38,6 @@ from histostore.storage.schema.tables import Event, Table
 from histostore.storage.schema.tallies import Tally
 from histostore.storage.write.batches import Row
 from histostore.storage.write.writer import store_key
-
-if TYPE_CHECKING:
-    from histostore.recording.run import Run
 
 log = logging.getLogger("histostore")
 
@@ -56,8 +53,6 @@ class Runtime:
         self.role = role
         self.duty = duty
         self.journal = Journal(Identity(role.worker_name or default_name()))
-        # The runs in progress, without those that are steps of another. See Run._key.
-        self.running: dict[object, Run] = {}
         self.is_prepared = False
         # While it is not, the next run calls ``wake``.
         self.is_awake = False
@@ -68,24 +63,15 @@ class Runtime:
         # With recording off, this is given each run's class, queue, outcome and seconds.
         self.on_run: Callable[[str, str, str, float], None] | None = None
         self.folder = files.directory()
-        self.collector = Collector(settings, self.folder, role.store_key or store_key(settings))
-        self.live = LiveStatus(
-            settings,
-            role.worker,
-            self.running,
-            self.journal,
-            self.folder,
-            is_pool_child=role.is_pool_child,
-        )
-        delivery = Delivery(settings, self.journal, self.collector, self._running_starts)
-        self.sender = Sender(settings, role, self.journal, self.collector, delivery, self.live)
+        key = role.store_key or store_key(settings)
+        self.collector = Collector(settings, self.journal, self.folder, key)
+        self.live = LiveStatus(settings, role, self.journal, self.folder)
+        self.sender = Sender(self)
         self.journal.wake_sender = self.sender.wake
-        self.sender.before_flush = self._take_samples
-        self.collector.work_of = lambda of: self.journal.work if of == self.live.worker_id else None
         self._profiler: Profiler | None = None
         if settings.enabled and settings.profile_rate:
             rest = partial(setattr, self, "is_awake", False)
-            self._profiler = Profiler(settings.profile_rate, self.running, self.journal, rest)
+            self._profiler = Profiler(settings.profile_rate, self.journal, rest)
         self._samples_at = time.time()
         self._queue_sampler: QueueSampler | None = None
         self._lock = threading.RLock()
@@ -124,7 +110,7 @@ class Runtime:
             return
         self._is_started = True
         self.open_journal()
-        _finish_with_multiprocessing(self)
+        exits.call_at_child_exit(_at_exit, self)
         self.sender.start(is_exiting=is_exiting)
         if self.live.is_on and self.live.info and self.live.info.broker:
             broker = self.live.info.broker
@@ -148,16 +134,9 @@ class Runtime:
         self.live.is_on = settings.live
         self.start()
         if settings.enabled and settings.insights:
-            self.meter = Meter(
-                skip_first_job=settings.skip_first_job and not role.runs_one_job,
-                heap_share=0 if role.runs_one_job else settings.heap_sampling,
-                keep_peak_above_bytes=role.memory_limit_bytes,
-                on_heap_growth=self._add_heap_growth,
-                on_largest_growth=self._write_largest_growth,
-                on_heap_obstacle=self._add_heap_obstacle,
-                buffered_bytes=self.journal.size_bytes,
-                is_sending=lambda: self.sender.is_working,
-            )
+            sampler = None if role.runs_one_job else self._make_heap_sampler()
+            skips_first_job = settings.skip_first_job and not role.runs_one_job
+            self.meter = Meter(sampler, skips_first_job, role.memory_limit_bytes)
         self.is_prepared = True  # last, so that another thread's first run waits for all this
 
     @locked
@@ -180,7 +159,7 @@ class Runtime:
         if schedule is None:
             with suppress(KeyError, TypeError):
                 return self.journal.numbers[queue][job_class]
-        names = check_name(job_class, "job_class"), check_name(queue, "queue")
+        names = check_names(job_class, queue)
         self.start()
         schedule = self.schedule_of(job_class, schedule)
         return self.journal.add_name(*names, schedule) if self.settings.enabled else 0
@@ -284,7 +263,7 @@ class Runtime:
             self._queue_sampler.stop()
         if self.meter is not None:
             self.meter.finish()
-        self._take_samples(True)
+        self.take_samples(True)
         if self.duty.supervisor:
             self.record_announced_end()
         if not self._is_started:
@@ -299,7 +278,11 @@ class Runtime:
 
     def exit(self) -> None:
         """Finish, and remove the journal unless a collector or a reporter has a use for it."""
-        if self.finish() and not self.running and not files.is_watched(self.folder, *ancestors()):
+        if (
+            self.finish()
+            and not self.journal.running
+            and not files.is_watched(self.folder, *ancestors())
+        ):
             self.journal.file.remove()
         # A daemon thread that wakes while Python ends aborts a process with no free descriptor.
         self.sender.stop_using_threads()
@@ -329,10 +312,7 @@ class Runtime:
         if self.meter is not None:
             self.meter.close()
 
-    def _running_starts(self) -> list[float]:
-        return [run.started for run in self.running.copy().values()]
-
-    def _take_samples(self, is_urgent: bool) -> None:
+    def take_samples(self, is_urgent: bool) -> None:
         """All workers send them at the same times, so that not every fold has to merge some."""
         now, seconds = time.time(), min(_FLUSHES_PER_SAMPLES * self.settings.flush_interval, 60)
         if self._profiler and (is_urgent or now // seconds != self._samples_at // seconds):
@@ -340,18 +320,30 @@ class Runtime:
             for names, tally in self._profiler.take().items():
                 self.add_samples(*names, at, tally)
 
-    def _add_heap_growth(self, job_class: str, queue: str, growth_bytes: int) -> None:
-        if job_class in self.measured:  # unlike a class that is ignored
-            details = None, None, None, None, growth_bytes, None, None, False, None, None
-            self.add_run(job_class, queue, (0, 0, time.time()), details)
+    def _make_heap_sampler(self) -> HeapSampler | None:
+        def add_growth(job_class: str, queue: str, growth_bytes: int) -> None:
+            if job_class in self.measured:  # unlike a class that is ignored
+                details = None, None, None, None, growth_bytes, None, None, False, None, None
+                self.add_run(job_class, queue, (0, 0, time.time()), details)
 
-    def _write_largest_growth(self, job_class: str, queue: str, size_bytes: int) -> None:
-        cells = self.journal.file.cells
-        cells[layout.LEAKER] = self.number_of(job_class, queue)
-        cells[layout.LEAK_BYTES] = size_bytes
+        def write_largest(job_class: str, queue: str, size_bytes: int) -> None:
+            self.journal.file.cells[layout.LEAKER] = self.number_of(job_class, queue)
+            self.journal.file.cells[layout.LEAK_BYTES] = size_bytes
 
-    def _add_heap_obstacle(self, reason: str) -> None:
-        self.add_item(Event(HEAP_OBSTACLE_EVENTS, time.time(), reason))
+        def add_obstacle(reason: str) -> None:
+            self.add_item(Event(HEAP_OBSTACLE_EVENTS, time.time(), reason))
+
+        if not (share := self.settings.heap_sampling):
+            return None
+        growth = Growth(add_growth, write_largest, skip_first_runs=self.settings.skip_first_job)
+        try:
+            return HeapSampler(
+                share, growth, self.journal.size_bytes, lambda: self.sender.is_working, add_obstacle
+            )
+        except OSError as error:
+            log.info("The heap growth of jobs is not measured: %s", error)
+            add_obstacle(str(error))
+            return None
 
 
 @dataclass
@@ -404,9 +396,6 @@ def declare(write: Callable[[Connection, str], object]) -> None:
 
 
 def _at_exit() -> None:
-    util = sys.modules.get("multiprocessing.util")
-    if util and not util.is_exiting():  # its own hook comes later, and ends its children
-        util.Finalize(None, _at_exit, exitpriority=-200)
     # A script may have recorded nothing itself, and have children that were terminated.
     has_children = reader.journals_in(files.directory(), of_parent=os.getpid())
     has_declarations = _lasting.role.declarations and runtime().sender.undeclared
@@ -426,34 +415,5 @@ def _after_fork_in_child() -> None:
             inherited.journal.file.close()  # it has no runs in flight, and a fork is dear enough
 
 
-def _finish_with_multiprocessing(owner: Runtime) -> None:
-    """A multiprocessing child skips atexit, but runs that package's finalizers."""
-    if util := sys.modules.get("multiprocessing.util"):
-
-        def register(_: Runtime) -> None:
-            # Tied to no object, or it would also run whenever that is collected, in some job.
-            util.Finalize(None, _finish_after_other_threads, exitpriority=-100)
-
-        register(owner)
-        # A child forgets the finalizers that were registered while it imported the main module.
-        util.register_after_fork(owner, register)
-
-
-def _finish_after_other_threads() -> None:
-    """Finalizers run before a child waits for its threads, and those may still record."""
-    main = threading.main_thread()
-    others = [thread for thread in threading.enumerate() if not thread.daemon and thread != main]
-
-    def wait_and_finish() -> None:
-        for thread in others:
-            thread.join()
-        _at_exit()
-
-    if others and main.is_alive():
-        threading.Thread(target=wait_and_finish, name="histostore-exit", daemon=False).start()
-    else:
-        _at_exit()
-
-
-atexit.register(_at_exit)
+exits.call_at_exit(_at_exit)
 os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -7,17 +7,16 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from histostore.errors import StoreError
-from histostore.journal.collector import Collector
 from histostore.journal.delivery import Delivery
-from histostore.journal.journal import Journal
-from histostore.process.live import LiveStatus
-from histostore.process.role import Role
 from histostore.process.signal_safe_queue import SignalSafeQueue
-from histostore.settings import Settings
 from histostore.storage.connection import Command, Connection, Dated
 from histostore.storage.write.marks import ReleaseReporter
+
+if TYPE_CHECKING:
+    from histostore.process.runtime import Runtime
 
 log = logging.getLogger("histostore")
 
@@ -42,21 +41,15 @@ class _Flush:
 class Sender:
     """Only this thread talks to Redis, so no caller can wait longer than it chose to."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        role: Role,
-        journal: Journal,
-        collector: Collector,
-        delivery: Delivery,
-        live: LiveStatus,
-    ) -> None:
-        self._settings = settings
-        self._role = role
-        self._journal = journal
-        self._collector = collector
-        self._delivery = delivery
-        self._live = live
+    def __init__(self, owner: "Runtime") -> None:
+        settings, role, collector = owner.settings, owner.role, owner.collector
+        self._settings, self._role, self._collector = settings, role, collector
+        self._journal, self._live, self._take_samples = (
+            owner.journal,
+            owner.live,
+            owner.take_samples,
+        )
+        self.delivery = delivery = Delivery(settings, owner.journal, collector)
         self._release_key = (collector.key, settings.release)
         self._release: ReleaseReporter | None = None
         if settings.release and not role.is_pool_child:
@@ -68,8 +61,6 @@ class Sender:
         self._sending_without_thread = threading.RLock()
         self.is_working = False
         self.declares = True
-        # Called before each flush, with whether a caller waits for it.
-        self.before_flush: Callable[[bool], None] = lambda is_awaited: None
         self._sent_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
         self._logged_runs = 0
@@ -130,12 +121,12 @@ class Sender:
         finally:
             request.gave_up = True
         if self._has_finished:
-            self._delivery.save_the_rest()
+            self.delivery.save_the_rest()
         return False
 
     def finish(self, *, leaves_to_parent: bool) -> bool:
         """Send what is left or, failing that, leave it in the journal. True if nothing is left."""
-        delivery, journal = self._delivery, self._journal
+        delivery, journal = self.delivery, self._journal
         if not journal.file.path or (self._role.declarations and self.undeclared):
             leaves_to_parent = False
         is_all_in_file = not (self._has_sent or journal.items or self._live.readings)
@@ -167,9 +158,6 @@ class Sender:
             log.warning(message, f"{runs:,}", place)
         return False
 
-    def add_clean_up(self, commands: list[Command]) -> None:
-        self._delivery.add_clean_up(commands)
-
     def stop_using_threads(self) -> None:
         """End the thread, unless Redis keeps it waiting. A later flush does the work itself."""
         if self._thread is not None and not self.is_working:
@@ -184,7 +172,7 @@ class Sender:
     def _flush_last(self, wait_seconds: float, *, retries: bool) -> bool:
         """Wait for as long as Redis takes batches, and briefly if it does not."""
         request = self._ask(_Flush(is_last=True, retries=retries))
-        inbox = self._delivery.writer.inbox
+        inbox = self.delivery.writer.inbox
         result = progress = None
         while result is None and progress != inbox.progress:
             progress, began = inbox.progress, time.monotonic()
@@ -222,7 +210,7 @@ class Sender:
             if requests is not self._requests:
                 return
             self.is_working = False
-        self._delivery.writer.close()
+        self.delivery.writer.close()
 
     def _send(self, requests: list[_Flush]) -> list[_Flush]:
         """Send all that has been recorded. Return the requests that must wait on."""
@@ -232,15 +220,15 @@ class Sender:
         is_complete = True
         try:
             self._journal.file.note_life()
-            self.before_flush(bool(requests))
-            self._delivery.take_runs()
+            self._take_samples(bool(requests))
+            self.delivery.take_runs()
             if not self._role.is_pool_child:
                 if is_first:
                     self._collector.sweep()
-                is_complete = self._delivery.collect(is_thorough=is_first or bool(requests))
+                is_complete = self.delivery.collect(is_thorough=is_first or bool(requests))
             commands = [] if is_last else self._beat()
             for declare, stores in self.undeclared:
-                declare(self._delivery.writer.connection, self._settings.namespace)
+                declare(self.delivery.writer.connection, self._settings.namespace)
                 stores.add(self._collector.key)
         except StoreError:
             is_complete = False  # the delivery meets the same trouble, or the next flush none
@@ -248,14 +236,14 @@ class Sender:
             if not self._has_failed:
                 log.exception("histostore cannot tell the state of this worker; jobs go on")
             self._has_failed = True
-        is_sent = self._delivery.deliver(commands, into_rows=bool(requests))
+        is_sent = self.delivery.deliver(commands, into_rows=bool(requests))
         if is_sent:
             self._sent_at = time.monotonic()
             self._exit_wait_seconds, self._logged_runs = _EXIT_WAIT_SECONDS, 0
             self._report_release(is_last=is_last)
             if is_last:
-                self._delivery.free_guards()
-                self._delivery.deliver([])
+                self.delivery.free_guards()
+                self.delivery.deliver([])
         waiting = []
         for request in requests:
             if (is_sent and is_complete) or not request.retries:
@@ -266,8 +254,8 @@ class Sender:
 
     def _beat(self) -> list[Command | Dated]:
         self._journal.note_memory()
-        is_failing = self._delivery.trouble_since is not None
-        with self._delivery.lock:
+        is_failing = self.delivery.trouble_since is not None
+        with self.delivery.lock:
             return self._live.beat(time.monotonic() - self._sent_at if is_failing else 0)
 
     def _report_release(self, *, is_last: bool) -> None:

@@ -18,8 +18,8 @@ from histostore.journal.checks import (
     check_wait,
 )
 from histostore.journal.journal import MAX_SERIES
-from histostore.journal.records import pack_head
-from histostore.names import check_name
+from histostore.journal.records import pack_end
+from histostore.names import check_name, check_names
 from histostore.process.runtime import PROCESS, restart, runtime
 from histostore.reasons import EXIT_REASONS
 from histostore.storage.schema.live import (
@@ -67,7 +67,7 @@ def record(
     an error. ``tenant`` is whom the work was for. A wrong argument stores nothing, and raises
     ValueError or TypeError.
     """
-    if type(seconds) is not float or not 0.0 <= seconds <= LONGEST_SECONDS:
+    if not (type(seconds) is float and seconds >= 0.0 and seconds <= LONGEST_SECONDS):
         seconds = check_amount(seconds, "seconds", 0, LONGEST_SECONDS)
     if (
         (outcome is None or outcome == "success")
@@ -82,13 +82,14 @@ def record(
     ):
         try:
             journal = PROCESS["runtime"].journal
-            journal.write(pack_head(journal.numbers[queue][job_class], 0.0, seconds, time()))
+            write = journal.write
+            write(pack_end(journal.numbers[queue][job_class], seconds, time()))
             return
         except (KeyError, TypeError, ValueError):
             pass  # the names are new, or the ring is full
-    check_error(error)
-    outcome = ("failure" if error is not None else "success") if outcome is None else outcome
-    outcome = check_outcome(outcome)
+    if check_error(error) is not None and outcome is None:
+        outcome = "failure"
+    outcome = "success" if outcome is None else check_outcome(outcome)
     ended_at = time() if at is None else check_instant(at)
     wait = None if wait_seconds is None else check_wait(wait_seconds)
     job_id = None if job_id is None else check_job_id(job_id)
@@ -103,10 +104,7 @@ def record(
         growth = check_amount(heap_growth_bytes, "heap_growth_bytes", -limit, limit)
         growth = growth if outcome == "success" else None
     own = runtime()
-    try:
-        own.journal.numbers[queue][job_class]  # names with a number have been checked
-    except (KeyError, TypeError):
-        job_class, queue = check_name(job_class, "job_class"), check_name(queue, "queue")
+    job_class, queue = check_names(job_class, queue)
     failure = own.describe(job_class, outcome, error)
     details = outcome, wait, cpu, peak, growth, job_id, failure, False, tenant, None
     own.add_run(job_class, queue, (0.0, seconds, ended_at), details)

@@ -16,8 +16,7 @@ from histostore.journal.checks import LONGEST_SECONDS, check_job_id, check_tenan
 from histostore.journal.errors import clean, note_function
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.process.runtime import PROCESS, runtime
-from histostore.recording.run import Run, UnrecordedRun, begin_scheduled, current
-from histostore.recording.track import TRACKED_AS
+from histostore.recording.run import TRACKED_AS, Run, UnrecordedRun, begin_scheduled, current
 from histostore.storage.schema.job_tables import UNSTAMPED
 from histostore.storage.schema.tables import Event
 
@@ -245,4 +244,4 @@ def _wait_seconds(due_at: float | None, started_at: float) -> float | None:
     """An absurd stamp costs a run only its wait."""
     if due_at is None or not abs(started_at - due_at) <= LONGEST_SECONDS:
         return None
-    return started_at - due_at
+    return max(started_at - due_at, 0.0)

@@ -20,16 +20,18 @@ from histostore.journal.checks import (
     check_tenant,
     check_wait,
 )
-from histostore.journal.errors import describe_logged
+from histostore.journal.errors import Failure, describe_logged
 from histostore.journal.layout import IGNORED, SPARE_ENTRY
-from histostore.journal.records import Details, pack_head
-from histostore.names import check_name
+from histostore.journal.records import pack_head
+from histostore.names import check_names
 from histostore.process.runtime import PROCESS, Runtime
 from histostore.process.runtime import runtime as make_runtime
 from histostore.recording.logged import watch_logging
 from histostore.storage.schema.schedules import ScheduledRun
 
-_DISCARDED = "discarded"
+# The attribute in which a decorated function has its name. functools.wraps passes it on.
+TRACKED_AS = "_histostore_job_class"
+_SUCCESS, _DISCARDED = "success", "discarded"
 # The CPU readings enclose the clock's, so they can exceed the run time by a little. A larger excess
 # is the tick of a coarse clock, which makes up for the runs that read as zero.
 _CPU_READING_SECONDS = 0.0005
@@ -44,9 +46,8 @@ class Run:
     __slots__ = (
         *("_cost", "_entry", "_error", "_outcome", "_outer", "_runtime", "_seconds", "_wait"),
         *("_key", "job_class", "job_id", "queue", "started", "task", "thread_id", "tracked_as"),
-        *("_logged", "_number", "_tenant", "is_expected", "schedule"),
+        *("_logged", "_number", "_tenant", "is_expected", "_schedule"),
     )
-    _is_block = False
 
     job_class: str
     queue: Any  # None in a block that has yet to start, and takes the queue of the run around it
@@ -54,15 +55,15 @@ class Run:
     started: float  # by the monotonic clock
     thread_id: int
     task: Any  # the asyncio task or the greenlet that it runs in, if any
-    tracked_as: tuple[object, ...]  # a block inside it by one of these names is this very run
+    tracked_as: tuple[object, ...]  # a block inside it with such a name or function is this run
     is_expected: bool  # its framework says that the error is no fault
-    schedule: str | None  # the name of the schedule that sent it
-    _key: object  # among the runtime's running
+    _schedule: str | None  # the name of the schedule that sent it
+    _key: object  # among the journal's running
     _wait: float | None
     _tenant: str | None
     _outcome: str | None
     _error: BaseException | None
-    _logged: tuple[Any, ...] | None  # the first error that was logged during it
+    _logged: Failure | None  # the first error that was logged during it
     _seconds: float | None
     _cost: Measurement | None
     _number: int  # of its names in its runtime's journal, or 0 if it needs details to be recorded
@@ -79,7 +80,7 @@ class Run:
     def outcome(self, outcome: str) -> None:
         outcome = check_outcome(outcome)
         if self._outcome != _DISCARDED:
-            self._outcome = outcome
+            self._outcome, self._number = outcome, 0
 
     @property
     def error(self) -> BaseException | None:
@@ -110,15 +111,16 @@ class Run:
         The outcome defaults to ``success``, or to ``failure`` if there is an error. An outcome or
         an error that was set on the run earlier wins over these arguments.
         """
-        check_error(error)
+        if error is not None:
+            check_error(error)
         if outcome is not None:
-            outcome = check_outcome(outcome)
-            self._outcome = self._outcome or outcome
+            outcome = outcome if outcome is _SUCCESS else check_outcome(outcome)
+            self._outcome, self._number = self._outcome or outcome, 0
         self._end(None, error, None)
 
     def discard(self) -> None:
         """End the run, and record nothing."""
-        self._outcome = _DISCARDED
+        self._outcome, self._number = _DISCARDED, 0
         self._end(None, None, None)
 
     # The next eight are for integrations and the profiler.
@@ -133,14 +135,14 @@ class Run:
 
     def ignore(self) -> None:
         """Record nothing, even if the process dies. The run still occupies it until it ends."""
-        self._outcome = _DISCARDED
+        self._outcome, self._number = _DISCARDED, 0
         if self._runtime is not None and self._entry is not None:
             self._runtime.journal.file.numbers[self._entry] |= IGNORED
 
     def stop_clock(self) -> None:
         """End the timing now, for a framework that learns the outcome later."""
         if self._seconds is None:
-            self._seconds = perf_counter() - self.started
+            self._seconds, self._number = perf_counter() - self.started, 0
             if self._cost is not None:
                 self._cost.stop()
 
@@ -159,13 +161,13 @@ class Run:
         """End the timing now, with what the run's work took in another process."""
         self.stop_clock()
         self._cost = cost = Measurement()
-        cost.cpu_seconds, cost.peak_bytes = cpu_seconds, peak_bytes
+        cost.cpu_seconds, cost.peak_bytes, cost._outermost = cpu_seconds, peak_bytes, None
 
     async def drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Await the job's coroutine, leaving out the CPU time of the tasks that run in between."""
         return await (coroutine if self._cost is None else self._cost.drive(coroutine))
 
-    def _start(self) -> Run:
+    def _start(self, is_block: bool = True, schedule: str | None = None) -> Run:
         try:
             runtime = PROCESS["runtime"]
         except KeyError:
@@ -175,44 +177,50 @@ class Run:
             if runtime.settings.enabled:
                 watch_logging(_note_logged)
         self._outcome = self._error = self._seconds = self._cost = self._entry = self._logged = None
-        self._runtime = task = None
-        is_block, outer = self._is_block, current() if runtime.running else None
-        if outer is not None:
+        self.tracked_as = ()
+        self.is_expected = False
+        self._schedule = schedule
+        journal, queue, outer = runtime.journal, self.queue, None
+        if journal.running and (outer := current()) is not None:
             if is_block and outer._is_tracked_as(self.job_class, runtime):
-                outer.tenant = self._tenant or outer._tenant
+                outer.tenant, self._runtime = self._tenant or outer._tenant, None
                 return outer
             outer = None if type(outer) is UnrecordedRun else outer
         self._outer = outer
-        if self.queue is None:
-            self.queue = "default" if outer is None else outer.queue
-        journal = runtime.journal
+        if queue is None:
+            self.queue = queue = "default" if outer is None else outer.queue
         try:
-            self._number = number = journal.numbers[self.queue][self.job_class]
-            if self.schedule is not None:
+            self._number = number = journal.numbers[queue][self.job_class]
+            if schedule is not None:
                 number = self._look_up(runtime)
         except KeyError:
             number = self._look_up(runtime)
-        self.tracked_as, self.is_expected = (), False
-        self._key = self.thread_id = get_ident()
+        self.thread_id = get_ident()
+        key: object = self.thread_id
         if _get_running_loop() is not None:
-            task = current_task()
+            self.task = current_task()
         elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
-            task = modules["greenlet"].getcurrent()
-        self.task = task
+            self.task = modules["greenlet"].getcurrent()
+        else:
+            self.task = None
+        self._runtime = runtime
         # A block that has its thread to itself needs no context variable, which is dear.
-        if task is not None or outer is not None or not is_block:
-            self._key = self
+        if self.task is not None or outer is not None or not is_block:
+            key = self
+            _current.set(self)
             if outer is not None:
                 self._number = 0
-            _current.set(self)
-        self._runtime = runtime
+        self._key = key
         try:
             if runtime.meter is not None:
-                self._cost = runtime.meter.start(self.job_class, self.queue)
+                self._cost = runtime.meter.start(
+                    self.job_class, queue, outer._cost if outer else None
+                )
+                self._number = 0
             self.started = started = perf_counter()
             # A block inside another run is a step of it, and no job of its own to list.
             if outer is None or not is_block:
-                runtime.running[self._key] = self
+                journal.running[key] = self
                 try:
                     self._entry = entry = journal.free_entries.pop()
                 except IndexError:
@@ -235,7 +243,7 @@ class Run:
         if not self.job_class:
             raise TypeError('a with-block needs a name, as in track("reports.Export")') from None
         self._number = 0
-        if schedule := runtime.schedule_of(self.job_class, self.schedule):
+        if schedule := runtime.schedule_of(self.job_class, self._schedule):
             facts = time(), self._wait, self.job_id, None, None
             start = ScheduledRun(*facts, is_listed=runtime.live.is_on, job_class=self.job_class)
             runtime.add_item(start.to_event(schedule))
@@ -243,7 +251,10 @@ class Run:
 
     def _is_tracked_as(self, job_class: str, runtime: Runtime) -> bool:
         # A fork inherits its parent's run, which it will never end.
-        return job_class in self.tracked_as and self._runtime is runtime
+        return self._runtime is runtime and any(
+            job_class in (each, getattr(each, TRACKED_AS, None), getattr(each, "__name__", None))
+            for each in self.tracked_as
+        )
 
     def _end(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         """It takes the arguments of ``__exit__``, which spares a with-block a second call."""
@@ -251,49 +262,45 @@ class Run:
         if runtime is None:
             return
         self._runtime = None
-        journal, entry, seconds = runtime.journal, self._entry, self._seconds
+        journal = runtime.journal
         try:
-            runtime.running.pop(self._key, None)
-            if seconds is None:
-                seconds = perf_counter() - self.started
-                if self._cost is not None:
-                    self._cost.stop()
-            if (
-                error is None
-                and self._outcome is None
-                and self._cost is None
-                and self.job_id is None
-                and self._number
-                and runtime.is_current  # the job may have forked, or called configure()
-            ):
-                record = pack_head(self._number, self.started, seconds, time())
+            journal.running.pop(self._key, None)
+            # The job may have forked, or called configure().
+            if error is None and self._number and runtime.is_current:
+                started = self.started
+                record = pack_head(self._number, started, perf_counter() - started, time())
                 try:
-                    journal.write(record)
+                    write = journal.write
+                    write(record)
                 except ValueError:
                     journal.add_to_full_ring(record)
             else:
-                self._record(seconds, error)
+                self._record(error)
         finally:
             # Last, so that a kill finds the run either running or recorded.
             self._key = self.task = None
+            entry = self._entry
             if entry is not None:
                 journal.file.starts[entry] = 0.0
                 if entry != SPARE_ENTRY:
                     journal.free_entries.append(entry)
 
-    def _record(self, seconds: float, error: BaseException | None) -> None:
-        outer, self._outer = self._outer, None
+    def _record(self, error: BaseException | None) -> None:
+        seconds, cost, cpu, peak, failure = self._seconds, self._cost, None, None, None
+        if seconds is None:
+            seconds = perf_counter() - self.started
+            if cost is not None:
+                cost.stop()
+        outer, outcome, self._outer = self._outer, self._outcome, None
         if outer is not None and _current.get() is self:
             _current.set(outer)
         if self._error is not None:
             error, self._error = self._error, None
-        outcome = self._outcome
         if outcome is None:
             outcome = self._outcome = "success" if error is None else "failure"
         elif outcome == _DISCARDED:
             return
         runtime = PROCESS.get("runtime") or make_runtime()
-        cost, cpu, peak, failure = self._cost, None, None, None
         if cost is not None:
             cpu, peak = cost.cpu_seconds, cost.peak_bytes
             if cpu is not None and 0.0 < cpu - seconds < _CPU_READING_SECONDS:
@@ -301,11 +308,11 @@ class Run:
             runtime.measured.add(self.job_class)
         if outcome != "success":
             failure = runtime.describe(self.job_class, outcome, error, self.is_expected)
-        is_step = self._entry is None and outer is not None and not outer.is_ignored
-        details: Details = outcome, self._wait, cpu, peak, None, self.job_id, failure, is_step
-        details += self._tenant, self._logged
+        is_step = outer is not None and self._entry is None and not outer.is_ignored
+        wait, job_id, tenant = self._wait, self.job_id, self._tenant
+        details = outcome, wait, cpu, peak, None, job_id, failure, is_step, tenant, self._logged
         times = self.started, seconds, time()
-        runtime.add_run(self.job_class, self.queue, times, details, self.schedule)
+        runtime.add_run(self.job_class, self.queue, times, details, self._schedule)
 
 
 class UnrecordedRun(Run):
@@ -336,7 +343,9 @@ def begin(
 
     ``wait_seconds`` is how long the job stood in its queue, and ``tenant`` whom it is for.
     """
-    return begin_scheduled(job_class, queue, wait_seconds, job_id, tenant, None)
+    wait = None if wait_seconds is None else check_wait(wait_seconds)
+    tenant = None if tenant is None else check_tenant(tenant)
+    return begin_scheduled(job_class, queue, wait, job_id, tenant, None)
 
 
 def begin_scheduled(
@@ -344,22 +353,15 @@ def begin_scheduled(
     queue: str,
     wait_seconds: float | None,
     job_id: object,
-    tenant: object,
+    tenant: str | None,
     schedule: str | None,
 ) -> Run:
-    try:
-        # Names with a number have been checked.
-        PROCESS["runtime"].journal.numbers[queue][job_class]
-    except (KeyError, TypeError):
-        job_class, queue = check_name(job_class, "job_class"), check_name(queue, "queue")
+    """The wait and the tenant have been checked."""
     run = Run()
-    run.job_class = job_class
-    run.queue = queue
-    run.schedule = schedule
+    run.job_class, run.queue = check_names(job_class, queue)
     run.job_id = None if job_id is None else check_job_id(job_id)
-    run._wait = None if wait_seconds is None else check_wait(wait_seconds)
-    run._tenant = None if tenant is None else check_tenant(tenant)
-    return run._start()
+    run._wait, run._tenant = wait_seconds, tenant
+    return run._start(False, schedule)
 
 
 def _note_logged(record: logging.LogRecord, frame: FrameType) -> None:
@@ -384,5 +386,5 @@ def current() -> Run | None:
     if run is not None and run._runtime is not None and type(run) is not UnrecordedRun:
         return run
     runtime = PROCESS.get("runtime")
-    block = runtime.running.get(get_ident()) if runtime else None
+    block = runtime.journal.running.get(get_ident()) if runtime else None
     return block or (run if run is not None and run._runtime is not None else None)

@@ -9,21 +9,16 @@ from typing import Any, TypeVar, cast, overload
 
 from histostore.journal.checks import check_job_id, check_tenant, check_wait
 from histostore.journal.errors import note_function
-from histostore.names import check_name
-from histostore.process.runtime import PROCESS
-from histostore.recording.run import Run
+from histostore.names import CHECKED, check_name, check_names
+from histostore.recording.run import TRACKED_AS, Run
 
 Job = TypeVar("Job", bound=Callable[..., Any])
-
-# The attribute in which a decorated function has its name. functools.wraps passes it on.
-TRACKED_AS = "_histostore_job_class"
 
 
 class TrackedRun(Run):
     """A run that starts when its with-block does, and ends with it."""
 
     __slots__ = ()
-    _is_block = True
 
     __enter__ = Run._start
     __exit__ = Run._end
@@ -108,20 +103,16 @@ def track(
     `queue` defaults to that of the run around it, or else to `default`. `tenant` is whom the
     work is for.
     """
+    run = TrackedRun()
     try:
-        # Names with a number have been checked.
-        PROCESS["runtime"].journal.numbers["default" if queue is None else queue][job_class]
+        run.job_class = CHECKED[job_class]
+        run.queue = None if queue is None else CHECKED[queue]
     except (KeyError, TypeError):
         if callable(job_class) or isinstance(job_class, classmethod):
-            return track(queue=queue, wait_seconds=wait_seconds, job_id=job_id, tenant=tenant)(
-                job_class
-            )
-        queue = None if queue is None else check_name(queue, "queue")
-        job_class = "" if job_class is None else check_name(job_class, "job_class")
-    run = TrackedRun()
-    run.job_class = job_class
-    run.queue = queue
-    run.schedule = None
+            return track(None, queue, wait_seconds, job_id, tenant)(job_class)  # type: ignore[call-overload]
+        names = check_names(*("default" if each is None else each for each in (job_class, queue)))
+        run.job_class = "" if job_class is None else names[0]
+        run.queue = None if queue is None else names[1]
     run.job_id = None if job_id is None else check_job_id(job_id)
     run._wait = None if wait_seconds is None else check_wait(wait_seconds)
     run._tenant = None if tenant is None else check_tenant(tenant)

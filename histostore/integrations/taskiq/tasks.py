@@ -20,8 +20,7 @@ from histostore.integrations.common import guarded
 from histostore.integrations.heads import text_field
 from histostore.integrations.taskiq.messages import SCHEDULE, SENT_AT, due_at, queue_of, stamp
 from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
-from histostore.recording.run import Run
-from histostore.recording.track import TRACKED_AS
+from histostore.recording.run import TRACKED_AS, Run
 
 
 class Attempt:
