@@ -9,7 +9,7 @@ from werkzeug.exceptions import NotFound
 from histostore import QueryError, StoreError
 from histostore.prometheus import CONTENT_TYPE
 from histostore.query.sheets import to_csv
-from webui.view import Site
+from webui.context import metrics
 
 # Each route is the method of Metrics with the same name, and takes its parameters.
 ROUTES = (
@@ -19,10 +19,10 @@ ROUTES = (
 )
 
 
-def document(site: Site, name: str) -> Response:
+def document(name: str) -> Response:
     if name not in ROUTES:
         raise NotFound(f"The routes under /api/ are {', '.join(ROUTES)}.")
-    method = getattr(site.metrics, name)
+    method = getattr(metrics, name)
     arguments = _arguments(method, "format", "table")
     form, table = arguments.pop("format", "").strip().lower(), arguments.pop("table", None)
     if form not in ("", "json", "csv"):
@@ -37,9 +37,8 @@ def document(site: Site, name: str) -> Response:
     return Response(text, mimetype="text/csv", headers=download)
 
 
-def prometheus(site: Site) -> Response:
-    method = site.metrics.prometheus
-    return Response(method(**_arguments(method)), content_type=CONTENT_TYPE)
+def prometheus() -> Response:
+    return Response(metrics.prometheus(**_arguments(metrics.prometheus)), content_type=CONTENT_TYPE)
 
 
 def _arguments(method: Callable[..., object], *more: str) -> dict[str, str]:
@@ -55,9 +54,9 @@ def _arguments(method: Callable[..., object], *more: str) -> dict[str, str]:
     return required | request.args.to_dict()
 
 
-def health(site: Site) -> Response:
+def health() -> Response:
     try:
-        site.metrics.ping()
+        metrics.ping()
     except StoreError:
         # Anyone may ask, so the response does not say where Redis is.
         return Response("Redis is unavailable\n", 503, mimetype="text/plain")

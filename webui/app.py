@@ -1,6 +1,5 @@
 """Puts the routes, the access check and the error pages together."""
 
-import os
 from functools import partial
 
 from flask import Blueprint, Flask
@@ -10,35 +9,16 @@ from histostore import Metrics, StoreError
 from histostore.alerting.background import BackgroundChecker
 from histostore.errors import NotFoundError, QueryError
 from webui import access, api, assets, responses
-from webui.pages import (
-    deploys,
-    errors,
-    fleet,
-    incidents,
-    job,
-    now,
-    ranking,
-    report,
-    runs,
-    schedules,
-)
+from webui.context import Site
+from webui.pages import deploys, errors, fleet, home, incidents, job, now, queues, schedules
 from webui.sharing import SharedPages
-from webui.view import Site
 
-_PAGES = {
-    "home": ("/", ranking.jobs_page),
-    "now": ("/now", now.now_page),
-    "queues": ("/queues", ranking.queues_page),
-    "errors": ("/errors", errors.errors_page),
-    "runs": ("/runs", runs.runs_page),
-    "job": ("/job", job.job_page),
-    "incidents": ("/incidents", incidents.incidents_page),
-    "incident": ("/incident", incidents.incident_page),
-    "schedules": ("/schedules", schedules.schedules_page),
-    "report": ("/report", report.report_page),
-    "deploys": ("/deploys", deploys.deploys_page),
-    "fleet": ("/fleet", fleet.fleet_page),
-}
+# Each is served at its name, and the home page at the root.
+_PAGES = (
+    *(home.home_page, now.now_page, errors.errors_page, queues.queues_page, fleet.fleet_page),
+    *(job.job_page, job.runs_page, schedules.schedules_page, deploys.deploys_page),
+    *(incidents.incidents_page, incidents.incident_page, incidents.report_page),
+)
 
 
 def create_blueprint(
@@ -58,21 +38,24 @@ def create_blueprint(
 
 
 def unguarded_blueprint(metrics: Metrics) -> Blueprint:
-    site = Site(metrics, notice=os.environ.get("HISTOSTORE_WEB_NOTICE"))
     blueprint = Blueprint("histostore", __name__, template_folder="templates")
+    # This runs before the host's own hooks, whose errors our pages may have to show.
+    blueprint.url_value_preprocessor(Site(metrics).begin_request)
     # Not before the first request: a worker that only imports the application must not check.
     blueprint.before_app_request(BackgroundChecker(metrics).start)
     blueprint.after_request(responses.finish)
     # Any other exception is ours. Flask logs it, and hands it on as an HTTPException.
     for error in (QueryError, NotFoundError, StoreError, HTTPException):
-        blueprint.register_error_handler(error, partial(responses.explain, site))
+        blueprint.register_error_handler(error, responses.explain)
 
     shared = SharedPages()
-    for endpoint, (rule, page) in _PAGES.items():
-        blueprint.add_url_rule(rule, endpoint, partial(shared.serve, partial(page, site)))
-    blueprint.add_url_rule("/api/<name>", "api", partial(api.document, site))
-    blueprint.add_url_rule("/metrics", "metrics", partial(api.prometheus, site))
-    blueprint.add_url_rule("/healthz", "healthz", partial(api.health, site))
+    for page in _PAGES:
+        name = page.__name__.removesuffix("_page")
+        rule = "/" if name == "home" else f"/{name}"
+        blueprint.add_url_rule(rule, name, partial(shared.serve, page))
+    blueprint.add_url_rule("/api/<name>", "api", api.document)
+    blueprint.add_url_rule("/metrics", "metrics", api.prometheus)
+    blueprint.add_url_rule("/healthz", "healthz", api.health)
     blueprint.add_url_rule("/assets/<version>/<name>", "asset", assets.serve)
     return blueprint
 

@@ -11,23 +11,11 @@ from werkzeug.exceptions import NotFound
 
 # Not the mimetypes module: it follows the machine's registry, which may call a script text.
 _CONTENT_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_OWN_FILES = sorted(
-    path for path in (Path(__file__).parent / "static").iterdir() if path.suffix in _CONTENT_TYPES
-)
+_OWN_FILES = sorted(Path(__file__).parent.glob("static/*.*"))
 _PLOTLY_FILE = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
-_FILES = {path.name: path for path in (*_OWN_FILES, _PLOTLY_FILE)}
-
-
-@cache
-def current_version() -> str:
-    contents = b"".join(path.read_bytes() for path in _OWN_FILES)
-    return hashlib.sha256(contents + plotly.__version__.encode()).hexdigest()[:12]
-
-
-def style_sheets() -> list[str]:
-    """Name them all, the shared ones first, so that a page's own can override them."""
-    shared = ["theme.css", "layout.css", "cards.css"]
-    return list(dict.fromkeys(shared + [name for name in _FILES if name.endswith(".css")]))
+_FILES = {path.name: path for path in (*_OWN_FILES, _PLOTLY_FILE) if path.suffix in _CONTENT_TYPES}
+_CONTENTS = b"".join([plotly.__version__.encode(), *map(Path.read_bytes, _OWN_FILES)])
+VERSION = hashlib.sha256(_CONTENTS).hexdigest()[:12]
 
 
 @cache
@@ -44,6 +32,6 @@ def serve(version: str, name: str) -> Response:
     else:
         response.data = _FILES[name].read_bytes()
     # During an upgrade, an old server may be asked for a new page's files: serve, but don't pin.
-    if version == current_version():
+    if version == VERSION:
         response.headers["Cache-Control"] = "private, max-age=31536000, immutable"
     return response

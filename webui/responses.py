@@ -7,7 +7,8 @@ from flask import Response, jsonify, make_response, request
 from werkzeug.exceptions import HTTPException, InternalServerError, NotFound
 
 from histostore import StoreError
-from webui.view import Site, render
+from webui.links import page_name
+from webui.rendering import render
 
 # plotly.js styles its charts inline and needs 'unsafe-inline' for that; scripts are not allowed it.
 CONTENT_SECURITY_POLICY = (
@@ -16,13 +17,6 @@ CONTENT_SECURITY_POLICY = (
     "base-uri 'none'; form-action 'self'; frame-ancestors 'self'"
 )
 _WORTH_COMPRESSING_BYTES = 4096
-_TITLES = {
-    400: "That request cannot be answered",
-    401: "Sign-in needed",
-    403: "Access refused",
-    404: "Not found",
-    503: "Redis is unavailable",
-}
 
 
 def finish(response: Response) -> Response:
@@ -46,18 +40,16 @@ def unknown_path(path: str) -> NoReturn:
     raise NotFound("There is no page at this address.")
 
 
-def explain(site: Site, error: Exception) -> Response:
+def explain(error: Exception) -> Response:
     """Answer with the cause, in the form that the route's reader expects."""
     status, reason = _status_and_reason(error)
-    endpoint = (request.endpoint or "").rpartition(".")[2]
-    if endpoint == "api":
+    if page_name() == "api":
         response = jsonify(error=reason)
-    elif endpoint in ("metrics", "asset") or status in (401, 403):
+    elif page_name() in ("metrics", "asset") or status in (401, 403):
         # A visitor who is refused could not load the style sheet either.
         response = Response(f"{reason}\n", mimetype="text/plain")
     else:
-        title = _TITLES.get(status, "Something went wrong")
-        response = make_response(render(site, "error", title=title, reason=reason, status=status))
+        response = make_response(render("error", reason=reason, status=status))
     response.status_code = status
     if isinstance(error, HTTPException):
         response.headers.extend(each for each in error.get_headers() if each[0] != "Content-Type")

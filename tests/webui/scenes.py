@@ -7,8 +7,12 @@ import re
 import time
 
 import histostore
+from histostore import settings
 from histostore.process.runtime import runtime
+from histostore.storage.connection import Connection
 from histostore.storage.schema.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
+from histostore.storage.schema.live import Waiting, WorkerStatus
+from histostore.storage.write.live import LiveCommands
 
 DEPLOY = "d0f12ab3 Add foo to bar"
 MARKUP_NAMES = (
@@ -34,6 +38,13 @@ def raised(kind, *arguments):
 
 def flush():
     assert histostore.flush(timeout=60)
+
+
+def record_classes(names):
+    """Each takes longer than the one before it."""
+    for place, name in enumerate(names):
+        histostore.record(name, 1.0 + place, at=minutes_ago(3))
+    flush()
 
 
 def record_a_bad_deploy(label=DEPLOY, slowed="Report", minutes=15, queue="reports"):
@@ -72,6 +83,19 @@ def record_restart(reason, *running, supervisor="main", **facts):
         runtime().add_row(table, names, event.at, row)
     runtime().add_item(event.to_event())
     flush()
+
+
+def record_status(worker_name, queue, *, slots, waiting):
+    """A live worker with every slot busy, and a queue whose oldest job has waited 13 minutes."""
+    where = {"url": settings.current().url, "namespace": settings.current().namespace}
+    commands = LiveCommands(settings.load(**where, flush_interval=600))
+    busy = {"Report": slots}
+    worker = WorkerStatus(worker_name, "host", 7, [queue], "v1", 900, slots, slots, busy, [], 0, {})
+    worker.id = worker_name
+    status = commands.status(worker, {}, 0, is_new=True)(time.time())
+    Connection(settings.current()).fetch(
+        [*status, commands.reading(queue, Waiting(waiting, 2, 780))]
+    )
 
 
 def text_of(response, element_id=None):

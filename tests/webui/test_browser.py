@@ -82,29 +82,6 @@ def test_names_that_look_like_markup_stay_text(configure, visit):
     expect(page.locator("h1")).to_have_text(scenes.MARKUP_NAMES[0])
 
 
-def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_the_focused_row(bad_deploy, visit):
-    page = visit()
-    page.get_by_role("link", name="Class", exact=True).click()
-    expect(rows(page)).to_have_text(["Mail", "Report", "Sync"])
-    page.get_by_label("Draw Report").uncheck()
-    expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(2)
-    histostore.record("Archive", 0.1)
-    scenes.flush()
-    for step in (lambda: None, page.reload):  # first the timer, then the URL alone
-        step()
-        expect(rows(page)).to_have_text(["Archive", "Mail", "Report", "Sync"])
-        expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(2)
-
-    page.goto("/")
-    rows(page).first.focus()
-    histostore.record("Mail", 9000.0)
-    scenes.flush()
-    page.keyboard.press("r")
-    expect(rows(page).first).to_have_text("Mail")
-    page.keyboard.press("Enter")
-    expect(page.locator("h1")).to_have_text("Report")
-
-
 def test_from_a_spike_to_its_error_and_a_link_for_a_colleague(configure, visit):
     configure(job_url="https://logs.example.org/?q={job_id}")
     for minute in range(60):

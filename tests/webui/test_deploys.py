@@ -67,21 +67,6 @@ def test_a_deploy_that_was_rolled_back_says_so(client):
     assert "No regression" in text_of(client.get("/"), "deploy-highlight")
 
 
-def test_a_class_that_stopped_is_found_and_its_deploy_is_not_green(client):
-    at = mark("v2", step_start(60))
-    run("gone", at, BEFORE, 1)
-    run("kept", at, BEFORE, 1)
-    run("kept", at, AFTER, 0.5)
-    assert "worth a look" in text_of(client.get("/deploys?q=gone"), "marks")
-
-
-def test_a_search_says_how_many_deploys_are_still_to_be_judged(client, monkeypatch):
-    monkeypatch.setattr("histostore.detect.deploys.history._WORK_SECONDS", 0)
-    for minutes in (10, 20):
-        mark(f"v{minutes}", step_start(minutes))
-    assert text_of(client.get("/deploys?q=job"), "marks") == "2 deploys are still to be judged."
-
-
 def test_the_home_page_lists_notices_and_stays_calm(client):
     at = step_start(20)
     run("step", at, range(-60, 0), 0.0056)

@@ -1,5 +1,4 @@
 import html
-import json
 import re
 
 import flask
@@ -321,7 +320,7 @@ def test_absent_choices_lock_no_checkbox_and_a_chosen_queue_hides_no_other(clien
         histostore.record("Send", 1, queue=queue)
     scenes.flush()
     gone = client.get("/?" + "&".join(f"show=Gone{n}" for n in range(10)))
-    assert f"data-shown='{json.dumps([''] * 10)}'" in gone.text
+    assert "data-shown='{}'" in gone.text
     assert "All queues bulk mail" in text_of(client.get("/job?job_class=Send&queue=mail"))
 
 

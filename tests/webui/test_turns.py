@@ -2,11 +2,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from webui.view import Site
+from webui.context import Site
 
 
 def test_visitors_who_arrive_together_share_one_computation(metrics):
-    site, computed, together = Site(metrics, None), [], threading.Barrier(4)
+    site, computed, together = Site(metrics), [], threading.Barrier(4)
 
     def compute():
         computed.append(started := time.thread_time())

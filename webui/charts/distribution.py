@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from histostore.query.formats import bucket_labels
 from histostore.query.results import JobReport
-from webui.charts.figures import Figure, TimeAxis, Trace, base_layout, literal
+from webui.charts.figures import Figure, Trace, figure_of, literal
+from webui.charts.time_axis import TimeAxis
 
 _FEWEST_BUCKETS_SHOWN = 6
 
@@ -31,21 +32,20 @@ def _bars(name: str, colour: str, histogram: Sequence[int], buckets: dict[int, s
     }
 
 
-def _bar_figure(traces: list[Trace]) -> Figure:
-    layout = base_layout()
-    layout.update(hovermode="x unified", barmode="overlay", bargap=0.12, barcornerradius=3)
-    layout["xaxis"].update(type="category", fixedrange=True, showspikes=False)
-    layout["xaxis"].update(autotickangles=[0, -45, -90])
-    return {"data": traces, "layout": layout}
+def _bar_figure(traces: list[Trace], **yaxis: object) -> Figure:
+    xaxis = {"type": "category", "fixedrange": True, "showspikes": False}
+    figure = figure_of(traces, xaxis | {"autotickangles": [0, -45, -90]}, yaxis)
+    figure["layout"].update(barmode="overlay", bargap=0.12, barcornerradius=3)
+    return figure
 
 
 def histogram(job: JobReport) -> Figure | None:
     if not job.successes:
         return None
     counts = job.fine_histogram or job.histogram
-    figure = _bar_figure([_bars("Run time", "var(--series-0)", counts, _buckets_in_use(counts))])
-    figure["layout"]["yaxis"].update(tickformat=",d", dtick=1 if max(counts) < 5 else None)
-    return figure
+    bars = _bars("", "var(--series-0)", counts, _buckets_in_use(counts))
+    bars["hovertemplate"] += "<extra></extra>"
+    return _bar_figure([bars], tickformat=",d", dtick=1 if max(counts) < 5 else None)
 
 
 def overlaid(before: Sequence[int], after: Sequence[int]) -> Figure | None:
@@ -59,9 +59,7 @@ def overlaid(before: Sequence[int], after: Sequence[int]) -> Figure | None:
     ]
     for trace in traces:
         trace["y"] = [share for _, share in trace["customdata"]]
-    figure = _bar_figure(traces)
-    figure["layout"]["yaxis"].update(tickformat=".0%")
-    return figure
+    return _bar_figure(traces, tickformat=".0%")
 
 
 def bubbles(job: JobReport, axis: TimeAxis) -> Figure | None:
@@ -89,14 +87,9 @@ def bubbles(job: JobReport, axis: TimeAxis) -> Figure | None:
     }
     trace = {"type": "scatter", "mode": "markers", "x": instants, "y": labels, "marker": marker}
     trace["hovertemplate"] = "%{x}<br>%{y}: %{marker.size:,} runs<extra></extra>"
-    figure = axis.figure([trace])
-    shown = list(buckets.values())
-    figure["layout"]["yaxis"].update(
-        type="category",
-        categoryorder="array",
-        categoryarray=shown,
-        range=[-0.7, len(shown) - 0.3],
-        nticks=0,
-        zeroline=False,
+    rows = {"type": "category", "categoryorder": "array", "categoryarray": [*buckets.values()]}
+    figure = axis.figure(
+        [trace], **rows, range=[-0.7, len(buckets) - 0.3], nticks=0, zeroline=False
     )
+    figure["layout"]["hovermode"] = "closest"
     return figure

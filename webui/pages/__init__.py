@@ -1,1 +1,1 @@
-"""One module for each page: it runs the queries and renders a template."""
+"""Each page runs its queries and builds its figures. Its template has the words and the layout."""

@@ -1,132 +1,75 @@
 """The workers' memory, CPU and restarts, beside the load that they carried."""
 
-from typing import Any
-
-from flask import request
-
-from histostore.query.fleet import FleetReport, SupervisorUsage
-from histostore.query.restarts import RestartsReport
+from histostore.query.fleet import FleetReport
+from histostore.query.results import JobSummary
 from histostore.query.window import DAY_SECONDS
-from webui.charts.cards import Chart, runs_chart, wait_chart
-from webui.charts.figures import (
-    BYTES,
-    CORES,
-    COUNT,
-    PALETTE_SIZE,
-    Series,
-    TimeAxis,
-    series_colour,
-    series_of,
-)
-from webui.highlights.crashes import is_measured, killers
-from webui.highlights.memory import leakers
-from webui.view import Period, Site, render
+from webui.charts.figures import BYTES, COUNT, PALETTE_SIZE, Figure, Unit, dataset
+from webui.charts.time_axis import TimeAxis
+from webui.context import metrics
+from webui.period import Period
+from webui.rendering import render
 
 # Bottom to top, so that a rare crash stays visible under many routine restarts.
-_REASONS = {
-    "crashed": ("Crashed", "var(--text)"),
-    "timeout": ("Job's time limit", series_colour(3)),
-    "stop_timeout": ("Stop outlasted its grace period", series_colour(4)),
-    "lost_connection": ("Lost its connection", series_colour(1)),
-    "memory": ("Memory limit", series_colour(0)),
-    "max_time": ("Age limit", series_colour(2)),
-    "max_jobs": ("Job count limit", "var(--neutral)"),
+_REASONS: dict[str, tuple[str, int | str]] = {
+    "crashed": ("Crashed", "text"),
+    "timeout": ("Job's time limit", 3),
+    "stop_timeout": ("Stop outlasted its grace period", 4),
+    "lost_connection": ("Lost its connection", 1),
+    "memory": ("Memory limit", 0),
+    "max_time": ("Age limit", 2),
+    "max_jobs": ("Job count limit", "neutral"),
 }
-_RESTARTS_AT_FIRST = 10
-_CLASSES_LISTED = 8
-_NO_REPORTER = "No reporter has sent a sample in this period; see histostore watch"
+_USAGE_UNITS = {
+    "memory_bytes": BYTES,
+    "cpu_cores": Unit("{:.2f} cores".format),
+    "supervisor_memory_bytes": BYTES,
+}
+# How far the reporters' last sample may lag behind the last run before they count as stopped.
+_SAMPLE_LAG_SECONDS = 900
+_LEAST_GROWTH_BYTES, _LEAST_SHARE_OF_PEAK = 1_000_000, 0.02
 
 
-def fleet_page(site: Site) -> str:
-    period = Period.requested(site, DAY_SECONDS)
-    axis = TimeAxis.of(site, period)
-    load = site.metrics.series(**period.query)
-    charts = [runs_chart(axis, load.series, period.step), wait_chart(axis, load.series)]
-    restarts = site.metrics.restarts(**period.query)
-    fleet = site.metrics.fleet(**period.query) if site.settings.insights else None
-    if fleet is not None:
-        memory, cpu, supervisor_memory = _usage_charts(fleet, axis)
-        charts = [memory, cpu, *charts, supervisor_memory]
-    if site.settings.insights or restarts.counts:
-        charts.append(_restart_chart(restarts, axis, period))
-    jobs = site.metrics.jobs(**period.query).jobs if site.settings.insights else ()
+def fleet_page() -> str:
+    period = Period.requested(DAY_SECONDS)
+    axis = TimeAxis.of(period.query)
+    load, restarts = metrics.series(**period.query), metrics.restarts(**period.query)
+    fleet = metrics.fleet(**period.query) if metrics.settings.insights else None
+    jobs = metrics.jobs(**period.query).jobs if fleet else ()
+    seen = {each.reason for each in restarts.counts}
+    bars = (dataset(*look, restarts.points, r) for r, look in _REASONS.items() if r in seen)
     return render(
-        site,
         "fleet",
         period=period,
+        axis=axis,
         warnings=[*load.warnings, *(fleet.warnings if fleet else ()), *restarts.warnings],
-        charts=charts,
-        supervisors=[_row(each, restarts) for each in fleet.supervisors] if fleet else [],
+        load=load,
+        fleet=fleet,
+        usage=fleet and {figure: _usage(fleet, axis, figure) for figure in _USAGE_UNITS},
         restarts=restarts,
-        crashes=_listed(restarts, crashed=True),
-        recycles=_listed(restarts, crashed=False),
-        reasons={reason: words for reason, (words, _) in _REASONS.items()},
-        is_measured=is_measured(period),
+        restart_figure=axis.bars(COUNT, *bars),
+        reasons=_REASONS,
+        is_watched=is_watched(period),
         heap_is_measured=any(job.heap_growth_bytes is not None for job in jobs),
-        killers=killers(restarts)[:_CLASSES_LISTED],
-        leakers=leakers(jobs)[:_CLASSES_LISTED],
+        leakers=[*filter(_shows_in_a_worker, jobs)],
     )
 
 
-def _usage_charts(fleet: FleetReport, axis: TimeAxis) -> list[Chart]:
-    largest = sorted(
-        fleet.supervisors, key=lambda each: -sum(point.memory_bytes or 0 for point in each.points)
-    )
+def is_watched(period: Period) -> bool:
+    """Whether a reporter watched the workers. Without one, only integrations record crashes."""
+    sampled_at, ran_at = period.contents.last_sample_at, period.contents.last_run_at
+    needed_until = min(period.window.end, ran_at.timestamp()) if ran_at else period.window.start
+    return sampled_at is not None and sampled_at.timestamp() + _SAMPLE_LAG_SECONDS >= needed_until
+
+
+def _shows_in_a_worker(job: JobSummary) -> bool:
+    least_bytes = max(_LEAST_GROWTH_BYTES, (job.peak_memory_bytes or 0) * _LEAST_SHARE_OF_PEAK)
+    return (job.heap_growth_bytes or 0) >= least_bytes
+
+
+def _usage(fleet: FleetReport, axis: TimeAxis, figure: str) -> Figure | None:
+    largest = sorted(fleet.supervisors, key=lambda s: -sum(p.memory_bytes or 0 for p in s.points))
     drawn = sorted(largest[:PALETTE_SIZE], key=lambda each: each.supervisor)
-
-    def lines(figure: str) -> list[Series]:
-        each_supervisor = [
-            series_of(each.supervisor, series_colour(place), each.points, figure)
-            for place, each in enumerate(drawn)
-        ]
-        total = series_of("All supervisors", "var(--text)", fleet.points, figure)
-        return each_supervisor if len(drawn) == 1 else [total, *each_supervisor]
-
-    return [
-        Chart(name, title, caption, axis.lines(lines(figure), unit), _NO_REPORTER)
-        for name, title, caption, figure, unit in (
-            ("memory", "Worker memory", "mean resident total", "memory_bytes", BYTES),
-            ("cpu", "Worker CPU", "mean cores in use", "cpu_cores", CORES),
-            (
-                "supervisor-memory",
-                "Supervisors' own memory",
-                "growth here is no job's fault",
-                "supervisor_memory_bytes",
-                BYTES,
-            ),
-        )
-    ]
-
-
-def _restart_chart(restarts: RestartsReport, axis: TimeAxis, period: Period) -> Chart:
-    seen = {each.reason for each in restarts.counts}
-    series = [
-        series_of(words, colour, restarts.points, reason)
-        for reason, (words, colour) in _REASONS.items()
-        if reason in seen
-    ]
-    caption = f"per {period.step}, by reason"
-    when_empty = "No restart recorded" if is_measured(period) else "Not measured"
-    return Chart("restarts", "Restarts", caption, axis.bars(series, COUNT), when_empty)
-
-
-def _listed(restarts: RestartsReport, *, crashed: bool) -> dict[str, Any]:
-    """Return the crashes or the other restarts: those shown, and how many there are."""
-    kept = [each for each in restarts.recent if (each.reason == "crashed") == crashed]
-    return {
-        "shown": kept if request.args.get("rows") == "all" else kept[:_RESTARTS_AT_FIRST],
-        "kept": len(kept),
-        "total": sum(
-            each.count for each in restarts.counts if (each.reason == "crashed") == crashed
-        ),
-    }
-
-
-def _row(usage: SupervisorUsage, restarts: RestartsReport) -> dict[str, Any]:
-    """Return a supervisor's row of the table."""
-    own = [each for each in restarts.counts if each.supervisor == usage.supervisor]
-    return {
-        "usage": usage,
-        "restarts": sum(each.count for each in own),
-        "crashes": sum(each.count for each in own if each.reason == "crashed"),
-    }
+    lines = [dataset(each.supervisor, n, each.points, figure) for n, each in enumerate(drawn)]
+    if len(lines) != 1:
+        lines.insert(0, dataset("All supervisors", "text", fleet.points, figure))
+    return axis.lines(_USAGE_UNITS[figure], *lines)

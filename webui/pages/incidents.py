@@ -1,71 +1,56 @@
-"""The list of incidents, and one incident with its evidence and the charts of its time."""
+"""The list of incidents, one incident with the charts of its time, and the weekly report."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 from flask import request
 
-from histostore.names import check_name
 from histostore.query.incidents import Incident
-from histostore.query.results import instant, iso
-from histostore.query.window import STEP_NAMES
-from webui.charts.cards import Chart, runs_chart
-from webui.charts.figures import SECONDS, TimeAxis, series_colour, series_of
-from webui.pages.backlog import backlog_charts
-from webui.view import Site, part, render, without_start
+from webui.charts.time_axis import TimeAxis
+from webui.context import metrics, part, site
+from webui.pages.queues import backlog_figures
+from webui.period import Query, minute, requested_query
+from webui.rendering import render
 
-_PERIODS = ("24h", "7d", "30d", "90d")
-_ROWS_AT_FIRST = 100
 _LEAST_MARGIN_SECONDS = 900
 
 
-def incidents_page(site: Site) -> str:
-    without_start(site)
-    period = request.args.get("period", "").strip() or "7d"
-    report = site.metrics.incidents(period=period, end=request.args.get("end"))
-    listed = report.incidents[: None if request.args.get("rows") == "all" else _ROWS_AT_FIRST]
-    context = {"report": report, "listed": listed, "periods": _PERIODS, "chosen": period}
-    return render(site, "incidents", warnings=report.warnings, **context)
+def incidents_page() -> str:
+    query = requested_query()
+    period = query["period"] or "7d"
+    report = metrics.incidents(period=period, end=query["end"])
+    return render("incidents", report=report, chosen=period)
 
 
-def incident_page(site: Site) -> str:
-    incident = site.metrics.incident(check_name(request.args.get("id", ""), "id"))
-    query = _window_around(site, incident)
-    charts = part("Charts", lambda: _charts(site, incident, query), [])
-    warnings = site.metrics.window(**query).warnings
+def report_page() -> str:
+    query = requested_query()
+    report = site.cached(("report", *query.values()), lambda: metrics.report(**query))
+    return render("report", report=report)
+
+
+def incident_page() -> str:
+    incident = metrics.incident(request.args.get("id", ""))
+    query = _period_around(incident)
+    axis = replace(TimeAxis.of(query), incidents=[incident])
+    charts = part("Charts", _charts, incident, query, axis) or {}
+    warnings = axis.window.warnings
     return render(
-        site, "incident", incident=incident, window=query, charts=charts, warnings=warnings
+        "incident", incident=incident, query=query, axis=axis, warnings=warnings, **charts
     )
 
 
-def _window_around(site: Site, incident: Incident) -> dict[str, Any]:
-    now = site.metrics.window().now
-    began_at, ended_at = (
-        incident.began_at.timestamp(),
-        incident.ended_at.timestamp() if incident.ended_at else now,
-    )
+def _period_around(incident: Incident) -> Query:
+    now, began_at = metrics.window().now, incident.began_at.timestamp()
+    ended_at = incident.ended_at.timestamp() if incident.ended_at else now
     margin = max((ended_at - began_at) / 2, _LEAST_MARGIN_SECONDS)
     end = min(ended_at + margin, now)
-    seconds = min(end - began_at + margin, site.settings.history_retention)
-    return {
-        "period": f"{math.floor(seconds / 60)}m",
-        "end": iso(instant(end // 60 * 60)) if end < now else None,
-    }
+    seconds = min(end - began_at + margin, metrics.settings.history_retention)
+    return {"period": f"{seconds // 60:.0f}m", "end": minute(end) if end < now else None}
 
 
-def _charts(site: Site, incident: Incident, query: dict[str, Any]) -> list[Chart]:
-    metrics, window = site.metrics, site.metrics.window(**query)
-    axis = TimeAxis(window, metrics.deploys(**query).deploys, [incident])
-    step, queue = STEP_NAMES[window.tier], incident.queues[0] if len(incident.queues) == 1 else None
-    if incident.subject not in incident.job_classes:
-        runs = runs_chart(axis, metrics.series(queue=queue, **query).series, step)
-        return [runs, *backlog_charts(metrics.backlog(queue=queue, **query), axis, step)]
-    steps = metrics.job(incident.subject, **query).series
-    lines = [
-        series_of(name, series_colour(n), steps, f"{name}_seconds")
-        for n, name in enumerate(("p50", "p95"))
-    ]
-    return [
-        runs_chart(axis, steps, step),
-        Chart("time", "Run time", "of its successes", axis.lines(lines, SECONDS)),
-    ]
+def _charts(incident: Incident, query: Query, axis: TimeAxis) -> dict[str, Any]:
+    if incident.subject in incident.job_classes:
+        return {"steps": metrics.job(incident.subject, **query).series}
+    query = query | {"queue": incident.queues[0] if len(incident.queues) == 1 else None}
+    backlog = backlog_figures(metrics.backlog(**query).queues, axis)
+    return {"steps": metrics.series(**query).series, "backlog": backlog}

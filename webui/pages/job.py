@@ -1,113 +1,72 @@
-"""One class: how its run times are spread, how that moved, and what it costs."""
+"""One class: how its run times are spread, how that moved, what it costs, and its single runs."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from flask import request
 
 from histostore.names import check_name
-from histostore.query.errors import ErrorSummary
+from histostore.query.columns import class_columns
 from histostore.query.results import JobReport
-from histostore.query.window import STEP_NAMES
+from histostore.query.tenants import leading
 from webui.charts import distribution
-from webui.charts.cards import Chart, runs_chart, wait_chart
-from webui.charts.figures import BYTES, PERCENTILES, SECONDS, TimeAxis, series_colour, series_of
-from webui.columns import visible_columns
-from webui.highlights import crashes, deploys
+from webui.charts.figures import BYTES, SECONDS, dataset
+from webui.charts.time_axis import TimeAxis
+from webui.context import metrics, part
+from webui.links import optional_name
+from webui.pages.deploys import DeployChanges
 from webui.pages.errors import error_list
-from webui.view import Period, Site, part, render
+from webui.period import Period
+from webui.rendering import render
+
+_TENANTS_LISTED = 8
 
 
-def job_page(site: Site) -> str:
-    name = check_name(request.args.get("job_class", ""), "job_class")
-    period, queue = Period.comparable(site), request.args.get("queue")
-    job = site.metrics.job(name, queue=queue, **period.query)
-    axis = TimeAxis.of(site, period, name)
-    charts = _time_charts(job, axis, period.step)
-    queues = site.metrics.job(name, **period.query).queues if job.queue else job.queues
-    earlier = site.metrics.job(name, queue=queue, **then) if (then := period.week_earlier) else None
-    killers: Sequence[crashes.Killer] = ()
-    errors: Sequence[ErrorSummary] = ()
-    if job.failures or job.retries or job.logged_errors:
-        errors = part(
-            "Errors", lambda: site.metrics.errors(name, queue=queue, **period.query).errors, ()
-        )
-    if site.settings.insights:
-        charts += _cost_charts(job, axis, period.step)
-        killers = part(
-            "Crashes", lambda: crashes.killers(site.metrics.restarts(**period.query)), ()
-        )
+def job_page() -> str:
+    name, queue = check_name(request.args.get("job_class", ""), "job_class"), optional_name("queue")
+    period = Period.comparable()
+    query, then = period.query | {"queue": queue}, period.week_earlier
+    job, axis = metrics.job(name, **query), TimeAxis.of(period.query, name)
+    tenants = metrics.tenants(name, **query)
+    has_errors = job.failures or job.retries or job.logged_errors
+    errors = part("Errors", metrics.errors, name, **query) if has_errors else None
+    insights = metrics.settings.insights
     return render(
-        site,
         "job",
         period=period,
+        axis=axis,
         job=job,
-        earlier=earlier,
-        earlier_charts=_earlier_charts(site, earlier, then) if earlier and then else (),
-        queues=sorted({*queues, *filter(None, [job.queue])}),
-        warnings=job.warnings,
-        columns=visible_columns(site.settings.insights),
-        deploys=part("Deploys", lambda: deploys.highlight(site, period), None),
-        killer=next((each for each in killers if each.job_class == name), None),
-        profile=part(
-            "Profile", lambda: site.metrics.profile(name, queue=queue, **period.query), None
-        ),
-        charts=charts,
-        **error_list(errors, axis, period, names_class=False),
+        warnings=[*dict.fromkeys(job.warnings + tenants.warnings)],
+        earlier=then and metrics.job(name, queue=queue, **then),
+        earlier_axis=then and TimeAxis.of(then, name),
+        queues=sorted({*metrics.job(name, **period.query).queues, job.queue})
+        if job.queue
+        else job.queues,
+        columns=class_columns(insights),
+        distribution=distribution,
+        cost=insights and _cost_figures(job, axis),
+        deploys=part("Deploys", DeployChanges, period.end),
+        restarts=insights and part("Crashes", metrics.restarts, **period.query),
+        profile=part("Profile", metrics.profile, name, **query),
+        tenants=tenants,
+        by_time=leading(tenants.tenants, lambda each: each.total_seconds, _TENANTS_LISTED),
+        by_errors=leading(tenants.tenants, lambda t: t.failures + t.retries, _TENANTS_LISTED),
+        **error_list(errors.errors if errors else (), axis, name),
     )
 
 
-def _earlier_charts(site: Site, job: JobReport, query: dict[str, Any]) -> list[Chart]:
-    window = site.metrics.window(**query)
-    axis = TimeAxis(window, site.metrics.deploys(**query).deploys)
-    return [
-        replace(chart, id=f"earlier-{chart.id}", title=f"{chart.title}, a week earlier")
-        for chart in _time_charts(job, axis, STEP_NAMES[window.tier])[:2]
-    ]
-
-
-def _time_charts(job: JobReport, axis: TimeAxis, step: str) -> list[Chart]:
-    percentiles = [
-        series_of(name, series_colour(place), job.series, f"{name}_seconds")
-        for name, place in (("p99", 3), ("p95", 1), ("p50", 0))
-    ]
-    untimed = "No successful run to time"
-    return [
-        Chart(
-            "histogram",
-            "Run time",
-            "successful runs by bucket; left is faster",
-            distribution.histogram(job),
-            untimed,
-        ),
-        Chart(
-            "bubbles",
-            f"Run time per {step}",
-            "area is the number of runs; lower is faster",
-            distribution.bubbles(job, axis),
-            untimed,
-        ),
-        runs_chart(axis, job.series, step),
-        Chart(
-            "percentiles",
-            "Percentiles",
-            "estimates inside a bucket",
-            axis.lines(percentiles, PERCENTILES),
-            untimed,
-        ),
-        wait_chart(axis, job.series),
-    ]
-
-
-def _cost_charts(job: JobReport, axis: TimeAxis, step: str) -> list[Chart]:
-    cpu = [series_of("Mean CPU", series_colour(1), job.series, "mean_cpu_seconds")]
+def _cost_figures(job: JobReport, axis: TimeAxis) -> dict[str, Any]:
+    cpu = [dataset("Mean CPU", 1, job.series, "mean_cpu_seconds")]
     if job.mean_cpu_seconds is not None:
-        cpu.insert(0, series_of("Mean run time", "var(--neutral)", job.series, "mean_seconds"))
-    peak = [series_of("Peak memory", series_colour(3), job.series, "peak_memory_bytes")]
-    growth = [series_of("Heap growth", series_colour(4), job.series, "heap_growth_bytes")]
-    return [
-        Chart("cpu", "CPU", "the gap is waiting, or work done elsewhere", axis.lines(cpu, SECONDS)),
-        Chart("peak", "Peak memory", "of the whole worker", axis.lines(peak, BYTES)),
-        Chart("growth", "Heap growth", f"per {step}; sampled", axis.bars(growth, BYTES)),
-    ]
+        cpu.insert(0, dataset("Mean run time", "neutral", job.series, "mean_seconds"))
+    return {
+        "cpu": axis.lines(SECONDS, *cpu),
+        "peak": axis.lines(BYTES, dataset("Peak memory", 3, job.series, "peak_memory_bytes")),
+        "growth": axis.bars(BYTES, dataset("Heap growth", 4, job.series, "heap_growth_bytes")),
+    }
+
+
+def runs_page() -> str:
+    job_class, queue, job_id = map(optional_name, ("job_class", "queue", "job_id"))
+    period = None if job_id else Period.requested()
+    report = metrics.runs(job_class, job_id=job_id, queue=queue, **period.query if period else {})
+    return render("runs", period=period, report=report, job_class=job_class)

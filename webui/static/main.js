@@ -42,8 +42,8 @@ const BUTTONS = {
 async function copy(button) {
   // The clipboard is closed to pages served over plain HTTP; there the id is selected instead.
   getSelection().selectAllChildren(button.previousElementSibling);
-  await navigator.clipboard?.writeText(button.dataset.copy);
-  button.textContent = navigator.clipboard ? "Copied" : "Selected";
+  const writing = navigator.clipboard?.writeText(button.dataset.copy) ?? Promise.reject();
+  button.textContent = await writing.then(() => "Copied", () => "Selected");
 }
 
 function followInPlace(link) {
@@ -63,15 +63,18 @@ function followInPlace(link) {
 /** A line keeps its place in the list, and so its colour, when another is taken away. */
 function pickLine(checkbox) {
   const table = checkbox.closest("table");
-  const shown = JSON.parse(table.dataset.shown);
-  const place = shown.indexOf(checkbox.checked ? "" : checkbox.value);
-  if (place < 0 && shown.length >= MOST_LINES) {
+  const picked = new Map(Object.entries(JSON.parse(table.dataset.shown))); // name -> place
+  const free = [...Array(MOST_LINES).keys()].find((place) => ![...picked.values()].includes(place));
+  if (checkbox.checked && free === undefined) {
     checkbox.checked = false;
     return refuse(checkbox, `The chart holds ${MOST_LINES} lines. Untick another row first.`);
   }
-  shown[place < 0 ? shown.length : place] = checkbox.checked ? checkbox.value : "";
-  table.dataset.shown = JSON.stringify(shown);
-  visit(urlWith({ show: shown }), { replace: true });
+  if (checkbox.checked) picked.set(checkbox.value, free);
+  else picked.delete(checkbox.value);
+  table.dataset.shown = JSON.stringify(Object.fromEntries(picked));
+  const show = Array(Math.max(0, ...picked.values()) + 1).fill("");
+  for (const [name, place] of picked) show[place] = name;
+  visit(urlWith({ show }), { replace: true });
 }
 
 function applyFilter(field) {

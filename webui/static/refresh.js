@@ -14,6 +14,7 @@ let request = null;
 let timer = null;
 let live = true;
 let madeAt = null;
+let isWantedAgain = false;
 
 function showTrouble(text, ...more) {
   const banner = document.querySelector("#trouble");
@@ -65,6 +66,7 @@ async function load({ keepOnError, mayShare = false, onRefusal = null }) {
       request = null;
       root.removeAttribute("data-loading");
       schedule(Math.max(INTERVAL_MS, REST_PER_MS_OF_WORK * workMs));
+      if (isWantedAgain) refresh();
     }
   }
 }
@@ -88,6 +90,8 @@ export function refuse(control, reason) {
 }
 
 export function refresh({ mayShare = false } = {}) {
+  // A copy that is already on its way may be older than what the reader is asking for.
+  isWantedAgain = Boolean(request) && (isWantedAgain || !mayShare);
   // During an outage the last figures are worth more than an error page.
   if (!request) load({ keepOnError: !document.querySelector("#error"), mayShare });
 }

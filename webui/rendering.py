@@ -1,0 +1,71 @@
+"""Renders a template, with what every template may use."""
+
+import hashlib
+import html
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, TypeVar
+
+from flask import render_template
+from markupsafe import Markup
+
+from histostore import StoreError
+from histostore.detect.problems.results import ProblemsReport
+from histostore.names import printable
+from histostore.query import formats
+from histostore.query.results import instant, iso
+from webui import assets
+from webui.context import metrics, part, site
+from webui.links import csv_link, deploy_url, link, page_name, parameter, same_page
+
+T = TypeVar("T")
+
+
+def problems_now() -> ProblemsReport | None:
+    """They are listed on the home page, and counted on every page."""
+    with suppress(StoreError):
+        return part("Problems", site.cached, "problems", metrics.problems)
+    return None
+
+
+def first_rows(rows: Sequence[T], count: int) -> Sequence[T]:
+    return rows if parameter("rows") == "all" else rows[:count]
+
+
+def element_id(kind: str, *names: object) -> str:
+    """Return an id that outlasts a refresh, by which the browser finds the element again."""
+    return f"{kind}-{hashlib.blake2b(ascii(names).encode(), digest_size=6).hexdigest()}"
+
+
+def plural(number: int, singular: str, many: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else many or singular + 's'}"
+
+
+def moment(at: datetime, style: str = "minute") -> Markup:
+    """Return a <time> in UTC, which the browser rewrites in the reader's zone."""
+    element = Markup('<time datetime="{}" data-style="{}">{:%b %d, %H:%M} UTC</time>')
+    return element.format(iso(at), style, at)
+
+
+# Handed to each template, because a blueprint's filters would leak into the host's templates.
+_LINKS = (csv_link, deploy_url, link, page_name, same_page)
+_WORDING = (element_id, first_rows, html.unescape, instant, iso, moment, plural, printable)
+_HELPERS = {function.__name__: function for function in (*_LINKS, *_WORDING)}
+
+
+def render(template: str, **context: Any) -> str:
+    return render_template(
+        f"histostore/{template}.html",
+        # An error page must not wait for Redis again.
+        problems=None if template == "error" else problems_now(),
+        settings=metrics.settings,
+        notice=os.environ.get("HISTOSTORE_WEB_NOTICE"),
+        version=assets.VERSION,
+        now=instant(int(time.time())),
+        formats=formats,
+        **_HELPERS,
+        **context,
+    )
