@@ -69,8 +69,9 @@ def test_a_running_job_is_found(metrics_with):
 
 
 def test_an_id_that_is_not_kept_is_not_said_to_have_not_run(metrics):
-    histostore.record("job", 1, job_id="quick")
-    histostore.record("job", 9, job_id="<slow>")
+    now = time.time()  # Each minute keeps its own slowest run.
+    histostore.record("job", 1, job_id="quick", at=now)
+    histostore.record("job", 9, job_id="<slow>", at=now)
     assert histostore.flush(30)
     client = webui.create_app(authorize=lambda: True).test_client()
 

@@ -1,7 +1,9 @@
 """Writers with settings and clocks of their own, and data as released workers leave it."""
 
+import json
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from unittest import mock
 
 import histostore
@@ -65,3 +67,22 @@ def as_released_worker(written_at=None):
                 redis.hset(key, field.replace(b"folded", b"written"), written_at or value)
             if field not in held and not field.startswith((b"folded:", b"format", b"written_at:")):
                 redis.hdel(key, field)
+
+
+def read_dump(name):
+    return json.loads(Path(__file__).with_name(name).read_text(encoding="utf-8"))
+
+
+def open_dump(dump, server, monkeypatch):
+    """Store its keys, and return a Metrics whose clocks stand at the time of the dump."""
+    for key, content in dump["keys"].items():
+        if "string" in content:
+            server.client.set(key, bytes.fromhex(content["string"]))
+        for field, value in content.get("hash", {}).items():
+            server.client.hset(key, bytes.fromhex(field), bytes.fromhex(value))
+        for member, score in content.get("zset", {}).items():
+            server.client.zadd(key, {bytes.fromhex(member): score})
+    monkeypatch.setattr(time, "time", lambda: dump["read_at"])
+    metrics = histostore.Metrics()
+    monkeypatch.setattr(metrics._store.live, "now", lambda: time.time())
+    return metrics

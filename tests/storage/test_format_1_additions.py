@@ -1,36 +1,24 @@
 """The keys that the second release added open whole. Never regenerate the dump."""
 
-import json
 import time
-from pathlib import Path
 
 import pytest
 
-import histostore
 from histostore.alerting.checker import Checker
 from histostore.alerting.notifier import Notifier
 from histostore.alerting.targets import AppriseTarget
 from histostore.storage.schema.job_tables import ERRORS, SKIPS, UNSTAMPED, WAITS
+from tests.storage.support import open_dump, read_dump
 
-DUMP = json.loads(Path(__file__).with_name("format_1_additions.json").read_text(encoding="utf-8"))
+DUMP = read_dump("format_1_additions.json")
 NOW = DUMP["read_at"]
 MIB = 2**20
 
 
 @pytest.fixture
 def dumped(server, configure, monkeypatch):
-    for key, content in DUMP["keys"].items():
-        if "string" in content:
-            server.client.set(key, bytes.fromhex(content["string"]))
-        for field, value in content.get("hash", {}).items():
-            server.client.hset(key, bytes.fromhex(field), bytes.fromhex(value))
-        for member, score in content.get("zset", {}).items():
-            server.client.zadd(key, {bytes.fromhex(member): score})
     configure(url=server.url, namespace="histostore", alerts="stuck:hang=1s")
-    monkeypatch.setattr(time, "time", lambda: NOW)
-    metrics = histostore.Metrics()
-    monkeypatch.setattr(metrics._store.live, "now", lambda: time.time())
-    return metrics
+    return open_dump(DUMP, server, monkeypatch)
 
 
 @pytest.mark.parametrize("period", ["1h", "72h", "7d"])
