@@ -1,4 +1,5 @@
 import os
+import time
 import uuid
 from pathlib import Path
 
@@ -21,6 +22,13 @@ for variable in [name for name in os.environ if name.startswith(("HISTOSTORE_", 
 def own_host_folder(tmp_path_factory, monkeypatch):
     """Status files and unsent batches of the test's own process stay out of /dev/shm."""
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("host")))
+
+
+@pytest.fixture(autouse=True)
+def away_from_the_end_of_a_minute():
+    """A short test may then take it that runs which it records in a row share their step."""
+    if (seconds_left := -time.time() % 60) < 2:
+        time.sleep(seconds_left)
 
 
 @pytest.fixture(scope="session")
