@@ -9,8 +9,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Literal
 
 from histostore.detect.deploys.history import DeployHistory, compare
+from histostore.detect.deploys.marks import as_deploy
 from histostore.detect.deploys.results import CompareReport, VerdictsReport
-from histostore.detect.period_report import WEEK_SECONDS, PeriodReport, read_report
+from histostore.detect.period_report import PeriodReport, read_report
 from histostore.detect.problems.report import read_problems
 from histostore.detect.problems.results import ProblemsReport
 from histostore.detect.schedules.results import SchedulesReport
@@ -18,6 +19,7 @@ from histostore.detect.schedules.states import read_schedules
 from histostore.errors import NotFoundError, QueryError
 from histostore.names import check_name
 from histostore.prometheus import exposition
+from histostore.query import results
 from histostore.query.backlog import BacklogReport, read_backlog
 from histostore.query.contents import read_contents
 from histostore.query.errors import ErrorsReport, read_errors
@@ -27,22 +29,13 @@ from histostore.query.jobs import read_job, read_jobs, read_queues, read_series
 from histostore.query.now import NowReport, read_now
 from histostore.query.profile import ProfileReport, read_profile
 from histostore.query.restarts import RestartsReport, read_restarts
-from histostore.query.results import (
-    ContentsReport,
-    Deploy,
-    DeploysReport,
-    JobReport,
-    JobsReport,
-    QueuesReport,
-    SeriesReport,
-    instant,
-)
 from histostore.query.runs import RunsReport, read_runs
 from histostore.query.tenants import TenantsReport, read_tenants
 from histostore.query.timeline import timelines
 from histostore.query.window import (
     DAY_SECONDS,
     HOUR_SECONDS,
+    WEEK_SECONDS,
     Instant,
     Period,
     Window,
@@ -110,7 +103,7 @@ class Metrics:
 
     def contents(
         self, *, period: Period = None, start: Instant = None, end: Instant = None
-    ) -> ContentsReport:
+    ) -> results.ContentsReport:
         """Say what the store holds: insights, retentions, queues and the latest writes."""
         return read_contents(*self._open(period, start, end))
 
@@ -162,14 +155,14 @@ class Metrics:
         end: Instant = None,
         q: str | None = None,
         queue: str | None = None,
-    ) -> JobsReport:
+    ) -> results.JobsReport:
         """Summarise each class whose name contains `q` in any case, most total time first."""
         q, queue = _filter(q, "q"), _filter(queue, "queue")
         return read_jobs(*self._open(period, start, end), q, queue)
 
     def queues(
         self, *, period: Period = None, start: Instant = None, end: Instant = None
-    ) -> QueuesReport:
+    ) -> results.QueuesReport:
         """Summarise each queue, most total time first."""
         return read_queues(*self._open(period, start, end))
 
@@ -181,7 +174,7 @@ class Metrics:
         period: Period = None,
         start: Instant = None,
         end: Instant = None,
-    ) -> JobReport:
+    ) -> results.JobReport:
         """Return one class's summary, histogram and steps; all empty if it did not run."""
         job_class, queue = check_name(job_class, "job_class"), _filter(queue, "queue")
         return read_job(*self._open(period, start, end), job_class, queue)
@@ -193,7 +186,7 @@ class Metrics:
         period: Period = None,
         start: Instant = None,
         end: Instant = None,
-    ) -> SeriesReport:
+    ) -> results.SeriesReport:
         """Summarise each step that has runs, over all classes, oldest first."""
         queue = _filter(queue, "queue")
         return read_series(*self._open(period, start, end), queue)
@@ -269,18 +262,16 @@ class Metrics:
 
     def deploys(
         self, *, period: Period = None, start: Instant = None, end: Instant = None
-    ) -> DeploysReport:
+    ) -> results.DeploysReport:
         """List the deploy marks, oldest first. The period ``"all"`` takes every mark kept."""
         is_all = isinstance(period, str) and period.strip().lower() == "all"
         snapshot, window = self._open(None if is_all else period, None if is_all else start, end)
         if is_all:
             last = window.end if end else snapshot.now + DAY_SECONDS
-            window = Window(
-                int(parse_instant(start, "start") or 0), last, window.step_seconds, window.tier
-            )
+            first = int(parse_instant(start, "start") or 0)
+            window = Window(first, last, window.step_seconds, window.tier)
         marks = snapshot.deploys(window.start, window.end)
-        deploys = tuple(Deploy(at=instant(at), label=label) for at, label in marks)
-        return DeploysReport(deploys=deploys, **window.header())
+        return results.DeploysReport(deploys=tuple(map(as_deploy, marks)), **window.header())
 
     def compare(self, deploy: str | None = None, *, at: Instant = None) -> CompareReport:
         """Compare each class before and after a deploy; `LookupError` if there is none.
@@ -337,7 +328,7 @@ class Metrics:
 
     def prometheus(self) -> bytes:
         """Return the body of a scrape, in Prometheus's text format 0.0.4."""
-        return exposition(self._take())[0]
+        return exposition(self._take())
 
     def _for_checker(self) -> Metrics:
         frozen = self.snapshot()

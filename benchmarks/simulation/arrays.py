@@ -11,9 +11,9 @@ from benchmarks.simulation.week import EPOCH, FAILURES, FAST, RETRIES, TOTAL_US
 from histostore.buckets import BUCKET_COUNT, FINE_BUCKET_COUNT
 from histostore.detect.deploys.judgement import Judgement
 from histostore.detect.problems.classes import Classes, Sweep
-from histostore.detect.series import COLUMNS, Series, Source, edges_of, time_sums
+from histostore.detect.sums import COLUMNS, Source, Sums, edges_of, time_sums
 from histostore.settings import Settings
-from histostore.storage.read.single_runs import LastRuns
+from histostore.storage.read.attachments import LastRuns
 from histostore.storage.schema.tables import JOBS
 
 
@@ -75,7 +75,7 @@ class Arrays:
                 part = values[rows, max(first, 0) : max(last, 0)]
                 columns[name][:, place : place + part.shape[1]] = part
         columns["watched"] = columns["successes"]
-        return Series(names, edges, columns)
+        return Sums(names, edges, columns)
 
     def check(self, minute):
         """Judge the classes as a `check` that keeps running does."""

@@ -4,8 +4,6 @@ A likelihood-ratio scan proposes spans. A two-sample test then sets a span again
 it, allowing for chance and for how much the signal ordinarily moves. Page's CUSUM dates the change.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -15,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histostore.detect import numbers
-from histostore.detect.series import Floats, Series
 from histostore.detect.signals import FAILURES, LOG_TIME, TAIL, Size, Track
+from histostore.detect.sums import Floats, Sums
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 
 Steps = NDArray[np.intp]
@@ -78,9 +76,8 @@ def scan(
     for first in ((ends - 15).clip(0), ends * 0):
         known = counts[:, ends] - counts[:, first]
         before = (amounts[:, ends] - amounts[:, first]) / known.clip(1e-9)
-        cells = np.nonzero(
-            is_large(track, before, amount / count.clip(1e-9), lenient) & (known * count > 0)
-        )
+        may_be_large = is_large(track, before, amount / count.clip(1e-9), lenient)
+        cells = np.nonzero(may_be_large & (known * count > 0))
         chance = track.variance[cells[0], 0] * (1 / count[cells] + 1 / known[cells])
         scores = track.distance(amount[cells], count[cells], before[cells]) / np.sqrt(chance)
         best[cells] = np.where(abs(scores) > abs(best[cells]), scores, best[cells])
@@ -135,7 +132,7 @@ def find(
 
 
 def _active(track: Track, steps: slice) -> Steps:
-    return np.asarray(np.flatnonzero(track.counts[steps]) + (steps.start or 0))
+    return np.asarray(track.counts[steps].nonzero()[0] + (steps.start or 0))
 
 
 def _baseline(track: Track, stop: int, least_seconds: float) -> slice:
@@ -150,9 +147,8 @@ def _baseline(track: Track, stop: int, least_seconds: float) -> slice:
         lengths = track.edges[stop] - track.edges[steps]
         splits = np.flatnonzero(lengths >= numbers.SHORTEST_SECONDS)[1:]
         earlier = counts[:1] - counts[splits]
-        distances = track.distance(
-            sums[splits], counts[splits], (sums[:1] - sums[splits]) / earlier
-        )
+        means = (sums[:1] - sums[splits]) / earlier
+        distances = track.distance(sums[splits], counts[splits], means)
         chance = track.variance * (1 / earlier + 1 / counts[splits]) + numbers.UNKNOWN_MOVEMENT**2
         scores = abs(distances) / np.sqrt(chance)
         if scores.max(initial=0) < numbers.LEAST_DEPLOY_SCORE:
@@ -225,7 +221,7 @@ def _ordinary(track: Track, stop: int, minutes: float) -> tuple[float, float]:
 def _variance(track: Track, steps: Steps, block_minutes: float, ordinary: float) -> float:
     """Return the variance of these steps' mean. Steps that disagree count for less."""
     amounts, counts = track.amounts[steps], track.counts[steps]
-    scatter = counts @ track.distance(amounts, counts, track.mean(steps)) ** 2
+    scatter = (counts * track.distance(amounts, counts, track.mean(steps)) ** 2).sum()
     chance = max(track.variance[0], scatter / max(len(steps) - 1, 1)) / counts.sum()
     if len(steps) < numbers.HABIT_COUNT:
         # So few steps cannot show that one of them holds a bad minute.
@@ -274,10 +270,10 @@ def end_of(track: Track, onset: int, before: float, after: float) -> float | Non
     return float(track.edges[peaks[is_over.argmax()]]) if is_over.any() else None
 
 
-def adds_time(series: Series, shift: Shift) -> bool:
+def adds_time(sums: Sums, shift: Shift) -> bool:
     """A tail also grows when most runs get faster, so it counts only if the mean moves with it."""
     spans = (shift.baseline, shift.span) if shift.is_rise else (shift.span, shift.baseline)
-    low, high = map(series.mean_seconds, spans)
+    low, high = map(sums.mean_seconds, spans)
     return shift.track.signal is not TAIL or high >= numbers.SLOW_FACTOR * low
 
 
@@ -287,9 +283,8 @@ def fades(shift: Shift, by: float) -> bool:
     if shift.ended_at:
         return shift.ended_at <= by
     later = _active(track, slice((span.start + span.stop) // 2, span.stop))
-    return (
-        bool(len(later)) and (track.mean(later) - shift.before) / (shift.after - shift.before) < 0.5
-    )
+    kept_share = (track.mean(later) - shift.before) / (shift.after - shift.before)
+    return bool(len(later)) and kept_share < 0.5
 
 
 def undoes(shift: Shift) -> bool:
@@ -326,7 +321,7 @@ def is_seasonal(shift: Shift) -> bool:
     first = shift.began_at - np.arange(1, 15)[:, None] * DAY_SECONDS - HOUR_SECONDS
     last = first + 2 * (_half_length(shift) + HOUR_SECONDS)
     overlaps = np.minimum(track.edges[steps + 1], last) - np.maximum(track.edges[steps], first)
-    seconds = overlaps.clip(0) @ _alike(shift, steps, shift.before, 2 / 3)
+    seconds = overlaps[:, _alike(shift, steps, shift.before, 2 / 3)].clip(0).sum(axis=1)
     repeats, is_seen = seconds >= _half_length(shift), (overlaps > 0).sum(axis=1) > 0
     # A change of load is only a notice, so one earlier day can excuse it, as one earlier week can.
     days = slice(None) if track.signal.notice else slice(6, None, 7)
@@ -342,9 +337,7 @@ def is_frequent(shift: Shift) -> bool:
         np.convolve(np.append(0, each[steps]), np.ones(numbers.FEWEST_RUNS))[: len(steps)]
         for each in (track.amounts, track.counts)
     )
-    means = np.maximum(
-        np.where(counts > 0, amounts / counts.clip(1e-9), shift.before), shift.before
-    )
+    means = np.where(counts > 0, amounts / counts.clip(1e-9), shift.before).clip(shift.before)
     # Older steps are longer, and dilute a burst.
     is_alike = _alike(shift, steps, means, 1 / 2)
     bursts = np.bincount((~is_alike).cumsum(), np.diff(track.edges)[steps] * is_alike)

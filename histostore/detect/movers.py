@@ -1,12 +1,11 @@
 """Which classes got slower or failed more, from one period to the next or within one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from histostore.detect import numbers
 from histostore.query import formats
 from histostore.query.results import Document, Summary
 
@@ -14,11 +13,9 @@ Classes = Mapping[str, Summary]
 Figure = Literal["mean_seconds", "failure_rate"]
 
 _STANDARD_ERRORS = 4
-_LEAST_RATIO = {"mean_seconds": 1.25, "failure_rate": 1.5}
+_LEAST_RATIO = {"mean_seconds": numbers.DEPLOY_FACTOR, "failure_rate": 1.5}
 # The last part of a period is short, so it has to move further.
 _LEAST_LATE_RATIO = 1.5
-# A handful of runs shows too little of how much their times vary.
-_LEAST_SPREAD = 0.15
 _LEAST_WEIGHT = 0.005
 
 
@@ -67,9 +64,7 @@ def _moves(name: str, parts: Parts) -> Iterator[_Move]:
         if old is None or new is None:
             continue
         # The same hours of the earlier period rule out a class that is always slow on Sundays.
-        is_late = all(
-            _move(each, last, figure, _LEAST_LATE_RATIO) > 0 for each in (base, like_last)
-        )
+        is_late = all(_move(own, last, figure, _LEAST_LATE_RATIO) > 0 for own in (base, like_last))
         if base is like_last:
             if is_late and latest is not None:
                 yield _Move(name, figure, old, latest, None, is_within=True)
@@ -109,7 +104,7 @@ def _move(before: Summary, after: Summary, figure: Figure, ratio: float) -> int:
         if many > 1:  # One hung run is no trend.
             high = (higher.total_seconds - (higher.max_seconds or 0)) / (many - 1)
         tail = (before.p95_seconds or 1e-6) / (before.p50_seconds or 1e-6)
-        spread = max(math.log(tail) / 1.645, _LEAST_SPREAD)  # of the logarithms
+        spread = max(math.log(tail) / 1.645, numbers.UNKNOWN_MOVEMENT)  # of the logarithms
         is_clear = high > low * max(math.exp(noise * spread), 1.15)
     return (1 if new > old else -1) * is_clear
 
@@ -117,13 +112,10 @@ def _move(before: Summary, after: Summary, figure: Figure, ratio: float) -> int:
 def _weighed(moves: list[_Move], parts: Parts) -> Iterator[Mover]:
     """A weight is the share of all work, or of all errors, that a change adds over a period."""
     both = parts.before.values(), parts.after.values()
-    wholes = {
-        "mean_seconds": max(sum(each.busy_seconds for each in side) for side in both) or 1,
-        # Where errors are very rare, a handful would outweigh everything else.
-        "failure_rate": max(
-            sum(unexpected(each) + each.executions / 100 for each in side) for side in both
-        ),
-    }
+    busy_seconds = max(sum(each.busy_seconds for each in side) for side in both) or 1
+    # Where errors are very rare, a handful would outweigh everything else.
+    errors = max(sum(unexpected(each) + each.executions / 100 for each in side) for side in both)
+    wholes = {"mean_seconds": busy_seconds, "failure_rate": errors}
     for name, figure, before, after, latest, is_within in moves:
         change = (latest or after) - before
         added = change * _runs(parts.after[name], figure)

@@ -1,4 +1,4 @@
-"""Every number that the detector judges by. docs/changes.rst explains them to operators."""
+"""The thresholds that changes are judged by. docs/changes.rst explains them to operators."""
 
 # A week of checks on 200 classes is a million chances of a false alarm. In standard deviations.
 PROBLEM_SCORE = 5.0
@@ -41,7 +41,9 @@ RECOVERED_FACTOR = 1.5
 HABIT_COUNT = 3
 # Fewer runs than this say little about a share or a typical time.
 FEWEST_RUNS = 20
-# The busiest classes show the swings that all share. More would add reading, and no precision.
-PANEL_CLASSES = 30
-# One run in three million takes longer than this many standard deviations, on a log scale.
-STUCK_SCORE = 5.0
+# It takes this many classes to tell a cause that they share from causes of their own.
+FEWEST_CLASSES = 5
+# A problem is worded by this much of the latest time, and a shorter silence is none.
+LATELY_SECONDS = 600
+# A worker or a tenant explains a class's trouble if it has this share of it.
+EXPLAINED_SHARE = 0.7

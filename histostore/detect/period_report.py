@@ -1,7 +1,5 @@
 """A period beside the one before it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +15,9 @@ from histostore.query import formats
 from histostore.query.incidents import Incident, read_incidents
 from histostore.query.jobs import read_jobs
 from histostore.query.results import Document, Report, instant, iso
-from histostore.query.window import Window, resolve
+from histostore.query.window import WEEK_SECONDS, Window, resolve
 from histostore.storage.read.snapshot import Snapshot
 
-WEEK_SECONDS = 7 * 86_400
 _PARTS = 7
 _NAMED = 3
 
@@ -74,33 +71,27 @@ class PeriodReport(Report):
         def moved(sign: int) -> Iterator[Line]:
             for each in self.movers:
                 if each.weight * sign > 0:
-                    yield Line(
-                        f"{each.job_class}: {each.text}", "job", {"job_class": each.job_class}
-                    )
+                    name = each.job_class
+                    yield Line(f"{name}: {each.text}", "job", {"job_class": name})
 
         yield "Totals", [Line(", ".join(map(_describe, self.totals)))]
         yield "Worse", first(moved(1), most + 2) or [Line("none found")]
         yield "Better", first(moved(-1), most - 2)
         yield "New", _names(self.appeared)
         yield "Gone", _names(self.vanished)
-        longest = sorted(
-            self.incidents, key=lambda each: each.began_at - (each.ended_at or self.end)
-        )
+        longest = sorted(self.incidents, key=lambda i: i.began_at - (i.ended_at or self.end))
         incidents = first(map(_incident, longest), most - 1)
         if self.unchecked_seconds > (self.end - self.start).total_seconds() / 100:
-            incidents.append(
-                Line(f"nobody was checking for {formats.span(self.unchecked_seconds)}")
-            )
+            unchecked = formats.span(self.unchecked_seconds)
+            incidents.append(Line(f"nobody was checking for {unchecked}"))
         yield "Incidents", incidents or [Line("none")]
         bad = [each for each in self.deploys if each.verdict == "regressed"]
         count = f"{counted(len(self.deploys), 'deploy')}, {len(bad):,} regressed"
         if unjudged := sum(each.verdict in (None, "not_enough_data") for each in self.deploys):
             count += f", {unjudged:,} without a verdict"
         yield "Deploys", [Line(count, "deploys"), *first(map(_regression, bad), most - 2)]
-        yield (
-            "Missed",
-            _names([f"{m.name} ({m.count:,})" for m in self.missed_schedules], "schedules"),
-        )
+        missed = [f"{each.name} ({each.count:,})" for each in self.missed_schedules]
+        yield "Missed", _names(missed, "schedules")
 
 
 def _describe(total: Total) -> str:
@@ -109,9 +100,8 @@ def _describe(total: Total) -> str:
     word = {"executions": "runs", "busy_seconds": "busy"}.get(total.figure, total.figure)
     if total.before is None or not (total.before or total.after):
         return f"{amount} {word}"
-    return (
-        f"{amount} {word} ({f'{total.after / total.before - 1:+.0%}' if total.before else 'was 0'})"
-    )
+    change = f"{total.after / total.before - 1:+.0%}" if total.before else "was 0"
+    return f"{amount} {word} ({change})"
 
 
 def _names(names: Sequence[str], page: str | None = None) -> list[Line]:
@@ -142,10 +132,7 @@ def read_report(snapshot: Snapshot, asked: Window, history: DeployHistory) -> Pe
     later = replace(asked, start=asked.start // step * step, step_seconds=step, tier=tier)
     length = max(int((end - later.start + 1) // step), 1) * step
     part = -(-length // step // _PARTS) * step
-    life = tier.retention_seconds(snapshot.settings)
-    kept = max(
-        snapshot.kept_since(tier), snapshot.now - life, snapshot.state.first_at or snapshot.now
-    )
+    kept = max(snapshot.kept_since(tier), snapshot.state.first_at or snapshot.now)
     is_whole = kept < later.start - length + step
     warnings = [*asked.warnings]
 
@@ -170,16 +157,14 @@ def read_report(snapshot: Snapshot, asked: Window, history: DeployHistory) -> Pe
     incidents = read_incidents(snapshot, end - later.start, end)
     header["warnings"] += incidents.warnings
     verdicts = history.read(snapshot, None, None, end).verdicts
+
+    def total(figure: str) -> Total:
+        before = _sum(parts.before, figure) if is_whole else None
+        return Total(figure=figure, before=before, after=_sum(parts.after, figure))
+
     return PeriodReport(
         before_start=instant(later.start - length),
-        totals=tuple(
-            Total(
-                figure=f,
-                before=_sum(parts.before, f) if is_whole else None,
-                after=_sum(parts.after, f),
-            )
-            for f in ("executions", "failures", "retries", "busy_seconds")
-        ),
+        totals=tuple(map(total, ("executions", "failures", "retries", "busy_seconds"))),
         movers=find_movers(parts),
         appeared=tuple(name for name in parts.after if is_whole and name not in parts.before),
         vanished=tuple(name for name in parts.before if name not in parts.after),

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from histostore.detect import numbers
-from histostore.detect.series import Floats, Series
+from histostore.detect.sums import Floats, Sums
 from histostore.query import formats
 
 
@@ -75,7 +75,7 @@ _LARGE_SHARE = replace(SHARE, deploy=SHARE.problem)
 _LONG_WAIT = replace(MEAN_TIME, deploy=Size(numbers.LARGE_FACTOR, 1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Signal:
     """`amount` and `count` name columns to add up; with no `count`, it is a rate a minute.
 
@@ -139,18 +139,17 @@ class Track:
     swings: Floats
 
     @classmethod
-    def read(cls, signal: Signal, series: Series, swings: Floats | None = None) -> Track:
-        amounts = series.total(*signal.amount)
+    def read(cls, signal: Signal, sums: Sums, swings: Floats | None = None) -> Track:
+        amounts = sums.total(*signal.amount)
         if signal.count:
-            counts = series.total(*signal.count)
+            counts = sums.total(*signal.count)
         else:
-            counts = np.diff(series.edges) / 60 * (amounts.cumsum(axis=-1) > 0)
-        variance: Floats = np.ones((*amounts.shape[:-1], 1))
-        if signal is TIME:
-            variance = _run_variance(series)
-        if swings is None or signal is not TIME:
-            swings = np.zeros(len(series.edges) - 1, np.float32)
-        return cls(signal, series.edges, amounts - counts * swings, counts, variance, swings)
+            counts = np.diff(sums.edges) / 60 * (amounts.cumsum(axis=-1) > 0)
+        variance, no_swings = np.ones((*amounts.shape[:-1], 1)), np.zeros(len(sums.edges) - 1)
+        if signal is not TIME:
+            return cls(signal, sums.edges, amounts, counts, variance, no_swings)
+        swings = no_swings if swings is None else swings
+        return cls(TIME, sums.edges, amounts - counts * swings, counts, _run_variance(sums), swings)
 
     def of(self, row: int | np.ndarray) -> Track:
         amounts, counts = self.amounts[row].astype(float), self.counts[row].astype(float)
@@ -169,14 +168,14 @@ class Track:
         return float(self.amounts[steps].sum() / max(self.counts[steps].sum(), 1e-9))
 
 
-def _run_variance(series: Series) -> Floats:
+def _run_variance(sums: Sums) -> Floats:
     """Pool the variance within steps. A class with one run a step has only that between them."""
 
     def total(values: Floats) -> Floats:
         return np.asarray(values.sum(axis=-1, keepdims=True, dtype=float))
 
-    runs, logs = series["successes"], series["logs"]
+    runs, logs = sums["successes"], sums["logs"]
     mean = total(logs) / total(runs).clip(1)
     between = total((logs - runs * mean) ** 2 / runs.clip(1)) / (total(runs) - 1).clip(1)
-    pooled = (total(series["squares"]) + 5 * between) / (total((runs - 1).clip(0)) + 5)
+    pooled = (total(sums["squares"]) + 5 * between) / (total((runs - 1).clip(0)) + 5)
     return np.asarray(pooled + numbers.PRECISION**2)

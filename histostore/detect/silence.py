@@ -9,11 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from histostore.detect import numbers
-from histostore.detect.series import Floats
-from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
+from histostore.detect.sums import Floats
+from histostore.query.window import DAY_SECONDS, HOUR_SECONDS, WEEK_SECONDS
 
-WEEK_SECONDS = 7 * DAY_SECONDS
-SHORTEST_SILENCE_SECONDS = 600
 # Somewhere it is the weekend from Friday noon to Monday noon, UTC. The epoch was a Thursday.
 _FRIDAY_NOON_SECONDS, _WEEKEND_SECONDS = 1.5 * DAY_SECONDS, 3 * DAY_SECONDS
 

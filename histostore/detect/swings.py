@@ -6,14 +6,15 @@ import numpy as np
 
 from histostore.detect import numbers
 from histostore.detect.changes import Shift
-from histostore.detect.series import Floats, Plan, Series, Source
 from histostore.detect.signals import TIME, Track
+from histostore.detect.sums import Floats, Plan, Source, Sums
 
-_FEWEST_CLASSES = 5
+# The busiest classes show the swings that all share. More would add reading, and no precision.
+_PANEL_CLASSES = 30
 
 
 def read_swings(
-    source: Source, plan: Plan, recent: Series, since: float, judge: Callable[[Track], Shift | None]
+    source: Source, plan: Plan, recent: Sums, since: float, judge: Callable[[Track], Shift | None]
 ) -> Floats:
     """Return the common factor of the busiest classes' log run times, in each step of the plan.
 
@@ -21,15 +22,15 @@ def read_swings(
     classes, so that each of them shows it.
     """
     busy = np.minimum(recent["successes"], numbers.FEWEST_RUNS).sum(axis=1)
-    panel = [recent.names[row] for row in np.argsort(-busy, kind="stable")[: numbers.PANEL_CLASSES]]
-    track = Track.read(TIME, source.read(plan, panel if len(panel) >= _FEWEST_CLASSES else []))
+    panel = [recent.names[row] for row in np.argsort(-busy, kind="stable")[:_PANEL_CLASSES]]
+    track = Track.read(TIME, source.read(plan, panel * (len(panel) >= numbers.FEWEST_CLASSES)))
     variances = track.variance / track.counts.clip(1e-9) + (2 * numbers.PRECISION) ** 2
     is_known = track.counts >= 3
-    is_known &= is_known.sum(axis=0) >= _FEWEST_CLASSES
+    is_known &= is_known.sum(axis=0) >= numbers.FEWEST_CLASSES
     if not is_known.any():
         return np.zeros(len(track.edges) - 1)
     levels, weights = track.amounts / track.counts.clip(1), is_known / variances
-    starts = track.edges[:-1]
+    edges, starts = track.edges, track.edges[:-1]
     is_near = (starts >= recent.edges[0]) & (starts < recent.edges[-1])
     old, new = (
         _means(levels, weights * (is_near * side + 1e-6))
@@ -38,17 +39,14 @@ def read_swings(
     # Where the classes have parted ways since then, those that moved least are the yardstick.
     rises, room = (new - old), 2 * numbers.UNKNOWN_MOVEMENT
     least = min(np.quantile(rises, [0.3, 0.7], method="nearest"), key=abs)
-    weights = (
-        np.minimum(weights, numbers.UNKNOWN_MOVEMENT**-2) * (abs(rises - least) <= room)[:, None]
-    )
+    is_yardstick = abs(rises - least) <= room
+    weights = np.minimum(weights, numbers.UNKNOWN_MOVEMENT**-2) * is_yardstick[:, None]
     levels = levels - old[:, None]
     weights *= abs(levels - _medians(levels, weights)) <= numbers.OUTLIER_SCORE * np.sqrt(variances)
     counts = weights.sum(axis=0)
     swings = (weights * levels).sum(axis=0) / counts.clip(1e-9)
     # The factor has no unit, so it is judged as a class whose runs take about a second.
-    shared = Track(
-        TIME, track.edges, (swings * counts)[None], counts[None], np.ones((1, 1)), 0 * swings
-    )
+    shared = Track(TIME, edges, (swings * counts)[None], counts[None], np.ones((1, 1)), 0 * swings)
     if shift := judge(shared):
         during = (starts >= shift.began_at) & (starts < (shift.ended_at or np.inf)) & (counts > 0)
         swings[during] = shift.before

@@ -12,7 +12,7 @@ import numpy as np
 
 from histostore.buckets import BUCKET_COUNT
 from histostore.query.results import Document, Report, instant
-from histostore.query.summaries import QUEUE, merge_by_key, name_keys
+from histostore.query.summaries import QUEUE, combine, errors_in, merge_by_key, number_names, successes_in
 from histostore.query.window import Window
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.snapshot import Snapshot
@@ -22,8 +22,6 @@ from histostore.storage.schema.tables import JOBS, Table
 
 # Over how long `/metrics` and the Queues page judge how many slots are needed.
 RECENT_SECONDS = 300
-# The microseconds that other tables add to a run's time in its slot.
-_SLOT_TIME = {ERRORS: {"run_us": 1}, NESTED: {"total_us": -1, "failed_us": -1}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +88,7 @@ def read_backlog(snapshot: Snapshot, window: Window, queue: str | None) -> Backl
         _queue(name, steps, levels.get(name, {}), work[name], window)
         for name, steps in _by_step(rows, BACKLOG, window)
     )
-    return BacklogReport(queues=queues, **window.header(rows.problems))
+    return BacklogReport(queues=queues, **window.header(rows.warnings))
 
 
 def _by_step(rows: Rows, table: Table, window: Window) -> Iterator[tuple[str, dict[int, Any]]]:
@@ -108,22 +106,20 @@ def _by_step(rows: Rows, table: Table, window: Window) -> Iterator[tuple[str, di
 
 
 def _read_work(snapshot: Snapshot, window: Window, queues: set[str]) -> dict[str, dict[int, _Work]]:
+    numbers, steps, parts = dict[str, int](), window.steps, []
+    details = ERRORS, NESTED
+    for rows in snapshot.read_parts(JOBS, *window.span, lambda n: n[QUEUE] in queues, details):
+        # A run inside another has the other's slot.
+        slot_us = rows.column("total_us") + rows.added(ERRORS, "run_us")
+        slot_us -= rows.added(NESTED, "total_us") + rows.added(NESTED, "failed_us")
+        cells = number_names(rows, QUEUE, numbers) * len(steps)
+        cells += (rows.at - window.start) // window.step_seconds
+        runs = successes_in(rows) + errors_in(rows)
+        parts.append(merge_by_key(cells, {"runs": runs, "us": slot_us}))
+    sums, names = combine(parts), list(numbers)
     work: dict[str, dict[int, _Work]] = defaultdict(dict)
-    span, steps = (window.tier, window.start, window.last_instant), window.steps
-    for rows in snapshot.read_parts(JOBS, *span, lambda n: n[QUEUE] in queues, [*_SLOT_TIME]):
-        runs = rows.columns("bucket_0", BUCKET_COUNT).sum(axis=1, dtype=np.int64)
-        runs += rows.column("failures") + rows.column("retries")
-        slot_us = rows.column("total_us").astype(np.int64)
-        for table, (detail, matches) in rows.details.items():
-            for name, sign in _SLOT_TIME[table].items():
-                np.add.at(slot_us, matches[matches >= 0], sign * detail.column(name)[matches >= 0])
-        names, keys = name_keys(rows, QUEUE)
-        cells = keys * len(steps) + (rows.at - window.start) // window.step_seconds
-        cells, sums = merge_by_key(cells, {"runs": runs, "us": slot_us})
-        for cell, count, us in zip(*(a.tolist() for a in (cells, *sums.values())), strict=True):
-            own, at = work[names[cell // len(steps)]], steps[cell % len(steps)]
-            before = own.get(at, _Work())
-            own[at] = _Work(before.runs + count, before.seconds + us / 1e6)
+    for cell, count, us in np.column_stack([sums.keys, sums["runs"], sums["us"]]).tolist():
+        work[names[cell // len(steps)]][steps[cell % len(steps)]] = _Work(count, us / 1e6)
     return work
 
 

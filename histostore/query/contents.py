@@ -12,9 +12,7 @@ from histostore.storage.schema.tables import JOBS
 def read_contents(snapshot: Snapshot, window: Window) -> ContentsReport:
     state = snapshot.state
     last_run_at, last_sample_at = state.written_at(JOBS, SKIPS), state.written_at(FLEET, RESTARTS)
-    series = [
-        names for table in (JOBS, SKIPS) for names in snapshot.series_names(table, window.start)
-    ]
+    series = snapshot.series_names(JOBS, window.start) + snapshot.series_names(SKIPS, window.start)
     return ContentsReport(
         insights=snapshot.settings.insights,
         retention_seconds=snapshot.settings.retention,

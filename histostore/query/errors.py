@@ -1,7 +1,5 @@
 """Failures and retries, grouped by the exception's type and by where it was raised."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,12 +10,13 @@ from itertools import starmap
 import numpy as np
 
 from histostore.query import formats
-from histostore.query.jobs import report_header, selecting
+from histostore.query.jobs import report_header
 from histostore.query.results import Document, Report, instant
-from histostore.query.summaries import JOB_CLASS, Integers
+from histostore.query.summaries import JOB_CLASS, errors_in, selecting
 from histostore.query.window import Window
+from histostore.storage.read.attachments import examples
 from histostore.storage.read.index import Names
-from histostore.storage.read.rows import Rows
+from histostore.storage.read.rows import Integers, Rows
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import CAUSED_BY, ERROR_LINES, ERRORS, LOGGED, Example
 from histostore.storage.schema.tables import JOBS, Table
@@ -109,37 +108,30 @@ class _Tally:
 def read_errors(
     snapshot: Snapshot, window: Window, job_class: str | None, queue: str | None
 ) -> ErrorsReport:
-    select = selecting(queue, lambda names: job_class in (None, names[JOB_CLASS]))
+    select = selecting(job_class, queue)
     tallies = {table: defaultdict[Names, _Tally](_Tally) for table in (ERRORS, LOGGED)}
     span = max(window.step_seconds, ERRORS.fields[-1].span_seconds)
-    wanted = window.tier, window.start, window.end, select
-    for jobs in snapshot.read_parts(JOBS, *wanted, [*tallies, ERROR_LINES]):
+    for jobs in snapshot.read_parts(JOBS, *window.span, select, [*tallies, ERROR_LINES]):
         # Older workers count a failure without a row of its error. Only its step is known.
-        rest = jobs.column("failures") + jobs.column("retries")
-        for table, own in tallies.items():
-            errors, matches = jobs.details[table]
-            counts, span_at = errors.column("count") * (matches >= 0), errors.at // span * span
-            first_at = span_at + span - errors.column("first_to_end")
-            _add(own, errors, counts, first_at, span_at + errors.column("start_to_last"))
-            np.subtract.at(rest, matches, counts * (table is ERRORS))
-        _add(tallies[ERRORS], jobs, rest, jobs.at, jobs.at)
-        lines, matches = jobs.details[ERROR_LINES]
-        sums = np.bincount(lines.series, lines.column("count") * (matches >= 0))
-        for (*names, line), count in zip(lines.names, sums.tolist(), strict=True):
-            if line.isdecimal() and (tally := tallies[ERRORS].get(_kind(tuple(names)))):
-                tally.lines[int(line)] += int(count)
+        _add(tallies[ERRORS], jobs, errors_in(jobs) - jobs.added(ERRORS, "count"), jobs.at, jobs.at)
+        for table, (rows, matches) in jobs.details.items():
+            counts = rows.column("count") * (matches >= 0)
+            if table is ERROR_LINES:
+                _add_lines(tallies[ERRORS], rows, counts)
+            else:
+                span_at = rows.at // span * span
+                first_at = span_at + span - rows.column("first_to_end")
+                _add(tallies[table], rows, counts, first_at, span_at + rows.column("start_to_last"))
 
     # Most counts are small, so hundreds of errors can share their steps.
     step, summaries = cache(lambda at, count: ErrorStep(at=instant(at), count=count)), []
     for table, own in tallies.items():
-        found = snapshot.runs.examples(select, window.start, table) if own else []
-        examples = {_kind(names): each for names, each in sorted(found, key=lambda p: p[1].at)}
+        found = examples(snapshot, table, select, window.start) if own else ()
+        latest = {_kind(names): each for names, each in sorted(found, key=lambda p: p[1].at)}
         for kind, each in sorted(own.items()):
-            summaries.append(_summary(table, kind, each, examples.get(kind), step))
-    return ErrorsReport(
-        errors=tuple(sorted(summaries, key=lambda each: -each.count)),
-        **report_header(snapshot, window, jobs.problems),
-    )
+            summaries.append(_summary(table, kind, each, latest.get(kind), step))
+    errors = tuple(sorted(summaries, key=lambda each: -each.count))
+    return ErrorsReport(errors=errors, **report_header(snapshot, window, jobs.warnings))
 
 
 def _kind(names: Names) -> Names:
@@ -160,6 +152,13 @@ def _add(
             tally = tallies[_kind(rows.names[rows.series[own[0]]])]
             tally.counts.update(dict(zip(rows.at[own].tolist(), counts[own].tolist(), strict=True)))
             tally.instants += (int(first_at[own[0]]), int(last_at[own[-1]]))
+
+
+def _add_lines(tallies: dict[Names, _Tally], rows: Rows, counts: Integers) -> None:
+    sums = np.bincount(rows.series, counts).tolist()
+    for (*names, line), count in zip(rows.names, sums, strict=True):
+        if line.isdecimal() and (tally := tallies.get(_kind(tuple(names)))):
+            tally.lines[int(line)] += int(count)
 
 
 def _summary(

@@ -1,7 +1,5 @@
 """The fleet's memory and CPU, step by step: in total and for each supervisor."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,13 +11,8 @@ from numpy.typing import NDArray
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.fleet_tables import (
-    FLEET,
-    SAMPLE_EVENTS,
-    STOP_EVENTS,
-    Sample,
-    usage_rows,
-)
+from histostore.storage.schema import fleet_tables
+from histostore.storage.schema.fleet_tables import FLEET, SAMPLE_EVENTS, Sample, usage_rows
 from histostore.storage.schema.tables import HOURS, OTHER, TREND_MINUTES, Tier
 
 # A grid has a line for each minute, or each hour, and a column for each field of FLEET.
@@ -83,7 +76,7 @@ def read_fleet(snapshot: Snapshot, window: Window) -> FleetReport:
         own = slice(*np.searchsorted(rows.series, [series, series + 1]))
         grid = grids[OTHER if supervisor in unlisted else supervisor]
         grid[lines[own]] = _merged(grid[lines[own]], values[own])
-    warnings = list(rows.problems)
+    warnings = list(rows.warnings)
     if tier is TREND_MINUTES:
         _redo_unfinished_minutes(grids, snapshot, window, warnings)
 
@@ -92,16 +85,12 @@ def read_fleet(snapshot: Snapshot, window: Window) -> FleetReport:
         total = _merged(total, grid)
     instants = [instant(at) for at in window.steps]
     states = _states(snapshot, window, set(grids))
-    return FleetReport(
-        **window.header(warnings),
-        points=_points(total, instants, tier),
-        supervisors=tuple(
-            SupervisorUsage(
-                supervisor=name, points=_points(grids[name], instants, tier), **states[name]
-            )
-            for name in sorted(grids)
-        ),
+    supervisors = tuple(
+        SupervisorUsage(supervisor=name, points=_points(grid, instants, tier), **states[name])
+        for name, grid in sorted(grids.items())
     )
+    points = _points(total, instants, tier)
+    return FleetReport(points=points, supervisors=supervisors, **window.header(warnings))
 
 
 def _states(snapshot: Snapshot, window: Window, supervisors: set[str]) -> dict[str, dict[str, Any]]:
@@ -118,7 +107,7 @@ def _states(snapshot: Snapshot, window: Window, supervisors: set[str]) -> dict[s
     watched_until = (rows.at + rows.column("start_to_last_ms") * _edge_ms(tier) / 1000).tolist()
     # Rows and events are in time order, so each name keeps its latest.
     last = {rows.names[n][0]: at for n, at in zip(rows.series, watched_until, strict=True)}
-    stopped = {name: at for at, name in snapshot.events(STOP_EVENTS, start, now + 60)}
+    stopped = {name: at for at, name in snapshot.events(fleet_tables.STOP_EVENTS, start, now + 60)}
     for name in ended:
         last_at = last.get(name, start)
         state = "stopped" if stopped.get(name, 0) >= last_at - 1 else "silent"
@@ -129,7 +118,7 @@ def _states(snapshot: Snapshot, window: Window, supervisors: set[str]) -> dict[s
 def latest_usage(snapshot: Snapshot) -> tuple[LatestUsage, ...]:
     """Return what each supervisor uses now. One with no running reporter is absent."""
     usages = defaultdict(list)
-    for sample in _running_reporters(snapshot, snapshot.now, []):
+    for sample in _latest_of_running(_samples(snapshot, snapshot.now, []), snapshot.now):
         usages[sample.supervisor].append(sample.usage)
     return tuple(_added(supervisor, each) for supervisor, each in sorted(usages.items()))
 
@@ -156,13 +145,7 @@ def _samples(snapshot: Snapshot, valid_at: float, warnings: list[str]) -> list[S
 
 def _latest_of_running(samples: list[Sample], now: float) -> list[Sample]:
     latest = {sample.reporter: sample for sample in samples}
-    return [
-        sample for sample in latest.values() if sample.valid_until >= now and not sample.is_last
-    ]
-
-
-def _running_reporters(snapshot: Snapshot, now: float, warnings: list[str]) -> list[Sample]:
-    return _latest_of_running(_samples(snapshot, now, warnings), now)
+    return [each for each in latest.values() if each.valid_until >= now and not each.is_last]
 
 
 def _redo_unfinished_minutes(
@@ -175,7 +158,7 @@ def _redo_unfinished_minutes(
     adding to the rows could count a span twice.
     """
     now = snapshot.now
-    running = _running_reporters(snapshot, now, warnings)
+    running = _latest_of_running(_samples(snapshot, now, warnings), now)
     if not running:
         return
     oldest_kept = now - SAMPLE_EVENTS.retention_seconds(snapshot.settings) + 60
@@ -226,20 +209,9 @@ def _points(grid: Grid, instants: list[datetime], tier: Tier) -> tuple[FleetPoin
         pairs = zip(held.tolist(), watched_ms.tolist(), strict=True)
         return [round(amount / ms, digits) if ms else None for amount, ms in pairs]
 
+    means = mean("memory_kib_ms", 1024), mean("cpu_us", 0.001, 4), mean("worker_ms", 1, 2)
+    of_supervisors = [each or None for each in mean("supervisor_kib_ms", 1024)]
     return tuple(
-        FleetPoint(
-            at=at,
-            memory_bytes=memory,
-            cpu_cores=cores,
-            supervisor_memory_bytes=supervisor_memory or None,
-            workers=workers,
-        )
-        for at, memory, cores, supervisor_memory, workers in zip(
-            instants,
-            mean("memory_kib_ms", 1024),
-            mean("cpu_us", 0.001, 4),
-            mean("supervisor_kib_ms", 1024),
-            mean("worker_ms", 1, 2),
-            strict=True,
-        )
+        FleetPoint(at=at, memory_bytes=size, cpu_cores=cpu, workers=n, supervisor_memory_bytes=own)
+        for at, size, cpu, n, own in zip(instants, *means, of_supervisors, strict=True)
     )

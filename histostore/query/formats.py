@@ -1,7 +1,5 @@
 """Figures as people read them, the same on pages, in the terminal and in sentences."""
 
-from __future__ import annotations
-
 from collections.abc import Sized
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The incidents that checkers have written down, and when none was checking."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from histostore.query.profile import Place
 from histostore.query.results import Deploy, Document, from_dict, instant
 from histostore.query.window import DAY_SECONDS
 from histostore.storage.checks import CheckStore
+from histostore.storage.connection import batched
 from histostore.storage.read.snapshot import Snapshot
 
 MAX_LISTED = 500
@@ -39,8 +38,8 @@ class Evidence(Document):
     deploy: Deploy | None = None
     place: Place | None = None
 
-    def to_dict(self) -> dict[str, object]:
-        return {name: value for name, value in super().to_dict().items() if value is not None}
+    def __post_init__(self) -> None:
+        self._leave_out(*vars(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,11 +81,9 @@ def read_incidents(snapshot: Snapshot, seconds: float | None, end: float | None)
     end = end or snapshot.now
     start, store = end - (seconds or DAY_SECONDS), snapshot.checks
     found: list[Incident] = []
-    ids = store.incident_ids(ended_from=start)
-    for first in range(0, len(ids), MAX_LISTED):
+    for ids in batched(store.incident_ids(ended_from=start), MAX_LISTED):
         if len(found) <= MAX_LISTED:
-            some = _incidents(store, ids[first : first + MAX_LISTED])
-            found += (each for each in some if each.began_at.timestamp() <= end)
+            found += (each for each in _incidents(store, ids) if each.began_at.timestamp() <= end)
     found.sort(key=lambda each: (each.began_at, each.id), reverse=True)
     state = store.load("state")
     gaps = [*store.unchecked(ended_from=start)]

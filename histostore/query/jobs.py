@@ -1,8 +1,6 @@
 """The reports on job runs: by class, by queue and by step."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,157 +8,160 @@ from typing import Any
 import numpy as np
 
 from histostore.buckets import FINE_BUCKET_COUNT, FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
-from histostore.query.results import (
-    JobReport,
-    JobsReport,
-    JobStep,
-    JobSummary,
-    QueuesReport,
-    QueueSummary,
-    SeriesReport,
-    Step,
-    instant,
-    make,
-    optional_instant,
-)
-from histostore.query.slowest import read_slowest
+from histostore.query import results
+from histostore.query.percentiles import FINE_BOUNDS_US, estimate_seconds
+from histostore.query.results import JobStep, JobSummary, Run, instant, make, optional_instant
 from histostore.query.summaries import (
     JOB_CLASS,
+    NO_RUNS,
     QUEUE,
-    Groups,
-    Integers,
     combine,
-    group,
+    merge_by_key,
     number_names,
-    with_skips,
+    read_groups,
+    selecting,
 )
-from histostore.query.waits import wait_figures
-from histostore.query.window import Window
-from histostore.storage.read.rows import Rows
-from histostore.storage.read.single_runs import LastRuns
-from histostore.storage.read.snapshot import Select, Snapshot
-from histostore.storage.schema.job_tables import DETAILS, SKIPS, WAITS
-from histostore.storage.schema.tables import DROPS, JOBS
+from histostore.query.window import HOUR_SECONDS, Window
+from histostore.storage.read.attachments import LastRuns, last_runs, slowest_runs
+from histostore.storage.read.rows import Integers, Rows
+from histostore.storage.read.snapshot import Select, Snapshot, every
+from histostore.storage.schema.job_tables import WAITS, WORKER_NAMES, SlowRun, worker_digest
+from histostore.storage.schema.tables import DROPS
+
+SLOWEST_LISTED = 10
 
 
 def read_jobs(
-    snapshot: Snapshot,
-    window: Window,
-    search: str | None,
-    queue: str | None,
-) -> JobsReport:
+    snapshot: Snapshot, window: Window, search: str | None, queue: str | None
+) -> results.JobsReport:
     wanted = (search or "").strip().casefold()
-    select = selecting(queue, lambda names: wanted in names[JOB_CLASS].casefold())
-    ranked, header = _rank(snapshot, window, select, JOB_CLASS)
+
+    def select(names: tuple[str, ...]) -> bool:
+        return queue in (None, names[QUEUE]) and wanted in names[JOB_CLASS].casefold()
+
+    ranked, warnings = _rank(snapshot, window, select, JOB_CLASS)
     jobs = tuple(make(JobSummary, figures, job_class=name) for name, figures in ranked)
-    return JobsReport(jobs=jobs, **header)
+    return results.JobsReport(jobs=jobs, **report_header(snapshot, window, warnings))
 
 
-def read_queues(snapshot: Snapshot, window: Window) -> QueuesReport:
-    ranked, header = _rank(snapshot, window, selecting(None), QUEUE)
-    rows = snapshot.read(WAITS, window.tier, window.start, window.end, sums_only=True)
-    waits = wait_figures(rows)
-    queues = tuple(QueueSummary(queue=name, **each, **waits.get(name, {})) for name, each in ranked)
-    header["warnings"] = tuple(dict.fromkeys([*header["warnings"], *rows.problems]))
-    return QueuesReport(queues=queues, **header)
+def read_queues(snapshot: Snapshot, window: Window) -> results.QueuesReport:
+    ranked, warnings = _rank(snapshot, window, every, QUEUE)
+    rows = snapshot.read(WAITS, *window.span, sums_only=True)
+    waits, header = _waits(rows), report_header(snapshot, window, warnings + rows.warnings)
+    queues = (
+        results.QueueSummary(queue=name, **own, **waits.get(name, {})) for name, own in ranked
+    )
+    return results.QueuesReport(queues=tuple(queues), **header)
 
 
-def read_job(snapshot: Snapshot, window: Window, job_class: str, queue: str | None) -> JobReport:
-    insights = snapshot.settings.insights
-    queues: set[str] = set()
+def _rank(
+    snapshot: Snapshot, window: Window, select: Select, position: int
+) -> tuple[list[tuple[str, dict[str, Any]]], list[str]]:
+    """Return each class's or queue's name and figures, most total time first, and the warnings."""
+    numbers: dict[str, int] = {}
+    keys_of = partial(number_names, position=position, numbers=numbers)
+    groups, warnings = read_groups(snapshot, [window.span], select, keys_of, sums_only=True)
+    figures = groups.figures(snapshot.settings.insights, across_classes=position == QUEUE)
+    named = zip(numbers, figures, strict=True)
+    return sorted(named, key=lambda entry: (-entry[1]["total_seconds"], entry[0])), warnings
+
+
+def _waits(rows: Rows) -> dict[str, dict[str, Any]]:
+    """Return, for each queue in rows of WAITS, the wait keywords of a `QueueSummary`."""
+    numbers: dict[str, int] = {}
+    columns = {name: rows.column(name) for name in ("total_us", "longest_us")}
+    columns["counts"] = rows.columns("bucket_0", FINE_BUCKET_COUNT)
+    waits = merge_by_key(number_names(rows, 0, numbers), columns)
+    sizes = waits["longest_us"], waits["total_us"]
+    p50, p95 = estimate_seconds(waits["counts"], (50, 95), FINE_BOUNDS_US, *sizes)
+    figures = {"p50_wait_seconds": p50, "p95_wait_seconds": p95, "max_wait_seconds": sizes[0] / 1e6}
+    return {q: {name: float(own[n]) for name, own in figures.items()} for q, n in numbers.items()}
+
+
+def read_job(
+    snapshot: Snapshot, window: Window, job_class: str, queue: str | None
+) -> results.JobReport:
+    insights, select, queues = snapshot.settings.insights, selecting(job_class, queue), set[str]()
 
     def by_step(rows: Rows) -> Integers:
         queues.update(names[QUEUE] for names in rows.names)
         return rows.at
 
-    select = selecting(queue, lambda names: names[JOB_CLASS] == job_class)
-    steps, header = _read_groups(snapshot, window, select, by_step)
+    steps, warnings = read_groups(snapshot, [window.span], select, by_step)
     series = tuple(
-        JobStep(at=instant(at), histogram=tuple(histogram), fine_histogram=fine, **figures)
-        for at, histogram, fine, figures in zip(
-            steps.keys.tolist(),
-            steps.histograms.tolist(),
-            _fine_histograms(steps),
-            steps.figures(insights),
-            strict=True,
+        JobStep(at=instant(at), histogram=histogram, fine_histogram=fine, **figures)
+        for at, (histogram, fine), figures in zip(
+            steps.keys.tolist(), steps.listed_histograms(), steps.figures(insights), strict=True
         )
     )
-    whole = combine([replace(steps, keys=np.zeros_like(steps.keys))])
-    last = snapshot.runs.last(queue).get(job_class, LastRuns())
-    return JobReport(
+    whole = combine([NO_RUNS, replace(steps, keys=np.zeros_like(steps.keys))])
+    [(histogram, fine)], [figures] = whole.listed_histograms(), whole.figures(insights)
+    last = last_runs(snapshot, queue).get(job_class, LastRuns())
+    return results.JobReport(
         job_class=job_class,
         queue=queue,
         queues=tuple(sorted(queues)),
         bucket_edges_seconds=UPPER_EDGES_SECONDS,
-        histogram=tuple(steps.histograms.sum(axis=0).tolist()),
+        histogram=histogram,
         fine_bucket_edges_seconds=FINE_EDGES_SECONDS,
-        fine_histogram=_fine_histograms(whole)[0] if series else (0,) * FINE_BUCKET_COUNT,
+        fine_histogram=fine,
         series=series,
-        slowest=read_slowest(snapshot, window, select, series),
+        slowest=_slowest(snapshot, window, select, series),
         last_success_at=optional_instant(last.success_at),
         last_failure_at=optional_instant(last.failure_at),
-        **(whole.figures(insights)[0] if series else {"skipped": 0, "_insights": insights}),
-        **header,
+        **figures,
+        **report_header(snapshot, window, warnings),
     )
 
 
-def _fine_histograms(groups: Groups) -> list[tuple[int, ...] | None]:
-    pairs = zip(groups.fine_histograms().tolist(), groups.is_fine().tolist(), strict=True)
-    return [tuple(counts) if is_whole else None for counts, is_whole in pairs]
-
-
-def read_series(snapshot: Snapshot, window: Window, queue: str | None) -> SeriesReport:
-    steps, header = _read_groups(snapshot, window, selecting(queue), lambda rows: rows.at)
-    by_step = zip(
-        steps.keys.tolist(),
-        steps.figures(snapshot.settings.insights, across_classes=True),
-        strict=True,
+def _slowest(
+    snapshot: Snapshot, window: Window, select: Select, steps: Sequence[JobStep]
+) -> tuple[Run, ...]:
+    kept = {run for _, run in slowest_runs(snapshot, select, window.start, window.stop)}
+    runs = sorted(kept, key=lambda run: run.seconds)
+    # A success without an id is known only as the longest of its step.
+    longest = {run.at // HOUR_SECONDS: run.seconds for run in runs}
+    for step in steps:
+        at, seconds = step.at.timestamp(), step.max_seconds
+        if seconds is not None and seconds > longest.get(at // HOUR_SECONDS, -1):
+            runs.append(SlowRun(seconds, at, "success", b"", None))
+    runs = sorted(runs, key=lambda run: (-run.seconds, -run.at))[:SLOWEST_LISTED]
+    names = worker_names(snapshot, runs)
+    return tuple(
+        Run(
+            job_id=run.job_id,
+            seconds=run.seconds,
+            outcome=run.outcome,
+            at=instant(run.at),
+            worker=names.get(run.worker_digest),
+            tenant=run.tenant,
+        )
+        for run in runs
     )
-    series = tuple(Step(at=instant(at), **figures) for at, figures in by_step)
-    return SeriesReport(series=series, **header)
 
 
-def selecting(queue: str | None, select: Select = lambda names: True) -> Select:
-    """Narrow a choice of series to one queue, if there is one."""
-    return lambda names: queue in (None, names[QUEUE]) and select(names)
+def worker_names(snapshot: Snapshot, runs: Iterable[SlowRun]) -> dict[bytes, str | None]:
+    """Map the digests of these runs' workers to names, or to None where two names share one."""
+    names: dict[bytes, str | None] = {}
+    for hour_at in {run.at // HOUR_SECONDS * HOUR_SECONDS for run in runs if run.worker_digest}:
+        for _, name in snapshot.events(WORKER_NAMES, hour_at, hour_at + HOUR_SECONDS - 1):
+            digest = worker_digest(name)
+            names[digest] = name if names.get(digest, name) == name else None
+    return names
 
 
-def _rank(
-    snapshot: Snapshot, window: Window, select: Select, position: int
-) -> tuple[list[tuple[str, dict[str, Any]]], dict[str, Any]]:
-    """Return each class's or queue's name and figures, most total time first, and the header."""
-    numbers: dict[str, int] = {}
-    keys_of = partial(number_names, position=position, numbers=numbers)
-    groups, header = _read_groups(snapshot, window, select, keys_of, sums_only=True)
-    figures = groups.figures(snapshot.settings.insights, across_classes=position == QUEUE)
-    named = zip(numbers, figures, strict=True)
-    return sorted(named, key=lambda entry: (-entry[1]["total_seconds"], entry[0])), header
+def read_series(snapshot: Snapshot, window: Window, queue: str | None) -> results.SeriesReport:
+    steps, warnings = read_groups(snapshot, [window.span], selecting(None, queue), lambda r: r.at)
+    figures = steps.figures(snapshot.settings.insights, across_classes=True)
+    by_step = zip(steps.keys.tolist(), figures, strict=True)
+    series = tuple(make(results.Step, own, at=instant(at)) for at, own in by_step)
+    return results.SeriesReport(series=series, **report_header(snapshot, window, warnings))
 
 
-def _read_groups(
-    snapshot: Snapshot,
-    window: Window,
-    select: Select,
-    keys_of: Callable[[Rows], Integers],
-    *,
-    sums_only: bool = False,
-) -> tuple[Groups, dict[str, Any]]:
-    """Merge the window's rows by key. Return the groups, and the header of their report."""
-    parts = []
-    # Each part shrinks to its groups before the next is fetched, so memory stays flat.
-    wanted = window.tier, window.start, window.end, select
-    for rows in snapshot.read_parts(JOBS, *wanted, DETAILS, sums_only=sums_only):
-        parts.append(group(rows, keys_of(rows)))
-    skips = snapshot.read(SKIPS, *wanted, sums_only=sums_only)
-    groups = with_skips(combine(parts), keys_of(skips), skips.column("skipped"))
-    problems = list(dict.fromkeys([*rows.problems, *skips.problems]))
-    return groups, report_header(snapshot, window, problems)
-
-
-def report_header(snapshot: Snapshot, window: Window, problems: list[str]) -> dict[str, Any]:
+def report_header(snapshot: Snapshot, window: Window, warnings: list[str]) -> dict[str, Any]:
     """Return the header of a report on runs, with a warning if workers dropped some."""
     drops = window.read(snapshot, DROPS)
-    warnings = [*problems, *drops.problems]
+    warnings = warnings + drops.warnings
     if dropped := int(drops.column("runs").sum()):
         warnings.append(
             f"Workers dropped {dropped:,} runs in this period, because they could not write "

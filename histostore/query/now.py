@@ -1,13 +1,13 @@
 """What is happening now: workers, their running jobs, and the backlog of each queue."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
+
+import orjson
 
 from histostore.query.errors import Frame
 from histostore.query.results import Document, instant
@@ -134,15 +134,14 @@ class NowReport(Document):
 def read_now(snapshot: Snapshot) -> NowReport:
     reader = snapshot.live
     now = reader.now()
-    statuses = list(reader.workers(silent_from=now - SILENT_LISTED_SECONDS))
+    statuses = list(reader.workers(now - SILENT_LISTED_SECONDS, loads=orjson.loads))
     alive = [status for status in statuses if status.silent_at > now]
     running = _running(reader, alive, now)
     total = sum(len(status.running) + status.unlisted_runs for status in alive)
     left_out = total - len(running)
     cut_off = _cut_off(reader, statuses, now)
-    is_outage = bool(cut_off)
     warnings = []
-    if is_outage:
+    if cut_off:
         warnings.append("Redis has not been taking writes, so a silent worker may be alive.")
     blind = [status for status in alive if not status.is_busy_known]
     if blind:
@@ -161,6 +160,7 @@ def read_now(snapshot: Snapshot) -> NowReport:
         _queue(name, loads[name], readings.get(name), held[name], name in unseen, now)
         for name in names
     ]
+    queues.sort(key=lambda q: (-(q.oldest_age_seconds or 0), -(q.depth or 0), q.queue))
     warnings += [
         f"The queue {name} is measured in two places, {' and '.join(places[:2])}, so its depth is "
         "that of only one. Give each application its own namespace or its own queue names."
@@ -170,13 +170,11 @@ def read_now(snapshot: Snapshot) -> NowReport:
     workers = [_worker(status, now) for status in statuses]
     return NowReport(
         at=instant(now),
-        queues=tuple(
-            sorted(queues, key=lambda q: (-(q.oldest_age_seconds or 0), -(q.depth or 0), q.queue))
-        ),
+        queues=tuple(queues),
         running=running,
         running_left_out=left_out,
         workers=tuple(sorted(workers, key=lambda w: (w.state == "alive", w.name, w.pid))),
-        store_outage=is_outage,
+        store_outage=bool(cut_off),
         warnings=tuple(warnings),
     )
 
@@ -185,7 +183,7 @@ def read_vanished(snapshot: Snapshot, start: float, end: float) -> tuple[Worker,
     """Return the workers that went silent with runs and whose end is not recorded, newest first."""
     reader = snapshot.live
     now = reader.now()
-    statuses = list(reader.workers(silent_from=start))
+    statuses = list(reader.workers(start, loads=orjson.loads))
     cut_off = _cut_off(reader, statuses, now)
     return tuple(
         _worker(status, now)

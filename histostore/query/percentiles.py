@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histostore.buckets import FINE_EDGES_MICROSECONDS, UPPER_EDGES_MICROSECONDS
-
-Integers = NDArray[np.int64]
+from histostore.storage.read.rows import Integers
 
 
 def _bounds(upper_edges_us: Sequence[int]) -> Integers:
@@ -20,8 +19,6 @@ def _bounds(upper_edges_us: Sequence[int]) -> Integers:
 
 BOUNDS_US = _bounds(UPPER_EDGES_MICROSECONDS)
 FINE_BOUNDS_US = _bounds(FINE_EDGES_MICROSECONDS)
-
-
 _LOG_WIDTH_RATIO = np.log(1.5)
 _STEEPEST_SLOPE = 4
 

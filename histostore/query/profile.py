@@ -1,22 +1,18 @@
 """Where a class's time goes, from samples of its stacks; and which place has grown."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from histostore.query import formats
 from histostore.query.errors import Frame
-from histostore.query.jobs import report_header, selecting
+from histostore.query.jobs import report_header
 from histostore.query.results import Document, Report, instant
-from histostore.query.summaries import group
-from histostore.query.window import DAY_SECONDS, Window, resolve
+from histostore.query.summaries import errors_in, selecting, successes_in
+from histostore.query.window import DAY_SECONDS, Window, window_between
+from histostore.storage.read.attachments import read_tallies
 from histostore.storage.read.snapshot import Select, Snapshot
-from histostore.storage.read.tallies import read_tallies
 from histostore.storage.schema.job_tables import ERRORS
 from histostore.storage.schema.lines import PLACES, SampledPlace
 from histostore.storage.schema.tables import JOBS
@@ -47,9 +43,8 @@ class Place(Document):
     def where(self) -> str:
         if self.location is None:
             return f"{self.inside}, around the job's own code" if self.inside else "brief computing"
-        return f"{self.location.file}:{self.location.line}" + (
-            f", inside {self.inside}" if self.inside else ""
-        )
+        inside = f", inside {self.inside}" if self.inside else ""
+        return f"{self.location.file}:{self.location.line}{inside}"
 
     @property
     def text(self) -> str:
@@ -91,12 +86,11 @@ class _Profile:
         }
 
     def _mean_seconds(self, snapshot: Snapshot, select: Select) -> float | None:
-        stop = min(self.stop, snapshot.now)
-        length = min(max(stop - self.start, 1), snapshot.settings.history_retention)
-        window = resolve(snapshot.settings, length, stop, 0, snapshot.state)
-        rows = snapshot.read(JOBS, window.tier, window.start, window.end, select, [ERRORS])
-        figures = group(rows, np.zeros_like(rows.at)).figures(False)
-        return next((f["busy_seconds"] / f["executions"] for f in figures if f["executions"]), None)
+        window = window_between(snapshot, self.start, min(self.stop, snapshot.now))
+        rows = snapshot.read(JOBS, *window.span, select, [ERRORS])
+        busy_us = int((rows.column("total_us") + rows.added(ERRORS, "run_us")).sum())
+        runs = int((successes_in(rows) + errors_in(rows)).sum())
+        return busy_us / 1e6 / runs if runs else None
 
 
 def _place(place: SampledPlace, share: float, mean_seconds: float | None) -> Place:
@@ -118,7 +112,7 @@ def _place(place: SampledPlace, share: float, mean_seconds: float | None) -> Pla
 def read_profile(
     snapshot: Snapshot, window: Window, job_class: str, queue: str | None
 ) -> ProfileReport:
-    select = selecting(queue, lambda names: names[0] == job_class)
+    select = selecting(job_class, queue)
     found = [own for _, own in read_tallies(snapshot, PLACES, select, window.start, window.stop)]
     spans = [each for own in found if own for each in own.items()]
     profile = _Profile(snapshot, select, spans)
@@ -152,10 +146,8 @@ def grown_place(
     snapshot: Snapshot, job_class: str, since: float, until: float = math.inf
 ) -> Place | None:
     """Return the place that explains most of a slowdown which began then, if the samples tell."""
-    select = selecting(None, lambda names: names[0] == job_class)
-    found = read_tallies(
-        snapshot, PLACES, select, since - DAY_SECONDS, min(until, snapshot.now + 1)
-    )
+    select, stop = selecting(job_class), min(until, snapshot.now + 1)
+    found = read_tallies(snapshot, PLACES, select, since - DAY_SECONDS, stop)
     spans = [each for _, own in found if own for each in own.items()]
 
     def nearest(some: list[tuple[Span, Tally]]) -> _Profile:

@@ -1,7 +1,5 @@
 """Worker restarts: counts by reason, the latest ones, and the jobs that were running in crashes."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,17 +12,8 @@ from histostore.query.window import Window
 from histostore.reasons import RESTART_REASONS
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.fleet_tables import (
-    CRASH_EVENTS,
-    HEAP_OBSTACLE_EVENTS,
-    KILLERS,
-    RECYCLE_EVENTS,
-    RESTARTS,
-    SUSPECT_EVENTS,
-    SUSPECTS,
-    RestartEvent,
-    Suspect,
-)
+from histostore.storage.schema import fleet_tables as tables
+from histostore.storage.schema.fleet_tables import RestartEvent, Suspect
 from histostore.storage.schema.tables import Stream
 
 RECENT_OF_EACH_KIND = 50
@@ -103,18 +92,15 @@ class RestartsReport(Report):
 
 
 def read_restarts(snapshot: Snapshot, window: Window) -> RestartsReport:
-    restarts = window.read(snapshot, RESTARTS)
-    killers = window.read(snapshot, KILLERS)
-    suspects = window.read(snapshot, SUSPECTS)
-    warnings = [*restarts.problems, *killers.problems, *suspects.problems]
-    events = [
-        event
-        for stream in (CRASH_EVENTS, RECYCLE_EVENTS)
-        for event in _latest_events(snapshot, stream, window, warnings)
-    ]
+    restarts = window.read(snapshot, tables.RESTARTS)
+    killers = window.read(snapshot, tables.KILLERS)
+    suspects = window.read(snapshot, tables.SUSPECTS)
+    warnings = [*restarts.warnings, *killers.warnings, *suspects.warnings]
+    events = _latest_events(snapshot, tables.CRASH_EVENTS, window, warnings)
+    events += _latest_events(snapshot, tables.RECYCLE_EVENTS, window, warnings)
     events.sort(key=lambda event: -event.at)
     by_restart = _suspects_since(snapshot, events[-1].at, window) if events else {}
-    obstacles = snapshot.events(HEAP_OBSTACLE_EVENTS, window.start, window.last_instant)
+    obstacles = snapshot.events(tables.HEAP_OBSTACLE_EVENTS, window.start, window.last_instant)
     return RestartsReport(
         **window.header(warnings),
         counts=tuple(
@@ -123,9 +109,7 @@ def read_restarts(snapshot: Snapshot, window: Window) -> RestartsReport:
         ),
         points=_points(restarts, window),
         vanished=read_vanished(snapshot, window.start, window.last_instant),
-        recent=tuple(
-            _restart(event, event.suspect or by_restart.get(event.id)) for event in events
-        ),
+        recent=tuple(_restart(each, each.suspect or by_restart.get(each.id)) for each in events),
         suspects=_suspects(suspects),
         heap_not_measured=tuple(sorted({reason for _, reason in obstacles})),
         killers=tuple(Killer(job_class=name, count=count) for (name,), count in _ranked(killers)),
@@ -134,8 +118,7 @@ def read_restarts(snapshot: Snapshot, window: Window) -> RestartsReport:
 
 def _ranked(rows: Rows) -> list[tuple[tuple[str, ...], int]]:
     counts = np.bincount(rows.series, rows.column("count"), len(rows.names)).astype(np.int64)
-    totals = [(names, count) for names, count in zip(rows.names, counts.tolist(), strict=True)]
-    return sorted(totals, key=lambda total: (-total[1], total[0]))
+    return sorted(zip(rows.names, counts.tolist(), strict=True), key=lambda p: (-p[1], p[0]))
 
 
 def _suspects(rows: Rows) -> tuple[MemorySuspect, ...]:
@@ -149,19 +132,16 @@ def _suspects(rows: Rows) -> tuple[MemorySuspect, ...]:
 
 
 def _suspect(supervisor: str, suspect: Suspect, count: int) -> MemorySuspect:
+    job_class, cause, size = suspect
     return MemorySuspect(
-        supervisor=supervisor,
-        job_class=suspect.job_class,
-        cause=suspect.cause,
-        count=count,
-        memory_bytes=suspect.size_bytes,
+        supervisor=supervisor, job_class=job_class, cause=cause, count=count, memory_bytes=size
     )
 
 
 def _suspects_since(snapshot: Snapshot, start: float, window: Window) -> dict[str, Suspect]:
     """Read the suspects that released workers stored beside their restarts."""
     suspects = {}
-    for _, text in snapshot.events(SUSPECT_EVENTS, start, window.last_instant):
+    for _, text in snapshot.events(tables.SUSPECT_EVENTS, start, window.last_instant):
         with suppress(ValueError, TypeError):
             restart_id, suspect = Suspect.parse(text)
             suspects[restart_id] = suspect
@@ -169,18 +149,12 @@ def _suspects_since(snapshot: Snapshot, start: float, window: Window) -> dict[st
 
 
 def _points(rows: Rows, window: Window) -> tuple[RestartPoint, ...]:
-    step = (rows.at - window.start) // window.step_seconds
-    reason_of_row = np.array([names[2] for names in rows.names], dtype=object)[rows.series]
-    counts = {
-        reason: np.bincount(
-            step, rows.column("count") * (reason_of_row == reason), len(window.steps)
-        ).tolist()
-        for reason in RESTART_REASONS
-    }
-    return tuple(
-        RestartPoint(at=instant(at), **{reason: int(counts[reason][n]) for reason in counts})
-        for n, at in enumerate(window.steps)
-    )
+    counts = {at: dict.fromkeys(RESTART_REASONS, 0) for at in window.steps}
+    step_at = rows.at - (rows.at - window.start) % window.step_seconds
+    for series, at, count in np.column_stack([rows.series, step_at, rows.column("count")]).tolist():
+        if (reason := rows.names[series][2]) in RESTART_REASONS:
+            counts[at][reason] += count
+    return tuple(RestartPoint(at=instant(at), **own) for at, own in counts.items())
 
 
 def _latest_events(

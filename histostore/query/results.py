@@ -1,12 +1,8 @@
 """What queries return: frozen dataclasses whose attributes are the keys of the JSON documents."""
 
-from __future__ import annotations
-
-import re
-from collections.abc import Mapping
 from dataclasses import InitVar, dataclass, fields
 from datetime import datetime, timezone
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, TypeVar
 
 D = TypeVar("D", bound="Document")
@@ -22,63 +18,56 @@ def optional_instant(epoch_seconds: float | None) -> datetime | None:
     return None if epoch_seconds is None else instant(epoch_seconds)
 
 
-@lru_cache(maxsize=1024)  # the series of one report share their instants
 def iso(moment: datetime) -> str:
     # "Z" survives being pasted into a query string, where "+00:00" turns into a space.
     return moment.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
 
 
-_SCALAR_TYPE = re.compile(r"(int|float|str|bool)( \| None)?")
-
-
-@cache
-def _public_fields(kind: type) -> tuple[list[str], list[str]]:
-    """Return the names of them all, and of those that JSON cannot take as they are."""
-    public = [each for each in fields(kind) if not each.name.startswith("_")]
-    nested = [each.name for each in public if not _SCALAR_TYPE.fullmatch(str(each.type))]
-    return [each.name for each in public], nested
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, (int, float, str)):
-        return value
-    if isinstance(value, Document):
-        return value.to_dict()
-    if isinstance(value, datetime):
-        return iso(value)
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Document:
-    """A result, or a part of one."""
+    """A result, or a part of one. Its JSON has the public attributes that the instance holds.
+
+    orjson and cattrs are imported late, since a worker's image does without them.
+    """
+
+    def to_json(self) -> bytes:
+        import orjson
+
+        return orjson.dumps(self, float, orjson.OPT_UTC_Z | orjson.OPT_SERIALIZE_NUMPY)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document: dicts, lists, numbers, and instants as ISO 8601 in UTC."""
-        kind: type = type(self)
-        names, nested = _public_fields(kind)
-        document = {name: getattr(self, name) for name in names}
-        for name in nested:
-            document[name] = _plain(document[name])
-        return document
+        import orjson
+
+        return dict(orjson.loads(self.to_json()))
+
+    def _leave_out(self, *names: str) -> None:
+        """Keep those that are None out of the JSON. The attributes still give their default."""
+        for name in names:
+            if getattr(self, name) is None:
+                vars(self).pop(name, None)
 
 
 def from_dict(kind: type[D], document: object) -> D:
     """Undo `to_dict`. Raise ValueError for what that did not make."""
     try:
         made: D = _converter().structure(document, kind)
-    except (AttributeError, LookupError, TypeError) as error:
+    except Exception as error:  # cattrs raises Exception itself for a wrong literal
         raise ValueError(f"not a {kind.__name__}") from error
     return made
 
 
 @cache
 def _converter() -> Any:
-    import cattrs  # not at the top, since a worker's image does without it
+    import cattrs
+
+    def summary(document: dict[str, Any], _: type) -> Summary:
+        names = {each.name for each in fields(Summary)}
+        figures = {name: document[name] for name in document.keys() & names}
+        return Summary(**figures, _insights="cpu_share" in document)
 
     converter = cattrs.Converter(detailed_validation=False)
+    converter.register_structure_hook(Summary, summary)
     converter.register_structure_hook(
         datetime, lambda text, _: datetime.fromisoformat(text.replace("Z", "+00:00"))
     )
@@ -88,7 +77,7 @@ def _converter() -> Any:
 def make(kind: type[D], values: dict[str, Any], **more: Any) -> D:
     """For reports of many rows: a frozen class's own constructor takes four times as long."""
     document = object.__new__(kind)
-    vars(document).update(values, **more)
+    vars(document).update(more, **values)
     return document
 
 
@@ -141,13 +130,7 @@ class Summary(Document):
     def __post_init__(self, _insights: bool) -> None:
         rate = (self.failures + self.retries) / self.executions if self.executions else None
         vars(self).update(failure_rate=rate, _insights=_insights)
-
-    def to_dict(self) -> dict[str, Any]:
-        document = super().to_dict()
-        if not vars(self)["_insights"]:
-            for figure in COST_FIGURES:
-                del document[figure]
-        return document
+        self._leave_out(*COST_FIGURES * (not _insights))
 
 
 @dataclass(frozen=True, kw_only=True)

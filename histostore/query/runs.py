@@ -1,18 +1,16 @@
 """The single runs that are kept: running, slowest, and each class's latest failures."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from heapq import nlargest
 from typing import Any
 
-from histostore.query.jobs import report_header, selecting
+from histostore.query.jobs import report_header, worker_names
 from histostore.query.results import Document, Report, instant
-from histostore.query.slowest import worker_names
-from histostore.query.window import HOUR_SECONDS, Window
-from histostore.storage.read.kept_runs import failed_runs, packed_ends
+from histostore.query.summaries import selecting
+from histostore.query.window import Window
+from histostore.storage.read.attachments import failed_runs, slowest_runs
 from histostore.storage.read.snapshot import Select, Snapshot
 from histostore.storage.schema.lines import MAX_FAILED_RUNS, MAX_JOB_ID_LENGTH
 from histostore.storage.schema.live import RunningJob
@@ -50,10 +48,10 @@ class RunsReport(Report):
 def read_runs(
     snapshot: Snapshot, window: Window, job_class: str | None, queue: str | None, job_id: str | None
 ) -> RunsReport:
-    select = selecting(queue, lambda names: job_class in (None, names[0]))
+    select = selecting(job_class, queue)
     job_id = job_id and job_id.strip()[:MAX_JOB_ID_LENGTH]
-    problems: list[str] = []
-    failed = _failed(snapshot, window, select, job_id, problems)
+    warnings: list[str] = []
+    failed = _failed(snapshot, window, select, job_id, warnings)
     # Only the second in which a slow run ended is kept. A success is a job's last attempt.
     ended = sorted(
         [*failed, *_slowest(snapshot, window, select, job_id, failed)],
@@ -61,17 +59,17 @@ def read_runs(
     )
     runs = [*(_running(snapshot, select, job_id) if window.stop > snapshot.now else ()), *ended]
     if len(runs) > MAX_LISTED:
-        problems.append(f"Only the latest {MAX_LISTED:,} are listed; name a class or a period.")
-    return RunsReport(runs=tuple(runs[:MAX_LISTED]), **report_header(snapshot, window, problems))
+        warnings.append(f"Only the latest {MAX_LISTED:,} are listed; name a class or a period.")
+    return RunsReport(runs=tuple(runs[:MAX_LISTED]), **report_header(snapshot, window, warnings))
 
 
 def _failed(
-    snapshot: Snapshot, window: Window, select: Select, job_id: str | None, problems: list[str]
+    snapshot: Snapshot, window: Window, select: Select, job_id: str | None, warnings: list[str]
 ) -> list[KeptRun]:
     found = []
     for names, own in failed_runs(snapshot, select, window.start, job_id):
         if own is None:
-            problems.append(f"The failed runs of {names[0]} are missing: evicted or damaged.")
+            warnings.append(f"The failed runs of {names[0]} are missing: evicted or damaged.")
         for run in own or ():
             if window.start <= run.at_ms / 1000 < window.stop and job_id in (None, run.job_id):
                 found.append((run, names))
@@ -85,16 +83,11 @@ def _slowest(
     snapshot: Snapshot, window: Window, select: Select, job_id: str | None, failed: list[KeptRun]
 ) -> Iterator[KeptRun]:
     told = {(run.job_class, run.job_id, run.outcome, run.seconds) for run in failed}
-    ends, most = (packed_ends(job_id), None) if job_id else ((b"",), MAX_LISTED + 1 + len(told))
-    kept = snapshot.runs.slowest_by_series(select, window.start, window.stop, ends, most)
-    found = [
-        (names, run)
-        for names, run in kept
-        if job_id in (None, run.job_id)
-        and (names[0], run.job_id, run.outcome, run.seconds) not in told
-    ]
+    most = None if job_id else MAX_LISTED + 1 + len(told)
+    kept = slowest_runs(snapshot, select, window.start, window.stop, job_id, most)
+    found = [(n, r) for n, r in kept if (n[0], r.job_id, r.outcome, r.seconds) not in told]
     found = nlargest(MAX_LISTED + 1, found, lambda each: each[1].at)
-    workers = worker_names(snapshot, {run.at // HOUR_SECONDS for _, run in found})
+    workers = worker_names(snapshot, (run for _, run in found))
     for names, run in found:
         facts = run.job_id, run.outcome, run.seconds, workers.get(run.worker_digest)
         yield _kept(run.at, *names, *facts, None, run.tenant)

@@ -48,9 +48,8 @@ def _types(kind: type[Document]) -> dict[str, Any]:
     for field in sorted(fields(kind), key=lambda each: each.default is not MISSING):
         hint = hints[field.name]
         if not field.name.startswith("_"):
-            types[field.name] = (
-                get_args(hint)[0] if get_origin(hint) in (Union, UnionType) else hint
-            )
+            is_optional = get_origin(hint) in (Union, UnionType)
+            types[field.name] = get_args(hint)[0] if is_optional else hint
     return types
 
 

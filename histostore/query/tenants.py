@@ -1,15 +1,14 @@
 """Whom the work was for: the heaviest tenants."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from histostore.query.jobs import report_header, selecting
+from histostore.query.jobs import report_header
 from histostore.query.results import Document, Report, instant
+from histostore.query.summaries import selecting
 from histostore.query.window import Window
+from histostore.storage.read.attachments import read_tallies
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.read.tallies import read_tallies
 from histostore.storage.schema.tables import OTHER
 from histostore.storage.schema.tallies import Tally, add_tally
 from histostore.storage.schema.tenants import TENANTS
@@ -36,17 +35,17 @@ class TenantsReport(Report):
 def read_tenants(
     snapshot: Snapshot, window: Window, job_class: str | None, queue: str | None
 ) -> TenantsReport:
-    select = selecting(queue, lambda names: job_class in (None, names[0]))
+    select = selecting(job_class, queue)
     whole: Tally = {}
-    start, stop, step, problems = window.start, window.stop, 3600, []
+    start, stop, step, warnings = window.start, window.stop, 3600, []
     for (name, _), spans in read_tallies(snapshot, TENANTS, select, window.start, window.stop):
         if spans is None:
-            problems.append(f"The tenants of {name} are missing: a key was evicted or damaged.")
+            warnings.append(f"The tenants of {name} are missing: a key was evicted or damaged.")
         for span, tally in (spans or {}).items():
             add_tally(whole, tally)
             start, stop = min(start, span.at), max(stop, span.at + span.seconds)
             step = max(step, span.seconds)
-    header = report_header(snapshot, window, problems)
+    header = report_header(snapshot, window, warnings)
     header["step_seconds"] = step
     end = min(stop, max(window.end, window.now)) if stop > window.stop else window.end
     if start < window.start or end > window.end:

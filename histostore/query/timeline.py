@@ -1,13 +1,10 @@
 """Total run time in each step, for the lines of the home chart."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 
-from histostore.query.jobs import selecting
 from histostore.query.summaries import JOB_CLASS, QUEUE, number_names
 from histostore.query.window import Window
 from histostore.storage.read.snapshot import Snapshot
@@ -25,17 +22,18 @@ def timelines(
     """Return, for each name in the order given, its total seconds in each of `window.steps`."""
     position = JOB_CLASS if by == "job_class" else QUEUE
     lines = {name: line for line, name in enumerate(dict.fromkeys(names))}
-    select = selecting(queue, lambda series: series[position] in lines)
+
+    def select(series: tuple[str, ...]) -> bool:
+        return series[position] in lines and queue in (None, series[QUEUE])
+
     # The time of a run inside another is in its queue's total already.
     details = [NESTED] if by == "queue" else []
     step_count = len(window.steps)
     totals_us = np.zeros(len(lines) * step_count)
-    for rows in snapshot.read_parts(JOBS, window.tier, window.start, window.end, select, details):
+    for rows in snapshot.read_parts(JOBS, *window.span, select, details):
         step = (rows.at - window.start) // window.step_seconds
         cell = number_names(rows, position, lines) * step_count + step
-        totals_us += np.bincount(cell, rows.column("total_us"), len(totals_us))
-        for nested, matches in rows.details.values():
-            nested_us = nested.column("total_us") * (matches >= 0)
-            totals_us -= np.bincount(cell[matches], nested_us, len(totals_us))
+        own_us = rows.column("total_us") - rows.added(NESTED, "total_us")
+        totals_us += np.bincount(cell, own_us, len(totals_us))
     seconds = (totals_us / 1e6).reshape(len(lines), step_count)
     return dict(zip(lines, seconds.tolist(), strict=True))

@@ -1,7 +1,5 @@
 """From a period and an end, as people give them, to the steps and the tier to read."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -15,7 +13,7 @@ from histostore.query import formats
 from histostore.query.results import instant, optional_instant
 from histostore.settings import LONGEST_RETENTION_SECONDS, Settings, parse_duration
 from histostore.storage.read.rows import Rows
-from histostore.storage.read.snapshot import Select, Snapshot
+from histostore.storage.read.snapshot import Select, Snapshot, every
 from histostore.storage.schema.state import State
 from histostore.storage.schema.tables import HOURS, MINUTES, RUN_TIERS, TEN_MINUTES, Table, Tier
 
@@ -24,6 +22,7 @@ Instant = str | float | datetime | None
 
 HOUR_SECONDS = 3600
 DAY_SECONDS = 24 * HOUR_SECONDS
+WEEK_SECONDS = 7 * DAY_SECONDS
 STEP_NAMES = {MINUTES: "minute", TEN_MINUTES: "10 minutes", HOURS: "hour"}
 _JUST_BEFORE_SECONDS = 2**-10
 _MAX_TEXT_LENGTH = 64
@@ -66,11 +65,16 @@ class Window:
     def last_instant(self) -> float:
         return self.stop - _JUST_BEFORE_SECONDS
 
+    @property
+    def span(self) -> tuple[Tier, float, float]:
+        """What `Snapshot.read` takes, for a table that has the window's tier."""
+        return self.tier, self.start, self.end
+
     def tier_of(self, table: Table) -> Tier:
         """A table that lacks the window's tier is read by the minute."""
         return self.tier if self.tier in table.tiers else table.tiers[0]
 
-    def read(self, snapshot: Snapshot, table: Table, select: Select | None = None) -> Rows:
+    def read(self, snapshot: Snapshot, table: Table, select: Select = every) -> Rows:
         return snapshot.read(table, self.tier_of(table), self.start, self.last_instant, select)
 
     def header(self, warnings: Iterable[str] = ()) -> dict[str, Any]:
@@ -153,6 +157,13 @@ def resolve(
     return Window(start, until, step, tier, state.now, kept_since, (*notes,), (*warnings,))
 
 
+def window_between(snapshot: Snapshot, start: float, end: float | None = None) -> Window:
+    """Return the window of as much of this time as is kept. Without an end it lasts until now."""
+    settings = snapshot.settings
+    seconds = min(max((end or snapshot.now) - start, 1), settings.history_retention)
+    return resolve(settings, seconds, end, 0, snapshot.state)
+
+
 def _tier(first: float, settings: Settings, state: State) -> Tier:
     def covers(tier: Tier, since: float) -> bool:
         return first >= _floor(since, tier.step_seconds)
@@ -180,10 +191,9 @@ def parse_instant(value: Instant, what: str) -> float | None:
         return float(text)
     if _DATE_WITH_OFFSET.fullmatch(text):
         raise QueryError(f"{what} has an offset but no time; write it as 2026-03-01T00:00+01:00")
+    text = _OFFSET_AFTER_SPACE.sub(r"\1+\2", text).replace("Z", "+00:00")
     try:
-        moment = datetime.fromisoformat(
-            _OFFSET_AFTER_SPACE.sub(r"\1+\2", text).replace("Z", "+00:00")
-        )
+        moment = datetime.fromisoformat(text)
     except ValueError:
         raise QueryError(
             f"{what} must be an ISO 8601 instant such as 2026-03-01T14:30:00Z, "

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from histostore.errors import StoreError
 from histostore.storage import scripts
 from histostore.storage.connection import Connection
-from histostore.storage.replies import scored
+from histostore.storage.replies import fields_in, scored
 from histostore.storage.schema.keys import Keys
 
 KEPT_SECONDS = 90 * 86_400
@@ -90,44 +90,38 @@ class CheckStore:
 
     def incident_ids(self, ended_from: float) -> list[str]:
         """Those that last come first, and then those that ended last."""
-        [reply] = self._fetch(
-            [("ZRANGEBYSCORE", self._key("incidents:index"), ended_from, "+inf", "WITHSCORES")]
-        )
-        return [name for name, _ in reversed(scored(reply))]
+        return [name for name, _ in reversed(self._ended("incidents:index", ended_from))]
 
     def incidents(self, ids: list[str]) -> list[dict[str, Any]]:
         [reply] = self._fetch([("HMGET", self._key("incidents"), *ids)]) if ids else [[]]
         return list(filter(None, map(_document, reply))) if isinstance(reply, list) else []
 
     def unchecked(self, ended_from: float) -> list[tuple[float, float]]:
-        [reply] = self._fetch(
-            [("ZRANGEBYSCORE", self._key("unchecked"), ended_from, "+inf", "WITHSCORES")]
+        return [(float(start), end) for start, end in self._ended("unchecked", ended_from)]
+
+    def _ended(self, name: str, since: float) -> list[tuple[str, float]]:
+        return scored(
+            *self._fetch([("ZRANGEBYSCORE", self._key(name), since, "+inf", "WITHSCORES")])
         )
-        return [(float(start), end) for start, end in scored(reply)]
 
     def mutes(self, now: float) -> list[StoredMute]:
         """Those that have not ended, the soonest to end first."""
-        return sorted(
-            (each for each in self._all_mutes() if each.until > now), key=lambda each: each.until
-        )
+        lasting = (each for each in self._all_mutes() if each.until > now)
+        return sorted(lasting, key=lambda each: each.until)
 
     def save_mute(self, mute: StoredMute, now: float) -> None:
         key, others = self._key("mutes"), self._all_mutes()
         last_end = max(each.until for each in (mute, *others))
-        self._fetch(
-            [
-                *(("HDEL", key, each.pattern) for each in others if each.until <= now),
-                ("HSET", key, mute.pattern, json.dumps(mute._asdict())),
-                ("EXPIRE", key, math.ceil(last_end - now)),
-            ]
-        )
+        removals = [("HDEL", key, each.pattern) for each in others if each.until <= now]
+        addition = "HSET", key, mute.pattern, json.dumps(mute._asdict())
+        self._fetch([*removals, addition, ("EXPIRE", key, math.ceil(last_end - now))])
 
     def remove_mute(self, pattern: str) -> None:
         self._fetch([("HDEL", self._key("mutes"), pattern)])
 
     def _all_mutes(self) -> list[StoredMute]:
         [reply] = self._fetch([("HGETALL", self._key("mutes"))])
-        documents = map(_document, reply.values() if isinstance(reply, dict) else ())
+        documents = map(_document, fields_in(reply).values())
         return [StoredMute(**each) for each in documents if each and (*each,) == StoredMute._fields]
 
 

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 from redis.backoff import NoBackoff
@@ -59,6 +59,7 @@ _REMEDIES: tuple[tuple[type[Exception], str], ...] = (
 _COMMANDS_PER_ROUND_TRIP = 2000
 _KEYS_PER_COMMAND = 100
 
+T = TypeVar("T")
 Command = Sequence[Any]
 # Makes commands that hold the server's time, just before they are sent.
 Dated = Callable[[float], list[Command]]
@@ -126,10 +127,8 @@ class Connection:
 
     def fetch(self, commands: Iterable[Command]) -> list[Any]:
         """Run commands. A key of another type gives WRONG_TYPE, and any other refusal raises."""
-        replies: list[Any] = []
-        remaining = iter(commands)
-        while some := list(islice(remaining, _COMMANDS_PER_ROUND_TRIP)):
-            replies += self.pipelined(some)
+        trips = batched(commands, _COMMANDS_PER_ROUND_TRIP)
+        replies = [reply for some in trips for reply in self.pipelined(some)]
         for position, reply in enumerate(replies):
             if isinstance(reply, Exception):
                 if "WRONGTYPE" not in str(reply):
@@ -149,11 +148,7 @@ class Connection:
         has_slots = is_cluster(self.client)
         for position, slot in enumerate(slots):
             by_slot[has_slots and slot].append(position)
-        groups = [
-            own[first : first + _KEYS_PER_COMMAND]
-            for own in by_slot.values()
-            for first in range(0, len(own), _KEYS_PER_COMMAND)
-        ]
+        groups = [some for own in by_slot.values() for some in batched(own, _KEYS_PER_COMMAND)]
         replies = self.pipelined(("MGET", *[keys[n].encode() for n in group]) for group in groups)
         values: list[Any] = [None] * len(keys)
         for group, reply in zip(groups, replies, strict=True):
@@ -179,17 +174,17 @@ class Connection:
             raise self.explain(error) from error
 
     def explain(self, error: Exception) -> StoreError:
-        remedies = [
-            *(
-                text
-                for sign, text in _REMEDIES_BY_TEXT.items()
-                if re.search(sign, str(error), re.I)
-            ),
-            *(text for kind, text in _REMEDIES if isinstance(error, kind)),
-        ]
-        remedy = remedies[0]
+        words = str(error).lower()
+        remedies = [text for sign, text in _REMEDIES_BY_TEXT.items() if re.search(sign, words)]
+        remedy, *_ = remedies or [text for kind, text in _REMEDIES if isinstance(error, kind)]
         cause = printable(" ".join(str(error).split()))[:200].rstrip(".") or type(error).__name__
         return StoreError(f"Cannot use Redis at {self._settings.address}: {cause}. {remedy}")
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Like that of itertools, which came with Python 3.12."""
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
 
 
 def is_cluster(client: Any) -> bool:

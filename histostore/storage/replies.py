@@ -19,13 +19,15 @@ def scored(reply: Any) -> list[tuple[str, float]]:
     return [(member.decode(errors="replace"), float(score)) for member, score in pairs(reply)]
 
 
+def fields_in(reply: Any) -> dict[bytes, bytes]:
+    return reply if isinstance(reply, dict) else {}
+
+
 def numbers_in(reply: Any) -> dict[str, int]:
     """Read a hash of integers, leaving out whatever else it holds."""
-    if reply is WRONG_TYPE:
-        return {}
     return {
         name.decode(errors="replace"): int(value)
-        for name, value in reply.items()
+        for name, value in fields_in(reply).items()
         if value.removeprefix(b"-").isdigit()
     }
 

@@ -13,7 +13,7 @@ from benchmarks.simulation.arrays import Arrays
 from benchmarks.simulation.player import Player
 from benchmarks.simulation.week import TIDY, Effects, JobClass
 from histostore.buckets import bucket_of
-from histostore.detect.series import Source
+from histostore.detect.sums import Source
 
 STEADY = JobClass("job", "default", runs=20, median_seconds=0.3, sigma=0.3)
 MARK = 540

@@ -46,7 +46,7 @@ def scrape():
     assert histostore.flush(timeout=60)
     store = Store(settings.current())
     try:
-        return exposition(store.snapshot())[0].decode()
+        return exposition(store.snapshot()).decode()
     finally:
         store.close()
 

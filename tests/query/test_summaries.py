@@ -12,7 +12,8 @@ def estimate(times, percent):
     histogram = np.bincount([bucket(seconds) for seconds in times], minlength=26)
     columns = {"longest_us": max(times), "total_us": sum(times)}
     columns = {name: np.array([round(seconds * 1e6)]) for name, seconds in columns.items()}
-    return Groups(np.zeros(1), histogram[None], columns).percentile_seconds(percent)[0, 0]
+    columns["histograms"] = histogram[None]
+    return Groups(np.zeros(1), columns).percentile_seconds(percent)[0, 0]
 
 
 @pytest.mark.parametrize("seconds", [0, 0.002, 0.020, 0.05, 335, 86_400])

@@ -8,10 +8,8 @@ import pytest
 
 import histostore
 from histostore import settings
-from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.keys import Keys
 from histostore.storage.schema.live import WorkerStatus
-from histostore.storage.schema.state import State
 from histostore.storage.schema.tables import JOBS, MINUTES
 from histostore.storage.write import batches, fold, inbox
 from histostore.storage.write.batches import Row
@@ -47,7 +45,8 @@ def send_again(writer, calls):
 def in_rows():
     """Count without folding the inbox."""
     store = histostore.Metrics()._store
-    unfolded = Snapshot(store._connection, store.live, store.settings, State(time.time(), {}, {}))
+    store._inboxes = []
+    unfolded = store.snapshot()
     rows = unfolded.read(JOBS, MINUTES, 0, time.time())
     return int(rows.column("bucket_0").sum())
 

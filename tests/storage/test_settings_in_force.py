@@ -6,6 +6,7 @@ import time
 import pytest
 
 import histostore
+from histostore.storage.read.attachments import last_runs
 from histostore.storage.schema.keys import Keys, series_id
 from histostore.storage.schema.tables import JOBS, MINUTES
 from tests.storage.support import age_statements, job_row, runs, write
@@ -72,7 +73,7 @@ def test_a_low_series_limit_removes_no_last_run_and_diverts_no_class(server, con
         histostore.record(f"script{number}", 1)
     flush()
     snapshot = histostore.Metrics()._store.snapshot()
-    assert len(snapshot.runs.last()) == len(snapshot.series_names(JOBS, 0)) == 241
+    assert len(last_runs(snapshot)) == len(snapshot.series_names(JOBS, 0)) == 241
 
 
 def test_each_limit_is_the_largest_of_the_last_day_for_every_reader(server, configure):

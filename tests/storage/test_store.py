@@ -6,7 +6,7 @@ import pytest
 
 import histostore
 from histostore.process import runtime
-from histostore.storage.schema.keys import Keys, series_id
+from histostore.storage.schema.keys import SHARDS, Keys, series_id
 from histostore.storage.schema.tables import HOURS, JOBS, MINUTES, TEN_MINUTES, Event, Stream
 
 SERIES = series_id(("job", "default"))
@@ -129,6 +129,13 @@ def test_nothing_scans(server, keys):
     assert histostore.flush()
     assert len(histostore.Metrics().jobs().jobs) == 201
     assert not {"cmdstat_scan", "cmdstat_keys"} & server.client.info("commandstats").keys()
+
+
+def test_a_table_is_read_although_the_state_that_tells_of_it_was_evicted(server, keys):
+    histostore.record("job", 1, outcome="failure", error=KeyError())
+    assert histostore.flush()
+    assert server.client.delete(*map(keys.state, SHARDS))
+    assert [each.error_type for each in histostore.Metrics().errors().errors] == ["KeyError"]
 
 
 def test_a_clean_exit_removes_the_guards(server, keys):

@@ -1,7 +1,5 @@
 """When regressions ended, and at which later deploy."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from histostore.detect import changes, numbers
-from histostore.detect.deploys.marks import Mark, ended_by
+from histostore.detect.deploys.marks import ended_by
 from histostore.detect.deploys.results import Change, CompareReport
-from histostore.detect.series import Series, Source
 from histostore.detect.signals import SIGNALS, TIME, TRAFFIC, Track
+from histostore.detect.sums import Source, Sums
 from histostore.query.results import optional_instant
 from histostore.storage.schema.tables import TEN_MINUTES
+from histostore.storage.verdicts import Mark
 
 
 def with_endings(
@@ -25,19 +24,17 @@ def with_endings(
     followed: dict[str, list[tuple[CompareReport, Change]]] = defaultdict(list)
     for report in reports:
         for job in report.jobs if report.start.timestamp() >= kept_since else ():
-            followed[job.job_class] += [
-                (report, each)
-                for each in job.changes
-                if each.verdict == "regressed" and not each.ended_at
-            ]
-    names = sorted(name for name, found in followed.items() if found)
+            for change in job.changes:
+                if change.verdict == "regressed" and not change.ended_at:
+                    followed[job.job_class].append((report, change))
+    names = sorted(followed)
     ends: dict[int, float | None] = {}
     if names:
         start = min(report.start.timestamp() for name in names for report, _ in followed[name])
-        for series in source.parts(source.plan(start, source.store.now), names):
-            for row, name in enumerate(series.names):
+        for sums in source.parts(source.plan(start, source.store.now), names):
+            for row, name in enumerate(sums.names):
                 for report, change in followed[name]:
-                    ends[id(change)] = _end(series.of(row), marks, report, change)
+                    ends[id(change)] = _end(sums.of(row), marks, report, change)
 
     def dated(report: CompareReport, change: Change) -> Change:
         at = change.ended_at.timestamp() if change.ended_at else ends.get(id(change))
@@ -47,18 +44,13 @@ def with_endings(
     return [report.with_changes(dated) for report in reports]
 
 
-def _end(
-    series: Series, marks: Sequence[Mark], report: CompareReport, change: Change
-) -> float | None:
-    by_figure = (
-        each
-        for each in SIGNALS
-        if change.signal == each.name or (not change.signal and change.metric == each.metric)
-    )
+def _end(sums: Sums, marks: Sequence[Mark], report: CompareReport, change: Change) -> float | None:
+    # Released versions saved no signal.
+    by_figure = (s for s in SIGNALS if (change.signal or change.metric) in (s.name, s.metric))
     signal = next(by_figure, TRAFFIC if change.metric == "executions" else TIME)
-    track = Track.read(signal, series)
+    track = Track.read(signal, sums)
     onset = track.step_at((change.began_at or report.after_start).timestamp())
-    ran = np.flatnonzero(series.runs[onset:]) + onset
+    ran = np.flatnonzero(sums.runs[onset:]) + onset
     stop = max(track.step_at(report.end.timestamp()), int(ran.min(initial=onset)) + 1)
     if signal is TRAFFIC:
         return next(iter(track.edges[ran[ran >= stop]].tolist()), None)

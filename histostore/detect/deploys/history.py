@@ -1,7 +1,5 @@
 """One deploy's comparison and every deploy's verdict, from the rows or from what was saved."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence
@@ -11,7 +9,7 @@ from histostore.detect import numbers
 from histostore.detect.deploys import saved
 from histostore.detect.deploys.endings import with_endings
 from histostore.detect.deploys.judgement import LONGEST_SECONDS
-from histostore.detect.deploys.marks import Mark, as_deploy, between, find_mark
+from histostore.detect.deploys.marks import as_deploy, between, find_mark
 from histostore.detect.deploys.report import conclude, judge
 from histostore.detect.deploys.results import (
     ClassChange,
@@ -20,11 +18,13 @@ from histostore.detect.deploys.results import (
     VerdictsReport,
 )
 from histostore.detect.deploys.saved import Saved
-from histostore.detect.series import Source
+from histostore.detect.sums import Source
 from histostore.query.now import read_now
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
+from histostore.storage.read.attachments import LastRuns
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.tables import MINUTES, TEN_MINUTES
+from histostore.storage.verdicts import Mark
 
 # A span is over, and workers have sent its last runs, this long after the mark.
 _SETTLED_SECONDS = numbers.SPAN_SECONDS + 180
@@ -57,9 +57,7 @@ def _judge_or_recall(source: Source, marks: Sequence[Mark], mark: Mark) -> Compa
     # Classes that run seldom may have run since.
     old, new = kept.report, judge(source, marks, mark)
     jobs = {job.job_class: job for job in old.jobs}
-    done = {
-        n for n, job in jobs.items() if job.changes or job.after.executions >= numbers.FEWEST_RUNS
-    }
+    done = {n for n, j in jobs.items() if j.changes or j.after.executions >= numbers.FEWEST_RUNS}
     jobs |= {job.job_class: job for job in new.jobs if job.changes and job.job_class not in done}
     later = [each for each in new.notices if each.kind in ("failed", "slower")]
     notices = {(each.kind, each.job_class): each for each in (*later, *old.notices)}
@@ -80,10 +78,8 @@ def _if_rolled_out(store: Snapshot, marks: Sequence[Mark], report: CompareReport
         return report
     releases = {each.release for each in read_now(store).workers if each.state == "alive"}
     stated = sorted(filter(None, releases))
-    labels = [
-        label for _, label in between(marks, marks[-1][0] - numbers.ROLL_OUT_SECONDS, math.inf)
-    ]
-    is_run = any(each in label.split() or each == label for each in stated for label in labels)
+    latest = between(marks, marks[-1][0] - numbers.ROLL_OUT_SECONDS, math.inf)
+    is_run = any(each in (label, *label.split()) for each in stated for _, label in latest)
     if is_run or not stated or None in releases:
         return report
     why = f"No worker runs {report.deploy.label}: they state the release {', '.join(stated[:5])}."
@@ -103,7 +99,7 @@ class DeployHistory:
         known = self._update(source, marks)
         ended = with_endings(source, marks, [each.report for each in known.values()])
         reports = dict(zip(known, ended, strict=True))
-        for mark, report in reports.items():
+        for mark, report in (each for each in reports.items() if each[1].jobs):
             brief = known[mark]._replace(report=saved.in_brief(report, store.now))
             if brief.report.jobs != known[mark].report.jobs:
                 known[mark] = brief
@@ -145,9 +141,7 @@ def _is_due(source: Source, mark: Mark, known: Saved | None) -> bool:
     if not known or known.as_of < mark[0] + _SETTLED_SECONDS:
         return True
     later = (mark[0] + each for each in (6 * HOUR_SECONDS, LONGEST_SECONDS))
-    failed_at = (
-        source.last[name].failure_at for name in known.report.not_run_since if name in source.last
-    )
+    failed_at = (source.last.get(n, LastRuns()).failure_at for n in known.report.not_run_since)
     moments = [*later, *(at for at in failed_at if at and at < mark[0] + LONGEST_SECONDS)]
     return any(known.as_of < at <= source.store.now for at in moments)
 

@@ -1,7 +1,5 @@
 """Find the changes that began at one mark, in every class."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,19 +9,19 @@ import numpy as np
 
 from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift
-from histostore.detect.deploys.marks import Mark, Spans, between, ended_by, suspects
+from histostore.detect.deploys.marks import Spans, between, ended_by, suspects
 from histostore.detect.deploys.results import Notice, NoticeKind
 from histostore.detect.renames import describe_renames, renames
-from histostore.detect.series import Floats, Series, Source, edges_of, within
 from histostore.detect.signals import CPU, ERRORS, FAILURES, SIGNALS, SKIPPED, TIME, TRAFFIC, Track
+from histostore.detect.sums import Floats, Source, Sums, edges_of, within
 from histostore.detect.swings import read_swings
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 from histostore.storage.schema.tables import TEN_MINUTES
+from histostore.storage.verdicts import Mark
 
 # A class that runs seldom is judged on longer spans, up to the next run of a nightly job.
 LONGEST_SECONDS = DAY_SECONDS + 2 * HOUR_SECONDS
 _QUIET_SECONDS = (2 * HOUR_SECONDS, 6 * HOUR_SECONDS, LONGEST_SECONDS)
-_FEWEST_STOPPED_CLASSES = 3
 _DOUBTS = {
     "warm_up": "Some classes are slower, but so soon after the deploy that it may be warm-up.",
     "between_marks": "Some classes were worse in the ten minutes that hold this deploy's mark.",
@@ -41,9 +39,8 @@ class Judgement:
         self._marks, self._mark = marks, mark
         at, now = mark[0], source.store.now
         self._signals = [s for s in SIGNALS if s is not CPU or source.store.settings.insights]
-        self.plan = source.plan(
-            at - 3 * HOUR_SECONDS, at + numbers.SPAN_SECONDS + 600, at + LONGEST_SECONDS
-        )
+        fine = at - 3 * HOUR_SECONDS, at + numbers.SPAN_SECONDS + 600
+        self.plan = source.plan(*fine, until=at + LONGEST_SECONDS)
         self._edges = edges_of(self.plan)
         self._own = min(self._step_at(at), len(self._edges) - 2)
         step = int(self._edges[self._own + 1] - self._edges[self._own])
@@ -77,8 +74,8 @@ class Judgement:
         for signal in self._signals:
             track = Track.read(signal, near, swings[self._offset :][: len(near.edges) - 1])
             wanted.update(names[row] for row in self._propose(track, self._offset))
-        for series in source.parts(self.plan, sorted(wanted)):
-            self._judge(series, swings)
+        for sums in source.parts(self.plan, sorted(wanted)):
+            self._judge(sums, swings)
         self._note_warm_up(near)
         self._judge_stopped(bool(after[:, after.shape[1] // 2 :].any()))
 
@@ -109,6 +106,9 @@ class Judgement:
     ) -> dict[int, list[slice]]:
         spans = self._candidates(track, is_quiet)
         rows = np.flatnonzero(track.amounts.any(axis=1))
+        rows = rows[track.counts[rows].sum(axis=1) >= numbers.HABIT_COUNT]  # see _has_enough
+        if not len(rows):
+            return {}
         starts, stops = np.array([(s.start, s.stop) for s in spans], int).reshape(-1, 2).T - offset
         stops = stops.clip(0, len(track.edges) - 1)
         size, before = track.signal.scale.deploy, np.array([self._before - offset])
@@ -122,9 +122,7 @@ class Judgement:
         """Return the first change that is beyond chance, began at this mark, and is no habit."""
         for span in spans:
             shift = changes.find(track, span, track.signal.scale.deploy, before=self._before)
-            if not (
-                shift and self._has_enough(shift) and self._mark in suspects(self._marks, shift)
-            ):
+            if not (shift and _has_enough(shift) and self._mark in suspects(self._marks, shift)):
                 continue
             # The bell curve fits many run times well, and few runs or other signals less so.
             margin = numbers.FEWEST_RUNS / 2 / track.counts[span].sum()
@@ -137,11 +135,6 @@ class Judgement:
                 self.unsure.add(name)
         return None
 
-    def _has_enough(self, shift: Shift) -> bool:
-        """One or two slow minutes prove nothing, however many runs they hold."""
-        old, new = (changes.minutes_with_runs(shift.track, s) for s in (shift.baseline, shift.span))
-        return old >= numbers.HABIT_COUNT and new >= min(numbers.HABIT_COUNT, _length(shift) / 60)
-
     def _shared_change(self, track: Track) -> Shift | None:
         spans = self._propose(track).get(0, [])
         shift = self._certain(track.of(0), spans, "", numbers.LEAST_DEPLOY_SCORE)
@@ -149,21 +142,21 @@ class Judgement:
             self.doubts.add("Most classes are slower since this deploy, but that may be chance.")
         return shift
 
-    def _judge(self, series: Series, swings: Floats) -> None:
-        tracks = [Track.read(signal, series, swings) for signal in self._signals]
+    def _judge(self, sums: Sums, swings: Floats) -> None:
+        tracks = [Track.read(signal, sums, swings) for signal in self._signals]
         busy, quiet = ([self._propose(each, 0, flag) for each in tracks] for flag in (False, True))
-        for row, name in enumerate(series.names):
-            own, told = series.of(row), set[tuple[str, bool]]()
-            runs = own.runs
+        for row, name in enumerate(sums.names):
+            runs, told = sums.runs[row], set[tuple[str, bool]]()
             if runs[self._own :].any() and not runs[: self._before].any():
                 self._new.append(name)
             for track, proposed in zip(tracks, quiet if name in self._quiet else busy, strict=True):
                 signal, shift = track.signal, None
                 if row in proposed:
                     shift = self._certain(track.of(row), proposed[row], name, self._needed)
-                if not shift and name in self._quiet and signal in (ERRORS, FAILURES, SKIPPED):
+                is_outcome = name in self._quiet and signal in (ERRORS, FAILURES, SKIPPED)
+                if not shift and is_outcome and track.amounts[row, self._own :].any():
                     shift = self._always_wrong(track.of(row))
-                if not shift or not changes.adds_time(own, shift):
+                if not shift or not changes.adds_time(sums.of(row), shift):
                     continue
                 if signal is TIME and shift.is_rise and _is_restored(shift):
                     self._notice("restored", name, f"{shift.words}: back to its usual time")
@@ -174,8 +167,6 @@ class Judgement:
 
     def _always_wrong(self, track: Track) -> Shift | None:
         """Judge a class that is new, or whose first runs since the mark all went wrong."""
-        if not track.amounts[self._own :].any():
-            return None
         if track.counts[: self._before].any():
             # The streak is the one that holds the first run after the mark's own step.
             clean = np.flatnonzero(track.counts > track.amounts)
@@ -200,6 +191,7 @@ class Judgement:
         is_last = blamed[-1][0] - at <= numbers.SPAN_SECONDS
         is_time = signal.problem == "slow" or signal is CPU
         is_passing = not is_withdrawn and changes.fades(shift, at + numbers.ROLL_OUT_SECONDS)
+        is_in_own_step = shift.span.start == self._own and shift.score < np.inf
         if signal.notice:
             is_burst = shift.is_rise and changes.is_frequent(shift)
             usual = changes.usual(shift.track, self._before)
@@ -216,9 +208,7 @@ class Judgement:
             self._notice("warm_up", name, f"{shift.words} at first, which did not last")
         elif is_time and _length(shift) < numbers.SHORTEST_SECONDS:
             self._doubt("warm_up", name, f"{shift.words}; this may be warm-up")
-        elif (
-            shift.span.start == self._own and shift.score < np.inf and (is_time or not is_withdrawn)
-        ):
+        elif is_in_own_step and (is_time or not is_withdrawn):
             self._doubt("between_marks", name, f"{shift.words} while this deploy went out")
         else:
             self.shifts[name].append(shift)
@@ -237,17 +227,15 @@ class Judgement:
 
     def _note_load(self, name: str, shift: Shift) -> None:
         track, span = shift.track, shift.span
+        later_half = slice((span.start + span.stop) // 2, span.stop)
         if shift.is_rise and track.signal.notice:
             self._notice(track.signal.notice, name, shift.words)
-        elif (
-            track.signal is TRAFFIC
-            and track.amounts[(span.start + span.stop) // 2 : span.stop].any()
-        ):
+        elif track.signal is TRAFFIC and track.amounts[later_half].any():
             self._notice("fewer_runs", name, shift.words)
         elif track.signal is TRAFFIC and _length(shift) >= numbers.SHORTEST_SECONDS / 2:
             self._stopped[name] = shift
 
-    def _note_warm_up(self, near: Series) -> None:
+    def _note_warm_up(self, near: Sums) -> None:
         """Warm-up is shared by most classes, so it is sought with their swings left in."""
         first, last = self._own + 1 - self._offset, len(near.edges) - 1
         starts, stops = np.minimum([[first, first + 5], [first + 2, last]], last)
@@ -261,7 +249,7 @@ class Judgement:
         """A class that is removed or renamed stops too, so one or two are only pointed out."""
         if renamed := renames(self._stopped, self._new):
             self._notice("renamed", next(iter(renamed.values())), describe_renames(renamed))
-        is_outage = len(self._stopped) - len(self._new) >= _FEWEST_STOPPED_CLASSES
+        is_outage = len(self._stopped) - len(self._new) >= numbers.HABIT_COUNT
         for name in self._stopped.keys() - renamed.keys():
             if is_outage and has_late_runs:
                 self.shifts[name].append(self._stopped[name])
@@ -269,6 +257,12 @@ class Judgement:
                 self._notice("stopped", name, self._stopped[name].words)
         if self._stopped and not has_late_runs:
             self.doubts.add("Every class stopped at this deploy, or its workers record nothing.")
+
+
+def _has_enough(shift: Shift) -> bool:
+    """One or two slow minutes prove nothing, however many runs they hold."""
+    old, new = (changes.minutes_with_runs(shift.track, s) for s in (shift.baseline, shift.span))
+    return old >= numbers.HABIT_COUNT and new >= min(numbers.HABIT_COUNT, _length(shift) / 60)
 
 
 def _length(shift: Shift) -> float:

@@ -11,8 +11,7 @@ from histostore.detect import numbers
 from histostore.detect.changes import Shift
 from histostore.errors import NotFoundError
 from histostore.query.results import Deploy, instant
-
-Mark = tuple[float, str]
+from histostore.storage.verdicts import Mark
 
 
 def as_deploy(mark: Mark) -> Deploy:
@@ -24,11 +23,8 @@ def find_mark(marks: Sequence[Mark], deploy: str | None, at: float | None) -> Ma
     wanted = (deploy or "").strip()
     if not marks:
         raise NotFoundError("no deploy has been marked; mark one with `histostore mark-deploy`")
-    found = [
-        (marked_at, label)
-        for marked_at, label in marks
-        if label.strip().startswith(wanted) and (at is None or abs(marked_at - at) < 1)
-    ]
+    found = [mark for mark in marks if mark[1].strip().startswith(wanted)]
+    found = [mark for mark in found if at is None or abs(mark[0] - at) < 1]
     if not found:
         named = f" has a label that starts with {wanted!r}" if wanted else " was marked"
         when = "" if at is None else " at that instant"
@@ -88,9 +84,7 @@ def suspects(marks: Sequence[Mark], shift: Shift) -> list[Mark]:
         return []
     first, last = found[0][0] - numbers.SHORTEST_SECONDS, found[-1][0] + numbers.SHORTEST_SECONDS
     # The mark that ended it is innocent, where the steps are short enough to show that.
-    return [
-        mark for mark in between(marks, first, last) if mark[0] < ended_at - 60 or mark == found[0]
-    ]
+    return [m for m in between(marks, first, last) if m[0] < ended_at - 60 or m == found[0]]
 
 
 def ended_by(marks: Sequence[Mark], deployed_at: float, ended_at: float | None) -> Mark | None:

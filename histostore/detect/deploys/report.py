@@ -1,40 +1,29 @@
 """Turn the judgement of a deploy into its report."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-import numpy as np
-
 from histostore.buckets import BUCKET_COUNT, UPPER_EDGES_SECONDS
 from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift
+from histostore.detect.deploys import results
 from histostore.detect.deploys.judgement import Judgement
-from histostore.detect.deploys.marks import Mark, as_deploy
-from histostore.detect.deploys.results import (
-    Cause,
-    Change,
-    CompareReport,
-    JobComparison,
-    Notice,
-    NoticeKind,
-    Verdict,
-)
-from histostore.detect.series import Plan, Source, within
+from histostore.detect.deploys.marks import as_deploy
+from histostore.detect.deploys.results import Change, CompareReport, JobComparison, Notice, Verdict
 from histostore.detect.signals import CPU, LOGGED, TAIL, TIME, TRAFFIC
+from histostore.detect.sums import Plan, Source, within
 from histostore.query import formats
 from histostore.query.errors import ErrorSummary, read_errors
 from histostore.query.profile import grown_place
-from histostore.query.results import Summary, instant, optional_instant
-from histostore.query.summaries import JOB_CLASS, combine, group, number_names, with_skips
+from histostore.query.results import Summary, instant, make, optional_instant
+from histostore.query.summaries import JOB_CLASS, number_names, read_groups
 from histostore.query.window import Window
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.job_tables import DETAILS, SKIPS
-from histostore.storage.schema.tables import JOBS, TEN_MINUTES
+from histostore.storage.schema.tables import TEN_MINUTES
+from histostore.storage.verdicts import Mark
 
 _FEWEST_RUNS_FOR_UNCHANGED = 30
 _MOST_NAMED_TOGETHER = 10
@@ -68,10 +57,8 @@ def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
 
     before = _sides(store, within(found.plan, spans.start, spans.before_end), "before")
     after = _sides(store, within(found.plan, spans.after_start, spans.end), "after")
-    ran = {
-        side: {name for name, each in sides.items() if each[side].executions}
-        for side, sides in (("before", before), ("after", after))
-    }
+    ran_before = {name for name, fields in before.items() if fields["before"].executions}
+    ran_after = {name for name, fields in after.items() if fields["after"].executions}
     # A class that changed is shown over the runs that it was judged on.
     by_span: dict[tuple[str, float, float], set[str]] = defaultdict(set)
     for name, (shift, *_) in found.shifts.items():
@@ -84,27 +71,22 @@ def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
         sides.update(_sides(store, within(found.plan, start, end), side, names))
 
     jobs, notices = [], found.notices
+    none_before, none_after = _empty(store, "before"), _empty(store, "after")
     for name in {*before, *after, *found.shifts}:
-        fields = {
-            **(before.get(name) or _empty(store, "before")),
-            **(after.get(name) or _empty(store, "after")),
-        }
-        old, new = fields["before"], fields["after"]
-        moved = sorted(
-            (_change(each, spans.start, old, new) for each in found.shifts.get(name, ())),
-            key=_order,
-        )
+        fields = before.get(name, none_before) | after.get(name, none_after)
+        old, new, shifts = fields["before"], fields["after"], found.shifts.get(name, ())
+        moved = sorted((_change(each, spans.start, old, new) for each in shifts), key=_order)
         is_sure = min(old.successes, new.successes) >= _FEWEST_RUNS_FOR_UNCHANGED
         calm: Verdict = "unchanged" if is_sure and name not in found.unsure else "not_enough_data"
         verdict = moved[0].verdict if moved else calm
         jobs.append(JobComparison(job_class=name, verdict=verdict, changes=tuple(moved), **fields))
-        notices += _too_fast(name, found.shifts.get(name, ()))
+        notices += _too_fast(name, shifts)
     report = replace(
         report,
         warnings=(*sorted(found.doubts), *source.warnings, *[_COARSE] * (spans.step_seconds > 60)),
         notices=tuple(notices),
-        appeared=tuple(sorted(ran["after"] - ran["before"])),
-        vanished=tuple(sorted(ran["before"] - ran["after"])),
+        appeared=tuple(sorted(ran_after - ran_before)),
+        vanished=tuple(sorted(ran_before - ran_after)),
         not_run_since=tuple(name for name, last in source.last_run_at.items() if last < at),
     )
     report = conclude(report, jobs, has_doubts=bool(found.doubts))
@@ -123,9 +105,8 @@ def conclude(
 
     ordered = tuple(sorted(jobs, key=worst_first))
     is_judged = ordered and (ordered[0].verdict == "regressed" or not has_doubts)
-    notices = sorted(
-        report.notices, key=lambda n: (get_args(NoticeKind).index(n.kind), n.job_class)
-    )
+    kinds = get_args(results.NoticeKind)
+    notices = sorted(report.notices, key=lambda each: (kinds.index(each.kind), each.job_class))
     verdict = ordered[0].verdict if is_judged else "not_enough_data"
     return replace(report, jobs=ordered, verdict=verdict, notices=tuple(notices))
 
@@ -141,28 +122,17 @@ def _sides(
     store: Snapshot, plan: Plan, side: str, names: Collection[str] | None = None
 ) -> dict[str, Side]:
     """Return one side's fields of each class's comparison."""
-    select = None if names is None else lambda series: series[JOB_CLASS] in names
-    keys: dict[str, int] = {}
-    parts, skips = [], []
-    for tier, start, stop in plan:
-        for rows in store.read_parts(JOBS, tier, start, stop - 1, select, DETAILS):
-            parts.append(group(rows, number_names(rows, JOB_CLASS, keys)))
-        rows = store.read(SKIPS, tier, start, stop - 1, select)
-        skips.append((number_names(rows, JOB_CLASS, keys), rows.column("skipped")))
-    if not parts:
-        return {}
-    groups = with_skips(combine(parts), *map(np.concatenate, zip(*skips, strict=True)))
-    figures = groups.figures(store.settings.insights)
-    histograms = (groups.histograms, groups.fine_histograms(), groups.is_fine())
+
+    def select(series: tuple[str, ...]) -> bool:
+        return names is None or series[JOB_CLASS] in names
+
+    keys, spans = dict[str, int](), [(tier, start, stop - 1) for tier, start, stop in plan]
+    groups, _ = read_groups(store, spans, select, lambda rows: number_names(rows, JOB_CLASS, keys))
+    summaries = (make(Summary, each) for each in groups.figures(store.settings.insights))
+    histograms = groups.listed_histograms()
     return {
-        name: {
-            side: Summary(**summary),
-            f"{side}_histogram": tuple(coarse),
-            f"{side}_fine_histogram": tuple(fine) if is_fine else None,
-        }
-        for name, summary, coarse, fine, is_fine in zip(
-            keys, figures, *(each.tolist() for each in histograms), strict=True
-        )
+        name: {side: summary, f"{side}_histogram": coarse, f"{side}_fine_histogram": fine}
+        for name, summary, (coarse, fine) in zip(keys, summaries, histograms, strict=True)
     }
 
 
@@ -178,11 +148,8 @@ def _shown_before(shift: Shift, start: float) -> slice:
 
 
 def _change(shift: Shift, start: float, old: Summary, new: Summary) -> Change:
-    signal, was, now = (
-        shift.track.signal,
-        shift.track.mean(_shown_before(shift, start)),
-        shift.after,
-    )
+    signal, now = shift.track.signal, shift.after
+    was = shift.track.mean(_shown_before(shift, start))
     text = replace(shift, before=was).words
     metric, runs = signal.metric or "executions", shift.track.counts[shift.span].sum()
     if signal is TRAFFIC:
@@ -244,9 +211,8 @@ def _with_cause(store: Snapshot, job: JobComparison, at: float) -> JobComparison
         since = change.began_at.timestamp() // 600 * 600
         end = min(since + numbers.SPAN_SECONDS + 600, store.now)
         start = int(store.kept_since(TEN_MINUTES)) // 600 * 600
-        errors = read_errors(
-            store, Window(start, end, 600, TEN_MINUTES), job.job_class, None
-        ).errors
+        window = Window(start, end, 600, TEN_MINUTES)
+        errors = read_errors(store, window, job.job_class, None).errors
 
         def growth(error: ErrorSummary) -> int:
             steps = ((step.at.timestamp() - since, step.count) for step in error.series)
@@ -259,7 +225,7 @@ def _with_cause(store: Snapshot, job: JobComparison, at: float) -> JobComparison
         # An earlier failure of unknown type may have been this one.
         alike = (each for each in errors if each is grown or not each.error_type)
         is_new = all(each.first_at.timestamp() >= int(at) for each in alike)
-        cause = Cause(error_type=grown.error_type, location=grown.location, is_new=is_new)
+        cause = results.Cause(error_type=grown.error_type, location=grown.location, is_new=is_new)
         return replace(change, error=cause)
 
     return replace(job, changes=tuple(map(explained, job.changes)))

@@ -103,11 +103,11 @@ class CompareReport(Report):
     not_run_since: tuple[str, ...] = ()
 
     def with_changes(self, revise: Callable[[CompareReport, Change], Change]) -> CompareReport:
-        jobs = (
-            replace(job, changes=tuple(revise(self, each) for each in job.changes))
-            for job in self.jobs
-        )
-        return replace(self, jobs=tuple(jobs))
+        jobs = list(self.jobs)
+        for place, job in enumerate(jobs):
+            if job.changes:
+                jobs[place] = replace(job, changes=tuple(revise(self, c) for c in job.changes))
+        return replace(self, jobs=tuple(jobs)) if self.jobs else self
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,37 +1,20 @@
 """Saving comparisons in the store, and reading them back."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
-from typing import Any, NamedTuple, TypeVar
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import orjson
 
 from histostore.detect import numbers
-from histostore.detect.deploys.marks import Mark
-from histostore.detect.deploys.results import Cause, Change, CompareReport, JobComparison, Notice
-from histostore.query.errors import Frame
-from histostore.query.profile import Place
-from histostore.query.results import Deploy, Document, Summary, instant
-from histostore.query.window import parse_instant
+from histostore.detect.deploys.results import Change, CompareReport
+from histostore.query.results import from_dict
 from histostore.storage import verdicts
 from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.verdicts import Mark
 
 _CLASSES_IN_BRIEF = 50
-_NESTED: dict[str, type[Document]] = {
-    "deploy": Deploy,
-    "together_with": Deploy,
-    "jobs": JobComparison,
-    "changes": Change,
-    "notices": Notice,
-    "error": Cause,
-    "place": Place,
-    "location": Frame,
-    "via": Frame,
-}
-_INSTANTS = ("at", "start", "end", "before_end", "after_start", "began_at", "ended_at")
-
-D = TypeVar("D", bound=Document)
 
 
 class Saved(NamedTuple):
@@ -57,33 +40,15 @@ def in_brief(report: CompareReport, now: float) -> CompareReport:
 
 
 def save(store: Snapshot, kind: verdicts.Kind, mark: Mark, saved: Saved) -> None:
-    verdicts.save(store, kind, mark, {**saved.report.to_dict(), "as_of": saved.as_of})
+    if store.saves_judgements:
+        document = {**saved.report.to_dict(), "as_of": saved.as_of}
+        verdicts.save(store, kind, mark, orjson.dumps(document))
 
 
 def load(store: Snapshot, kind: verdicts.Kind, marks: Sequence[Mark]) -> dict[Mark, Saved]:
-    parsed = zip(marks, map(_parse, verdicts.load(store, kind, marks)), strict=True)
-    return {mark: saved for mark, saved in parsed if saved}
-
-
-def _parse(document: Any) -> Saved | None:
-    try:
-        return Saved(_build(CompareReport, document), float(document["as_of"]))
-    except (TypeError, ValueError, LookupError):
-        return None
-
-
-def _build(kind: type[D], document: dict[str, Any]) -> D:
-    """Undo `to_dict`, leaving out fields that a later version added."""
-    values = {}
-    for name in (each.name for each in fields(kind) if each.name in document):
-        value, nested = document[name], _NESTED.get(name)
-        if kind is JobComparison and name in ("before", "after"):
-            value = replace(_build(Summary, value), _insights="cpu_share" in value)
-        elif name in _INSTANTS and value is not None:
-            value = instant(parse_instant(value, name) or math.nan)
-        elif isinstance(value, list):
-            value = tuple(_build(nested, item) if nested else item for item in value)
-        elif nested and value is not None:
-            value = _build(nested, value)
-        values[name] = value
-    return kind(**values)
+    found = {}
+    for mark, text in verdicts.load(store, kind, marks):
+        with suppress(LookupError, TypeError, ValueError):
+            document = orjson.loads(text)
+            found[mark] = Saved(from_dict(CompareReport, document), float(document["as_of"]))
+    return found

@@ -1,7 +1,5 @@
 """Why a queue's jobs wait."""
 
-from __future__ import annotations
-
 from histostore.query.formats import span
 from histostore.query.now import NowReport, QueueNow
 

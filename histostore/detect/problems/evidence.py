@@ -1,19 +1,19 @@
 """What is known about a problem beside its sentence: queues, error, deploy and mute."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from histostore.alerts import matches_pattern
+from histostore.detect.deploys.marks import as_deploy
 from histostore.detect.problems.results import CLASS_KINDS, Problem
 from histostore.detect.problems.tenants import tenant_sentence
-from histostore.detect.series import Source
 from histostore.detect.signals import LOGGED
+from histostore.detect.sums import Source
 from histostore.query.errors import read_errors
 from histostore.query.incidents import ErrorEvidence, Evidence
 from histostore.query.profile import grown_place
-from histostore.query.results import Deploy, instant
-from histostore.query.window import HOUR_SECONDS, resolve
+from histostore.query.results import instant
+from histostore.query.window import window_between
 from histostore.storage.checks import StoredMute
 from histostore.storage.read.snapshot import Snapshot
 
@@ -28,17 +28,12 @@ def with_evidence(
 ) -> tuple[Problem, ...]:
     if not problems:
         return ()
-    store, queues, completed = source.store, defaultdict(list), []
-    for (job_class, queue), _ in sorted(source.last_by_series.items()):
-        queues[job_class].append(queue)
-    marks = store.deploys(
-        min(each.since for each in problems).timestamp() - _MARK_BEFORE_SECONDS, store.now
-    )
-    newest = sorted(
-        (each for each in problems if each.kind in ("failing", "slow")), key=lambda each: each.since
-    )
-    with_error = {each.subject for each in newest[-_ERRORS_READ:]}
-    with_tenant = [each for each in problems if each.kind in ("failing", "slow")][:_ERRORS_READ]
+    store, completed = source.store, []
+    oldest = min(each.since for each in problems).timestamp()
+    marks = store.deploys(oldest - _MARK_BEFORE_SECONDS, store.now)
+    of_runs = [each for each in problems if each.kind in ("failing", "slow")]
+    with_error = {each.subject for each in sorted(of_runs, key=lambda p: p.since)[-_ERRORS_READ:]}
+    with_tenant = {each.key for each in of_runs[:_ERRORS_READ]}
     for each in problems:
         since, evidence = each.since.timestamp(), each.evidence
         if each.kind == "failing" and each.subject in with_error:
@@ -46,18 +41,12 @@ def with_evidence(
             evidence = _commonest_error(store, each.subject, since, is_logged)
         elif each.kind == "slow" and each.subject in with_error:
             evidence = Evidence(place=grown_place(store, each.subject, since))
-        near = [
-            mark
-            for mark in marks
-            if -_MARK_AFTER_SECONDS <= since - mark[0] <= _MARK_BEFORE_SECONDS
-        ]
+        near = [m for m in marks if -_MARK_AFTER_SECONDS <= since - m[0] <= _MARK_BEFORE_SECONDS]
         if near and each.kind not in ("store", "broker"):
-            evidence = replace(evidence, deploy=Deploy(at=instant(near[-1][0]), label=near[-1][1]))
-        ends = [
-            mute.until for mute in mutes if matches_pattern(mute.pattern, each.kind, each.subject)
-        ]
-        own_queues = queues[each.subject] if each.kind in CLASS_KINDS else ()
-        tenant = each in with_tenant and tenant_sentence(store, each.kind, each.subject, since)
+            evidence = replace(evidence, deploy=as_deploy(near[-1]))
+        ends = [m.until for m in mutes if matches_pattern(m.pattern, each.kind, each.subject)]
+        own_queues = source.queues_of[each.subject] if each.kind in CLASS_KINDS else ()
+        tenant = each.key in with_tenant and tenant_sentence(store, each.kind, each.subject, since)
         completed.append(
             replace(
                 each,
@@ -71,8 +60,7 @@ def with_evidence(
 
 
 def _commonest_error(store: Snapshot, job_class: str, since: float, is_logged: bool) -> Evidence:
-    seconds = min(store.now - since + 60, store.settings.history_retention)
-    window = resolve(store.settings, max(seconds, 60), None, HOUR_SECONDS, store.state)
+    window = window_between(store, min(since, store.now) - 60)
     for error in read_errors(store, window, job_class, None).errors:
         if not error.expected and error.error_type and error.logged == is_logged:
             facts = ErrorEvidence(error_type=error.error_type, location=error.location)

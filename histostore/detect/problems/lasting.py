@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from histostore.alerts import Limit
+from histostore.alerts import Kind, Limit
 from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift, Steps, adds_time
 from histostore.detect.problems.results import Problem, counted, problem
-from histostore.detect.series import Floats, Series
+from histostore.detect.sums import Floats, Sums
 from histostore.detect.signals import ERRORS, FAILURES, TIME, Size, Track
 from histostore.query import formats
 from histostore.query.formats import span
@@ -20,7 +20,6 @@ from histostore.query.window import HOUR_SECONDS
 
 # The best onset is sought within each of these, so that an old incident hides no new one.
 _HORIZONS_SECONDS = (math.inf, 6 * HOUR_SECONDS, HOUR_SECONDS, 900)
-_LATELY_SECONDS = 600
 
 
 class Rise(NamedTuple):
@@ -31,8 +30,8 @@ class Rise(NamedTuple):
     after: float
 
     @classmethod
-    def of(cls, series: Series, shift: Shift | None) -> Rise | None:
-        if not shift or not adds_time(series, shift):
+    def of(cls, sums: Sums, shift: Shift | None) -> Rise | None:
+        if not shift or not adds_time(sums, shift):
             return None
         return cls(float(shift.began_at), shift.before, shift.after)
 
@@ -55,11 +54,14 @@ def propose(track: Track, now: float, starts: Steps | None = None) -> dict[int, 
     starts = np.arange(len(track.edges) - 1) if starts is None else starts
     # The step in progress counts as whole.
     starts = starts[now - track.edges[starts] > numbers.SHORTEST_SECONDS - 60]
-    rows = np.flatnonzero(track.amounts.any(axis=1))
+    has_runs = track.counts.sum(axis=1) >= numbers.FEWEST_RUNS
+    rows = np.flatnonzero(has_runs & track.amounts.any(axis=1))
+    if not len(rows) or not len(starts):
+        return {}
     size = _size(track, Limit(numbers.PROBLEM_SHARE_GAP))
     scores = changes.scan(track.of(rows), starts, np.array([len(track.edges) - 1]), size)
     found: dict[int, list[int]] = {}
-    for horizon in _HORIZONS_SECONDS if len(starts) else ():
+    for horizon in _HORIZONS_SECONDS:
         near = scores * (now - track.edges[starts] <= horizon)
         for place in np.flatnonzero(near.max(axis=1) >= numbers.PROBLEM_SCORE * 0.8).tolist():
             found.setdefault(int(rows[place]), []).append(int(starts[near[place].argmax()]))
@@ -102,16 +104,16 @@ def always_wrong(track: Track) -> Shift | None:
 def lately(counts: Floats, edges: Floats, since: float = 0, fewest: int = 0) -> slice:
     """The last ten minutes, or as many more as hold so many runs, but nothing before `since`."""
     enough = len(counts) - 1 - counts[::-1].cumsum().searchsorted(fewest)
-    first = min(enough, edges.searchsorted(edges[-1] - _LATELY_SECONDS, "right") - 1)
+    first = min(enough, edges.searchsorted(edges[-1] - numbers.LATELY_SECONDS, "right") - 1)
     return slice(int(max(first, edges.searchsorted(since), 0)), len(counts))
 
 
-def describe(series: Series, track: Track, rise: Rise, limit: Limit) -> Problem | None:
+def describe(sums: Sums, track: Track, rise: Rise, limit: Limit) -> Problem | None:
     """Word a rise by its latest runs. Return None if they are under the limit of its kind."""
-    signal, [name], (since, before, _) = track.signal, series.names, rise
+    signal, [name], (since, before, _) = track.signal, sums.names, rise
     steps = lately(track.counts, track.edges, since, numbers.FEWEST_RUNS)
     runs, now = float(track.counts[steps].sum()), track.mean(steps)
-    if (series.mean_seconds(steps) if signal.problem == "slow" else now) < limit.value:
+    if (sums.mean_seconds(steps) if signal.problem == "slow" else now) < limit.value:
         return None
     if signal is not TIME:
         was = f"{formats.share(before)} → " if track.counts[: track.step_at(since)].any() else ""
@@ -124,51 +126,46 @@ def describe(series: Series, track: Track, rise: Rise, limit: Limit) -> Problem 
     return problem(signal.problem or signal.notice, name, since, text)  # type: ignore[arg-type]
 
 
-def is_harmless(series: Series, rise: Rise) -> bool:
+def is_harmless(sums: Sums, rise: Rise) -> bool:
     """Say whether a slowdown adds little to a run, and to the slots that the class keeps busy."""
-    onset = max(int(series.edges.searchsorted(rise.since)), 1)
-    span, earlier = (
-        slice(onset, None),
-        lately(series["successes"][:onset], series.edges[: onset + 1], 0, 200),
-    )
-    added = series.mean_seconds(span) - series.mean_seconds(earlier)
-    slots = added * series["successes"][span].sum() / (series.edges[-1] - rise.since)
+    onset = max(int(sums.edges.searchsorted(rise.since)), 1)
+    span = slice(onset, None)
+    earlier = lately(sums["successes"][:onset], sums.edges[: onset + 1], fewest=200)
+    added = sums.mean_seconds(span) - sums.mean_seconds(earlier)
+    slots = added * sums["successes"][span].sum() / (sums.edges[-1] - rise.since)
     return bool(added < numbers.HARMFUL_SECONDS and slots < numbers.HARMFUL_SLOTS)
 
 
-def stalled(series: Series, success_at: float | None, now: float) -> Iterator[Problem]:
+def stalled(sums: Sums, success_at: float | None, now: float) -> Iterator[Problem]:
     """Report a class that used to succeed, and has only retried for far longer than ever before."""
-    retries = series.total("polls", "errors") - series["failures"]
-    succeeded = np.flatnonzero(series["successes"])
+    retries = sums.total("polls", "errors") - sums["failures"]
+    succeeded = np.flatnonzero(sums["successes"])
     if not success_at or not len(succeeded):
         return
-    stretches = (series["successes"] > 0).cumsum()
-    *earlier, minutes = np.bincount(
-        stretches, np.minimum(np.diff(series.edges) / 60, retries) * (series["successes"] == 0)
-    )
+    stretches = (sums["successes"] > 0).cumsum()
+    retrying = np.minimum(np.diff(sums.edges) / 60, retries) * (sums["successes"] == 0)
+    *earlier, minutes = np.bincount(stretches, retrying)
     count = retries[succeeded[-1] + 1 :].sum()
-    usual = (retries.sum() - count) / series["successes"].sum()
+    usual = (retries.sum() - count) / sums["successes"].sum()
     if (
-        minutes >= max(numbers.LARGE_FACTOR * max(earlier), _LATELY_SECONDS / 60)
+        minutes >= max(numbers.LARGE_FACTOR * max(earlier), numbers.LATELY_SECONDS / 60)
         and count >= numbers.FEWEST_RUNS * (usual + 1)
-        and retries[lately(retries, series.edges)].any()
+        and retries[lately(retries, sums.edges)].any()
     ):
         text = f"{counted(round(count), 'retry', 'retries')} and no success"
-        yield problem("failing", series.names[0], success_at, f"{text} in {span(now - success_at)}")
+        yield problem("failing", sums.names[0], success_at, f"{text} in {span(now - success_at)}")
 
 
-def over_limit(series: Series, kind: str, limit: float) -> Iterator[Problem]:
+def over_limit(sums: Sums, kind: Kind, limit: float) -> Iterator[Problem]:
     """Judge the last ten minutes by a limit that was set for this class alone."""
-    track, [name] = Track.read(ERRORS, series), series.names
+    track, [name] = Track.read(ERRORS, sums), sums.names
     slow = kind == "slow"
-    amounts = series["seconds"] if slow else track.amounts
-    counts = series["successes"] if slow else track.counts
-    steps = lately(counts, series.edges)
+    amounts = sums["seconds"] if slow else track.amounts
+    counts = sums["successes"] if slow else track.counts
+    steps = lately(counts, sums.edges)
     if (mean := amounts[steps].sum() / max(counts[steps].sum(), 1)) >= limit:
         excess = (amounts - limit * counts)[::-1].cumsum()
-        since = series.edges[len(counts) - 1 - excess.argmax()]
+        since = sums.edges[len(counts) - 1 - excess.argmax()]
         show = formats.duration if slow else formats.share
         text = f"runs take {show(mean)}" if slow else f"{show(mean)} of runs failed in 10 min"
-        yield problem(
-            "slow" if slow else "failing", name, since, f"{text}; the limit is {show(limit)}"
-        )
+        yield problem(kind, name, since, f"{text}; the limit is {show(limit)}")

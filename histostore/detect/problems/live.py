@@ -1,7 +1,5 @@
 """The problems `store`, `broker`, `no_workers`, `crashing` and `backlog`."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -12,22 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from histostore.alerts import Kind, Limit
 from histostore.detect.problems.causes import cause_of_backlog, has_free_slots
 from histostore.detect.problems.results import MANY, Problem, counted, problem
-from histostore.detect.series import Source
+from histostore.detect.sums import Source
 from histostore.query.formats import span
 from histostore.query.incidents import Evidence
 from histostore.query.now import QueueNow, drain_seconds, read_now, read_vanished
-from histostore.query.summaries import QUEUE, group, name_keys
+from histostore.query.summaries import QUEUE, errors_in, number_names, successes_in
 from histostore.query.window import DAY_SECONDS
 from histostore.reasons import CRASHED
 from histostore.storage.schema.fleet_tables import CRASH_EVENTS, RESTARTS, RestartEvent
 from histostore.storage.schema.live import BACKLOG
 from histostore.storage.schema.tables import JOBS, MINUTES, TREND_MINUTES
 
-_NO_WORKERS_SECONDS, _BACKLOG_SECONDS, _RATE_SECONDS = 120, 300, 900
-_STORE_SECONDS, _BROKER_SECONDS = 60, 120
-_CRASHES, _CRASH_WINDOW_SECONDS, _CALM_SECONDS = 3, 600, 240
+# In seconds, but for the number of crashes.
+_DEFAULT_LIMITS = {"store": 60, "broker": 120, "no_workers": 120, "backlog": 300, "crashing": 3}
+_RATE_SECONDS, _CRASH_WINDOW_SECONDS, _CALM_SECONDS = 900, 600, 240
 # A queue whose last run is older than this when its workers go silent was being scaled down.
 _IDLE_SECONDS = 120
 # Workers that leave in order finish about this many jobs after their last measurement.
@@ -44,7 +43,7 @@ class Live:
     """Instants are by Redis's clock."""
 
     def __init__(self, source: Source) -> None:
-        self._store, self._alerts = source.store, source.store.settings.alerts
+        self._store = source.store
         self.ran_at: dict[str, float] = defaultdict(float)
         self._classes: dict[str, set[str]] = defaultdict(set)
         for (job_class, queue), at in source.last_by_series.items():
@@ -54,6 +53,9 @@ class Live:
         self._now = self.report.at.timestamp()
         self.workers = sum(worker.state == "alive" for worker in self.report.workers)
         self.refusal = self._store.live.refusal()
+
+    def _limit(self, kind: Kind, subject: str) -> Limit:
+        return self._store.settings.alerts.limit(kind, subject, _DEFAULT_LIMITS[kind])
 
     @staticmethod
     def is_fresh(queue: QueueNow) -> bool:
@@ -69,12 +71,10 @@ class Live:
         if self.refusal:
             store, namespace = self._store, self._store.settings.namespace
             writes = [worker.seen_at.timestamp() for worker in self.report.workers]
-            writes += (
-                store.state.last_write_at or 0,
-                store.checks.load("state").get("checked_at", 0),
-            )
-            since = min(max(writes) or self._now - _STORE_SECONDS, self._now)
-            if self._now - since >= self._alerts.limit("store", namespace, _STORE_SECONDS).value:
+            writes.append(store.state.last_write_at or 0)
+            writes.append(store.checks.load("state").get("checked_at", 0))
+            since = min(max(writes) or self._now - _DEFAULT_LIMITS["store"], self._now)
+            if self._now - since >= self._limit("store", namespace).value:
                 text = f"Redis has refused writes for {span(self._now - since)}: {self.refusal}"
                 yield problem("store", namespace, since, text)
 
@@ -85,19 +85,13 @@ class Live:
             if queue.workers and (failure := failures.get(queue.queue)):
                 measured_at = queue.measured_at.timestamp() if queue.measured_at else 0
                 since = max(failure.since, measured_at, self.ran_at[queue.queue])
-                if (
-                    self._now - since
-                    >= self._alerts.limit("broker", queue.queue, _BROKER_SECONDS).value
-                ):
+                if self._now - since >= self._limit("broker", queue.queue).value:
                     found[queue.queue] = since, failure.error_type
         if found:
-            (since, error_type), subject = (
-                min(found.values()),
-                MANY if len(found) > 1 else min(found),
-            )
-            text = (
-                f"workers have not reached the broker for {span(self._now - since)} ({error_type})"
-            )
+            since, error_type = min(found.values())
+            text = f"workers have not reached the broker for {span(self._now - since)}"
+            text += f" ({error_type})"
+            subject = MANY if len(found) > 1 else min(found)
             yield problem("broker", subject, since, text, queues=tuple(sorted(found)))
 
     def no_workers(self) -> Iterator[Problem]:
@@ -107,10 +101,7 @@ class Live:
                 silent[name].append(status)
         queues = {queue.queue: queue for queue in self.report.queues}
         for name in {*silent, *(name for name, queue in queues.items() if queue.depth)}:
-            queue, limit = (
-                queues.get(name),
-                self._alerts.limit("no_workers", name, _NO_WORKERS_SECONDS),
-            )
+            queue, limit = queues.get(name), self._limit("no_workers", name)
             if (queue and queue.workers) or limit.value == math.inf:
                 continue
             ran_at = self.ran_at[name]
@@ -120,33 +111,20 @@ class Live:
             were_last = seen_at >= max(ran_at, slots_at) - 90
             since = max(seen_at, ran_at) if were_last else max(ran_at, slots_at)
             last = [each for each in silent[name] if were_last and each.seen_at >= seen_at - 90]
-            may_have_work = seen_at - ran_at < _IDLE_SECONDS and not (
-                queue and self.is_fresh(queue)
-            )
+            is_fresh = queue and self.is_fresh(queue)
+            may_have_work = seen_at - ran_at < _IDLE_SECONDS and not is_fresh
             facts = []
             if any(each.running for each in last) or (last and may_have_work):
-                facts.append(
-                    f"its last {counted(len(last), 'worker').removeprefix('1 ')} went silent"
-                )
+                workers = counted(len(last), "worker").removeprefix("1 ")
+                facts.append(f"its last {workers} went silent")
             if queue and (waiting_since := self._waiting_since(queue, ran_at)):
-                since = (
-                    since if facts or (limit.stands_alone and since) else max(since, waiting_since)
-                )
-                facts.append(
-                    _waiting(queue.depth or 0)
-                    + ("" if self.is_fresh(queue) else ", at the last count")
-                )
+                if not (facts or (limit.stands_alone and since)):
+                    since = max(since, waiting_since)
+                facts.append(_waiting(queue.depth or 0) + ", at the last count" * (not is_fresh))
             if (facts or limit.stands_alone) and self._now - since >= limit.value:
                 text = "; ".join([f"no worker for {span(self._now - since)}", *facts])
                 worker = last[0].name if len(last) == 1 else None
-                yield problem(
-                    "no_workers",
-                    name,
-                    since,
-                    text,
-                    queues=(name,),
-                    evidence=Evidence(worker=worker),
-                )
+                yield _of_queue("no_workers", name, since, text, worker)
 
     def _waiting_since(self, queue: QueueNow, ran_at: float) -> float | None:
         if not queue.depth or not queue.measured_at:
@@ -162,9 +140,8 @@ class Live:
     def _minutes(self) -> dict[str, _Minutes]:
         """The last day of every queue, read once however many are in trouble."""
         found: dict[str, _Minutes] = defaultdict(lambda: _Minutes(np.zeros(0), np.zeros(0), 0))
-        for rows in self._store.read_parts(
-            BACKLOG, TREND_MINUTES, self._now - DAY_SECONDS, self._now
-        ):
+        day = TREND_MINUTES, self._now - DAY_SECONDS, self._now
+        for rows in self._store.read_parts(BACKLOG, *day):
             depths, served_at = rows.column("depth"), rows.at * (rows.column("slots") > 0)
             bounds = pairwise(rows.series.searchsorted(np.arange(len(rows.names) + 1)))
             for (name,), (a, b) in zip(rows.names, bounds, strict=True):
@@ -174,9 +151,9 @@ class Live:
     @cached_property
     def _runs_a_second(self) -> dict[str, float]:
         rows = self._store.read(JOBS, MINUTES, self._now - _RATE_SECONDS, self._now)
-        queues, keys = name_keys(rows, QUEUE)
-        runs = (each["executions"] / _RATE_SECONDS for each in group(rows, keys).figures(False))
-        return dict(zip(queues, runs, strict=True))
+        queues: dict[str, int] = {}
+        runs = np.bincount(number_names(rows, QUEUE, queues), successes_in(rows) + errors_in(rows))
+        return dict(zip(queues, (runs / _RATE_SECONDS).tolist(), strict=True))
 
     def _deep_since(self, queue: str, depth: float) -> float:
         """Since when the queue has had this depth in every minute that was measured."""
@@ -187,13 +164,12 @@ class Live:
     def backlog(self) -> Iterator[Problem]:
         trends = {each.queue: each.trend for each in self._store.live.readings()}
         for queue in self.report.queues:
-            limit = self._alerts.limit("backlog", queue.queue, _BACKLOG_SECONDS)
+            limit = self._limit("backlog", queue.queue)
             if self.is_fresh(queue) and limit.value != math.inf:
                 # Other classes do not gain from the shrinking of a queue that a limit blocks.
                 may_drain = not (limit.stands_alone or self._is_blocked(queue))
-                is_draining = may_drain and _is_shrinking(
-                    trends.get(queue.queue, []), limit.value / 3
-                )
+                trend = trends.get(queue.queue, [])
+                is_draining = may_drain and _is_shrinking(trend, limit.value / 3)
                 found = None if is_draining else self._backlog(queue, limit.value)
                 yield from filter(None, [found or self._stranded(queue, limit.value)])
 
@@ -213,14 +189,7 @@ class Live:
             f"{counted(queue.stranded or 0, 'job is', 'jobs are')} stranded, the oldest for "
             f"{span(age)}; {dead[0].worker} died, and the broker has yet to hand them out again"
         )
-        return self._backlog_problem(queue, self._now - age, text, dead[0].worker)
-
-    @staticmethod
-    def _backlog_problem(queue: QueueNow, since: float, text: str, worker: str | None) -> Problem:
-        evidence = Evidence(worker=worker)
-        return problem(
-            "backlog", queue.queue, since, text, queues=(queue.queue,), evidence=evidence
-        )
+        return _of_queue("backlog", queue.queue, self._now - age, text, dead[0].worker)
 
     def _backlog(self, queue: QueueNow, limit_seconds: float) -> Problem | None:
         name, age = queue.queue, queue.oldest_age_seconds
@@ -231,9 +200,8 @@ class Live:
             is_over = age >= limit_seconds
         elif rate := self._runs_a_second.get(name):
             since = self._deep_since(name, min(rate * limit_seconds, queue.depth))
-            is_over = queue.depth >= rate * limit_seconds and self._now - since >= min(
-                limit_seconds, 60
-            )
+            has_lasted = self._now - since >= min(limit_seconds, 60)
+            is_over = has_lasted and queue.depth >= rate * limit_seconds
             detail = f"{span(queue.depth / rate)} of work at the recent rate"
         else:
             since, detail = self._deep_since(name, 1), "and none is finishing"
@@ -241,19 +209,15 @@ class Live:
         if not is_over:
             return None
         cause, worker = cause_of_backlog(queue, self.report)
-        return self._backlog_problem(
-            queue, since, f"{_waiting(queue.depth)}, {detail}{cause}", worker
-        )
+        text = f"{_waiting(queue.depth)}, {detail}{cause}"
+        return _of_queue("backlog", name, since, text, worker)
 
     def crashing(self) -> Iterator[Problem]:
-        start = self._now - _CRASH_WINDOW_SECONDS
-        rows = self._store.read(
-            RESTARTS, TREND_MINUTES, start, self._now, lambda names: names[2] == CRASHED
-        )
-        instants: dict[str, list[float]] = defaultdict(list)
-        for series, at, count in zip(
-            rows.series, rows.at.tolist(), rows.column("count"), strict=True
-        ):
+        start, instants = self._now - _CRASH_WINDOW_SECONDS, defaultdict[str, list[float]](list)
+        window = TREND_MINUTES, start, self._now
+        rows = self._store.read(RESTARTS, *window, lambda names: names[2] == CRASHED)
+        counts = np.column_stack([rows.series, rows.at, rows.column("count")])
+        for series, at, count in counts.tolist():
             instants[rows.names[series][0]] += [at] * count
         # A worker that vanished names no supervisor, and its successors may have other names.
         supervisors = {frozenset(names[1].split(",")): names[0] for names in rows.names}
@@ -270,9 +234,8 @@ class Live:
                 classes[event.supervisor].update(event.running)
         for queues, workers in alike.items():
             names = {worker.name for worker in workers}
-            subject = supervisors.get(queues) or ",".join(
-                sorted(names if len(names) == 1 or not queues else queues)
-            )
+            known_by = names if len(names) == 1 or not queues else queues
+            subject = supervisors.get(queues) or ",".join(sorted(known_by))
             served[subject] |= queues
             instants[subject] += [worker.seen_at.timestamp() for worker in workers]
             classes[subject].update(run.job_class for each in workers for run in each.last_running)
@@ -280,21 +243,15 @@ class Live:
             # It is over once the calm has far outlasted the gaps between the crashes.
             longest_gap = max((b - a for a, b in pairwise(sorted(found))), default=0)
             is_over = self._now - max(found, default=0) > _CALM_SECONDS + 2 * longest_gap
-            if (
-                not is_over
-                and len(found) >= self._alerts.limit("crashing", subject, _CRASHES).value
-            ):
+            if not is_over and len(found) >= self._limit("crashing", subject).value:
                 text = f"{counted(len(found), 'worker')} crashed or vanished in 10 min"
-                running = "".join(
-                    f", running {name}" for name, _ in classes[subject].most_common(1)
-                )
-                yield problem(
-                    "crashing",
-                    subject,
-                    min(found),
-                    text + running,
-                    queues=tuple(sorted(served[subject])),
-                )
+                text += "".join(f", running {name}" for name, _ in classes[subject].most_common(1))
+                own_queues = tuple(sorted(served[subject]))
+                yield problem("crashing", subject, min(found), text, queues=own_queues)
+
+
+def _of_queue(kind: Kind, queue: str, since: float, text: str, worker: str | None) -> Problem:
+    return problem(kind, queue, since, text, queues=(queue,), evidence=Evidence(worker=worker))
 
 
 def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:

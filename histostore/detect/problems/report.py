@@ -1,7 +1,5 @@
 """Gather the problems of every kind, and leave out those that another explains."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -9,6 +7,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from histostore.alerts import KINDS
+from histostore.detect import numbers
 from histostore.detect.problems.classes import Classes, Rises, Sweep
 from histostore.detect.problems.duplicates import duplicate_runs, duplicate_schedules
 from histostore.detect.problems.endings import Endings
@@ -21,16 +20,15 @@ from histostore.detect.problems.stuck import stuck
 from histostore.detect.problems.workers import Workers
 from histostore.detect.renames import describe_renames, renames
 from histostore.detect.schedules.states import current_states
-from histostore.detect.series import Source
+from histostore.detect.sums import Source
 from histostore.errors import StoreError
 from histostore.query.formats import span
 from histostore.query.results import instant
-from histostore.query.window import DAY_SECONDS
+from histostore.query.window import HOUR_SECONDS
 from histostore.storage.connection import Connection
 from histostore.storage.read.snapshot import Snapshot
 
 _RECENT_DATA_SECONDS = 15 * 60
-_FEWEST_STOPPED_AS_ONE = 5
 # While a checker runs, its rises outrank a reader's own.
 _SHARED_SECONDS = 900
 # The kinds that, on the same queue, explain a kind.
@@ -49,10 +47,8 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     classes = _judge_classes(source, scheduled={each.job_class for each in schedules})
     of_schedules = schedule_problems(store, schedules)
     told = {each.key for each in of_schedules}
-    statuses, waiting = (
-        [*store.live.workers(store.now)],
-        {q.queue for q in live.report.queues if q.depth},
-    )
+    statuses = [*store.live.workers(store.now)]
+    waiting = {each.queue for each in live.report.queues if each.depth}
     workers = Workers(statuses, waiting, source.last_by_series, store.settings.alerts, store.now)
     found = [
         *live.store(),
@@ -126,9 +122,8 @@ def _judge_classes(source: Source, scheduled: Collection[str]) -> Classes:
     """Judge them with what earlier checks left, and leave the same for the next."""
     store = source.store
     sweep, rises = _earlier.get(store.connection, (Sweep(), {}))
-    if (shared := store.checks.load("rises")).get(
-        "at", 0
-    ) > store.now - _SHARED_SECONDS or not rises:
+    shared = store.checks.load("rises")
+    if shared.get("at", 0) > store.now - _SHARED_SECONDS or not rises:
         with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
             rises = {
                 name: {signal: Rise(*map(float, each)) for signal, each in saved.items()}
@@ -146,9 +141,7 @@ def _unexplained(
     found: list[Problem], notices: list[Problem], source: Source, live: Live, workers: Workers
 ) -> tuple[list[Problem], list[Problem]]:
     """`found` has causes before their effects. Each cause gets the problems that it explains."""
-    queues_of = defaultdict(list)
-    for name, queue in source.last_by_series:
-        queues_of[name].append(queue)
+    queues_of = source.queues_of
     running = {
         run.job_class
         for run in live.report.running
@@ -180,9 +173,8 @@ def _unexplained(
 
     def is_dropped(each: Problem) -> bool:
         is_silence = each.kind in ("no_workers", "stopped")
-        return (is_silence and live.report.store_outage) or (
-            each.kind == "stopped" and each.subject in running
-        )
+        is_running = each.kind == "stopped" and each.subject in running
+        return is_running or (is_silence and live.report.store_outage)
 
     listed = []
     effects: dict[str, list[Problem]] = defaultdict(list)
@@ -193,11 +185,8 @@ def _unexplained(
             continue
         else:
             listed.append(each)
-        for key in (
-            each.kind,
-            each.key,
-            *(f"{each.kind}:{queue}" for queue in each.queues if each.kind in _CAUSES["stopped"]),
-        ):
+        blocked = each.queues if each.kind in _CAUSES["stopped"] else ()
+        for key in (each.kind, each.key, *(f"{each.kind}:{queue}" for queue in blocked)):
             causes.setdefault(key, cause or each.key)
     return (
         [_with_effects(each, effects[each.key]) for each in listed],
@@ -219,7 +208,7 @@ def _with_effects(cause: Problem, effects: list[Problem]) -> Problem:
 def _renamed(found: list[Problem], classes: Classes, source: Source) -> dict[str, str]:
     stopped = {each.subject: each.since.timestamp() for each in found if each.kind == "stopped"}
     first_run_at = classes.sweep.first_run_at
-    oldest = min(stopped.values(), default=source.store.now) - DAY_SECONDS / 12
+    oldest = min(stopped.values(), default=source.store.now) - 2 * HOUR_SECONDS
     pairs = renames(stopped, (name for name, at in first_run_at.items() if at >= oldest))
     return {
         old: new
@@ -232,14 +221,11 @@ def _with_stopped_as_one(found: list[Problem], source: Source) -> list[Problem]:
     """When most classes stop, the cause is one: a scheduler, say, or whatever sends the jobs."""
     now, stopped = source.store.now, [each for each in found if each.kind == "stopped"]
     running = sum(now - at < _RECENT_DATA_SECONDS / 2 for at in source.last_run_at.values())
-    if len(stopped) < max(_FEWEST_STOPPED_AS_ONE, running):
+    if len(stopped) < max(numbers.FEWEST_CLASSES, running):
         return found
     since = sorted(each.since for each in stopped)[len(stopped) // 2]
     names = ", ".join(sorted(each.subject for each in stopped)[:3])
     silence = span(now - since.timestamp())
     text = f"{len(stopped):,} classes have not run for about {silence}, among them {names}"
-    others = [each for each in found if each.kind != "stopped"]
-    return [
-        *others,
-        Problem(kind="stopped", subject=MANY, since=since, text=text, _explains=tuple(stopped)),
-    ]
+    whole = Problem(kind="stopped", subject=MANY, since=since, text=text, _explains=tuple(stopped))
+    return [*(each for each in found if each.kind != "stopped"), whole]

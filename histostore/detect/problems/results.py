@@ -15,6 +15,7 @@ from histostore.query.results import Document, instant
 MANY = "(many)"
 
 CLASS_KINDS = ("stuck", "failing", "stopped", "slow", "expected", "duplicate")
+_LIVE_KINDS = ("store", "broker", "no_workers", "backlog", "stuck", "worker")
 
 NoticeKind = Literal["expected", "renamed", "duplicate"]
 
@@ -44,18 +45,14 @@ class Problem(Document):
             return "schedules"
         if self.kind == "crashing":
             return "fleet"
-        if (
-            self.kind in ("store", "broker", "no_workers", "backlog", "stuck", "worker")
-            or self.subject == MANY
-        ):
+        if self.kind in _LIVE_KINDS or self.subject == MANY:
             return "now"
         return "job?" + urlencode({"job_class": self.subject})
 
 
 def problem(kind: Kind | NoticeKind, subject: str, since: float, text: str, **more: Any) -> Problem:
-    return Problem(
-        kind=kind, subject=subject, since=instant(int(since)), text=f"{subject}: {text}", **more
-    )
+    text = f"{subject}: {text}"
+    return Problem(kind=kind, subject=subject, since=instant(int(since)), text=text, **more)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,12 +98,9 @@ class ProblemsReport(Document):
             last = self.last_run_at and (self.at - self.last_run_at).total_seconds()
             runs = f"the last run ended {span(last)} ago" if last else "no run is recorded"
             return f"No recent data: no worker is reporting, and {runs}."
-        parts = (
-            counted(self.checked.classes, "class", "classes"),
-            counted(self.checked.queues, "queue"),
-            counted(self.checked.workers, "live worker"),
-        )
-        return f"No problems in {parts[0]}, {parts[1]} and {parts[2]}."
+        classes = counted(self.checked.classes, "class", "classes")
+        workers = counted(self.checked.workers, "live worker")
+        return f"No problems in {classes}, {counted(self.checked.queues, 'queue')} and {workers}."
 
 
 def counted(number: int, singular: str, many: str | None = None) -> str:

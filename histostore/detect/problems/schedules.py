@@ -31,9 +31,8 @@ def schedule_problems(snapshot: Snapshot, schedules: Sequence[Schedule]) -> list
             failing = problem("failing", each.job_class, since, text)
             found.setdefault(("failing", each.job_class), failing)
         elif is_wanted("missed", each.name):
-            missed = problem(
-                "missed", each.name, since, text, queues=(each.queue,) if each.queue else ()
-            )
+            queues = (each.queue,) if each.queue else ()
+            missed = problem("missed", each.name, since, text, queues=queues)
             if each._scheduler is None or each._scheduler in running:
                 found["missed", each.name] = missed
             else:
@@ -43,8 +42,7 @@ def schedule_problems(snapshot: Snapshot, schedules: Sequence[Schedule]) -> list
         text = f"not running, so {counted(len(names), 'schedule')} missed runs in the last "
         text += f"{span(snapshot.now - since)}: {', '.join(names[:_NAMED])}"
         text += ", …" * (len(names) > _NAMED)
-        queues = tuple(sorted({queue for each in own for queue in each.queues}))
-        found["missed", scheduler] = problem(
-            "missed", scheduler, since, text, queues=queues, _explains=tuple(own)
-        )
+        served = tuple(sorted({queue for each in own for queue in each.queues}))
+        whole = problem("missed", scheduler, since, text, queues=served, _explains=tuple(own))
+        found["missed", scheduler] = whole
     return [each for key, each in found.items() if is_wanted(*key)]

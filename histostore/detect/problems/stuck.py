@@ -11,7 +11,7 @@ from histostore.detect.problems.results import Problem, counted, problem
 from histostore.query.formats import span
 from histostore.query.incidents import Evidence
 from histostore.query.now import Running
-from histostore.query.summaries import JOB_CLASS, Groups, group, name_keys
+from histostore.query.summaries import JOB_CLASS, Groups, group, number_names
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import FAST, SLOW
@@ -29,11 +29,12 @@ def stuck(store: Snapshot, running: Sequence[Running]) -> Iterator[Problem]:
     if not old:
         return
     rows = store.read(JOBS, HOURS, 0, store.now, lambda each: each[JOB_CLASS] in old, (FAST, SLOW))
-    names, keys = name_keys(rows, JOB_CLASS)
+    names: dict[str, int] = {}
+    keys = number_names(rows, JOB_CLASS, names)
     pasts, longest = group(rows, keys), rows.column("longest_us") / 1e6
     for name, runs in old.items():
         stands_alone, usual, p99 = limit(name)[1], float(HOUR_SECONDS), None
-        if name in names and pasts.histograms[key := names.index(name)].any():
+        if name in names and pasts.histograms[key := names[name]].any():
             days = (store.now - rows.at[keys == key]).astype(int).clip(0) // DAY_SECONDS
             by_day = np.zeros(days.max() + numbers.HABIT_COUNT)
             np.maximum.at(by_day, days, longest[keys == key])
@@ -46,9 +47,8 @@ def stuck(store: Snapshot, running: Sequence[Running]) -> Iterator[Problem]:
             text += f"; {counted(more, 'other is', 'others are')} stuck too" if more else ""
             queues = tuple(sorted({each.queue for each in found}))
             evidence = Evidence(stack=run.stack, worker=run.worker)
-            yield problem(
-                "stuck", name, run.started_at.timestamp(), text, queues=queues, evidence=evidence
-            )
+            since = run.started_at.timestamp()
+            yield problem("stuck", name, since, text, queues=queues, evidence=evidence)
 
 
 def _longest_usual_seconds(pasts: Groups, key: int, habit: float) -> tuple[float, float]:
@@ -58,5 +58,5 @@ def _longest_usual_seconds(pasts: Groups, key: int, habit: float) -> tuple[float
     """
     p50, p90, p99 = (max(each, 1e-6) for each in pasts.percentile_seconds(50, 90, 99)[:, key])
     high, share = (p99, 0.99) if pasts.histograms[key].sum() >= 1000 else (p90, 0.9)
-    tail = p50 * (high / p50) ** (numbers.STUCK_SCORE / NormalDist().inv_cdf(share))
+    tail = p50 * (high / p50) ** (numbers.PROBLEM_SCORE / NormalDist().inv_cdf(share))
     return max(numbers.LARGE_FACTOR * max(high, habit), min(tail, HOUR_SECONDS)), p99

@@ -2,16 +2,14 @@
 
 from typing import NamedTuple
 
+from histostore.detect import numbers
 from histostore.query import formats
-from histostore.query.jobs import read_jobs
-from histostore.query.results import Summary, instant
-from histostore.query.tenants import TenantSummary, read_tenants
-from histostore.query.window import DAY_SECONDS, HOUR_SECONDS, resolve
+from histostore.query.results import instant
+from histostore.query.summaries import errors_in, selecting, successes_in
+from histostore.query.tenants import read_tenants
+from histostore.query.window import DAY_SECONDS, HOUR_SECONDS, window_between
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.tables import OTHER
-
-_EXPLAINED_SHARE = 0.7
-_TIMES_THE_REST = 3
+from histostore.storage.schema.tables import JOBS, OTHER
 
 
 class _Load(NamedTuple):
@@ -41,13 +39,13 @@ def tenant_sentence(snapshot: Snapshot, kind: str, job_class: str, since: float)
             usual = earlier.without(earlier_tenants.get(name, _Load(0, 0)))
             growth = whole.amount - whole.runs * earlier.each
             explains = growth > 0 and (
-                rest.amount - rest.runs * usual.each < (1 - _EXPLAINED_SHARE) * growth
+                rest.amount - rest.runs * usual.each < (1 - numbers.EXPLAINED_SHARE) * growth
                 and own.each > earlier.each
                 and own.amount > growth / 2
             )
         else:
-            explains = own.amount >= _EXPLAINED_SHARE * whole.amount
-            explains = explains and own.each >= _TIMES_THE_REST * rest.each
+            explains = own.amount >= numbers.EXPLAINED_SHARE * whole.amount
+            explains = explains and own.each >= numbers.LARGE_FACTOR * rest.each
         if explains and rest.runs > whole.runs / 10:
             shares = min(own.amount / whole.amount, 1), own.runs / whole.runs
             amount, runs = map(formats.share, shares)
@@ -63,15 +61,15 @@ def _read(
 ) -> tuple[_Load, dict[str, _Load]]:
     """Return the load of the class, runs without a tenant included, and that of each tenant."""
 
-    def load(runs: Summary | TenantSummary) -> _Load:
-        errors = runs.failures + runs.retries
-        if kind == "slow":
-            return _Load(runs.total_seconds, runs.executions - errors)
-        return _Load(errors, runs.executions)
+    def load(errors: int, runs: int, seconds: float) -> _Load:
+        return _Load(seconds, runs - errors) if kind == "slow" else _Load(errors, runs)
 
-    seconds = min(max((end or snapshot.now) - start, 1), snapshot.settings.history_retention)
-    window = resolve(snapshot.settings, seconds, end, HOUR_SECONDS, snapshot.state)
-    tenants = read_tenants(snapshot, window, job_class, None).tenants
-    jobs = read_jobs(snapshot, window, job_class, None).jobs if tenants else ()
-    whole = next((each for each in jobs if each.job_class == job_class), Summary())
-    return load(whole), {each.tenant: load(each) for each in tenants if each.tenant != OTHER}
+    window = window_between(snapshot, start, end)
+    found = read_tenants(snapshot, window, job_class, None).tenants
+    tenants = {t.tenant: load(t.failures + t.retries, t.executions, t.total_seconds) for t in found}
+    if not tenants:
+        return _Load(0, 0), {}
+    tenants.pop(OTHER, None)
+    rows = snapshot.read(JOBS, *window.span, selecting(job_class), sums_only=True)
+    errors, successes = int(errors_in(rows).sum()), int(successes_in(rows).sum())
+    return load(errors, errors + successes, rows.column("total_us").sum() / 1e6), tenants

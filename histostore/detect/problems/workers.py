@@ -3,8 +3,6 @@
 Each is compared with the others on the same classes and queues, by what their statuses say.
 """
 
-from __future__ import annotations
-
 import base64
 import math
 from collections import defaultdict
@@ -20,19 +18,13 @@ from histostore.detect.problems.results import Problem, counted, problem
 from histostore.query.formats import share, span
 from histostore.query.incidents import Evidence
 from histostore.storage.schema.live import WorkerStatus
-from histostore.storage.schema.work import (
-    RECENT_MINUTES,
-    WORK_MINUTES,
-    WorkSummary,
-    series_key,
-)
+from histostore.storage.schema.work import RECENT_MINUTES, WORK_MINUTES, WorkSummary, series_key
 
 _FIGURES = [("successes", "<u2"), ("errors", "<u2"), ("mean", "<f2"), ("variance", "<f2")]
 # The schema's COMPARED.
 _COMPARED = np.dtype([("key", "<u4"), ("recent", _FIGURES), ("every", _FIGURES)])
 _WINDOWS = {"recent": RECENT_MINUTES, "every": WORK_MINUTES}
 
-_FACTOR = 3
 _SHARE_GAP, _FEWEST_ERRORS = 0.1, 8
 # Chance gives these about once in ten million times.
 _DEVIANCE, _DEVIATIONS = 28, 4
@@ -40,8 +32,7 @@ _DEVIANCE, _DEVIATIONS = 28, 4
 _HARDWARE_FACTOR = 2.1
 # A worker that fails at once takes many jobs, and must not speak for all peers.
 _MOST_RUNS_OF_A_PEER = 200
-_IDLE_MINUTES, _FEWEST_MISSED_RUNS = 3, 20
-_EXPLAINED_SHARE = 0.7
+_IDLE_MINUTES = 3
 
 
 class _Odd(NamedTuple):
@@ -97,7 +88,7 @@ class Workers:
         if not errors.any():  # it is among nobody's busiest
             errors = np.array([sum(work.errors_by_minute) for work in self._work])
             errors *= [not {*queues}.isdisjoint(status.queues) for status in self._statuses]
-        is_theirs = errors[[*self._failing]].sum() > _EXPLAINED_SHARE * errors.sum()
+        is_theirs = errors[[*self._failing]].sum() > numbers.EXPLAINED_SHARE * errors.sum()
         return self._failing[max(self._failing, key=lambda n: errors[n])].key if is_theirs else None
 
     def _sum(self, values: Any) -> Any:
@@ -124,7 +115,8 @@ class Workers:
 
     def _failing_ones(self) -> Iterator[_Odd]:
         figures = {window: self._error_figures(window) for window in _WINDOWS}
-        is_high = {w: e / n >= _FACTOR * p + _SHARE_GAP for w, (n, e, p, _) in figures.items()}
+        least = {w: numbers.LARGE_FACTOR * own[2] + _SHARE_GAP for w, own in figures.items()}
+        is_high = {w: errors / runs >= least[w] for w, (runs, errors, *_) in figures.items()}
         told: set[int] = set()
         workers = np.append(np.arange(len(self._work)), self._worker)
         for window, (runs, errors, usual, peers) in figures.items():
@@ -137,9 +129,8 @@ class Workers:
                 # One batch of bad jobs may all go to one worker, within a minute or across two.
                 ordered = sorted(by_minute[:minutes])
                 ordinary = (sum(ordered) - excess[place]) / minutes
-                if worker not in told and ordered[-3] - ordinary >= max(
-                    0.1 * excess[place], 2 * math.sqrt(abs(ordinary))
-                ):
+                least_excess = max(0.1 * excess[place], 2 * math.sqrt(abs(ordinary)))
+                if worker not in told and ordered[-3] - ordinary >= least_excess:
                     text = f"{share(errors[place] / runs[place])} of its last "
                     text += counted(round(runs[place]), "run") + self._of(place - len(self._work))
                     text += f" failed, against {share(round(usual[place], 6))} on its peers"
@@ -155,7 +146,7 @@ class Workers:
         return f" of {next(names, ['one class'])[0]}"
 
     def _lagging_ones(self) -> Iterator[_Odd]:
-        is_recent = np.ones(len(self._work), bool)
+        is_recent, least_gap = np.ones(len(self._work), bool), math.log(numbers.LARGE_FACTOR)
         for window, minutes in _WINDOWS.items():
             rows = self._rows[window]
             runs, mean = rows["successes"].astype(float), rows["mean"].astype(float)
@@ -166,7 +157,7 @@ class Workers:
             variance = (squares - usual**2).clip(0) + 1 / peers.clip(1)
             error = np.sqrt(self._sum(variance * (runs + runs**2 / peers.clip(1)))) / total
             added = self._sum(runs * (np.exp(mean) - np.exp(usual))) / total
-            is_recent &= gap >= math.log(_FACTOR)
+            is_recent &= gap >= least_gap
             is_sure = gap - _DEVIATIONS * error >= math.log(_HARDWARE_FACTOR)
             is_harmful = (added >= numbers.HARMFUL_SECONDS) & (total >= numbers.FEWEST_RUNS)
             for worker in np.flatnonzero(is_recent & is_sure & is_harmful).tolist():
@@ -174,17 +165,13 @@ class Workers:
                 own = np.flatnonzero(self._worker == worker)
                 rest = np.delete(own, gaps[own].argmax())
                 others = runs[rest].sum()
-                is_one_class = others >= 3 and gaps[rest].sum() < others * math.log(_FACTOR)
+                is_one_class = others >= 3 and gaps[rest].sum() < others * least_gap
                 busy_minutes = np.count_nonzero(self._work[worker].runs_by_minute[:minutes])
                 if busy_minutes >= 3 and not is_one_class:
-                    text = (
-                        f"its runs take {math.exp(gap[worker]):.1f}× as long as the same classes' "
-                    )
-                    text += f"on its peers, over {counted(round(total[worker]), 'run')}"
-                    is_long = self._is_long(worker)
-                    yield _Odd(
-                        worker, 60 * (WORK_MINUTES if is_long else RECENT_MINUTES) - 60, text
-                    )
+                    text = f"its runs take {math.exp(gap[worker]):.1f}× as long as the same "
+                    text += f"classes' on its peers, over {counted(round(total[worker]), 'run')}"
+                    lasted = WORK_MINUTES if self._is_long(worker) else RECENT_MINUTES
+                    yield _Odd(worker, 60 * lasted - 60, text)
 
     def _is_long(self, worker: int) -> bool:
         """Whether it was about as slow before the recent minutes."""
@@ -216,7 +203,7 @@ class Workers:
                 missed = theirs.sum() * min((status.slots or 0) / slots, 1 / len(peers))
                 # One worker may fetch a whole batch, so the jobs must have kept coming.
                 is_steady = np.count_nonzero(theirs.sum(axis=0)) >= _IDLE_MINUTES
-                if missed >= _FEWEST_MISSED_RUNS and is_steady and theirs[:, :2].any():
+                if missed >= numbers.FEWEST_RUNS and is_steady and theirs[:, :2].any():
                     text = f"it is alive and has taken no job for {span(seconds)}, while its peers "
                     yield _Odd(worker, seconds, f"{text}ran {theirs.sum():,}")
 

@@ -1,7 +1,5 @@
 """Each schedule's state, from its due times and their runs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +13,7 @@ from histostore.detect.schedules.results import DueTime, Schedule, SchedulesRepo
 from histostore.detect.schedules.timetable import Due, Job, jobs_of, timetable
 from histostore.detect.schedules.unlogged import add_runs_from_rows
 from histostore.query.formats import span
-from histostore.query.results import instant, optional_instant
+from histostore.query.results import instant, make, optional_instant
 from histostore.storage.connection import Connection
 from histostore.storage.read.schedules import ScheduleReader, unpack
 from histostore.storage.read.snapshot import Snapshot
@@ -109,11 +107,9 @@ class _Judge:
         add_runs_from_rows(self._snapshot, empty)
         for job_class, dues in empty.items():
             for due, latest_start in dues:
-                due.jobs += [
-                    Job(run, run)
-                    for run in self._running.get(job_class, ())
-                    if due.at - 1 <= run.started_at < latest_start
-                ]
+                for run in self._running.get(job_class, ()):
+                    if due.at - 1 <= run.started_at < latest_start:
+                        due.jobs.append(Job(run, run))
         return [self._schedule(each) for each in records]
 
     def _record(
@@ -129,18 +125,12 @@ class _Judge:
         jobs = jobs_of(runs)
         due_count = min(count // 2, RECENT_DUE_TIMES)
         logged_since = events[0][0] if len(events) >= count else 0
-        return _Record(
-            stored,
-            seconds,
-            jobs,
-            *timetable(stored, jobs, self._now, seconds, due_count),
-            logged_since,
-        )
+        dues, next_due_at = timetable(stored, jobs, self._now, seconds, due_count)
+        return _Record(stored, seconds, jobs, dues, next_due_at, logged_since)
 
     def _unlogged(self, record: _Record) -> list[tuple[Due, float]]:
         """List the due times after the last logged run, whose row must not stand in for them."""
-        ends = (job.last.started_at + (job.last.seconds or 0) for job in record.jobs)
-        after = max(ends, default=0)
+        after = max((job.last.ended_at for job in record.jobs), default=0)
         following = Due(record.next_due_at or math.inf)
         if not record.jobs:
             record.logged_since = self._snapshot.kept_since(HOURS)
@@ -154,23 +144,16 @@ class _Judge:
         definition, dues = record.stored.definition, record.dues
         outcomes = [self._outcome(record, due) for due in dues]
         runs = [job.last for job in record.jobs] + [due.jobs[-1].last for due in dues if due.jobs]
-        successes = [run for run in runs if run.outcome == "success"]
-        last_success_at = max(
-            (run.started_at + (run.seconds or 0) for run in successes), default=None
-        )
-        missed, failed = (
-            self._missed(record, outcomes) or self._abandoned(record),
-            self._failed(record, last_success_at or 0),
-        )
+        last_success_at = max((run.ended_at for run in runs if run.outcome == "success"), default=0)
+        missed = self._missed(record, outcomes) or self._abandoned(record)
+        failed = self._failed(record, last_success_at)
         known = [outcome for outcome in outcomes if outcome not in ("pending", "unknown")]
         state: State = "ok" if known else "new"
         if missed or failed:
             state = "missed" if missed else "failed"
         elif known and known[-1] in ("running", "retry"):
             state = "running"
-        sent = (
-            due for due in reversed(dues) if due.jobs and due.at < self._now - _DELIVERY_SECONDS
-        )
+        sent = (due for due in dues[::-1] if due.jobs and due.at < self._now - _DELIVERY_SECONDS)
         twice = [*takewhile(lambda due: len(due.jobs) > 1, sent)]
         return Schedule(
             name=definition.name,
@@ -181,7 +164,7 @@ class _Judge:
             timezone=definition.timezone,
             state=state,
             last_due_at=instant(int(dues[-1].at)) if dues else None,
-            last_success_at=optional_instant(last_success_at and int(last_success_at)),
+            last_success_at=optional_instant(int(last_success_at) or None),
             next_due_at=optional_instant(record.next_due_at and int(record.next_due_at)),
             recent=tuple(map(_due_time, reversed(dues), reversed(outcomes))),
             _trouble=missed or failed,
@@ -190,9 +173,8 @@ class _Judge:
         )
 
     def _is_overdue(self, record: _Record, due: Due) -> bool:
-        return self._now > due.at + record.limit_seconds + min(
-            record.limit_seconds, _DELIVERY_SECONDS
-        )
+        grace_seconds = min(record.limit_seconds, _DELIVERY_SECONDS)
+        return self._now > due.at + record.limit_seconds + grace_seconds
 
     def _outcome(self, record: _Record, due: Due) -> str:
         if due.jobs:
@@ -200,19 +182,14 @@ class _Judge:
             return run.outcome or ("unknown" if self._is_lost(record, run) else "running")
         if not self._is_overdue(record, due):
             return "pending"
-        if due.at < record.logged_since or self._may_be_unrecorded(
-            due.at, due.at + _DELIVERY_SECONDS
-        ):
-            return "unknown"
-        return "missed"
+        is_unrecorded = self._may_be_unrecorded(due.at, due.at + _DELIVERY_SECONDS)
+        return "unknown" if due.at < record.logged_since or is_unrecorded else "missed"
 
     def _missed(self, record: _Record, outcomes: list[str]) -> tuple[float, str] | None:
         """A run at a later due time ends the trouble."""
         dues = record.dues
         newest_first = zip(reversed(dues), reversed(outcomes), strict=True)
-        streak = list(
-            takewhile(lambda pair: not pair[0].jobs or pair[1] == "skipped", newest_first)
-        )
+        streak = [*takewhile(lambda pair: not pair[0].jobs or pair[1] == "skipped", newest_first)]
         if not streak or streak[0][0].at < record.stored.since:
             return None
         if len(streak) == RECENT_DUE_TIMES and "unknown" not in outcomes:
@@ -222,9 +199,7 @@ class _Judge:
             verb = "been skipped" if "skipped" in outcomes else "not run"
             text = f"has {verb} for {span(self._now - first.at)}, though it was due"
             return (first.at, text) if self._is_overdue(record, first) else None
-        streak = [
-            pair for pair in streak if pair[1] != "unknown" and self._is_overdue(record, pair[0])
-        ]
+        streak = [(d, how) for d, how in streak if how != "unknown" and self._is_overdue(record, d)]
         if not streak:
             return None
         since, count = streak[-1][0].at, len(streak)
@@ -252,7 +227,7 @@ class _Judge:
         bad = [
             run
             for run in runs
-            if run.started_at + (run.seconds or 0) >= last_success_at
+            if run.ended_at >= last_success_at
             and ((run.outcome == "failure" and not run.is_expected) or self._is_lost(record, run))
         ]
         if not bad:
@@ -304,16 +279,14 @@ class _Judge:
 
 def _deciding_run(due: Due) -> ScheduledRun:
     """Where several schedulers sent it, all but one of the jobs may find a lock taken."""
-    runs = [job.last for job in due.jobs]
-    return next((run for run in reversed(runs) if run.outcome != "skipped"), runs[-1])
+    for job in reversed(due.jobs):
+        if job.last.outcome != "skipped":
+            return job.last
+    return due.jobs[-1].last
 
 
 def _due_time(due: Due, outcome: str) -> DueTime:
     run = _deciding_run(due) if due.jobs else None
     seconds = run.seconds if run and outcome != "skipped" else None
-    return DueTime(
-        due_at=instant(int(due.at)),
-        outcome=outcome,
-        seconds=seconds,
-        job_id=run.job_id if run else None,
-    )
+    facts = {"outcome": outcome, "seconds": seconds, "job_id": run and run.job_id}
+    return make(DueTime, facts, due_at=instant(int(due.at)))

@@ -33,21 +33,18 @@ class Due:
 
 def jobs_of(runs: Iterable[ScheduledRun]) -> list[Job]:
     """Join the two events of each attempt, and each retry to the attempt before it."""
-    attempts: list[ScheduledRun] = []
+    starts: list[ScheduledRun] = []  # those that have no end yet
+    ends: list[ScheduledRun] = []
     for run in runs:
-        for place, start in reversed(list(enumerate(attempts))):
-            if (
-                start.outcome is None
-                and start.job_id == run.job_id
-                and abs(start.started_at - run.started_at) < _SAME_START_SECONDS
-            ):
-                attempts[place] = run
+        for start in reversed(starts):
+            is_near = abs(start.started_at - run.started_at) < _SAME_START_SECONDS
+            if is_near and start.job_id == run.job_id:
+                starts.remove(start)
                 break
-        else:
-            attempts.append(run)
+        (ends if run.outcome else starts).append(run)
     jobs: list[Job] = []
     retrying: dict[str | None, Job] = {}
-    for run in sorted(attempts, key=lambda each: each.started_at):
+    for run in sorted(ends + starts, key=lambda each: each.started_at):
         if (job := retrying.pop(run.job_id, None)) is None:
             jobs.append(job := Job(run, run))
         job.last = run

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from histostore.buckets import BUCKET_COUNT
+import numpy as np
+
 from histostore.detect.schedules.timetable import Due, Job
+from histostore.query.summaries import successes_in
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.schedules import ScheduledRun
 from histostore.storage.schema.tables import JOBS, RUN_TIERS
@@ -32,24 +34,17 @@ def add_runs_from_rows(
         select = lambda names, wanted=wanted: names[0] in wanted  # noqa: E731
         for rows in snapshot.read_parts(JOBS, tier, start, snapshot.now, select):
             steps = defaultdict(list)
-            columns = (
-                rows.at,
-                rows.columns("bucket_0", BUCKET_COUNT).sum(axis=1),
-                rows.column("failures"),
-                rows.column("longest_us") / 1e6,
-            )
-            for series, *step in zip(
-                rows.series.tolist(), *(c.tolist() for c in columns), strict=True
-            ):
+            columns = successes_in(rows), rows.column("failures"), rows.column("longest_us")
+            for series, *step in np.column_stack([rows.series, rows.at, *columns]).tolist():
                 steps[rows.names[series][0]].append(step)
             for name, of_class in steps.items():
                 for due, latest_start in wanted[name]:
                     due.jobs += [
-                        _job(due.at, successes, seconds)
-                        for at, successes, failures, seconds in of_class
+                        _job(due.at, successes, longest_us / 1e6)
+                        for at, successes, failures, longest_us in of_class
                         if (successes or failures)
                         and due.at < at + tier.step_seconds
-                        and at - seconds < latest_start
+                        and at - longest_us / 1e6 < latest_start
                     ][-1:]
 
 

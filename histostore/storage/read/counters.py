@@ -5,7 +5,7 @@ from collections.abc import Collection
 from histostore.storage.connection import Command
 from histostore.storage.read.index import Names
 from histostore.storage.read.snapshot import Snapshot, add_totals, is_totals
-from histostore.storage.replies import WRONG_TYPE
+from histostore.storage.replies import fields_in
 from histostore.storage.schema.damage import names_in
 from histostore.storage.schema.keys import SHARDS
 from histostore.storage.schema.tables import OTHER, TOTALS_IDLE_SECONDS, Table
@@ -24,7 +24,7 @@ def read_counters(
     saved = {
         (key, entry.decode(errors="replace")): packed
         for key, reply in zip(keys.values(), replies, strict=True)
-        for entry, packed in ({} if reply is WRONG_TYPE else reply).items()
+        for entry, packed in fields_in(reply).items()
     }
     parts: list[tuple[Names, bytes]] = []
     writes: list[Command] = []
@@ -45,7 +45,6 @@ def read_counters(
         else:
             writes.append(("HDEL", *place))
     # A server that refuses these still gives the scrape.
-    snapshot.connection.pipelined(
-        [*writes, *(("EXPIRE", k, TOTALS_IDLE_SECONDS) for k in used_keys)]
-    )
+    writes += (("EXPIRE", key, TOTALS_IDLE_SECONDS) for key in used_keys)
+    snapshot.connection.pipelined(writes)
     return add_totals(table, parts)

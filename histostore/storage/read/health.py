@@ -11,7 +11,7 @@ from typing import Any
 import redis
 from redis.exceptions import NoScriptError
 
-from histostore.storage.connection import Connection, is_cluster
+from histostore.storage.connection import Connection, batched, is_cluster
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
 from histostore.storage.replies import parse_spill
@@ -197,9 +197,8 @@ def _table_keys(snapshot: Snapshot, table: Table) -> Iterator[str]:
             elif each.kept_by == "series":
                 yield keys.by_series(each, own)
             for tier in each.tiers:
-                yield from (
-                    keys.by_step(each, tier, own, n) for n in tier.blocks(oldest, last_at, *kept)
-                )
+                for number in tier.blocks(oldest, last_at, *kept):
+                    yield keys.by_step(each, tier, own, number)
 
 
 def _ask_of_each(
@@ -212,9 +211,9 @@ def _ask_of_each(
         by_server[server].append(key)
     replies = []
     for server, held in by_server.items():
-        for first in range(0, len(held), _KEYS_PER_ROUND_TRIP):
+        for some in batched(held, _KEYS_PER_ROUND_TRIP):
             pipeline = server.pipeline(transaction=False)
-            for key in held[first : first + _KEYS_PER_ROUND_TRIP]:
+            for key in some:
                 pipeline.execute_command(*command, key, *options)
             replies += pipeline.execute()
     return replies

@@ -1,16 +1,17 @@
 """Finding the series that each table holds, and the damage that is known."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import islice
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
-from histostore.storage.connection import Command, Connection
-from histostore.storage.replies import WRONG_TYPE, pairs
+from histostore.storage.connection import Connection
+from histostore.storage.replies import WRONG_TYPE, numbers_in, pairs
 from histostore.storage.schema.damage import Damage, commonest_pattern, names_in
-from histostore.storage.schema.keys import SHARDS, Keys, SeriesId, identify, series_id
+from histostore.storage.schema.keys import SHARDS, Keys, SeriesId, identify
 from histostore.storage.schema.state import State, written_fields
-from histostore.storage.schema.tables import DROPS, FORMAT_VERSION, Table
+from histostore.storage.schema.tables import FORMAT_VERSION, Table
 
 Names = tuple[str, ...]
 
@@ -24,63 +25,68 @@ class Series:
     owner: str
 
 
-# Each series, with the start of its newest minute.
-Index = dict[Series, float]
+class Index(NamedTuple):
+    """One table's series in the order of their names, each with the start of its newest minute."""
+
+    last_at: dict[Series, float]
+    by_owner: dict[str, list[Series]]
+    damages: list[tuple[Damage, float]]  # each with the latest time that it concerns
 
 
 class Indexes:
-    """Each table's index is fetched once, when it is first asked for."""
+    """Each table's index is fetched once, when it is first asked for.
 
-    def __init__(self, connection: Connection, keys: Keys, now: float) -> None:
-        self._connection, self._keys, self._now = connection, keys, now
-        # With each damage, the latest time that it concerns.
-        self._loaded: dict[Table, tuple[Index, list[tuple[Damage, float]]]] = {}
-        self._patterns: dict[tuple[Table, float], str] = {}
+    ``hashes`` has each shard's state. That was read first, so an index which it tells of exists.
+    """
 
-    def find(self, tables: list[Table], since: float) -> tuple[list[Index], list[Damage]]:
-        """Return each table's series with a row from ``since`` on, in no order."""
-        if missing := [table for table in tables if table not in self._loaded]:
-            self._load(missing)
-        found, damages = [], []
-        for table in tables:
-            index, noted = self._loaded[table]
-            found.append({series: last_at for series, last_at in index.items() if last_at >= since})
-            damages += [damage for damage, at in noted if at >= since]
-            if Damage("full", table.code) in damages:
-                if (table, since) not in self._patterns:
-                    self._patterns[table, since] = commonest_pattern(s.names for s in found[-1])
-                damages.append(Damage("full", "state", self._patterns[table, since]))
-        return found, damages
+    def __init__(self, connection: Connection, keys: Keys, state: State, hashes: list[Any]) -> None:
+        self._connection, self._keys, self._state, self._hashes = connection, keys, state, hashes
+        self._loaded: dict[Table, Index] = {}
 
-    def _load(self, tables: list[Table]) -> None:
-        # Every report reads the drops, which are one series.
-        keys, shards = self._keys, [series_id(()).shard] if tables == [DROPS] else SHARDS
-        wanted = ["format", *(name for table in tables for name in written_fields(table))]
-        commands: list[Command] = []
-        for shard in shards:
-            # The state comes first, so that an index which it tells of exists by then.
-            commands.append(("HMGET", keys.state(shard), *wanted))
-            for key in (keys.damage(shard), *(keys.index(table, shard) for table in tables)):
-                commands.append(("ZRANGE", key, 0, -1, "WITHSCORES"))
-        replies = iter(self._connection.fetch(commands))
-        self._loaded |= {table: ({}, []) for table in tables}
-        for shard in shards:
-            fields, noted, *indexes = islice(replies, 2 + len(tables))
-            held = () if fields is WRONG_TYPE else zip(wanted, fields, strict=True)
-            state = State(self._now, {k: int(v) for k, v in held if v and v.isdigit()}, {})
-            parsed = [(Damage.parse(entry), float(at)) for entry, at in pairs(noted)]
-            for table, index in zip(tables, indexes, strict=True):
-                own, damages = self._loaded[table]
-                for entry, last_at in pairs(index):
-                    if series := _series(entry, shard):
-                        own[series] = float(last_at)
-                damages += [e for e in parsed if e[0].table_code in ("notes", "state", table.code)]
-                if WRONG_TYPE in (fields, noted, index):
-                    damages.append((Damage("type", table.code), math.inf))
-                if state.numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-                    damages.append((Damage("newer", table.code), math.inf))
-                if not index and (written_at := state.written_at(table) or 0) > self._now - 86_400:
+    def of(self, *tables: Table) -> list[Index]:
+        missing = [table for table in tables if table not in self._loaded]
+        asked = [(t, shard) for t in missing if t not in self._unused for shard in SHARDS]
+        commands = (("ZRANGE", self._keys.index(*each), 0, -1, "WITHSCORES") for each in asked)
+        replies = dict(zip(asked, self._connection.fetch(commands), strict=True))
+        for table in missing:
+            self._loaded[table] = self._index(table, [replies.get((table, s)) for s in SHARDS])
+        return [self._loaded[table] for table in tables]
+
+    @cached_property
+    def _unused(self) -> list[Table]:
+        """Most stores use few of the tables. Make sure, since the state may have been evicted."""
+        tables = [table for table in Table.by_code.values() if not self._state.written_at(table)]
+        commands = (("EXISTS", *(self._keys.index(t, shard) for t in tables)) for shard in SHARDS)
+        return tables if tables and not any(self._connection.pipelined(commands)) else []
+
+    @cached_property
+    def _noted(self) -> list[Any]:
+        keys = map(self._keys.damage, SHARDS)
+        return self._connection.fetch(("ZRANGE", key, 0, -1, "WITHSCORES") for key in keys)
+
+    def _index(self, table: Table, replies: list[Any]) -> Index:
+        noted = (
+            (Damage.parse(entry), float(at)) for own in self._noted for entry, at in pairs(own)
+        )
+        damages = [each for each in noted if each[0].table_code in ("notes", "state", table.code)]
+        if WRONG_TYPE in (*self._hashes, *self._noted, *replies):
+            damages.append((Damage("type", table.code), math.inf))
+        if self._state.numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+            damages.append((Damage("newer", table.code), math.inf))
+        found: list[tuple[Series, float]] = []
+        for shard, fields, reply in zip(SHARDS, self._hashes, replies, strict=True):
+            found += ((own, float(at)) for e, at in pairs(reply) if (own := _series(e, shard)))
+            if reply == []:
+                written_at = max(numbers_in(fields).get(name, 0) for name in written_fields(table))
+                if written_at > self._state.now - 86_400:
                     damages.append((Damage("index", table.code), written_at))
+        last_at, by_owner = dict(sorted(found, key=lambda each: each[0].names)), defaultdict(list)
+        for series in last_at:
+            by_owner[series.owner].append(series)
+        if full_at := [at for damage, at in damages if damage == Damage("full", table.code)]:
+            pattern = commonest_pattern(series.names for series in last_at)
+            damages.append((Damage("full", "state", pattern), max(full_at)))
+        return Index(last_at, by_owner, damages)
 
 
 @lru_cache(maxsize=32_768)

@@ -10,14 +10,9 @@ from typing import Any
 from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
 from histostore.storage.connection import Command, Connection
-from histostore.storage.replies import scored
+from histostore.storage.replies import fields_in, scored
 from histostore.storage.schema.keys import Keys
-from histostore.storage.schema.live import (
-    BrokerFailure,
-    QueueReading,
-    Waiting,
-    WorkerStatus,
-)
+from histostore.storage.schema.live import BrokerFailure, QueueReading, Waiting, WorkerStatus
 
 # A script, so that on a cluster it runs where these keys are.
 _UPTIME = """
@@ -39,7 +34,9 @@ class LiveReader:
         [clock] = self._ask([("EVAL", "return redis.call('TIME')", 1, self._key("workers"))])
         return time.time() if isinstance(clock, Exception) else int(clock[0]) + int(clock[1]) / 1e6
 
-    def workers(self, silent_from: float, silent_until: float = math.inf) -> Iterator[WorkerStatus]:
+    def workers(
+        self, silent_from: float, silent_until: float = math.inf, loads: Any = json.loads
+    ) -> Iterator[WorkerStatus]:
         """Yield the workers that went silent in this span, or will unless they are seen again."""
         listed = self._scored("workers", silent_from, silent_until)
         replies = self._get([f"worker:{worker_id}" for worker_id, _ in listed])
@@ -47,7 +44,7 @@ class LiveReader:
         for (worker_id, silent_at), stored in zip(listed, replies, strict=True):
             try:
                 seen_at, _, document = stored.partition(b" ")
-                worker = WorkerStatus(*json.loads(document))
+                worker = WorkerStatus(*loads(document))
                 worker.id, worker.silent_at = worker_id, silent_at
                 worker.seen_at, worker.is_explained = float(seen_at.lstrip(b"!")), b"!" in seen_at
             except (AttributeError, TypeError, ValueError):
@@ -78,7 +75,7 @@ class LiveReader:
 
     def broker_failures(self, now: float) -> dict[str, BrokerFailure]:
         [reply], failures = self._fetch([("HGETALL", self._key("unreachable"))]), {}
-        for queue, stored in reply.items() if isinstance(reply, dict) else ():
+        for queue, stored in fields_in(reply).items():
             with suppress(TypeError, ValueError):
                 if (failure := BrokerFailure(*json.loads(stored))).until >= now:
                     failures[queue.decode()] = failure
@@ -87,7 +84,7 @@ class LiveReader:
     def places(self, now: float) -> dict[str, list[str]]:
         """Return, for each queue, the kinds of broker and prefixes in which it is measured."""
         [reply], places = self._fetch([("HGETALL", self._key("places"))]), dict[str, list[str]]()
-        for place, stored in sorted(reply.items()) if isinstance(reply, dict) else ():
+        for place, stored in sorted(fields_in(reply).items()):
             with suppress(TypeError, ValueError):
                 until, queues = json.loads(stored)
                 for queue in queues if until >= now else ():

@@ -45,9 +45,9 @@ class Rows:
     def __init__(
         self, table: Table, series: list[Series], parts: list[Part], summed: range = range(0)
     ) -> None:
-        # For each table that adds to this one: its rows, and for each the index of our row.
+        # For each table that adds to these rows: its own, and for each the index of our row.
         self.details: dict[Table, tuple[Rows, Integers]] = {}
-        self.problems: list[str] = []
+        self.warnings: list[str] = []
         self._table = table
         places = np.concatenate([np.empty(0, np.int64), *(part.places for part in parts)])
         pieces = [piece for part in parts for piece in part.pieces]
@@ -88,6 +88,22 @@ class Rows:
         series = np.array([ours[owner] for owner in detail.owners], np.int64)[detail.series]
         matches = _find(place(series, detail.at), place(self.series, self.at))
         self.details[detail._table] = detail, matches
+
+    def added(self, table: Table, field_name: str) -> Integers:
+        """Return what a table that was read as a detail adds to each row."""
+        sums = np.zeros(len(self) + 1, np.int64)  # the last takes those without a match
+        if table in self.details:
+            detail, matches = self.details[table]
+            np.add.at(sums, matches, detail.column(field_name))
+        return sums[:-1]
+
+    def added_columns(self, table: Table) -> NDArray[Any]:
+        """Likewise for all of its counters, if it has at most one row for each of ours."""
+        detail, matches = self.details[table]
+        counts = detail.columns(table.fields[0].name, len(table.fields))
+        aligned = np.zeros((len(self) + 1, len(table.fields)), counts.dtype.newbyteorder("="))
+        aligned[matches] = counts
+        return aligned[:-1]
 
     def column(self, field_name: str) -> Integers:
         position = self._table.positions[field_name]

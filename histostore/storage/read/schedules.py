@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from histostore.storage.connection import Connection
-from histostore.storage.replies import numbers_in
+from histostore.storage.replies import fields_in, numbers_in
 from histostore.storage.schema.keys import Keys
 from histostore.storage.schema.schedules import StoredSchedule
 
@@ -15,8 +15,7 @@ class ScheduleReader:
 
     def packed(self) -> Mapping[bytes, bytes]:
         """By name. Comparing these tells what has changed, at less cost than unpacking them."""
-        [reply] = self._fetch([("HGETALL", self._key("declared"))])
-        return reply if isinstance(reply, dict) else {}
+        return fields_in(*self._fetch([("HGETALL", self._key("declared"))]))
 
     def declared(self) -> dict[str, StoredSchedule]:
         found = filter(None, map(unpack, self.packed().values()))

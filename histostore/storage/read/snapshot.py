@@ -5,22 +5,20 @@ from __future__ import annotations
 import math
 import struct
 import sys
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
+from operator import add
 from typing import TYPE_CHECKING, Any
 
 from histostore.settings import Settings
 from histostore.storage.checks import CheckStore
-from histostore.storage.connection import Command, Connection
+from histostore.storage.connection import Command, Connection, batched
 from histostore.storage.read.index import Index, Indexes, Names, Series
 from histostore.storage.read.live import LiveReader
-from histostore.storage.read.single_runs import SingleRuns
 from histostore.storage.replies import scored
 from histostore.storage.schema.damage import Damage, describe, names_in
-from histostore.storage.schema.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, SeriesId, series_id
+from histostore.storage.schema.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, series_id
 from histostore.storage.schema.state import State
 from histostore.storage.schema.tables import MINUTES, Stream, Table, Tier
 from histostore.storage.write.marks import MARK_RETENTION_SECONDS
@@ -36,6 +34,10 @@ _SUMMED_FROM_MINUTES = 180
 Select = Callable[[Names], bool]
 
 
+def every(names: Names) -> bool:
+    return True
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """The time, the settings and each table's series stay as first read. Rows do not.
@@ -47,6 +49,7 @@ class Snapshot:
     live: LiveReader
     settings: Settings
     state: State
+    indexes: Indexes
     is_behind: bool = False  # batches wait that nobody has folded
     saves_judgements: bool = False  # only a checker that holds the lock does
 
@@ -62,10 +65,6 @@ class Snapshot:
     def checks(self) -> CheckStore:
         return CheckStore(self.connection, self.settings.namespace)
 
-    @cached_property
-    def runs(self) -> SingleRuns:
-        return SingleRuns(self.keys, self.fetch, self._series_ids, self.settings, self.now)
-
     def fetch(self, commands: Iterable[Command]) -> list[Any]:
         return self.connection.fetch(commands)
 
@@ -79,7 +78,7 @@ class Snapshot:
         tier: Tier,
         start: float,
         end: float,
-        select: Select | None = None,
+        select: Select = every,
         details: Sequence[Table] = (),
         *,
         sums_only: bool = False,
@@ -100,70 +99,69 @@ class Snapshot:
         tier: Tier,
         start: float,
         end: float,
-        select: Select | None = None,
+        select: Select = every,
         details: Sequence[Table] = (),
         series_per_part: int | None = None,
         *,
         sums_only: bool = False,
     ) -> Iterator[Rows]:
-        """Yield the same rows a few series at a time. The last part's ``problems`` cover all."""
+        """Yield the same rows a few series at a time. The last part's ``warnings`` cover all."""
         # Not at the top: doctor uses a snapshot where numpy is not installed.
         from histostore.storage.read.block_reader import BlockReader
 
         oldest = self.now - tier.retention_seconds(self.settings)
         first_step = max(math.ceil(start / tier.step_seconds), int(oldest // tier.step_seconds))
         window = range(first_step, int(end // tier.step_seconds) + 1)
-        (index, *of_details), damages = self._indexes.find(
-            [table, *details], first_step * tier.step_seconds
-        )
+        since, indexes = first_step * tier.step_seconds, self.indexes.of(table, *details)
+        noted = (damage for index in indexes for damage, at in index.damages if at >= since)
+        damages = [damage for damage in noted if _concerns(damage, select)]
         damages += [Damage("waiting", "state")] if self.is_behind else []
-        if select is not None:
-            index = {series: last_at for series, last_at in index.items() if select(series.names)}
-            damages = [damage for damage in damages if _concerns(damage, select)]
-        cut_tens = None
+        found, cut_tens = self.index(table, since, select), None
         if sums_only and tier is MINUTES and len(window) > _SUMMED_FROM_MINUTES:
-            cut_tens = _cut_tens(window, max(index.values(), default=0))
+            cut_tens = _cut_tens(window, max(found.values(), default=0))
 
         def read(table: Table, index: Index, series: list[Series]) -> Rows:
-            wanted = table, series, [index[each] for each in series], damages
-            reader = BlockReader(self.keys, self.connection, self.settings, self.state, *wanted)
-            return reader.read(tier, window, cut_tens)
+            last_at = [index.last_at[each] for each in series]
+            return BlockReader(self, table, series, last_at, damages).read(tier, window, cut_tens)
 
-        found, by_owners = _in_order(index), [_by_owner(each) for each in of_details]
         size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
-        for first in range(0, len(found) or 1, size):
-            rows = read(table, index, found[first : first + size])
-            for detail, own, by_owner in zip(details, of_details, by_owners, strict=True):
-                wanted = [series for owner in rows.owners for series in by_owner.get(owner, ())]
-                rows.attach(read(detail, own, wanted))
-            rows.problems = describe(damages)
+        for series in [*batched(found, size)] or [[]]:
+            rows = read(table, indexes[0], series)
+            for detail, index in zip(details, indexes[1:], strict=True):
+                owned = (each for owner in rows.owners for each in index.by_owner.get(owner, ()))
+                if wanted := [each for each in owned if index.last_at[each] >= since]:
+                    rows.attach(read(detail, index, wanted))
+            rows.warnings = describe(damages)
             yield rows
 
-    @cached_property
-    def _indexes(self) -> Indexes:
-        return Indexes(self.connection, self.keys, self.now)
-
-    def index(self, table: Table, since: float) -> Index:
-        """Return the series that have a row in the minute of ``since`` or later, in no order."""
-        return self._indexes.find([table], since // 60 * 60)[0][0]
+    def index(self, table: Table, since: float, select: Select = every) -> dict[Series, float]:
+        """Return the series that have a row in the minute of ``since`` or later, by name."""
+        [index], minute = self.indexes.of(table), since // 60 * 60
+        return {s: at for s, at in index.last_at.items() if at >= minute and select(s.names)}
 
     def series_names(self, table: Table, since: float) -> list[Names]:
         return [series.names for series in self.index(table, since)]
 
-    def _series_ids(self, table: Table, since: float) -> list[tuple[Names, SeriesId]]:
-        return [(series.names, series.id) for series in _in_order(self.index(table, since))]
+    def attachments(
+        self, table: Table, since: float, select: Select
+    ) -> Iterator[tuple[Names, list[Any]]]:
+        """Yield those series, each with the values that are kept for the whole of it."""
+        for some in batched(self.index(table, since, select), _SERIES_PER_PART):
+            keys = (self.keys.by_series(a, series.id) for series in some for a in table.attachments)
+            values = self.fetch(("HGET", key, 0) for key in keys)
+            names = (series.names for series in some)
+            yield from zip(names, batched(values, len(table.attachments)), strict=True)
 
     def packed_totals(self, table: Table) -> list[tuple[Series, bytes]]:
-        found = _in_order(self.index(table, 0))
+        found = self.index(table, 0)
         keys = [self.keys.totals(table, series.id) for series in found]
         replies = self.connection.get_all(keys, [series.id.shard for series in found])
         return [pair for pair in zip(found, replies, strict=True) if is_totals(table, pair[1])]
 
     def totals(self, table: Table) -> list[tuple[Names, dict[str, int]]]:
         """Return each series' running sums, which outlive its rows."""
-        return add_totals(
-            table, ((each.names, packed) for each, packed in self.packed_totals(table))
-        )
+        parts = ((series.names, packed) for series, packed in self.packed_totals(table))
+        return add_totals(table, parts)
 
     def events(self, stream: Stream, start: float, end: float) -> list[tuple[float, str]]:
         start = max(start, self.now - stream.retention_seconds(self.settings))
@@ -206,23 +204,14 @@ def add_totals(
     table: Table, parts: Iterable[tuple[Names, bytes]]
 ) -> list[tuple[Names, dict[str, int]]]:
     """Add up the packed totals that have the same names."""
-    layout = struct.Struct(f">{len(table.fields)}q")
-    totals: dict[Names, Counter[str]] = defaultdict(Counter)
+    layout, totals = struct.Struct(f">{len(table.fields)}q"), dict[Names, Iterable[int]]()
     for names, packed in parts:
-        amounts = zip(table.fields, layout.unpack(packed), strict=True)
-        totals[names].update({field.name: n for field, n in amounts if field.merge == "sum"})
-    return [(names, dict(sums)) for names, sums in totals.items()]
-
-
-def _in_order(index: Index) -> list[Series]:
-    return sorted(index, key=attrgetter("names"))
-
-
-def _by_owner(index: Index) -> dict[str, list[Series]]:
-    by_owner = defaultdict(list)
-    for series in index:
-        by_owner[series.owner].append(series)
-    return by_owner
+        amounts = layout.unpack(packed)
+        totals[names] = [*map(add, totals[names], amounts)] if names in totals else amounts
+    return [
+        (names, {f.name: n for f, n in zip(table.fields, own, strict=True) if f.merge == "sum"})
+        for names, own in totals.items()
+    ]
 
 
 def _cut_tens(minutes: range, last_at: float) -> frozenset[int]:

@@ -12,6 +12,7 @@ from histostore.errors import StoreError
 from histostore.settings import Settings
 from histostore.storage.checks import CheckStore
 from histostore.storage.connection import Connection
+from histostore.storage.read.index import Indexes
 from histostore.storage.read.live import LiveReader
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.keys import INBOX, RELEASED_INBOX, SHARDS, Keys
@@ -32,7 +33,6 @@ class Store:
         self.settings = self.own_settings = settings
         self._connection = Connection(settings)
         self._keys = Keys(settings.namespace)
-        self._fetch = self._connection.fetch
         self._inboxes = [
             Inbox(self._connection, settings.namespace, number=number)
             for number in (RELEASED_INBOX, INBOX)
@@ -59,12 +59,9 @@ class Store:
     def snapshot(self) -> Snapshot:
         """Bring the rows up to date, and read the time and the store's settings."""
         commands = [("HGETALL", self._keys.state(shard)) for shard in SHARDS]
+        looks = [inbox.command("look") for inbox in self._inboxes]
         *replies, alerts = self._connection.pipelined(
-            [
-                *commands,
-                *(i.command("look") for i in self._inboxes),
-                ("GET", self._keys.check("alerts")),
-            ]
+            [*commands, *looks, ("GET", self._keys.check("alerts"))]
         )
         hashes, is_behind = replies[: len(commands)], False
         is_stale = any(isinstance(each, Exception) for each in hashes)
@@ -75,14 +72,16 @@ class Store:
                 is_done = is_tried and self._catch_up(inbox, waiting)
                 is_stale |= is_tried
                 is_behind |= waiting.is_overdue and not is_done
-        state = State.merge(self._fetch(commands) if is_stale else hashes, self.now())
+        hashes = self._connection.fetch(commands) if is_stale else hashes
+        state = State.merge(hashes, self.now())
         settings = state.complete(self.own_settings)
         if "alerts" not in settings.explicit:
             with suppress(LookupError, TypeError, ValueError):  # a checker may have shared its own
                 rules = tuple(Rule(*each) for each in json.loads(alerts)["rules"])
                 settings = replace(settings, alerts=Alerts(rules))
         self.settings = settings
-        return Snapshot(self._connection, self.live, settings, state, is_behind)
+        indexes = Indexes(self._connection, self._keys, state, hashes)
+        return Snapshot(self._connection, self.live, settings, state, indexes, is_behind)
 
     def _catch_up(self, inbox: Inbox, waiting: InboxState) -> bool:
         with suppress(StoreError):
@@ -95,4 +94,4 @@ class Store:
         """Remove the namespace's keys, and return how many there were."""
         with self._connection.explaining_errors():
             keys = set(self.client.scan_iter(match=self._keys.pattern, count=1000))
-        return sum(self._fetch(("UNLINK", key) for key in keys))
+        return sum(self._connection.fetch(("UNLINK", key) for key in keys))

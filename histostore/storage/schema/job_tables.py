@@ -128,23 +128,16 @@ class SlowRun(NamedTuple):
         is_uuid = _UUID.fullmatch(job_id) is not None
         flags = int(self.at % 3600) << 4 | _OUTCOMES.index(self.outcome) << 1 | is_uuid
         flags |= _HAS_TENANT if tenant else 0
-        return b"".join(
-            (
-                round(self.seconds * 1e6).to_bytes(RANK_BYTES, "big"),
-                flags.to_bytes(2, "big"),
-                self.worker_digest,
-                bytes([len(tenant)]) + tenant if tenant else b"",
-                uuid.UUID(job_id).bytes if is_uuid else job_id.encode(errors="replace"),
-            )
-        ).hex()
+        rank = round(self.seconds * 1e6).to_bytes(RANK_BYTES, "big")
+        tenant = bytes([len(tenant)]) + tenant if tenant else b""
+        id_bytes = uuid.UUID(job_id).bytes if is_uuid else job_id.encode(errors="replace")
+        return (rank + flags.to_bytes(2, "big") + self.worker_digest + tenant + id_bytes).hex()
 
     @classmethod
     def unpack(cls, value: bytes, step_at: int) -> "SlowRun":
         """Raise ValueError for bytes that `pack` did not make."""
-        flags, rest = (
-            int.from_bytes(value[RANK_BYTES : RANK_BYTES + 2], "big"),
-            value[RANK_BYTES + 2 :],
-        )
+        flags = int.from_bytes(value[RANK_BYTES : RANK_BYTES + 2], "big")
+        rest = value[RANK_BYTES + 2 :]
         digest, id_bytes = rest[:_WORKER_DIGEST_BYTES], rest[_WORKER_DIGEST_BYTES:]
         if len(digest) < _WORKER_DIGEST_BYTES or (outcome := flags >> 1 & 3) >= len(_OUTCOMES):
             raise ValueError("not a packed run")
@@ -178,9 +171,8 @@ class Example(NamedTuple):
     def unpack(cls, value: bytes) -> "Example":
         """Raise ValueError for bytes that `pack` did not make."""
         try:
-            job_id, worker, message, line, stack, *later = json.loads(
-                zlib.decompress(value[RANK_BYTES:])
-            )
+            text = zlib.decompress(value[RANK_BYTES:])
+            job_id, worker, message, line, stack, *later = json.loads(text)
             frames = tuple((str(file), int(number), str(name)) for file, number, name, *_ in stack)
         except (zlib.error, TypeError) as error:
             raise ValueError("not a packed example") from error

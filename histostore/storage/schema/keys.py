@@ -112,6 +112,9 @@ class Keys:
         """A key for trying commands on, which never outlasts a script."""
         return f"{self._prefixes[shard]}trial"
 
+    def verdict(self, kind: str, at: float, label: str) -> str:
+        return f"{self.deploys}:{kind}:{identify(f'{at:.3f} {label}').digest}"
+
     def inbox(self, number: int = INBOX) -> tuple[str, str, str, str, str]:
         """Its state, its batches, its guards, where its damage is noted, and what it set aside."""
         inbox = f"{self._prefixes[SHARDS[1]]}inbox:{number}"

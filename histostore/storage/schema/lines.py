@@ -17,7 +17,7 @@ PLACES = TallyTable("jp", "places", amounts=2, ranked=1, step_seconds=600)
 
 
 class SampledPlace(NamedTuple):
-    """What is unknown is "". `mark` stands for the text of both lines, wherever they move."""
+    """What is unknown is "". `checksum` is of the text of both lines, wherever they move."""
 
     file: str = ""
     line: str = ""
@@ -26,7 +26,7 @@ class SampledPlace(NamedTuple):
     via_line: str = ""
     via_function: str = ""
     inside: str = ""
-    mark: str = ""
+    checksum: str = ""
 
     @property
     def name(self) -> str:

@@ -65,12 +65,16 @@ class ScheduledRun(NamedTuple):
     def sent_at(self) -> float:
         return self.started_at - (self.wait_seconds or 0)
 
+    @property
+    def ended_at(self) -> float:
+        return self.started_at + (self.seconds or 0)
+
     def to_event(self, schedule: str) -> Event:
         text = json.dumps(self, separators=(",", ":"))
-        return Event(SCHEDULE_RUNS, self.started_at + (self.seconds or 0), text, name=schedule)
+        return Event(SCHEDULE_RUNS, self.ended_at, text, name=schedule)
 
     @classmethod
     def from_event(cls, at: float, text: str) -> "ScheduledRun":
         """The event's own time is by Redis's clock, and that in its text by its host's."""
-        run = cls(*json.loads(text))
-        return run._replace(started_at=at - (run.seconds or 0))
+        _, wait_seconds, job_id, outcome, seconds, *more = json.loads(text)
+        return cls(at - (seconds or 0), wait_seconds, job_id, outcome, seconds, *more)

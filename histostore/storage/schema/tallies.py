@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
+from itertools import chain
 from operator import add
 from typing import Any, NamedTuple
 
@@ -92,9 +93,8 @@ class TallyTable(MergedTable):
             totals = map(sum, zip(*kept.values(), strict=True))
             least = [max(_KEPT_SHARE * total, is_old) for total in totals]
             ranked = range(-self.ranked, 0)
-            _to_other(
-                kept, [n for n, own in kept.items() if all(own[i] <= least[i] for i in ranked)]
-            )
+            light = [name for name, own in kept.items() if all(own[i] <= least[i] for i in ranked)]
+            _to_other(kept, light)
         return kept
 
     def successors(
@@ -109,10 +109,8 @@ class TallyTable(MergedTable):
         days_before = (now - settings.trend_retention) // _DAY * _DAY
         hours_before = (now - _FINE_SECONDS) // _HOUR * _HOUR
         spans: dict[Span, Tally] = defaultdict(dict)
-        for (at, length), own in (
-            *(self.unpack(held[1], self.earlier) or {}).items(),
-            *steps.items(),
-        ):
+        earlier = self.unpack(held[1], self.earlier) or {}
+        for (at, length), own in (*earlier.items(), *steps.items()):
             if at >= now - settings.history_retention - _DAY:
                 seconds = _DAY if at < days_before else _HOUR if at < hours_before else step
                 seconds = max(seconds, length)
@@ -123,17 +121,18 @@ class TallyTable(MergedTable):
         return {0: _columns({newest: latest}), 1: _columns(kept)}
 
     def is_addition(self, value: object, *, has_scores: bool = True) -> bool:
-        """Raise ValueError for a name that UTF-8 cannot hold."""
-        return isinstance(value, dict) and all(
-            name.encode()
-            and type(numbers) is list
-            and len(numbers) == self.amounts + self.ranked * has_scores
-            and all(type(number) is int and number >= 0 for number in numbers)
-            for name, numbers in value.items()
-        )
+        """Raise TypeError for other types inside, and ValueError for text that is no UTF-8."""
+        if not isinstance(value, dict):
+            return False
+        "".join(value).encode()
+        numbers, width = [*chain(*value.values())], self.amounts + self.ranked * has_scores
+        is_table = all(value) and {*map(len, value.values())} <= {width}
+        return is_table and {*map(type, numbers)} <= {int} and min(numbers, default=0) >= 0
 
-    def unpack(self, value: object, attachment: Attachment) -> dict[Span, Tally] | None:
-        """Return None for what `successors` did not make."""
+    def unpack(
+        self, value: object, attachment: Attachment, since: float = 0
+    ) -> dict[Span, Tally] | None:
+        """Return the spans that end after `since`, or None for what `successors` did not make."""
         if not isinstance(value, bytes):
             return {} if value is None else None
         try:
@@ -142,6 +141,7 @@ class TallyTable(MergedTable):
                     name: numbers for name, *numbers in zip(*columns, strict=True)
                 }
                 for at, seconds, *columns in json.loads(zlib.decompress(value[RANK_BYTES:]))
+                if at + seconds > since
             }
             has_scores = attachment is self.latest
             is_whole = all(self.is_addition(each, has_scores=has_scores) for each in spans.values())

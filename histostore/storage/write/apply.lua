@@ -2,9 +2,9 @@
 --
 -- KEYS: the shard's state, its damage list, a key for trials, then the batch's own keys in the
 --       order in which this script takes them.
--- ARGV: the field of the mark, the mark that the shard must have, its next mark, when the batch
+-- ARGV: the field of the cursor, the one that the shard must have, its next one, when the batch
 --       was sent, other fields of the state as JSON, the batch as JSON, then its attachments in order.
--- Returns the damage met, as a list; or nothing, if the shard has another mark.
+-- Returns the damage met, as a list; or nothing, if the shard has another cursor.
 
 local FORMAT, HEADER_BYTES, STEPS_PER_BLOCK, DAMAGE_ENTRIES = 1, 5, 120, 100
 local ID_LENGTH, SPARE_SERIES, HOUR, ARGUMENTS = 12, 8, 3600, 6
@@ -33,8 +33,8 @@ local function call(command, key, ...)
   return redis_call(command, key, ...)
 end
 
-local mark_field, mark, next_mark, sent_at = unpack(ARGV, 1, 4)
-if call('HGET', state, mark_field) ~= mark then return false end
+local cursor_field, cursor, next_cursor, sent_at = unpack(ARGV, 1, 4)
+if call('HGET', state, cursor_field) ~= cursor then return false end
 local now = tonumber(redis_call('TIME')[1])
 local groups, events, others, limit, trend_seconds, history_seconds, index_seconds, totals_seconds,
   last_run_seconds = unpack(cjson.decode(ARGV[6]))
@@ -49,8 +49,8 @@ local function keep(key, seconds)
 end
 
 -- Lua cannot roll back, so a server must show that it runs every command before it gets a shard's
--- first batch, and again after it has refused one, which a "!" after the mark says.
-if mark:sub(-1) == '!' then
+-- first batch, and again after it has refused one, which a "!" after the cursor says.
+if cursor:sub(-1) == '!' then
   for _, command in ipairs({
     {'DEL'}, {'EXPIRE', 60}, {'TTL'}, {'SET', 'x', 'EX', 60}, {'STRLEN'}, {'GET'},
     {'GETRANGE', 0, 0}, {'EXISTS'}, {'BITFIELD', 'GET', 'u8', 0}, {'DEL'}, {'HGET', 0}, {'HLEN'},
@@ -68,7 +68,7 @@ if mark:sub(-1) == '!' then
 end
 
 -- A server that is full or read-only refuses this first write, with nothing changed.
-redis_call('HSET', state, mark_field, next_mark, unpack(cjson.decode(ARGV[5])))
+redis_call('HSET', state, cursor_field, next_cursor, unpack(cjson.decode(ARGV[5])))
 
 -- Return a block's format, row count, spill count and steps; nothing if it must start afresh.
 local function read_header(key, row_bytes)
@@ -351,7 +351,7 @@ for _, event in ipairs(events) do attempt(add_event, event, next_key(), event[5]
 
 if refusal then
   -- With nothing added, the batch can be applied again. Otherwise that would count some runs twice.
-  redis_call('HSET', state, mark_field, (rows_added == 0 and mark:gsub('!', '') or next_mark) .. '!')
+  redis_call('HSET', state, cursor_field, (rows_added == 0 and cursor:gsub('!', '') or next_cursor) .. '!')
   if rows_added == 0 then return redis.error_reply(refusal) end
 end
 if #found > 0 then

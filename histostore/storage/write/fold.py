@@ -10,8 +10,8 @@ from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
 
 from histostore.storage import scripts
-from histostore.storage.connection import Command, Connection
-from histostore.storage.replies import WRONG_TYPE, pairs
+from histostore.storage.connection import Command, Connection, batched
+from histostore.storage.replies import WRONG_TYPE, fields_in, pairs
 from histostore.storage.schema.keys import RELEASED_INBOX, SHARDS, Keys
 from histostore.storage.schema.state import State, Stated
 from histostore.storage.schema.tables import TOTALS_IDLE_SECONDS
@@ -25,12 +25,12 @@ _ROWS_PER_FOLD = 10_000
 _BATCHES_PER_ROUND_TRIP = 100
 _CALLS_PER_ROUND_TRIP = 32
 _WORK_SECONDS, _PAUSE_SECONDS = 0.002, 0.0002
-_MARK = re.compile(rb"(\d{1,17}) (\d{1,17}) (\d{1,9})!?")
+_CURSOR = re.compile(rb"(\d{1,17}) (\d{1,17}) (\d{1,9})!?")
 
 T = TypeVar("T")
 
 
-class _Mark(NamedTuple):
+class _Cursor(NamedTuple):
     """A shard has every batch up to ``done``, and the first ``parts`` of those up to ``upto``."""
 
     done: int = 0
@@ -38,8 +38,8 @@ class _Mark(NamedTuple):
     parts: int = 0
 
     @classmethod
-    def parse(cls, text: bytes) -> "_Mark | None":
-        match = _MARK.fullmatch(text)
+    def parse(cls, text: bytes) -> "_Cursor | None":
+        match = _CURSOR.fullmatch(text)
         return cls(*map(int, match.groups())) if match else None
 
     def __bytes__(self) -> bytes:
@@ -68,23 +68,21 @@ class Fold:
     on_applied: Callable[[list[bytes]], None]
 
     @property
-    def _mark_field(self) -> bytes:
+    def _cursor_field(self) -> bytes:
         return b"folded" if self.inbox == RELEASED_INBOX else b"folded:%d" % self.inbox
 
     def run(self, head: int, last: int, begun: int, now: float) -> Folded | None:
         """Fold the batches after ``head``, at most to ``last``. None means another is at work."""
         replies = self.connection.fetch(("HGETALL", self.keys.state(shard)) for shard in SHARDS)
         hashes = dict(zip(SHARDS, replies, strict=True))
-        texts = {
-            s: b"" if h is WRONG_TYPE else h.get(self._mark_field, b"") for s, h in hashes.items()
-        }
-        found = {shard: mark for shard, text in texts.items() if (mark := _Mark.parse(text))}
-        # A shard gets its mark before a fold begins. So one without a mark either has no part in
+        texts = {s: fields_in(h).get(self._cursor_field, b"") for s, h in hashes.items()}
+        found = {shard: own for shard, text in texts.items() if (own := _Cursor.parse(text))}
+        # A shard gets its cursor before a fold begins. So one without it either has no part in
         # what was begun, or was evicted and may have all of it.
-        marks = dict.fromkeys(SHARDS, _Mark(max(head, begun), max(head, begun))) | found
-        folded_serials = {shard: mark.done for shard, mark in marks.items()}
+        cursors = dict.fromkeys(SHARDS, _Cursor(max(head, begun), max(head, begun))) | found
+        folded_serials = {shard: cursor.done for shard, cursor in cursors.items()}
         # A shard that was left half done must be finished with the very same batches.
-        unfinished = min((m.upto for m in marks.values() if m.parts), default=0)
+        unfinished = min((each.upto for each in cursors.values() if each.parts), default=0)
         upto, rows, renew = unfinished or last, 0, self.command("renew", head)
         sums: dict[Stated, BatchSum] = defaultdict(BatchSum)
         reports: list[tuple[Any, ...]] = []
@@ -101,18 +99,18 @@ class Fold:
             reports.append(("gone",))
 
         if unfinished:
-            shards = [shard for shard, mark in marks.items() if mark.parts and mark.upto == upto]
+            shards = [shard for shard, own in cursors.items() if own.parts and own.upto == upto]
         else:
             shards = [s for s in SHARDS if any(each.concerns(s) for each in sums.values())]
         # The "!" has apply.lua try its commands first.
-        first_marks = {shard: bytes(marks[shard]) + b"!" for shard in shards if shard not in found}
-        if not self._set_marks(first_marks, hashes):
+        first_cursors = {s: bytes(cursors[s]) + b"!" for s in shards if s not in found}
+        if not self._set_cursors(first_cursors, hashes):
             return None
         self.connection.fetch([self.command("begin", upto)] if shards else [])
         state = State.merge(replies, now)
         for stated, each in sums.items():
             state = state.with_statement(stated, each.last_sent_at, each.host)
-        rules, texts = Rules(state), texts | first_marks
+        rules, texts = Rules(state), texts | first_cursors
         tallies = StoredTallies(rules)
         if not self._read_tallies(tallies, {shard: texts[shard] for shard in shards}, sums):
             return None
@@ -132,48 +130,48 @@ class Fold:
             if len(entries) < _BATCHES_PER_ROUND_TRIP:
                 return
 
-    def _set_marks(self, marks: dict[str, bytes], hashes: dict[str, Any]) -> bool:
-        """Give shards their first mark. False means that another has just done so."""
+    def _set_cursors(self, cursors: dict[str, bytes], hashes: dict[str, Any]) -> bool:
+        """Give shards their first cursor. False means that another has just done so."""
         commands: list[Command] = []
-        for shard, mark in marks.items():
+        for shard, cursor in cursors.items():
             key, held = self.keys.state(shard), hashes[shard]
             if held is WRONG_TYPE:
                 commands.append(("DEL", key))
-            is_garbled = held is not WRONG_TYPE and self._mark_field in held
-            commands.append(("HSET" if is_garbled else "HSETNX", key, self._mark_field, mark))
-            if held is WRONG_TYPE or not held:
+            is_garbled = self._cursor_field in fields_in(held)
+            commands.append(("HSET" if is_garbled else "HSETNX", key, self._cursor_field, cursor))
+            if not fields_in(held):
                 commands.append(("EXPIRE", key, TOTALS_IDLE_SECONDS))
         replies = zip(commands, self.connection.fetch(commands), strict=True)
         return all(reply for command, reply in replies if command[0] == "HSETNX")
 
     def _read_tallies(
-        self, tallies: StoredTallies, marks: dict[str, bytes], sums: dict[Stated, BatchSum]
+        self, tallies: StoredTallies, cursors: dict[str, bytes], sums: dict[Stated, BatchSum]
     ) -> bool:
-        """The marks are read again last. If one has moved, the tallies may hold these batches."""
+        """Cursors are read again last. If one has moved, the tallies may hold these batches."""
         wanted = {
-            s: own for s in marks if (own := {t for e in sums.values() for t in e.tallied(s)})
+            s: own for s in cursors if (own := {t for e in sums.values() for t in e.tallied(s)})
         }
         if not wanted:
             return True
         tallies.read(self.connection, self.keys, [each for own in wanted.values() for each in own])
-        again = (("HGET", self.keys.state(shard), self._mark_field) for shard in wanted)
-        return self.connection.fetch(again) == [marks[shard] for shard in wanted]
+        again = (("HGET", self.keys.state(shard), self._cursor_field) for shard in wanted)
+        return self.connection.fetch(again) == [cursors[shard] for shard in wanted]
 
     def _calls(
         self,
         shard: str,
-        mark_text: bytes,
+        cursor_text: bytes,
         upto: int,
         sums: dict[Stated, BatchSum],
         rules: Rules,
         tallies: StoredTallies,
     ) -> Iterator[Command]:
-        """Each call moves the shard's mark on, and does nothing unless it finds the one before."""
-        done, _, taken = _Mark.parse(mark_text) or _Mark()
+        """Each call moves the cursor on, and does nothing unless it finds the one before."""
+        done, _, taken = _Cursor.parse(cursor_text) or _Cursor()
         state = rules.state
         parts = ((own, part) for own in sorted(sums) for part in sums[own].take_parts(shard))
         filled = batches.fill(islice(parts, taken, None))
-        # With no part left, because batches were evicted, the mark must still be completed.
+        # With no part left, because batches were evicted, the cursor must still be completed.
         following: Any = next(filled, (None, 0, Batch([], [])))
         first_at = state.numbers.get("first_at", int(state.now))
         sent_at = max((each.last_sent_at for each in sums.values()), default=0)
@@ -182,18 +180,18 @@ class Fold:
         while following:
             (own, more, batch), following = following, next(filled, None)
             taken += more
-            mark = _Mark(done, upto, taken) if following else _Mark(upto, upto)
+            cursor = _Cursor(done, upto, taken) if following else _Cursor(upto, upto)
             first_at = min([first_at, *(row.at for row in batch.rows)])
             fields = {"first_at": first_at, **(state.fields_of(own) if own else {})}
             news = json.dumps([str(each) for pair in fields.items() for each in pair])
             keys, arguments = batches.encode(shard, tallies.add(batch), self.keys, rules)
-            marks = self._mark_field, mark_text, bytes(mark)
-            yield scripts.run("apply", keys, *marks, sent_at, news, *arguments)
-            mark_text = bytes(mark)
+            cursors = self._cursor_field, cursor_text, bytes(cursor)
+            yield scripts.run("apply", keys, *cursors, sent_at, news, *arguments)
+            cursor_text = bytes(cursor)
 
     def _apply(self, calls: Iterator[Command], renew: Command) -> bool:
         extra: list[Command] = []
-        while some := list(islice(calls, _CALLS_PER_ROUND_TRIP)):
+        for some in batched(calls, _CALLS_PER_ROUND_TRIP):
             replies = self.connection.fetch([*some, *extra])[: len(some)]
             for reply in replies:
                 if reply is not None:

@@ -156,9 +156,8 @@ class Inbox:
             self._ask("report", *report)
         is_whole = folded.upto == state.last
         rows = state.rows if is_whole else folded.rows
-        return self._ask(
-            "trim", state.head, folded.upto, rows, int(rows > folded.rows), int(is_whole)
-        )
+        is_short = rows > folded.rows
+        return self._ask("trim", state.head, folded.upto, rows, int(is_short), int(is_whole))
 
     def _applied(self, damage_entries: list[bytes]) -> None:
         self.progress += 1

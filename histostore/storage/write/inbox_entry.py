@@ -18,7 +18,7 @@ from histostore.storage.write.batches import Batch, Row
 # Whoever folds knows these. Any other table is declared in each batch that has rows of it.
 _KNOWN_TABLES = frozenset(
     ("j", "jf", "js", "je", "jk", "jx", "jn", "jt", "jp", "jr", "jl", "ji")
-) | {"w", "d", "f", "r", "b", "k", "m"}
+) | {"w", "d", "f", "r", "b", "bl", "k", "m"}
 _LARGEST_AMOUNT = 2**56
 _LAST_INSTANT = 2**36
 

@@ -39,7 +39,7 @@ if action == 'join' then
     redis.call('SET', entry, (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
   end
 elseif action == 'explain' then
-  -- The worker's next status, if there is one, replaces the mark.
+  -- The worker's next status, if there is one, replaces the "!".
   local stored = redis.pcall('GET', entry)
   if type(stored) == 'string' and stored:sub(1, 1) ~= '!' then
     redis.call('SET', entry, '!' .. stored, 'KEEPTTL')

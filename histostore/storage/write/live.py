@@ -45,20 +45,13 @@ class LiveCommands:
         index, document = self._key("workers"), _dumps([*vars(status).values()][:-4])
         commands: list[Command] = []
         if is_new or cut_off_seconds:
-            cut_off = math.ceil(cut_off_seconds)
-            commands.append(
-                self._run(("workers", "outage"), "join", status.id, _STATUS_SECONDS, cut_off)
-            )
+            seconds = _STATUS_SECONDS, math.ceil(cut_off_seconds)
+            commands.append(self._run(("workers", "outage"), "join", status.id, *seconds))
         if stacks:
             commands.append(("SET", self._key(f"stacks:{status.id}"), _dumps(stacks), "EX", listed))
+        key = self._key(f"worker:{status.id}")
         return lambda now: [
-            (
-                "SET",
-                self._key(f"worker:{status.id}"),
-                f"{now:.6f} {document}",
-                "EX",
-                _STATUS_SECONDS,
-            ),
+            ("SET", key, f"{now:.6f} {document}", "EX", _STATUS_SECONDS),
             *commands,
             ("ZADD", index, math.ceil(now + silence_seconds), status.id),
             ("EXPIRE", index, _STATUS_SECONDS),
@@ -78,21 +71,16 @@ class LiveCommands:
         digest, interval = identify(queue).digest, math.ceil(self._settings.sample_interval)
         # A backlog that nobody measures any more stays in sight, with its age.
         keep_seconds = 2 * interval + (_DAY_SECONDS if waiting.depth else SILENT_LISTED_SECONDS)
-        keys = "queues", f"queue:{digest}", f"depths:{digest}"
+        keys = [*map(self._key, ("queues", f"queue:{digest}", f"depths:{digest}")), self._damage]
         trend = waiting.depth, max(_TREND_SECONDS, 4 * interval), _TREND_LENGTH
         document = _dumps([queue, *waiting])
         arguments = digest, document, keep_seconds, 2 * _DAY_SECONDS, *trend
-        limit = self._settings.max_series
-        return scripts.run(
-            "live", [*map(self._key, keys), self._damage], "queue", *arguments, limit
-        )
+        return scripts.run("live", keys, "queue", *arguments, self._settings.max_series)
 
     def unreachable(self, queues: Sequence[str], failure: BrokerFailure) -> list[Command]:
         key = self._key("unreachable")
-        return [
-            *(("HSET", key, queue, _dumps(failure)) for queue in queues),
-            ("EXPIRE", key, _DAY_SECONDS),
-        ]
+        commands = [("HSET", key, queue, _dumps(failure)) for queue in queues]
+        return [*commands, ("EXPIRE", key, _DAY_SECONDS)]
 
     def claim_measuring(self, queue: str) -> Command:
         """The reply is true for one of all those who ask within a ``sample_interval``."""

@@ -15,7 +15,6 @@ from histostore.storage.schema.tallies import MergedTable
 from histostore.storage.write.batches import Batch, Row, Rules
 
 Names = tuple[str, ...]
-Series = tuple[MergedTable, Names]
 
 
 class StoredTallies:
@@ -25,7 +24,9 @@ class StoredTallies:
         self._rules = rules
         self._values: dict[tuple[Names, Attachment], object] = {}
 
-    def read(self, connection: Connection, keys: Keys, series: list[Series]) -> None:
+    def read(
+        self, connection: Connection, keys: Keys, series: list[tuple[MergedTable, Names]]
+    ) -> None:
         wanted = [(names, each) for table, names in series for each in table.attachments]
         commands = (("HGET", keys.by_series(each, series_id(names)), 0) for names, each in wanted)
         self._values = dict(zip(wanted, connection.fetch(commands), strict=True))
@@ -33,7 +34,7 @@ class StoredTallies:
     def add(self, batch: Batch) -> Batch:
         """Return the batch with one row of new values in place of each series' tallies."""
         rows: list[Row] = []
-        by_series: dict[Series, list[Row]] = defaultdict(list)
+        by_series: dict[tuple[MergedTable, Names], list[Row]] = defaultdict(list)
         for row in batch.rows:
             own = by_series[row.table, row.names] if isinstance(row.table, MergedTable) else rows
             own.append(row)

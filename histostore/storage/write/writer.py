@@ -123,9 +123,8 @@ class Writer:
     def catch_up(self) -> bool:
         """Return True once all that is in the inbox now is in the rows."""
         self._clock.read(self._admit)
-        is_done = self.inbox.catch_up(self._state) and self._released.catch_up(
-            self._released.look()
-        )
+        is_done = self.inbox.catch_up(self._state)
+        is_done = is_done and self._released.catch_up(self._released.look())
         if is_done:
             self._state = InboxState()
         return is_done

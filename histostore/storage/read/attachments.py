@@ -1,0 +1,117 @@
+"""Reading what is kept beside the rows: single runs, and the tallies of tenants and places."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from histostore.storage.connection import batched
+from histostore.storage.read.index import Names
+from histostore.storage.read.snapshot import Select, Snapshot
+from histostore.storage.replies import fields_in, scored
+from histostore.storage.schema.damage import names_in
+from histostore.storage.schema.job_tables import LAST_RUN_SECONDS, Example, SlowRun
+from histostore.storage.schema.keys import SHARDS
+from histostore.storage.schema.lines import FAILED_RUNS, FailedRun
+from histostore.storage.schema.tables import JOBS, LAST_FAILURE, LAST_SUCCESS, OTHER, SLOWEST, Table
+from histostore.storage.schema.tallies import Span, Tally, TallyTable
+
+_BLOCKS_PER_ROUND_TRIP = 500
+
+
+class LastRuns(NamedTuple):
+    """When a class last succeeded, and last failed for good, in epoch seconds."""
+
+    success_at: float | None = None
+    failure_at: float | None = None
+
+    @property
+    def ended_at(self) -> float:
+        return max(self.success_at or 0, self.failure_at or 0)
+
+
+def last_runs(snapshot: Snapshot, queue: str | None = None) -> dict[str, LastRuns]:
+    """Return every class that ran in the last 35 days."""
+    kinds, since = (LAST_SUCCESS, LAST_FAILURE), snapshot.now - LAST_RUN_SECONDS
+    keys = (snapshot.keys.last_runs(kind.key, shard) for kind in kinds for shard in SHARDS)
+    replies = snapshot.fetch(("ZRANGEBYSCORE", key, since, "+inf", "WITHSCORES") for key in keys)
+    times: dict[str, list[float]] = {}
+    for number, reply in enumerate(replies):
+        for entry, at in scored(reply):
+            if (names := names_in(entry)) and queue in (None, names[-1]):
+                held, kind = times.setdefault(names[0], [0, 0]), number // len(SHARDS)
+                held[kind] = max(held[kind], at)
+    return {name: LastRuns(*(at or None for at in held)) for name, held in times.items()}
+
+
+def slowest_runs(
+    snapshot: Snapshot,
+    select: Select,
+    start: float,
+    stop: float,
+    job_id: str | None = None,
+    most: int | None = None,
+) -> set[tuple[Names, SlowRun]]:
+    """Return at least the `most` latest of those that ended from `start` until before `stop`."""
+    ends = [(job_id or "").encode(errors="replace")]  # how a packed run with this id may end
+    with suppress(ValueError):
+        ends.append(uuid.UUID(job_id or "").bytes)
+    found, runs = snapshot.index(JOBS, start, select), set()
+    blocks = (
+        (series, tier, number)
+        for tier in SLOWEST.tiers
+        for number in reversed(tier.blocks(start, stop, snapshot.settings, snapshot.now))
+        for series in found
+    )
+    for some in batched(blocks, _BLOCKS_PER_ROUND_TRIP):
+        some = [(s, tier, n) for s, tier, n in some if (n + 1) * tier.block_seconds > start]
+        keys = (snapshot.keys.by_step(SLOWEST, tier, s.id, n) for s, tier, n in some)
+        replies = snapshot.fetch(("HGETALL", key) for key in keys)
+        for (series, tier, number), reply in zip(some, replies, strict=True):
+            for step, value in fields_in(reply).items():
+                with suppress(ValueError):
+                    step_at = number * tier.block_seconds + int(step) * tier.step_seconds
+                    if start - tier.step_seconds < step_at < stop and value.endswith((*ends,)):
+                        runs.add((series.names, SlowRun.unpack(value, step_at)))
+        runs = {(n, run) for n, run in runs if start <= run.at < stop}
+        if most and len(runs) > most:
+            start = sorted(run.at for _, run in runs)[-most]
+    return {(names, run) for names, run in runs if job_id in (None, run.job_id)}
+
+
+def examples(
+    snapshot: Snapshot, table: Table, select: Select, since: float
+) -> Iterator[tuple[Names, Example]]:
+    """A damaged one is left out: the counts, which say what is missing, are in the rows."""
+    for names, [value] in snapshot.attachments(table, since, select):
+        with suppress(ValueError):
+            yield names, Example.unpack(value)
+
+
+def failed_runs(
+    snapshot: Snapshot, select: Select, since: float, job_id: str | None
+) -> Iterator[tuple[Names, list[FailedRun] | None]]:
+    """Yield each series' latest failures and retries; None if they are lost or damaged."""
+    since = max(since, snapshot.now - snapshot.settings.history_retention)
+    for names, [value] in snapshot.attachments(FAILED_RUNS, since, _named(select)):
+        runs = FAILED_RUNS.unpack(value, job_id or "")
+        yield names, None if runs is None else [*map(FailedRun._make, runs)]
+
+
+def read_tallies(
+    snapshot: Snapshot, table: TallyTable, select: Select, start: float, stop: float
+) -> Iterator[tuple[Names, dict[Span, Tally] | None]]:
+    """Yield each series, and its spans that overlap this one; None if they are damaged."""
+    for names, (latest, older) in snapshot.attachments(table, start // 3600 * 3600, _named(select)):
+        spans = table.unpack(latest, table.latest)
+        if spans and start < min(spans).at:
+            # An hour that ended between the two reads is in both.
+            earlier = table.unpack(older, table.earlier, start)
+            spans = None if earlier is None else spans | earlier
+        wanted = [span for span in spans or () if start - span.seconds < span.at < stop]
+        yield names, {span: spans[span] for span in wanted} if spans else None
+
+
+def _named(select: Select) -> Select:
+    """Classes past the limit on series overwrite one another's values."""
+    return lambda names: names[0] != OTHER and select(names)
