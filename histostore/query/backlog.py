@@ -10,9 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from histostore.buckets import BUCKET_COUNT
 from histostore.query.results import Document, Report, instant
-from histostore.query.summaries import QUEUE, combine, errors_in, merge_by_key, number_names, successes_in
+from histostore.query.summaries import (
+    QUEUE,
+    combine,
+    errors_in,
+    merge_by_key,
+    number_names,
+    successes_in,
+)
 from histostore.query.window import Window
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.snapshot import Snapshot
@@ -20,7 +26,7 @@ from histostore.storage.schema.job_tables import ERRORS, NESTED
 from histostore.storage.schema.live import BACKLOG, DEPTH_BITS, LEVELS
 from histostore.storage.schema.tables import JOBS, Table
 
-# Over how long `/metrics` and the Queues page judge how many slots are needed.
+# Over how long a queue's rates are taken, and the slots that it needs.
 RECENT_SECONDS = 300
 
 
@@ -46,8 +52,8 @@ class BacklogPoint(Document):
 class QueueBacklog(Document):
     """A step in which nobody measured the queue has no point.
 
-    The rates are over the whole steps that have arrivals. ``drain_seconds`` is when ``last_depth``
-    would be gone at those rates.
+    The rates are over the period's last five minutes of whole steps, or over one longer step.
+    ``drain_seconds`` is when ``last_depth`` would be gone at those rates.
     """
 
     queue: str
@@ -152,6 +158,8 @@ def _queue(
                 slots_needed=needed,
             )
         )
+    recent_from = min(window.stop, window.now) // step_seconds * step_seconds - RECENT_SECONDS
+    growths = {at: growth for at, growth in growths.items() if at + step_seconds > recent_from}
     depth = depths[max(depths)] if depths else None
     if not growths or depth is None:
         return QueueBacklog(queue=name, points=tuple(points), last_depth=depth)

@@ -43,6 +43,13 @@ def test_slots_needed_follow_arrivals(metrics, depths, runs, arrived, needed, dr
     assert queue.drain_seconds == drain_seconds
 
 
+def test_the_rates_are_those_of_the_last_five_minutes(metrics):
+    put_minutes([0, 600, *[1200] * 9], 60)
+
+    [queue] = metrics.backlog(period="1h").queues
+    assert (queue.points[1].arrived, queue.arrived_per_minute, queue.slots_needed) == (660, 60, 3)
+
+
 def test_metrics_has_the_slots_needed_only_while_the_queue_is_measured(metrics):
     gauge = b'histostore_queue_slots_needed{queue="mail"}'
     put_minutes([0, 60, 120], 60)
