@@ -1,9 +1,11 @@
 """Polling, expected errors, skips, waits and traffic, recorded as workers record them."""
 
+import logging
 import time
 
 import pytest
 
+import histostore
 from tests.detect.scenes import kinds, record_minutes
 from tests.detect.test_compare import AFTER, BEFORE, mark, step_start
 
@@ -32,6 +34,24 @@ def past_and_present(metrics, past, present):
 def test_jobs_that_no_longer_get_done_are_failing(metrics, past, present, text):
     [found] = past_and_present(metrics, past, present).problems
     assert (found.kind, text in found.text) == ("failing", True), found.text
+
+
+@pytest.mark.parametrize(("logging_runs", "is_failing"), [(10, True), (6, True), (2, False)])
+def test_a_class_that_has_logged_errors_since_its_first_run(
+    metrics, monkeypatch, logging_runs, is_failing
+):
+    now = time.time()
+    for minutes_ago in range(20, -1, -1):
+        monkeypatch.setattr("histostore.recording.run.time", lambda m=minutes_ago: now - 60 * m)
+        for run in range(10):
+            with histostore.track("job"):
+                if run < logging_runs:
+                    logging.getLogger("mail").error("the server is down")
+    assert histostore.flush(timeout=60)
+
+    found = metrics.problems().problems
+    assert kinds(found) == [("failing", "job")] * is_failing
+    assert all(each.evidence.error.error_type == "mail" for each in found)
 
 
 def test_fewer_retries_do_not_offset_more_jobs_that_fail_for_good(metrics):

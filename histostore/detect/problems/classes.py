@@ -1,7 +1,5 @@
 """The problems and notices of job classes, and how few of their pasts a check must read."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -14,9 +12,9 @@ from histostore.detect.changes import Shift
 from histostore.detect.problems import lasting
 from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.results import Problem, counted, problem
-from histostore.detect.sums import Floats, Sums, Source, within
-from histostore.detect.signals import FAILURES, SIGNALS, SKIPPED, Track
+from histostore.detect.signals import FAILURES, LOGGED, SIGNALS, SKIPPED, Track
 from histostore.detect.silence import judge_silence
+from histostore.detect.sums import Floats, Source, Sums, within
 from histostore.detect.swings import read_swings
 from histostore.query.formats import span
 from histostore.query.window import HOUR_SECONDS, WEEK_SECONDS
@@ -123,7 +121,7 @@ class Classes:
     def _judge_signal(self, sums: Sums, tracks: Track, row: int, starts: list[int]) -> bool:
         [name], signal = sums.names, tracks.signal
         known = self.rises.get(name, {}).pop(signal.name, None)
-        is_final = signal in (FAILURES, SKIPPED) and tracks.amounts[row].any()
+        is_final = signal in (FAILURES, LOGGED, SKIPPED) and tracks.amounts[row].any()
         if not (starts or known or is_final):
             return False
         track = tracks.of(row)

@@ -12,8 +12,8 @@ from histostore.alerts import Kind, Limit
 from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift, Steps, adds_time
 from histostore.detect.problems.results import Problem, counted, problem
+from histostore.detect.signals import ERRORS, FAILURES, LOGGED, TIME, Size, Track
 from histostore.detect.sums import Floats, Sums
-from histostore.detect.signals import ERRORS, FAILURES, TIME, Size, Track
 from histostore.query import formats
 from histostore.query.formats import span
 from histostore.query.window import HOUR_SECONDS
@@ -92,11 +92,11 @@ def lasting(track: Track, starts: list[int], limit: Limit) -> Shift | None:
 
 
 def always_wrong(track: Track) -> Shift | None:
-    """Find failures or skips that have no better past to be tested against, or too few runs."""
+    """Find runs that go wrong with no better past to be tested against, or too few of them."""
     stop = len(track.counts)
     first = int(np.flatnonzero(track.counts > track.amounts).max(initial=-1)) + 1
     shift = changes.streak(track, first, stop)
-    if not shift and track.signal is FAILURES:
+    if not shift and track.signal in (FAILURES, LOGGED):
         shift = changes.from_the_start(track, stop, 0.5)
     return None if shift and shift.ended_at else shift
 
