@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from histostore.settings import Settings
+from histostore.storage.connection import Connection
 from histostore.storage.read.blocks import Blocks
 from histostore.storage.read.index import Series
 from histostore.storage.read.rows import Integers, Part, Rows, Spill, place
-from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.replies import WRONG_TYPE, parse_spill
 from histostore.storage.schema.damage import Damage
+from histostore.storage.schema.keys import Keys
+from histostore.storage.schema.state import State
 from histostore.storage.schema.tables import (
     HOURS,
     MINUTES,
@@ -31,7 +34,10 @@ class BlockReader:
     ``last_at`` has each one's newest minute. A window counts steps from the epoch.
     """
 
-    snapshot: Snapshot
+    keys: Keys
+    connection: Connection
+    settings: Settings
+    state: State
     table: Table
     series: list[Series]
     last_at: list[float]
@@ -51,10 +57,10 @@ class BlockReader:
 
     def _hours_to_sum(self, hours: range) -> range:
         """Return the hours that lack released workers' runs, as far as finer rows have them."""
-        state, finer = self.snapshot.state, self.table.tiers[-2:][0]
+        state, finer = self.state, self.table.tiers[-2:][0]
         if finer == HOURS or not state.released_write_at:
             return range(0)
-        first = int(state.now - finer.retention_seconds(self.snapshot.settings)) // _HOUR
+        first = int(state.now - finer.retention_seconds(self.settings)) // _HOUR
         # Part of that hour has expired, so its own row is the better one if it can have one.
         first += any(not s.is_released and s.first_at // _HOUR <= first for s in state.statements)
         return range(max(first, hours.start), min(state.released_write_at // _HOUR + 1, hours.stop))
@@ -101,7 +107,7 @@ class BlockReader:
 
     def _fetch(self, tier: Tier, series: Integers, numbers: Integers) -> Blocks:
         shards = [self.series[each].id.shard for each in series.tolist()]
-        values = self.snapshot.connection.get_all(self._keys_of(tier, series, numbers), shards)
+        values = self.connection.get_all(self._keys_of(tier, series, numbers), shards)
         blocks = Blocks(self.table, tier, series, numbers, values)
         for each in series[blocks.is_newer]:
             self._note("newer", each)
@@ -116,7 +122,7 @@ class BlockReader:
         step_seconds = blocks.tier.step_seconds
         spilled = np.flatnonzero(blocks.spill_counts * blocks.count_rows(window))
         keys = self._keys_of(blocks.tier, blocks.series[spilled], blocks.numbers[spilled])
-        replies = self.snapshot.fetch(("HGETALL", self.snapshot.keys.spill(key)) for key in keys)
+        replies = self.connection.fetch(("HGETALL", self.keys.spill(key)) for key in keys)
         for block, amounts in zip(spilled, map(parse_spill, replies), strict=True):
             series, first_step = blocks.series[block], int(blocks.numbers[block]) * STEPS_PER_BLOCK
             if len(amounts) < blocks.spill_counts[block]:
@@ -130,17 +136,17 @@ class BlockReader:
 
     def _keys_of(self, tier: Tier, series: Integers, numbers: Integers) -> list[str]:
         pairs = zip(series.tolist(), numbers.tolist(), strict=True)
-        block = self.snapshot.keys.block
+        block = self.keys.block
         return [block(self.table, tier, self.series[n].id, number) for n, number in pairs]
 
     def _kept_since(self, tier: Tier) -> float:
-        oldest = self.snapshot.now - tier.retention_seconds(self.snapshot.settings)
-        return max(oldest + _EXPIRY_MARGIN_SECONDS, self.snapshot.state.complete_since(tier))
+        oldest = self.state.now - tier.retention_seconds(self.settings)
+        return max(oldest + _EXPIRY_MARGIN_SECONDS, self.state.complete_since(tier))
 
     def _note_absent(self, blocks: Blocks, chosen: Integers) -> None:
         # MGET does not tell a key of another type from a missing one.
         keys = self._keys_of(blocks.tier, blocks.series[chosen], blocks.numbers[chosen])
-        replies = self.snapshot.fetch(("GET", key) for key in keys)
+        replies = self.connection.fetch(("GET", key) for key in keys)
         for series, reply in zip(blocks.series[chosen], replies, strict=True):
             self._note("type" if reply is WRONG_TYPE else "gone", series)
 

@@ -121,8 +121,9 @@ class Snapshot:
             cut_tens = _cut_tens(window, max(found.values(), default=0))
 
         def read(table: Table, index: Index, series: list[Series]) -> Rows:
-            last_at = [index.last_at[each] for each in series]
-            return BlockReader(self, table, series, last_at, damages).read(tier, window, cut_tens)
+            wanted = table, series, [index.last_at[each] for each in series], damages
+            reader = BlockReader(self.keys, self.connection, self.settings, self.state, *wanted)
+            return reader.read(tier, window, cut_tens)
 
         size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
         for series in [*batched(found, size)] or [[]]:
