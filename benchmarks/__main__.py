@@ -42,7 +42,7 @@ BENCHMARKS = {
     "queues": "benchmarks.queues:a_thousand",
     "slots-needed": "benchmarks.queues:slots_needed",
     "fold": "benchmarks.flush:fold",
-    "backlog": "benchmarks.flush:backlog",
+    "outage": "benchmarks.flush:after_an_outage",
     **{
         framework: f"benchmarks.throughput:{framework}"
         for framework in ("celery", "rq", "dramatiq", "huey", "arq", "taskiq", "django")

@@ -47,7 +47,8 @@ def against_sidekiq(server):
 def with_a_reader(server):
     """A reader folds sooner than workers do, so one that never pauses is the dearest case."""
     for workers, series, _ in FLEETS[:3]:
-        yield from _measure(server.url, [server], workers, series, is_watched=True)
+        at_most = 0.8 if (workers, series) == (100, 3) else None
+        yield from _measure(server.url, [server], workers, series, at_most, is_watched=True)
 
 
 def on_a_cluster(server):

@@ -45,7 +45,7 @@ def fold(server):
     yield Figure(work, max(waits_ms), "ms", at_most=10)
 
 
-def backlog(server):
+def after_an_outage(server):
     server.client.config_set("slowlog-log-slower-than", 100)
     server.client.config_set("slowlog-max-len", 100_000)
     names = workload.class_names(200)

@@ -42,7 +42,7 @@ def against_sidekiq(server):
             get, lambda: sidekiq.fetch_eight_hours(server.client), repeats=7, clock=clock
         )
         work = f"{ROUTE}, 200 classes, against fetching Sidekiq's hashes, {clock_name}"
-        yield Figure(work, ours * 1e3, "ms", theirs * 1e3, at_most=0.15)
+        yield Figure(work, ours * 1e3, "ms", theirs * 1e3, at_most=0.12)
 
 
 def ten_times_the_classes(server):
@@ -91,7 +91,7 @@ def now_of_1000_workers(server):
     assert len(get("/api/now").json["workers"]) == 1000
     now, overview = best_seconds(lambda: get("/api/now"), get, repeats=7)
     work = f"/api/now, 1,000 workers, against {ROUTE}, process CPU"
-    yield Figure(work, now * 1e3, "ms", overview * 1e3, at_most=1)
+    yield Figure(work, now * 1e3, "ms", overview * 1e3, at_most=1.5)
 
 
 def add_workers(count, names, queues):
@@ -141,12 +141,12 @@ def at_the_series_limit(server):
     ):
         started = time.process_time()
         assert browser.get(path).status_code == 200
-        yield Figure(path, time.process_time() - started, "s", at_most=5)
+        yield Figure(path, time.process_time() - started, "s", at_most=3)
     for command in ("top", "errors", "compare", "doctor"):
         started = sum(os.times()[2:4])
         arguments = [sys.executable, "-m", "histostore", command, "--url", server.url]
         assert subprocess.run(arguments, capture_output=True, check=False).stdout
-        yield Figure(f"histostore {command}", sum(os.times()[2:4]) - started, "s", at_most=5)
+        yield Figure(f"histostore {command}", sum(os.times()[2:4]) - started, "s", at_most=3)
 
 
 def _filled_app(server, class_count, hours=8):

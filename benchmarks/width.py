@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,7 +27,8 @@ import redis
 
 import webui
 from benchmarks import wide_store, workload
-from benchmarks.measuring import Figure
+from benchmarks.measuring import Figure, best_seconds
+from benchmarks.query import _filled_app
 from histostore import Metrics
 from histostore.alerting.background import BackgroundChecker
 from histostore.cli.main import commands
@@ -64,10 +66,11 @@ class Cost(NamedTuple):
 def everything(server):
     for scale in SCALES:
         wide_store.fill(server, scale)
-    return measure(server.url)
+    [overview] = best_seconds(_filled_app(server, 200), repeats=7)
+    return measure(server.url, overview_seconds=overview)
 
 
-def measure(url, wanted=("",)):
+def measure(url, wanted=("",), overview_seconds=None):
     """Print a line for each interface, and return the worst figures."""
     print(f"  {'':44}{'the usual store':55}ten times it")
     costs, os.environ["HISTOSTORE_INSIGHTS"] = {}, "true"
@@ -91,7 +94,13 @@ def measure(url, wanted=("",)):
         return Figure(f"{what}: {name}", figure(*costs[name]), unit, at_most=at_most)
 
     pages = [name for name in costs if name[0] == "/" and not name.startswith(("/api", "/metrics"))]
+    loads = [name for name in costs if name[0] == "/" and not name.endswith(f" x{VISITORS}")]
+    what = "slowest load on the usual store, against the overview of 200 classes"
+    slowest = worst(what, lambda usual, _: usual.cpu_seconds * 1e3, "ms", None, loads or costs)
+    if overview_seconds:
+        slowest = replace(slowest, baseline=overview_seconds * 1e3, at_most=5)
     return [
+        slowest,
         worst("most growth of CPU", lambda a, b: b.cpu_seconds / a.cpu_seconds, "times", 12),
         worst("highest peak", lambda _, large: large.peak_bytes / 1e6, "MB", 200),
         worst("largest page", lambda _, large: large.sent_bytes / 1e6, "MB", 1, pages or costs),

@@ -2,14 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
-from typing import Any, get_args
-
-from prometheus_client import core, generate_latest
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
+from typing import get_args
 
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, SLOW_BUCKETS
 from histostore.detect.problems.report import read_problems
@@ -33,6 +27,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PEAK_WINDOW_SECONDS = 600
 
 _JOB_LABELS = ("job_class", "queue")
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 _WAIT = "Time from when a job was due until it started."
 _BOUNDS = (*map(str, FINE_EDGES_SECONDS[FAST_BUCKETS[-1] :]), "+Inf")
 
@@ -42,55 +37,68 @@ Values = Iterable[tuple[Names, float | None]]
 
 
 def exposition(snapshot: Snapshot) -> bytes:
-    return generate_latest(_Scrape(snapshot))
+    """The text is written here, since prometheus_client takes seconds over a large store."""
+    jobs = read_counters(snapshot, JOBS)
+    families = [*_runs(snapshot, jobs)]
+    for part in (_errors, _problems, _schedules, _queues_and_workers, _housekeeping):
+        families += part(snapshot)
+    if snapshot.settings.insights:
+        families += [*_job_cost(snapshot, jobs), *_usage(snapshot)]
+    return "".join(families).encode()
 
 
-@dataclass(frozen=True)
-class _Scrape(Collector):
-    snapshot: Snapshot
-
-    def collect(self) -> Iterable[Metric]:
-        snapshot, jobs = self.snapshot, read_counters(self.snapshot, JOBS)
-        families = [*_runs(snapshot, jobs)]
-        for part in (_errors, _problems, _schedules, _queues_and_workers, _housekeeping):
-            families += part(snapshot)
-        if snapshot.settings.insights:
-            families += [*_job_cost(snapshot, jobs), *_usage(snapshot)]
-        return [family for family in families if family.samples]
+def _family(kind: str, name: str, meaning: str, samples: Iterable[str]) -> str:
+    """Each sample is a line after the family's name. A family without any is left out."""
+    name = f"histostore_{name}"
+    lines = "".join([f"{name}{sample}\n" for sample in samples])
+    return lines and f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n{lines}"
 
 
-def _family(kind: Any, name: str, meaning: str, labels: Names, values: Values) -> Any:
-    family = kind(f"histostore_{name}", meaning, labels=labels)
-    for names, value in values:
-        if value is not None:
-            family.add_metric(names, value)
-    return family
+def _labelled(labels: Names, names: Names) -> str:
+    pairs = sorted(zip(labels, names, strict=True))
+    return ",".join(f'{label}="{name.translate(_ESCAPES)}"' for label, name in pairs)
 
 
-_gauge = partial(_family, core.GaugeMetricFamily)
-_counter = partial(_family, core.CounterMetricFamily)
-
-
-def _runs(snapshot: Snapshot, jobs: Totals) -> Iterator[Metric]:
-    slow = dict(read_counters(snapshot, SLOW, shown=dict(jobs)))
-    attempts = _counter("jobs", "Attempts that ended, by outcome.", (*_JOB_LABELS, "outcome"), ())
-    durations = core.HistogramMetricFamily(
-        "histostore_job_duration_seconds", "Run time of successful attempts.", labels=_JOB_LABELS
+def _gauge(name: str, meaning: str, labels: Names, values: Values, kind: str = "gauge") -> str:
+    samples = (
+        f"{{{_labelled(labels, names)}}} {float(value)}" if labels else f" {float(value)}"
+        for names, value in values
+        if value is not None
     )
+    return _family(kind, name, meaning, samples)
+
+
+def _counter(name: str, meaning: str, labels: Names, values: Values) -> str:
+    return _gauge(f"{name}_total", meaning, labels, values, "counter")
+
+
+def _count_and_sum(labelled: str, count: int, microseconds: int) -> list[str]:
+    return [f"_count{{{labelled}}} {count}.0", f"_sum{{{labelled}}} {microseconds / 1e6}"]
+
+
+def _histogram(labels: Names, names: Names, counts: list[int], microseconds: int) -> list[str]:
+    head, _, tail = _labelled((*labels, "le"), (*names, "")).partition('le=""')
+    pairs = zip(_BOUNDS, counts, strict=True)
+    buckets = [f'_bucket{{{head}le="{bound}"{tail}}} {count}.0' for bound, count in pairs]
+    return buckets + _count_and_sum(_labelled(labels, names), counts[-1], microseconds)
+
+
+def _runs(snapshot: Snapshot, jobs: Totals) -> Iterator[str]:
+    slow = dict(read_counters(snapshot, SLOW, shown=dict(jobs)))
+    attempts, durations = [], []
     for names, total in jobs:
         counts = list(accumulate(total[f"bucket_{bucket}"] for bucket in range(BUCKET_COUNT)))
         # All three from the start: rate() cannot see the step from no series to one failure.
-        attempts.add_metric((*names, "success"), counts[-1])
-        attempts.add_metric((*names, "failure"), total["failures"])
-        attempts.add_metric((*names, "retry"), total["retries"])
+        ends = {"success": counts[-1], "failure": total["failures"], "retry": total["retries"]}
+        attempts += [((*names, outcome), count) for outcome, count in ends.items()]
         # Every class has all bounds, or a sum by "le" would be wrong.
         own = slow.get(names, {})
         longer = accumulate(own.get(f"bucket_{n}", 0) for n in range(len(SLOW_BUCKETS) - 1))
         counts[-1:-1] = [min(counts[-2] + count, counts[-1]) for count in longer]
-        buckets = list(zip(_BOUNDS, counts, strict=True))
-        durations.add_metric(names, buckets, total["total_us"] / 1e6)
-    yield attempts
-    yield durations
+        durations += _histogram(_JOB_LABELS, names, counts, total["total_us"])
+    yield _counter("jobs", "Attempts that ended, by outcome.", (*_JOB_LABELS, "outcome"), attempts)
+    meaning = "Run time of successful attempts."
+    yield _family("histogram", "job_duration_seconds", meaning, durations)
     yield _summary(jobs, "wait", _WAIT)
 
     successes = [((name,), last.success_at) for name, last in sorted(last_runs(snapshot).items())]
@@ -103,7 +111,7 @@ def _runs(snapshot: Snapshot, jobs: Totals) -> Iterator[Metric]:
     yield _counter("skipped_jobs", meaning, _JOB_LABELS, skipped.items())
 
 
-def _errors(snapshot: Snapshot) -> Iterator[Metric]:
+def _errors(snapshot: Snapshot) -> Iterator[str]:
     labels, counts, seconds = (*_JOB_LABELS, "error_type"), [], []
     for (*names, error_type), total in read_counters(snapshot, ERRORS, label_count=3):
         counts.append(((*names, error_type or "(unknown)"), total["count"]))
@@ -120,7 +128,7 @@ def _errors(snapshot: Snapshot) -> Iterator[Metric]:
     yield _counter("job_expected", meaning, (*_JOB_LABELS, "outcome"), expected)
 
 
-def _problems(snapshot: Snapshot) -> Iterator[Metric]:
+def _problems(snapshot: Snapshot) -> Iterator[str]:
     report, labels = read_problems(snapshot), ("kind", "subject")
     # Workers come and go, so their names would make series without end. Their queues stand in.
     by_labels: dict[tuple[str, str], bool] = {}
@@ -138,7 +146,7 @@ def _problems(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("last_check_timestamp_seconds", meaning, (), [((), checked_at)])
 
 
-def _schedules(snapshot: Snapshot) -> Iterator[Metric]:
+def _schedules(snapshot: Snapshot) -> Iterator[str]:
     labels, states, successes = ("schedule", "job_class"), [], []
     for each in current_states(snapshot):
         names, success = (each.name, each.job_class), each.last_success_at
@@ -150,26 +158,25 @@ def _schedules(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("schedule_last_success_timestamp_seconds", meaning, labels, successes)
 
 
-def _waits(snapshot: Snapshot) -> Metric:
-    family = core.HistogramMetricFamily("histostore_queue_wait_seconds", _WAIT, labels=("queue",))
+def _waits(snapshot: Snapshot) -> str:
+    samples = []
     for names, total in read_counters(snapshot, WAITS):
         counts = list(accumulate(total[f"bucket_{n}"] for n in range(SLOW_BUCKETS.stop)))
         # Waits are measured between two hosts' clocks, so bounds under 20 ms would say little.
-        buckets = list(zip(_BOUNDS, counts[FAST_BUCKETS[-1] :], strict=True))
-        family.add_metric(names, buckets, total["total_us"] / 1e6)
-    return family
+        del counts[: FAST_BUCKETS[-1]]
+        samples += _histogram(("queue",), names, counts, total["total_us"])
+    return _family("histogram", "queue_wait_seconds", _WAIT, samples)
 
 
-def _summary(jobs: Totals, figure: str, meaning: str) -> Metric:
-    name = f"histostore_job_{figure}_seconds"
-    family = core.SummaryMetricFamily(name, meaning, labels=_JOB_LABELS)
+def _summary(jobs: Totals, figure: str, meaning: str) -> str:
+    samples = []
     for names, total in jobs:
-        if measured_runs := total[f"{figure}_count"]:
-            family.add_metric(names, measured_runs, total[f"{figure}_us"] / 1e6)
-    return family
+        if runs := total[f"{figure}_count"]:
+            samples += _count_and_sum(_labelled(_JOB_LABELS, names), runs, total[f"{figure}_us"])
+    return _family("summary", f"job_{figure}_seconds", meaning, samples)
 
 
-def _queues_and_workers(snapshot: Snapshot) -> Iterator[Metric]:
+def _queues_and_workers(snapshot: Snapshot) -> Iterator[str]:
     yield _waits(snapshot)
     report = read_now(snapshot)
     for figure, name, meaning in (
@@ -210,7 +217,7 @@ def _queues_and_workers(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("oldest_running_job_age_seconds", meaning, ("job_class",), ages.items())
 
 
-def _housekeeping(snapshot: Snapshot) -> Iterator[Metric]:
+def _housekeeping(snapshot: Snapshot) -> Iterator[str]:
     restarts = [(names, total["count"]) for names, total in read_counters(snapshot, RESTARTS)]
     meaning = "Workers that died and were replaced."
     yield _counter("worker_restarts", meaning, RESTARTS.names, restarts)
@@ -221,7 +228,7 @@ def _housekeeping(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("last_deploy_timestamp_seconds", "When the latest deploy was marked.", (), latest)
 
 
-def _job_cost(snapshot: Snapshot, jobs: Totals) -> Iterator[Metric]:
+def _job_cost(snapshot: Snapshot, jobs: Totals) -> Iterator[str]:
     yield _summary(jobs, "cpu", "CPU time of the successful attempts in which it was measured.")
     now = snapshot.now
     rows = snapshot.read(JOBS, MINUTES, (now - PEAK_WINDOW_SECONDS) // 60 * 60, now)
@@ -236,7 +243,7 @@ def _job_cost(snapshot: Snapshot, jobs: Totals) -> Iterator[Metric]:
     yield _gauge("job_heap_growth_bytes", meaning, _JOB_LABELS, growths)
 
 
-def _usage(snapshot: Snapshot) -> Iterator[Metric]:
+def _usage(snapshot: Snapshot) -> Iterator[str]:
     usages = latest_usage(snapshot)
     for name, figure, meaning in (
         ("worker_memory_bytes", "memory_bytes", "Resident memory of all worker processes."),

@@ -17,6 +17,7 @@ from histostore.detect.numbers import TAIL_FACTOR
 from histostore.query.summaries import JOB_CLASS, errors_in, number_names
 from histostore.storage.connection import batched
 from histostore.storage.read.attachments import LastRuns, last_runs
+from histostore.storage.read.index import Named
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import EXPECTED, FAST, LOGGED, SKIPS, SLOW
@@ -134,9 +135,6 @@ class Source:
         shape = len(names), len(edges) - 1
         columns: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
 
-        def select(series: tuple[str, ...]) -> bool:
-            return series[JOB_CLASS] in numbers
-
         def add(rows: Rows, sums: dict[str, NDArray[Any]]) -> None:
             cells = number_names(rows, JOB_CLASS, numbers) * shape[1] + edges.searchsorted(rows.at)
             for name, values in sums.items():
@@ -144,7 +142,7 @@ class Source:
                     np.add.at(columns[name].ravel(), cells, values.astype(np.float32))
             self.warnings.update(dict.fromkeys(rows.warnings))
 
-        details = EXPECTED, LOGGED, *(FAST, SLOW) * is_fine
+        select, details = Named(names), (EXPECTED, LOGGED, *(FAST, SLOW) * is_fine)
         for tier, start, stop in plan if names else ():
             for rows in self.store.read_parts(JOBS, tier, start, stop - 1, select, details):
                 add(rows, _sums(rows))

@@ -20,8 +20,9 @@ from histostore.query.summaries import (
     successes_in,
 )
 from histostore.query.window import Window
+from histostore.storage.read.index import Named
 from histostore.storage.read.rows import Rows
-from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.read.snapshot import Snapshot, every
 from histostore.storage.schema.job_tables import ERRORS, NESTED
 from histostore.storage.schema.live import BACKLOG, DEPTH_BITS, LEVELS
 from histostore.storage.schema.tables import JOBS, Table
@@ -83,9 +84,7 @@ class _Work(NamedTuple):
 
 
 def read_backlog(snapshot: Snapshot, window: Window, queue: str | None) -> BacklogReport:
-    def select(names: tuple[str, ...]) -> bool:
-        return queue in (None, names[0])
-
+    select = every if queue is None else Named([queue])
     rows = window.read(snapshot, BACKLOG, select)
     with_step_before = replace(window, start=window.start - window.step_seconds)
     levels = dict(_by_step(with_step_before.read(snapshot, LEVELS, select), LEVELS, window))

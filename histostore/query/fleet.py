@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from histostore.query.results import Document, Report, instant
 from histostore.query.window import Window
+from histostore.storage.read.index import Named
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema import fleet_tables
 from histostore.storage.schema.fleet_tables import FLEET, SAMPLE_EVENTS, Sample, usage_rows
@@ -103,7 +104,7 @@ def _states(snapshot: Snapshot, window: Window, supervisors: set[str]) -> dict[s
         states[OTHER] = {"state": "running", "since": None, "current": _added(OTHER, unlisted)}
     if not (ended := supervisors - states.keys()):
         return states
-    rows = snapshot.read(FLEET, tier, start, now + 60, lambda names: names[0] in ended)
+    rows = snapshot.read(FLEET, tier, start, now + 60, Named(ended))
     watched_until = (rows.at + rows.column("start_to_last_ms") * _edge_ms(tier) / 1000).tolist()
     # Rows and events are in time order, so each name keeps its latest.
     last = {rows.names[n][0]: at for n, at in zip(rows.series, watched_until, strict=True)}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, SLOW_BUCKETS, UPPER_EDGES_SECONDS
 from histostore.query.formats import CoarseEstimate
 from histostore.query.percentiles import BOUNDS_US, FINE_BOUNDS_US, estimate_seconds
+from histostore.storage.read.index import Named
 from histostore.storage.read.rows import Integers, Rows
 from histostore.storage.read.snapshot import Select, Snapshot, every
 from histostore.storage.schema import job_tables
@@ -155,9 +156,9 @@ def read_groups(
 
 def selecting(job_class: str | None, queue: str | None = None) -> Select:
     """Choose the series of one class and one queue. None stands for any."""
-    if job_class is None and queue is None:
-        return every
-    return lambda names: job_class in (None, names[JOB_CLASS]) and queue in (None, names[QUEUE])
+    if queue is None:
+        return every if job_class is None else Named([job_class])
+    return lambda names: job_class in (None, names[JOB_CLASS]) and queue == names[QUEUE]
 
 
 def successes_in(rows: Rows) -> Integers:

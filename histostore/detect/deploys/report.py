@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -21,7 +21,8 @@ from histostore.query.profile import grown_place
 from histostore.query.results import Summary, instant, make, optional_instant
 from histostore.query.summaries import JOB_CLASS, number_names, read_groups
 from histostore.query.window import Window
-from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.read.index import Named
+from histostore.storage.read.snapshot import Select, Snapshot, every
 from histostore.storage.schema.tables import TEN_MINUTES
 from histostore.storage.verdicts import Mark
 
@@ -68,7 +69,7 @@ def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
         by_span["after", edges[shift.span.start], end].add(name)
     for (side, start, end), names in by_span.items():
         sides = before if side == "before" else after
-        sides.update(_sides(store, within(found.plan, start, end), side, names))
+        sides.update(_sides(store, within(found.plan, start, end), side, Named(names)))
 
     jobs, notices = [], found.notices
     none_before, none_after = _empty(store, "before"), _empty(store, "after")
@@ -118,14 +119,8 @@ def _order(change: Change) -> tuple[bool, float]:
     return change.verdict != "regressed", -abs(math.log(factor))
 
 
-def _sides(
-    store: Snapshot, plan: Plan, side: str, names: Collection[str] | None = None
-) -> dict[str, Side]:
+def _sides(store: Snapshot, plan: Plan, side: str, select: Select = every) -> dict[str, Side]:
     """Return one side's fields of each class's comparison."""
-
-    def select(series: tuple[str, ...]) -> bool:
-        return names is None or series[JOB_CLASS] in names
-
     keys, spans = dict[str, int](), [(tier, start, stop - 1) for tier, start, stop in plan]
     groups, _ = read_groups(store, spans, select, lambda rows: number_names(rows, JOB_CLASS, keys))
     summaries = (make(Summary, each) for each in groups.figures(store.settings.insights))

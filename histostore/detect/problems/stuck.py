@@ -13,6 +13,7 @@ from histostore.query.incidents import Evidence
 from histostore.query.now import Running
 from histostore.query.summaries import JOB_CLASS, Groups, group, number_names
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
+from histostore.storage.read.index import Named
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import FAST, SLOW
 from histostore.storage.schema.tables import HOURS, JOBS
@@ -28,7 +29,7 @@ def stuck(store: Snapshot, running: Sequence[Running]) -> Iterator[Problem]:
             old[run.job_class].append(run)
     if not old:
         return
-    rows = store.read(JOBS, HOURS, 0, store.now, lambda each: each[JOB_CLASS] in old, (FAST, SLOW))
+    rows = store.read(JOBS, HOURS, 0, store.now, Named(old), (FAST, SLOW))
     names: dict[str, int] = {}
     keys = number_names(rows, JOB_CLASS, names)
     pasts, longest = group(rows, keys), rows.column("longest_us") / 1e6

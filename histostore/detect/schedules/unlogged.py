@@ -7,6 +7,7 @@ import numpy as np
 
 from histostore.detect.schedules.timetable import Due, Job
 from histostore.query.summaries import successes_in
+from histostore.storage.read.index import Named
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.schedules import ScheduledRun
 from histostore.storage.schema.tables import JOBS, RUN_TIERS
@@ -31,8 +32,7 @@ def add_runs_from_rows(
         if not wanted:
             continue
         start = min(dues[0][0].at for dues in wanted.values()) - tier.step_seconds
-        select = lambda names, wanted=wanted: names[0] in wanted  # noqa: E731
-        for rows in snapshot.read_parts(JOBS, tier, start, snapshot.now, select):
+        for rows in snapshot.read_parts(JOBS, tier, start, snapshot.now, Named(wanted)):
             steps = defaultdict(list)
             columns = successes_in(rows), rows.column("failures"), rows.column("longest_us")
             for series, *step in np.column_stack([rows.series, rows.at, *columns]).tolist():

@@ -1,10 +1,11 @@
 """Finding the series that each table holds, and the damage that is known."""
 
 import math
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
 from histostore.storage.connection import Connection
 from histostore.storage.replies import WRONG_TYPE, numbers_in, pairs
@@ -25,12 +26,28 @@ class Series:
     owner: str
 
 
-class Index(NamedTuple):
+class Named(frozenset[str]):
+    """Selects the series that begin with one of these names, with no look at the others."""
+
+    def __call__(self, names: Names) -> bool:
+        return not self.isdisjoint(names[:1])
+
+
+@dataclass
+class Index:
     """One table's series in the order of their names, each with the start of its newest minute."""
 
     last_at: dict[Series, float]
-    by_owner: dict[str, list[Series]]
     damages: list[tuple[Damage, float]]  # each with the latest time that it concerns
+
+    def named(self, first_names: Iterable[str]) -> list[Series]:
+        known = sorted(self._by_name.keys() & first_names)
+        return [series for name in known for series in self._by_name[name]]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Series]]:
+        named = (series for series in self.last_at if series.names)
+        return {name: [*own] for name, own in groupby(named, lambda each: each.names[0])}
 
 
 class Indexes:
@@ -80,13 +97,11 @@ class Indexes:
                 written_at = max(numbers_in(fields).get(name, 0) for name in written_fields(table))
                 if written_at > self._state.now - 86_400:
                     damages.append((Damage("index", table.code), written_at))
-        last_at, by_owner = dict(sorted(found, key=lambda each: each[0].names)), defaultdict(list)
-        for series in last_at:
-            by_owner[series.owner].append(series)
+        last_at = dict(sorted(found, key=lambda each: each[0].names))
         if full_at := [at for damage, at in damages if damage == Damage("full", table.code)]:
             pattern = commonest_pattern(series.names for series in last_at)
             damages.append((Damage("full", "state", pattern), max(full_at)))
-        return Index(last_at, by_owner, damages)
+        return Index(last_at, damages)
 
 
 @lru_cache(maxsize=32_768)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from histostore.settings import Settings
 from histostore.storage.checks import CheckStore
 from histostore.storage.connection import Command, Connection, batched
-from histostore.storage.read.index import Index, Indexes, Names, Series
+from histostore.storage.read.index import Index, Indexes, Named, Names, Series
 from histostore.storage.read.live import LiveReader
 from histostore.storage.replies import scored
 from histostore.storage.schema.damage import Damage, describe, names_in
@@ -128,8 +128,9 @@ class Snapshot:
         size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
         for series in [*batched(found, size)] or [[]]:
             rows = read(table, indexes[0], series)
+            classes, owners = {names[0] for names in rows.names if details}, set(rows.owners)
             for detail, index in zip(details, indexes[1:], strict=True):
-                owned = (each for owner in rows.owners for each in index.by_owner.get(owner, ()))
+                owned = (each for each in index.named(classes) if each.owner in owners)
                 if wanted := [each for each in owned if index.last_at[each] >= since]:
                     rows.attach(read(detail, index, wanted))
             rows.warnings = describe(damages)
@@ -138,7 +139,8 @@ class Snapshot:
     def index(self, table: Table, since: float, select: Select = every) -> dict[Series, float]:
         """Return the series that have a row in the minute of ``since`` or later, by name."""
         [index], minute = self.indexes.of(table), since // 60 * 60
-        return {s: at for s, at in index.last_at.items() if at >= minute and select(s.names)}
+        found = index.named(select) if isinstance(select, Named) else index.last_at
+        return {s: at for s in found if (at := index.last_at[s]) >= minute and select(s.names)}
 
     def series_names(self, table: Table, since: float) -> list[Names]:
         return [series.names for series in self.index(table, since)]
