@@ -33,6 +33,7 @@ class Store:
         self.settings = self.own_settings = settings
         self._connection = Connection(settings)
         self._keys = Keys(settings.namespace)
+        self._fetch = self._connection.fetch
         self._inboxes = [
             Inbox(self._connection, settings.namespace, number=number)
             for number in (RELEASED_INBOX, INBOX)
@@ -72,7 +73,7 @@ class Store:
                 is_done = is_tried and self._catch_up(inbox, waiting)
                 is_stale |= is_tried
                 is_behind |= waiting.is_overdue and not is_done
-        hashes = self._connection.fetch(commands) if is_stale else hashes
+        hashes = self._fetch(commands) if is_stale else hashes
         state = State.merge(hashes, self.now())
         settings = state.complete(self.own_settings)
         if "alerts" not in settings.explicit:
@@ -94,4 +95,4 @@ class Store:
         """Remove the namespace's keys, and return how many there were."""
         with self._connection.explaining_errors():
             keys = set(self.client.scan_iter(match=self._keys.pattern, count=1000))
-        return sum(self._connection.fetch(("UNLINK", key) for key in keys))
+        return sum(self._fetch(("UNLINK", key) for key in keys))
