@@ -1,13 +1,15 @@
-"""What integrations share: guards against their own faults and unsupported frameworks."""
+"""What integrations share: guards against their own faults, and hooks of their own."""
 
 from __future__ import annotations
 
 import functools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from importlib import metadata
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from histostore.process.runtime import runtime
 
@@ -16,6 +18,8 @@ logger = logging.getLogger("histostore")
 BROKER_TIMEOUT_SECONDS = 5
 # How many messages at the head of a queue are read, for their age and their classes.
 HEAD_LENGTH = 20
+# What Celery's headers and taskiq's labels call the time of sending, and the schedule that sent.
+SENT_AT, SCHEDULE = "histostore_sent_at", "histostore_schedule"
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -31,6 +35,8 @@ _OLDEST_VERSIONS = {
 }
 
 _already_logged: set[str] = set()
+# The name of the schedule whose job a scheduler is sending.
+sending_schedule: ContextVar[str | None] = ContextVar("histostore_schedule", default=None)
 
 
 def if_supported(
@@ -105,3 +111,45 @@ def guarded(
             return None
 
     return call
+
+
+@guarded
+def between_jobs() -> None:
+    runtime().between_jobs()
+
+
+def call_around(
+    owner: Any, name: str, hook: Callable[..., Any], undo: ExitStack | None = None
+) -> None:
+    """Call the hook in place of a method, with that method as its first argument."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return hook(method, *args, **kwargs)
+
+    setattr(owner, name, call)
+    if undo is not None:
+        undo.callback(setattr, owner, name, method)
+
+
+def call_before(
+    owner: Any, name: str, hook: Callable[..., None], undo: ExitStack | None = None
+) -> None:
+    """Give the hook the arguments of each call of a method, until `undo` is closed."""
+    hook = guarded(hook)
+
+    def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        hook(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    call_around(owner, name, call, undo)
+
+
+@contextmanager
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

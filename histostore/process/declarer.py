@@ -11,7 +11,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from histostore.errors import StoreError
 from histostore.process.runtime import PROCESS, runtime
@@ -58,6 +58,17 @@ def every(seconds: float) -> str:
     units = (("d", 86_400), ("h", 3600), ("min", 60))
     unit, length = next((each for each in units if seconds % each[1] == 0), ("s", 1))
     return f"every {seconds / length:g} {unit}"
+
+
+def in_words(fields: Mapping[str, Any]) -> str:
+    """Put those fields of a cron line that are given into words. Each has one value or several."""
+    words = [
+        f"{name.replace('_', ' ')} "
+        + (str(each) if isinstance(each, str | int) else ",".join(map(str, sorted(each))))
+        for name, each in fields.items()
+        if each not in (None, "*")
+    ]
+    return ", ".join(words) or "every minute"
 
 
 def minutes_where(is_due: Callable[[float], bool]) -> Callable[[float], Iterator[float]]:

@@ -239,6 +239,14 @@ def waiting_of(jobs: Iterable[tuple[str | None, float | None]], unread: int = 0)
     )
 
 
+def waiting_by_queue(jobs: Iterable[tuple[str, str | None, float | None]]) -> dict[str, Waiting]:
+    """Sum up jobs, each a queue, a class and when it is due."""
+    by_queue = defaultdict(list)
+    for queue, job_class, due_at in jobs:
+        by_queue[queue].append((job_class, due_at))
+    return {queue: waiting_of(own) for queue, own in by_queue.items()}
+
+
 def _stack_of(job: Job, snapshot: dict[str, Any]) -> Any:
     return next((stack for at, stack in snapshot.get("stacks", ()) if at == job.started), None)
 

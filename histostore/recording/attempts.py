@@ -14,9 +14,10 @@ from histostore.errors import NotRegistered
 from histostore.journal import reader
 from histostore.journal.checks import LONGEST_SECONDS, check_job_id, check_tenant
 from histostore.journal.errors import clean, note_function
+from histostore.journal.records import details_of
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.process.runtime import PROCESS, runtime
-from histostore.recording.run import TRACKED_AS, Run, UnrecordedRun, begin_scheduled, current
+from histostore.recording.run import Run, UnrecordedRun, begin_scheduled, current
 from histostore.storage.schema.job_tables import UNSTAMPED
 from histostore.storage.schema.tables import Event
 
@@ -29,7 +30,10 @@ UNKNOWN = reader.UNKNOWN
 Namer = Callable[[str, tuple[Any, ...], dict[str, Any]], str | None]
 # The option ``tenant``: given the same, whom the job is for, or None.
 TenantFinder = Callable[[str, tuple[Any, ...], dict[str, Any]], object]
-ReadArguments = Callable[[], tuple[Sequence[Any] | None, Mapping[str, Any] | None]]
+Arguments = tuple[Sequence[Any] | None, Mapping[str, Any] | None]
+# What a message says of its job, in the order in which ``Attempts`` takes it: the usual name, the
+# queue, the id, when it was due, the schedule that sent it, and its args and kwargs, if known.
+Facts = tuple[str, str | None, object, float | None, str | None, Arguments | None]
 
 
 class Attempts:
@@ -77,32 +81,27 @@ class Attempts:
     def is_ignored(self, job_class: str) -> bool:
         return self._ignored is not None and self._ignored.fullmatch(job_class) is not None
 
-    def name_of(self, job_class: str, read_arguments: ReadArguments) -> str:
-        """Apply the option ``name``. Without it, the arguments are not read."""
-        if self._namer is None:
-            return job_class
-        return self._ask("name", self._namer, _check_name, job_class, read_arguments) or job_class
+    def name_of(self, job_class: str, arguments: Arguments | None) -> str:
+        """Apply the option ``name``."""
+        return self._ask("name", self._namer, _check_name, job_class, arguments) or job_class
 
-    def tenant_of(self, job_class: str, read_arguments: ReadArguments) -> str | None:
-        """Apply the option ``tenant`` in the same way. `job_class` is the job's usual name."""
-        if self._find_tenant is None:
-            return None
-        return self._ask("tenant", self._find_tenant, check_tenant, job_class, read_arguments)
+    def _name_and_tenant(self, job_class: str, arguments: Arguments | None) -> tuple[str, Any]:
+        tenant = self._ask("tenant", self._find_tenant, check_tenant, job_class, arguments)
+        return self.name_of(job_class, arguments), tenant
 
     def _ask(
         self,
         option: str,
-        function: TenantFinder,
+        function: TenantFinder | None,
         check: Callable[[object], str | None],
         job_class: str,
-        read_arguments: ReadArguments,
+        arguments: Arguments | None,
     ) -> str | None:
-        if self.is_ignored(job_class):
+        if function is None or arguments is None or self.is_ignored(job_class):
             return None
         try:
-            args, kwargs = read_arguments()
             # Copies, so that a pop() in there does not take an argument from the job.
-            answer = function(job_class, tuple(args or ()), dict(kwargs or {}))
+            answer = function(job_class, tuple(arguments[0] or ()), dict(arguments[1] or {}))
             return None if answer is None else check(answer)
         except Exception:
             if option not in self._warned_of:
@@ -117,10 +116,9 @@ class Attempts:
         queue: str | None,
         job_id: object,
         due_at: float | None,
-        function: object = None,
-        *,
         schedule: str | None = None,
-        tenant: str | None = None,
+        arguments: Arguments | None = None,
+        function: object = None,
     ) -> Run:
         """Start a job's run.
 
@@ -128,29 +126,33 @@ class Attempts:
         that is unknown for another reason. A ``track`` that has the job's name, or is on its
         `function`, is this run too.
         """
+        tenant = None
+        if self._namer is not None or self._find_tenant is not None:
+            job_class, tenant = self._name_and_tenant(job_class, arguments)
         if due_at is None:
             self._note_unstamped(job_class)
-        is_ignored = self.is_ignored(job_class)
-        names = job_class[:MAX_NAME_LENGTH], (queue or UNKNOWN)[:MAX_NAME_LENGTH]
-        wait_seconds = _wait_seconds(due_at, time())
-        schedule = None if is_ignored else schedule
-        run = begin_scheduled(*names, wait_seconds, job_id, tenant, schedule)
+        if is_ignored := self._ignored is not None and self.is_ignored(job_class):
+            schedule = None
+        name, queue = job_class[:MAX_NAME_LENGTH], (queue or UNKNOWN)[:MAX_NAME_LENGTH]
+        run = begin_scheduled(name, queue, _wait_seconds(due_at, time()), job_id, tenant, schedule)
         if is_ignored:
             run.ignore()
         else:
-            run.tracked_as = job_class, *names_of_function(function)
+            run.tracked_as = job_class, function
             if function is not None:
-                note_function(run.job_class, function)
+                note_function(name, function)
         return run
 
-    def begin_inline(self, read_names: Callable[[], tuple[str, str | None]]) -> Run | None:
+    def begin_inline(
+        self, job_class: str, queue: str | None, arguments: Arguments | None
+    ) -> Run | None:
         """For a job that is called in place, or with recording off. Only ``capture()`` sees it.
 
         Elsewhere it gets a run that records nothing, so that ``current()`` works inside it.
         """
         if (own := PROCESS.get("runtime")) and own.on_run:
-            return self.begin(*read_names(), None, math.nan)
-        return None if current() else UnrecordedRun(*read_names())
+            return self.begin(job_class, queue, None, math.nan, None, arguments)
+        return None if current() else UnrecordedRun(self.name_of(job_class, arguments), queue)
 
     def _note_unstamped(self, job_class: str) -> None:
         now = time()
@@ -166,49 +168,26 @@ class Attempts:
         self,
         job_class: str,
         queue: str | None,
-        job_id: object,
+        job_id: object = None,
+        due_at: float | None = None,
+        schedule: str | None = None,
+        arguments: Arguments | None = None,
         *,
         outcome: str = "failure",
         error: BaseException | None = None,
         seconds: float = 0.0,
-        due_at: float | None = None,
-        schedule: str | None = None,
-        tenant: str | None = None,
     ) -> None:
-        """Record an attempt that has just ended in another process, which could not record it."""
-        if not self.is_ignored(job_class):
+        """Record an attempt that had no run here: it ended in another process, or never began.
+
+        One that was dropped, because it had expired or was revoked or locked out, is ``skipped``.
+        """
+        job = self.job(job_class, queue, job_id, due_at, schedule, arguments)
+        if not job.is_ignored:
             own, seconds = runtime(), min(max(seconds, 0.0), LONGEST_SECONDS)
-            job = self.job(job_class, queue, job_id)
             wait = _wait_seconds(due_at, time() - seconds)
             failure = own.describe(job.job_class, outcome, error)
-            details = (
-                outcome,
-                wait and max(wait, 0.0),
-                None,
-                None,
-                None,
-                job.job_id,
-                failure,
-                False,
-                tenant,
-                None,
-            )
+            details = details_of(outcome, wait, job.job_id, failure, job.tenant)
             own.add_run(job.job_class, job.queue, (0.0, seconds, time()), details, schedule)
-
-    def job(self, job_class: str, queue: str | None, job_id: object) -> reader.Job:
-        """Describe a job that another process was given."""
-        names = clean(job_class, MAX_NAME_LENGTH), clean(queue or UNKNOWN, MAX_NAME_LENGTH)
-        return reader.Job(
-            *names,
-            self.is_ignored(job_class),
-            job_id=None if job_id is None else check_job_id(job_id),
-        )
-
-    def record_skipped(
-        self, job_class: str, queue: str | None, *, schedule: str | None = None
-    ) -> None:
-        """Count a job that was dropped before it ran: expired, revoked, or locked out."""
-        self.record_ended(job_class, queue, None, outcome="skipped", schedule=schedule)
 
     def record_unregistered(
         self,
@@ -216,23 +195,31 @@ class Attempts:
         queue: str | None,
         job_id: object,
         due_at: float | None = None,
-        *,
         schedule: str | None = None,
+        arguments: object = None,
     ) -> None:
         """Count a failure for a message that names no job of this worker's, or none at all."""
         name = job_class if isinstance(job_class, str) and job_class.strip() else UNKNOWN
-        self.record_ended(
-            name, queue, job_id, error=NotRegistered(), due_at=due_at, schedule=schedule
-        )
+        self.record_ended(name, queue, job_id, due_at, schedule, error=NotRegistered())
+
+    def job(
+        self,
+        job_class: str,
+        queue: str | None,
+        job_id: object,
+        due_at: float | None = None,
+        schedule: str | None = None,
+        arguments: Arguments | None = None,
+    ) -> reader.Job:
+        """Describe a job that another process was given."""
+        name, tenant = self._name_and_tenant(job_class, arguments)
+        names = clean(name, MAX_NAME_LENGTH), clean(queue or UNKNOWN, MAX_NAME_LENGTH)
+        job_id = None if job_id is None else check_job_id(job_id)
+        return reader.Job(*names, self.is_ignored(name), job_id=job_id, tenant=tenant)
 
 
 def _check_name(name: object) -> str:
     return check_name(name[:MAX_NAME_LENGTH] if isinstance(name, str) else name, "a name")
-
-
-def names_of_function(function: object) -> tuple[object, ...]:
-    """Return what a ``track`` on a job's function, or around it, would call it."""
-    return getattr(function, TRACKED_AS, None), getattr(function, "__name__", None)
 
 
 def outcome_of(*, failed: bool, runs_again: bool) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from asyncio import _get_running_loop, current_task
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from contextvars import ContextVar
 from sys import modules
 from threading import get_ident
@@ -163,9 +163,9 @@ class Run:
         self._cost = cost = Measurement()
         cost.cpu_seconds, cost.peak_bytes, cost._outermost = cpu_seconds, peak_bytes, None
 
-    async def drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def drive(self, coroutine: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
         """Await the job's coroutine, leaving out the CPU time of the tasks that run in between."""
-        return await (coroutine if self._cost is None else self._cost.drive(coroutine))
+        return coroutine if self._cost is None else self._cost.drive(coroutine)
 
     def _start(self, is_block: bool = True, schedule: str | None = None) -> Run:
         try:

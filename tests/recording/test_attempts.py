@@ -92,8 +92,8 @@ def test_the_name_option_cannot_take_a_jobs_arguments(attempts):
     attempts.set_options(None, None, lambda usual, args, kwargs: kwargs.pop("target", None))
     kwargs = {"target": "x" * 600}
 
-    assert attempts.name_of("wrapper", lambda: (None, kwargs)) == "x" * 512
-    assert attempts.name_of("wrapper", lambda: ([1], None)) == "wrapper"
+    assert attempts.name_of("wrapper", (None, kwargs)) == "x" * 512
+    assert attempts.name_of("wrapper", ([1], None)) == "wrapper"
     assert "target" in kwargs
 
 
@@ -101,7 +101,7 @@ def test_the_name_option_cannot_take_a_jobs_arguments(attempts):
 def test_a_faulty_name_option_leaves_the_usual_name_and_warns_once(attempts, caplog, name):
     attempts.set_options(None, None, name)
 
-    assert [attempts.name_of("job", lambda: ((), {})) for _ in range(2)] == ["job", "job"]
+    assert [attempts.name_of("job", ((), {})) for _ in range(2)] == ["job", "job"]
     assert len(caplog.records) == 1
 
 

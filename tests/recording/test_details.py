@@ -54,8 +54,7 @@ def test_a_tenant_of_any_type_comes_from_each_way_of_recording(metrics):
     with histostore.track("set") as run:
         run.tenant, run.outcome = UUID(int=1), "failure"
     for name, kwargs in ("option", {"account": 7}), ("raises", {}), ("blank", {"account": ""}):
-        tenant = attempts.tenant_of(name, lambda kwargs=kwargs: ((), kwargs))
-        attempts.begin(name, "mail", 1, None, tenant=tenant).finish("failure")
+        attempts.begin(name, "mail", 1, None, arguments=((), kwargs)).finish("failure")
     assert histostore.flush(30)
 
     assert {each.job_class: each.example.tenant for each in metrics.errors().errors} == {

@@ -126,14 +126,10 @@ class JobHooks:
 
     @guarded
     def _begin(self, function: Any, ctx: dict[str, Any], args: Any, kwargs: Any) -> Run:
-        name = self._attempts.name_of(function.name, lambda: (args, kwargs))
-        tenant = self._attempts.tenant_of(function.name, lambda: (args, kwargs))
-        queue = self._worker.queue_name
-        job_id, due_at = ctx["job_id"], _due_at(ctx)
-        schedule = schedule_of(self._worker, function.name, job_id)
-        return self._attempts.begin(
-            name, queue, job_id, due_at, function.coroutine, schedule=schedule, tenant=tenant
-        )
+        worker, job_id = self._worker, ctx["job_id"]
+        schedule = schedule_of(worker, function.name, job_id)
+        facts = function.name, worker.queue_name, job_id, _due_at(ctx), schedule, (args, kwargs)
+        return self._attempts.begin(*facts, function.coroutine)
 
     @guarded
     def _finish(self, ended: _Ended) -> None:
@@ -160,12 +156,12 @@ class JobHooks:
         job = deserialize_result(result_data, deserializer=worker.job_deserializer)
         function = worker.functions.get(job.function)
         if job.function == _NO_FUNCTION:
-            attempts.record_skipped(UNKNOWN, queue)  # its name has expired with it
+            attempts.record_ended(UNKNOWN, queue, outcome="skipped")  # its name has expired with it
         elif function is None:
             attempts.record_unregistered(job.function, queue, job_id)
         elif job.job_try <= self._max_tries(function):  # else its last try was the failure
-            name = attempts.name_of(job.function, lambda: (job.args, job.kwargs))
-            attempts.record_skipped(name, queue)
+            arguments = job.args, job.kwargs
+            attempts.record_ended(job.function, queue, arguments=arguments, outcome="skipped")
 
     def _max_tries(self, function: Any) -> int:
         return int(self._worker.max_tries if function.max_tries is None else function.max_tries)

@@ -9,7 +9,7 @@ from typing import Any
 
 from arq.cron import next_cron
 
-from histostore.process.declarer import Declared, start_declaring
+from histostore.process.declarer import Declared, in_words, start_declaring
 from histostore.recording.attempts import Attempts
 from histostore.storage.schema.schedules import Definition
 
@@ -19,13 +19,10 @@ _FIELDS = ("month", "day", "weekday", "hour", "minute", "second")
 def schedule_of(worker: Any, function: str, job_id: str) -> str | None:
     """A job that was sent by hand has another id, unless cron's own ids are random too."""
     for job in worker.cron_jobs:
-        has_its_id = (
-            job_id == job.job_id
-            if job.job_id
-            else not job.unique or job_id.startswith(f"{job.name}:")
-        )
-        if job.name == function and has_its_id:
-            return function
+        if job.name == function:
+            is_alike = not job.unique or job_id.startswith(f"{job.name}:")
+            if job_id == job.job_id if job.job_id else is_alike:
+                return function
     return None
 
 
@@ -34,24 +31,13 @@ def follow_worker(worker: Any, attempts: Attempts) -> None:
 
     def declared(job: Any) -> Declared:
         fields = {name: getattr(job, name) for name in _FIELDS}
-        given = [
-            f"{name} {_field(each)}"
-            for name, each in fields.items()
-            if each is not None and (each or name != "second")
-        ]
-        text = ", ".join(given) or "every minute"
-        job_class = attempts.name_of(job.name, lambda: ((), {}))
-        definition = Definition(
-            job.name, job_class, worker.queue_name, "arq", text, str(worker.timezone)
-        )
+        text = in_words({**fields, "second": job.second or None})
+        job_class, zone = attempts.name_of(job.name, ((), {})), str(worker.timezone)
+        definition = Definition(job.name, job_class, worker.queue_name, "arq", text, zone)
         return Declared(definition, functools.partial(_due_after, fields, worker.timezone))
 
     schedules = [declared(job) for job in worker.cron_jobs if not attempts.is_ignored(job.name)]
     start_declaring(scheduler, lambda: {scheduler: schedules}, of_scheduler=True)
-
-
-def _field(value: Any) -> str:
-    return str(value) if isinstance(value, str | int) else ",".join(map(str, sorted(value)))
 
 
 def _due_after(fields: dict[str, Any], zone: Any, at: float) -> Iterator[float]:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from celery import schedules
 
-from histostore.integrations.celery.messages import destination_of, sending_schedule
+from histostore.integrations.celery.messages import destination_of
+from histostore.integrations.common import call_around, holding, sending_schedule
 from histostore.names import MAX_NAME_LENGTH
-from histostore.process.declarer import Declared, every, start_declaring
+from histostore.process.declarer import Declared, every, in_words, start_declaring
 from histostore.recording.attempts import Attempts
 from histostore.storage.schema.schedules import Definition
 
@@ -25,24 +27,19 @@ class _Entry(NamedTuple):
     schedule: Any
     args: Any
     kwargs: Any
-    options: Mapping[str, Any]
+    options: Any
     starts_at: float | None = None
     ends_at: float | None = None
 
 
 def follow_beat(scheduler: Any, attempts: Attempts) -> None:
     """Declare a running beat's schedules, and have its messages name their entries."""
-    send = scheduler.apply_async
 
-    @functools.wraps(send)
-    def send_named(entry: Any, *args: Any, **kwargs: Any) -> Any:
-        token = sending_schedule.set(str(entry.name)[:MAX_NAME_LENGTH])
-        try:
+    def send_named(send: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
+        with holding(sending_schedule, str(entry.name)[:MAX_NAME_LENGTH]):
             return send(entry, *args, **kwargs)
-        finally:
-            sending_schedule.reset(token)
 
-    scheduler.apply_async = send_named
+    call_around(scheduler, "apply_async", send_named)
     packages = {kind.__module__.partition(".")[0] for kind in type(scheduler).__mro__}
     source, entries = "celery", _entries_of_beat
     if "django_celery_beat" in packages:
@@ -57,14 +54,7 @@ def follow_configuration(app: Any, attempts: Attempts) -> None:
 
     def entries() -> list[_Entry]:
         return [
-            _Entry(
-                name,
-                each["task"],
-                each["schedule"],
-                each.get("args"),
-                each.get("kwargs"),
-                each.get("options") or {},
-            )
+            _Entry(name, *map(each.get, ("task", "schedule", "args", "kwargs", "options")))
             for name, each in dict(app.conf.beat_schedule).items()
             if each.get("enabled", True)
         ]
@@ -125,10 +115,8 @@ def _entries_in_redis(scheduler: Any) -> list[_Entry] | None:
 
     app, entries = scheduler.app, []
     for key in get_redis(app).zrange(app.redbeat_conf.schedule_key, 0, -1):
-        try:
+        with suppress(KeyError):  # deleted meanwhile
             entries.append(scheduler.Entry.from_key(key, app=app))
-        except KeyError:
-            continue  # deleted meanwhile
     return [_plain(each) for each in entries if each.enabled]
 
 
@@ -142,31 +130,18 @@ def _declared(entry: _Entry, app: Any, attempts: Attempts, source: str) -> Decla
         schedule = schedules.maybe_schedule(schedule, app=app)
     interval_seconds, zone, text = None, None, repr(schedule).strip("<>")
     if isinstance(schedule, schedules.crontab):
-        fields = {name: getattr(schedule, f"_orig_{name}") for name in _CRONTAB_FIELDS}
-        given = [
-            f"{name.replace('_', ' ')} {_field(each)}"
-            for name, each in fields.items()
-            if each != "*"
-        ]
-        zone, text = (
-            str(vars(schedule).get("tz") or app.timezone),
-            ", ".join(given) or "every minute",
-        )
+        text = in_words({name: getattr(schedule, f"_orig_{name}") for name in _CRONTAB_FIELDS})
+        zone = str(vars(schedule).get("tz") or app.timezone)
     elif type(schedule) is schedules.schedule:
         interval_seconds = schedule.seconds
         text = every(interval_seconds)
     elif " object at 0x" in text:
         text = type(schedule).__name__
-    signature = {
-        "task": entry.task,
-        "args": entry.args or (),
-        "kwargs": entry.kwargs or {},
-        "options": entry.options,
-    }
-    job_class = attempts.name_of(entry.task, lambda: (entry.args, entry.kwargs))
+    args, kwargs = entry.args or (), entry.kwargs or {}
+    signature = {"task": entry.task, "args": args, "kwargs": kwargs, "options": entry.options or {}}
     definition = Definition(
         str(entry.name)[:MAX_NAME_LENGTH],
-        job_class,
+        attempts.name_of(entry.task, (args, kwargs)),
         destination_of(signature, app),
         source,
         text,
@@ -178,10 +153,6 @@ def _declared(entry: _Entry, app: Any, attempts: Attempts, source: str) -> Decla
     if interval_seconds:
         return Declared(definition)
     return Declared(definition, functools.partial(_due_after, schedule, app))
-
-
-def _field(value: object) -> str:
-    return str(value) if isinstance(value, str | int) else ",".join(map(str, sorted(value)))  # type: ignore[call-overload]
 
 
 def _due_after(schedule: Any, app: Any, at: float) -> Iterator[float]:

@@ -16,10 +16,10 @@ import redis
 from celery.app.task import Context
 from celery.utils.nodenames import WORKER_DIRECT_EXCHANGE
 
-from histostore.integrations.celery.messages import SENT_AT_HEADER, due_at, queue_of
-from histostore.integrations.common import BROKER_TIMEOUT_SECONDS
+from histostore.integrations.celery.messages import due_at, queue_of
+from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, SENT_AT
 from histostore.integrations.heads import KeyScan, field, read_heads, text_field
-from histostore.process.live import waiting_of
+from histostore.process.live import waiting_by_queue, waiting_of
 from histostore.storage.schema.live import NO_SUCH_QUEUE, Waiting
 
 # Celery's own queues, and those that belong to one worker.
@@ -125,8 +125,8 @@ class CeleryBroker:
             if name is None:
                 body = base64.b64decode(message.split(b'"', 4)[3])
                 name, eta = text_field(body, "task"), field(body, "eta", last=True)
-            sent_at = field(headers, SENT_AT_HEADER)
-            request = SimpleNamespace(eta=eta, **{SENT_AT_HEADER: sent_at or (eta and 1.0)})
+            sent_at = field(headers, SENT_AT)
+            request = SimpleNamespace(eta=eta, **{SENT_AT: sent_at or (eta and 1.0)})
             return text_field(headers, "shadow") or name, due_at(request, self._app)
         return None, None
 
@@ -160,23 +160,23 @@ def held_tasks(worker: Any) -> dict[str, Waiting]:
     """Count the tasks that the worker has taken from the broker and not started."""
     from celery.worker import state  # here, since the probe command needs no worker modules
 
+    app = worker.app
     # Each list() is one step for other threads, which go on changing these.
     due = [each for each in list(state.requests.values()) if each in state.reserved_requests]
     limits: dict[str, Counter[str]] = defaultdict(Counter)
     for bucket in filter(None, list(worker.consumer.task_buckets.values())):
         for request, _ in list(bucket.contents):
             due.append(request)
-            limits[queue_of(request, worker.app)][
-                f"{request.name} ({request.task.rate_limit})"
-            ] += 1
-    jobs: dict[str, list[tuple[str | None, float | None]]] = defaultdict(list)
+            limit = f"{request.name} ({request.task.rate_limit})"
+            limits[queue_of(request, app)][limit] += 1
+    jobs: list[tuple[str, str | None, float | None]] = []
     for request in due:
         if request not in state.active_requests:
-            due_time = due_at(Context(request.request_dict), worker.app)
+            due_time = due_at(Context(request.request_dict), app)
             due_time = None if due_time and math.isnan(due_time) else due_time
-            jobs[queue_of(request, worker.app)].append((str(request.name), due_time))
+            jobs.append((queue_of(request, app), str(request.name), due_time))
     for scheduled in worker.timer.queue:
         request = next(iter(scheduled.entry.args), None)
         if getattr(request, "eta", None):
-            jobs[queue_of(request, worker.app)].append((None, float("inf")))
-    return {q: waiting_of(each)._replace(limits=dict(limits[q])) for q, each in jobs.items()}
+            jobs.append((queue_of(request, app), None, math.inf))
+    return {q: own._replace(limits=dict(limits[q])) for q, own in waiting_by_queue(jobs).items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +14,7 @@ from billiard.pool import EX_RECYCLE
 from billiard.process import current_process
 from celery import signals
 
-from histostore.integrations.celery.between_tasks import BetweenTasks
-from histostore.integrations.common import guarded, has_insights, warn_once
+from histostore.integrations.common import between_jobs, guarded, has_insights, warn_once
 from histostore.integrations.life_cycle import start_child, stop_child
 from histostore.process.runtime import runtime
 
@@ -36,7 +36,7 @@ class PoolChild:
             self._max_tasks, self._max_memory_kib = loop.maxtasks, loop.max_memory_per_child
             worker_name = loop.initargs[1]
             if self._max_tasks != 1 and has_insights() and runtime().settings.heap_sampling:
-                BetweenTasks(loop).install()
+                _BetweenTasks(loop)
         except AttributeError as error:
             warn_once(f"cannot read this Celery child's limits ({error}); recycles are not counted")
         start_child(
@@ -70,3 +70,39 @@ def _termination_deferred() -> Iterator[None]:
         signal.signal(TERM_SIGNAL, handler)
         if received:
             signal.raise_signal(TERM_SIGNAL)
+
+
+class _Result(list[Any]):
+    """Holds a task's result, and reaches the main process as that result."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (tuple(self), 0)
+
+
+class _BetweenTasks:
+    """Reads the heap between two tasks, from two methods of the child's loop.
+
+    Every signal of Celery's comes inside the task's time limit. The loop also keeps a task's
+    message and result until the next task has ended. They are let go of here, or they would read
+    as growth: a failure's traceback alone takes up to 500 kB.
+    """
+
+    def __init__(self, loop: Any) -> None:
+        self._wait_for_job, self._prepare_result = loop.wait_for_job, loop.prepare_result
+        self._arguments: list[Any] = []
+        self._result = _Result()
+        loop.wait_for_job, loop.prepare_result = self._wait, self._hold_result
+
+    def _wait(self) -> Any:
+        self._arguments.clear()
+        self._result.clear()
+        between_jobs()
+        match request := self._wait_for_job():
+            case (kind, (job, index, function, tuple(arguments), keywords)):
+                self._arguments += arguments
+                return kind, (job, index, function, self._arguments, keywords)
+        return request
+
+    def _hold_result(self, result: Any) -> _Result:
+        self._result.append(self._prepare_result(result))
+        return self._result

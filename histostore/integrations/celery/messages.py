@@ -6,21 +6,15 @@ import functools
 import math
 import re
 from collections.abc import Mapping
-from contextvars import ContextVar
+from contextlib import ExitStack
 from time import time
 from typing import Any
 
 from celery.utils.nodenames import WORKER_DIRECT_EXCHANGE
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from histostore.integrations.common import guarded
-from histostore.recording.attempts import UNKNOWN, Attempts
-
-SENT_AT_HEADER = "histostore_sent_at"
-_SCHEDULE_HEADER = "histostore_schedule"
-
-# The name of the entry whose task beat is sending.
-sending_schedule: ContextVar[str | None] = ContextVar("histostore_schedule", default=None)
+from histostore.integrations.common import SCHEDULE, SENT_AT, guarded, sending_schedule
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts
 
 # With quorum queues a delayed task goes through exchanges of Celery's own, with the delay in
 # binary before its routing key.
@@ -29,17 +23,31 @@ _DELAY_PREFIX_LENGTH = 56
 _ANY_EXCHANGE = "*"
 
 
+def connect(signal: Any, receiver: Any, undo: ExitStack) -> None:
+    signal.connect(receiver, weak=False)
+    undo.callback(signal.disconnect, receiver)
+
+
 @guarded
 def stamp(headers: dict[str, Any], **_: Any) -> None:
     """Celery's messages carry no time. A retry arrives here with its old stamp, to be replaced."""
-    headers[SENT_AT_HEADER] = time()
+    headers[SENT_AT] = time()
     if schedule := sending_schedule.get():
-        headers[_SCHEDULE_HEADER] = schedule
+        headers[SCHEDULE] = schedule
 
 
-def schedule_of(request: Any) -> str | None:
-    schedule = _header(request, _SCHEDULE_HEADER)
-    return schedule if isinstance(schedule, str) else None
+def facts_of(name: str, request: Any, app: Any, attempts: Attempts, sent: Any = None) -> Facts:
+    """`sent` is the request that the message came as, if that is another."""
+    sent = sent or request
+    schedule = _header(sent, SCHEDULE)
+    return (
+        usual_name(name, request.shadow, attempts),
+        queue_of(sent, app),
+        request.id,
+        due_at(sent, app),
+        schedule if isinstance(schedule, str) else None,
+        (request.args, request.kwargs),
+    )
 
 
 def _header(request: Any, name: str) -> object:
@@ -48,18 +56,17 @@ def _header(request: Any, name: str) -> object:
     return getattr(request, name, None) or (getattr(request, "headers", None) or {}).get(name)
 
 
-def name_of(task_name: str, request: Any, attempts: Attempts) -> str:
+def usual_name(task_name: str, shadow: object, attempts: Attempts) -> str:
     """The shadow stands in for the task's own name, unless that one is ignored."""
-    shadow = request.shadow
     if isinstance(shadow, str) and shadow.strip() and not attempts.is_ignored(task_name):
-        task_name = shadow
-    return attempts.name_of(task_name, lambda: (request.args, request.kwargs))
+        return shadow
+    return task_name
 
 
 @guarded
 def due_at(request: Any, app: Any) -> float | None:
     """Return when a request was due: None with no stamp, and NaN with one that is out of date."""
-    sent_at = _header(request, SENT_AT_HEADER)
+    sent_at = _header(request, SENT_AT)
     if not isinstance(sent_at, float):
         return None
     if not request.eta or math.isnan(sent_at):

@@ -12,28 +12,19 @@ from celery.app.task import Context
 from celery.backends.base import Backend
 from kombu.exceptions import DecodeError
 
-from histostore.integrations.celery.messages import (
-    destination_of,
-    due_at,
-    name_of,
-    queue_of,
-    schedule_of,
-)
-from histostore.integrations.celery.wrapping import call_before, connect
-from histostore.integrations.common import guarded
-from histostore.recording.attempts import UNKNOWN, Attempts
+from histostore.integrations.celery.messages import connect, destination_of, facts_of, usual_name
+from histostore.integrations.common import call_before, guarded
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts
 
 _FAILURES_REMEMBERED = 100
 
 
 class NeverRun:
-    def __init__(self, app: Any, attempts: Attempts) -> None:
+    def __init__(self, app: Any, attempts: Attempts, undo: ExitStack) -> None:
         self._app = app
         self._attempts = attempts
         # Celery may tell of one failure twice, as it does for a time limit.
         self._latest_causes: deque[str] = deque(maxlen=_FAILURES_REMEMBERED)
-
-    def connect(self, undo: ExitStack) -> None:
         connect(signals.task_revoked, self._on_revoked, undo)
         connect(signals.task_unknown, self._on_unknown, undo)
         connect(signals.task_rejected, self._on_malformed, undo)
@@ -49,45 +40,38 @@ class NeverRun:
     @guarded
     def _on_revoked(self, sender: Any, request: Any, terminated: bool, **_: Any) -> None:
         if not terminated:  # else it was running, and counts as a failure
-            name = name_of(sender.name, request, self._attempts)
-            self._attempts.record_skipped(
-                name, queue_of(request, self._app), schedule=schedule_of(request)
-            )
+            facts = facts_of(sender.name, request, self._app, self._attempts)
+            self._attempts.record_ended(*facts, outcome="skipped")
         self.skip_chain_after(request)
 
     @guarded
     def _on_unknown(self, name: str, id: str, message: Any, **_: Any) -> None:
-        request = _request_in(message)
-        queue, due = queue_of(request, self._app), due_at(request, self._app)
-        self._attempts.record_unregistered(name, queue, id, due, schedule=schedule_of(request))
+        self._attempts.record_unregistered(name, *self._facts_in(message, id=id)[1:])
         with suppress(Exception):  # Celery has not decoded it, and it may be of any form
             self._skip(id, message.decode()[2]["chain"])
 
     @guarded
     def _on_malformed(self, message: Any, exc: BaseException | None, **_: Any) -> None:
-        request = _request_in(message)
-        name, queue = getattr(request, "task", None), queue_of(request, self._app)
         if exc is None:
-            self._attempts.record_unregistered(name, queue, request.id)
+            self._attempts.record_unregistered(*self._facts_in(message))
         else:
-            self._attempts.record_ended(
-                name or UNKNOWN, queue, request.id, error=exc, schedule=schedule_of(request)
-            )
+            self._attempts.record_ended(*self._facts_in(message), error=exc)
+
+    def _facts_in(self, message: Any, **known: Any) -> Facts:
+        """Celery has read only its headers."""
+        known |= {"delivery_info": message.delivery_info, "shadow": None}
+        request = Context(message.headers or {}, **known)
+        name = getattr(request, "task", None) or UNKNOWN
+        return *facts_of(name, request, self._app, self._attempts)[:5], None
 
     def _on_unreadable(self, consumer: Any, message: Any, exc: BaseException) -> None:
         cause = exc.__cause__ or exc.__context__ if isinstance(exc, DecodeError) else None
         self._on_malformed(message, cause or exc)
 
     def _on_failure(
-        self,
-        backend: Any,
-        task_id: str,
-        exc: Any,
-        traceback: Any = None,
-        request: Any = None,
-        *_: Any,
-        **__: Any,
+        self, backend: Any, task_id: str, *more: Any, request: Any = None, **_: Any
     ) -> None:
+        request = more[2] if len(more) > 2 else request  # after the error and its traceback
         self._skip(task_id, getattr(request, "chain", None))
 
     def _on_chord_error(self, backend: Any, callback: Any, *_: Any, **__: Any) -> None:
@@ -100,15 +84,12 @@ class NeverRun:
         if cause_id is not None:
             self._latest_causes.append(cause_id)
         for signature in _tasks_in(signatures):
-            request = Context(
-                signature["options"], args=signature["args"], kwargs=signature["kwargs"]
+            name = usual_name(signature["task"], signature["options"].get("shadow"), self._attempts)
+            queue, given = (
+                destination_of(signature, self._app),
+                (signature["args"], signature["kwargs"]),
             )
-            name = name_of(signature["task"], request, self._attempts)
-            self._attempts.record_skipped(name, destination_of(signature, self._app))
-
-
-def _request_in(message: Any) -> Any:
-    return Context(message.headers or {}, delivery_info=message.delivery_info)
+            self._attempts.record_ended(name, queue, arguments=given, outcome="skipped")
 
 
 def _tasks_in(canvas: Any) -> Iterator[Mapping[str, Any]]:

@@ -16,15 +16,14 @@ from celery.canvas import Signature
 from celery.exceptions import Ignore, Reject, Retry
 
 from histostore.integrations.celery.messages import (
+    connect,
     destination_of,
-    due_at,
-    name_of,
+    facts_of,
     queue_of,
-    schedule_of,
+    usual_name,
 )
 from histostore.integrations.celery.never_run import NeverRun
-from histostore.integrations.celery.wrapping import call_around, call_before, connect
-from histostore.integrations.common import guarded
+from histostore.integrations.common import call_around, call_before, guarded, holding
 from histostore.process.runtime import runtime
 from histostore.recording.attempts import Attempts, outcome_of
 from histostore.recording.run import Run
@@ -73,20 +72,16 @@ class TaskHooks:
         call_before(Backend, "mark_as_failure", self._notice_failure, self._undo)
         call_around(Backend, "_call_task_errbacks", self._call_errbacks, self._undo)
         call_around(Signature, "__call__", self._call_signature, self._undo)
-        self._never_run = NeverRun(app, attempts)
-        self._never_run.connect(self._undo)
+        self._never_run = NeverRun(app, attempts, self._undo)
 
     def disconnect_start(self) -> None:
         self._undo.close()
         self.app = None
 
     def start_inline(self, task: Any, attempts: Attempts) -> None:
-        request = task.request
-
-        def names() -> tuple[str, str]:
-            return name_of(task.name, request, attempts), destination_of(task.s(), task.app)
-
-        if run := attempts.begin_inline(names):
+        request, queue = task.request, destination_of(task.s(), task.app)
+        name = usual_name(task.name, request.shadow, attempts)
+        if run := attempts.begin_inline(name, queue, (request.args, request.kwargs)):
             self._running[request] = _Attempt(run, sys.exc_info()[1])
 
     @guarded
@@ -94,13 +89,9 @@ class TaskHooks:
         request = task.request
         # An eager task is a function call: it has no queue, and its time is its caller's.
         if not request.is_eager:
-            name = name_of(task.name, request, self.attempts)
-            sent = request if request.delivery_info else _first_of_batch(args) or request
-            queue, due = queue_of(sent, self.app), due_at(sent, self.app)
-            tenant = self.attempts.tenant_of(task.name, lambda: (request.args, request.kwargs))
-            run = self.attempts.begin(
-                name, queue, request.id, due, task.run, schedule=schedule_of(sent), tenant=tenant
-            )
+            sent = None if request.delivery_info else _first_of_batch(args)
+            facts = facts_of(task.name, request, self.app, self.attempts, sent)
+            run = self.attempts.begin(*facts, task.run)
             self._running[request] = _Attempt(run, sys.exc_info()[1])
         else:
             self.start_inline(task, self.attempts)
@@ -130,11 +121,8 @@ class TaskHooks:
     def _call_errbacks(self, method: Any, backend: Any, request: Any, exc: Any, *args: Any) -> Any:
         """Celery calls ``link_error`` handlers in place, before the task's last signal."""
         self._finish_failed(request, exc)
-        token = _failed_request.set(request)
-        try:
+        with holding(_failed_request, request):
             return method(backend, request, exc, *args)
-        finally:
-            _failed_request.reset(token)
 
     @guarded
     def _finish_failed(self, request: Any, error: Any) -> None:
@@ -187,10 +175,9 @@ class TaskHooks:
         else:
             outcome = outcome_of(failed=state not in _GOOD_STATES, runs_again=runs_again)
             error = None if outcome == "success" else _cause(retval, attempt.retry_cause)
-            is_bare_signal = error is retval and isinstance(error, Retry | Reject)
-            attempt.run.is_expected = (runs_again and is_bare_signal) or isinstance(
-                error, tuple(task.throws)
-            )
+            if error is not None:
+                is_signal = runs_again and error is retval and isinstance(error, Retry | Reject)
+                attempt.run.is_expected = is_signal or isinstance(error, tuple(task.throws))
             attempt.run.finish(outcome, error=error)
 
 

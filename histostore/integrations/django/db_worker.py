@@ -1,8 +1,7 @@
-"""The worker of django-tasks-db. It has no hooks, so three of its methods are wrapped."""
+"""The worker of django-tasks-db. It has no hooks, so some of its methods are wrapped."""
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
@@ -10,12 +9,11 @@ from django_tasks_db.management.commands.db_worker import Worker
 from django_tasks_db.models import get_date_max
 
 from histostore.errors import NotRegistered
-from histostore.integrations.common import guarded
+from histostore.integrations.common import between_jobs, call_around, call_before, guarded
 from histostore.integrations.django.database import DatabaseQueues
 from histostore.integrations.django.tasks import TaskHooks, due_at
 from histostore.integrations.life_cycle import LifeCycle
 from histostore.process.live import WorkerInfo
-from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED, SHUTDOWN
 
 # What a row gives whose path leads to nothing, or to something that is no task.
@@ -23,33 +21,30 @@ _NO_SUCH_TASK = ("ImportError", "ModuleNotFoundError", "SuspiciousOperation")
 
 
 def follow_workers(hooks: TaskHooks) -> None:
-    run, run_task, life = Worker.run, Worker.run_task, LifeCycle("django", hooks.attempts)
+    life = LifeCycle("django", hooks.attempts)
 
-    @functools.wraps(run)
-    def run_as_worker(worker: Any) -> Any:
+    def run_as_worker(run: Any, worker: Any) -> Any:
         _start(worker, life)
         try:
             return run(worker)
         finally:
             life.stop(_exit_reason(worker) or SHUTDOWN)
 
-    @functools.wraps(run_task)
-    def run_and_count(worker: Any, row: Any) -> Any:
-        guarded(runtime().between_jobs)()
-        hooks.last_started_id, set_failed = None, row.set_failed
+    def notice_failure(exc: BaseException) -> None:
+        for run in hooks.running.values():
+            run.error = exc  # or the database's would take its place, if that is down too
 
-        def notice_failure(error: BaseException) -> Any:
-            for run in hooks.running.values():
-                run.error = error  # or the database's would take its place, if that is down too
-            return set_failed(error)
-
-        row.set_failed = notice_failure
+    def run_and_count(run_task: Any, worker: Any, row: Any) -> Any:
+        between_jobs()
+        hooks.last_started_id = None
+        call_before(row, "set_failed", notice_failure)
         try:
             return run_task(worker, row)
         finally:
             _count_unannounced(row, hooks)
 
-    Worker.run, Worker.run_task = run_as_worker, run_and_count
+    call_around(Worker, "run", run_as_worker)
+    call_around(Worker, "run_task", run_and_count)
     Worker.shutdown = life.before(Worker.shutdown)
 
 
@@ -80,12 +75,6 @@ def _count_unannounced(row: Any, hooks: TaskHooks) -> None:
         hooks.running.popitem()[1].finish("failure", error=sys.exc_info()[1])
     if hooks.last_started_id is None:
         is_unknown = row.exception_class_path.endswith(_NO_SUCH_TASK)
-        hooks.attempts.record_ended(
-            row.task_path,
-            row.queue_name,
-            row.id,
-            error=NotRegistered() if is_unknown else sys.exc_info()[1],
-            due_at=due_at(
-                row.enqueued_at, None if row.run_after == get_date_max() else row.run_after
-            ),
-        )
+        due = due_at(row.enqueued_at, None if row.run_after == get_date_max() else row.run_after)
+        error = NotRegistered() if is_unknown else sys.exc_info()[1]
+        hooks.attempts.record_ended(row.task_path, row.queue_name, row.id, due, error=error)

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from histostore.integrations.common import guarded
-from histostore.recording.attempts import Attempts, names_of_function, outcome_of
+from histostore.recording.attempts import Attempts, outcome_of
 from histostore.recording.run import Run, current
 
 # Django's own from 6.0, and the backport. A project may have both.
@@ -36,22 +36,19 @@ class TaskHooks:
     def _start(self, sender: Any, task_result: Any, **_: Any) -> None:
         task, self.last_started_id = task_result.task, task_result.id
         if _is_immediate(sender if isinstance(sender, type) else type(sender)):
-            if inline := self.attempts.begin_inline(lambda: (task.module_path, task.queue_name)):
+            if inline := self.attempts.begin_inline(task.module_path, task.queue_name, None):
                 self._inline[task_result.id] = inline
             return
         # A backend on RQ, Celery or Huey sends these signals inside that framework's run.
         if outer := current():
             if outer.tracked_as:
-                outer.tracked_as += names_of_function(task.func)
+                outer.tracked_as += (task.func,)
             return
-        given = task.module_path, lambda: (task_result.args, task_result.kwargs)
-        name, tenant = self.attempts.name_of(*given), self.attempts.tenant_of(*given)
         # The times tell of the first attempt only.
         due = due_at(task_result.enqueued_at, task.run_after)
         due = due if len(task_result.worker_ids) <= 1 else math.nan
-        run = self.attempts.begin(
-            name, task.queue_name, task_result.id, due, task.func, tenant=tenant
-        )
+        facts = task.module_path, task.queue_name, task_result.id, due, None
+        run = self.attempts.begin(*facts, (task_result.args, task_result.kwargs), task.func)
         self.running[task_result.id] = run
         if inspect.iscoroutinefunction(task.func):
             run.leave_out_cpu()  # it is spent on the event loop's thread

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from dramatiq.common import dq_name, q_name
 
 from histostore.integrations.heads import KeyScan, address_of, field, read_heads, text_field
-from histostore.process.live import waiting_of
+from histostore.process.live import waiting_by_queue, waiting_of
 from histostore.storage.schema.live import NO_SUCH_QUEUE, Waiting, add_up
 
 # A message option, in epoch seconds. Dramatiq's own timestamp is that of the message's creation,
@@ -65,16 +65,13 @@ class DramatiqBroker:
             waiting = waiting_of(jobs, unread=length - len(head))
             # A message whose time has come stays among the delayed for as long as no worker runs.
             overdue = waiting_of(
-                (text_field(data, "actor_name"), (_number(data, "eta") or float("inf")) / 1000)
+                (text_field(data, "actor_name"), (_number(data, "eta") or math.inf) / 1000)
                 for data in first_delayed
             )
             is_any_taken = next(stored) + next(stored) > length + delayed
             taken_seconds = self._taken_seconds(queue, heartbeats) if is_any_taken else 0
-            both = add_up([waiting, overdue])
-            yield (
-                queue,
-                both._replace(scheduled=delayed - overdue.depth, taken_seconds=taken_seconds),
-            )
+            both = add_up([waiting, overdue])._replace(scheduled=delayed - overdue.depth)
+            yield queue, both._replace(taken_seconds=taken_seconds)
 
     def _taken_seconds(self, queue: str, heartbeats: list[tuple[bytes, float]]) -> float:
         """A dead worker's last heartbeat and its ids stay until another has put them back."""
@@ -103,11 +100,10 @@ class DramatiqBroker:
 
         with closing(pika.BlockingConnection(self._broker.parameters)) as connection:
             for queue in queues:
-                ready = count(queue)
-                yield (
-                    queue,
-                    NO_SUCH_QUEUE if ready is None else Waiting(ready, count(dq_name(queue)) or 0),
-                )
+                if (ready := count(queue)) is None:
+                    yield queue, NO_SUCH_QUEUE
+                else:
+                    yield queue, Waiting(ready, count(dq_name(queue)) or 0)
 
 
 def _number(data: bytes, option: str) -> float | None:
@@ -117,10 +113,10 @@ def _number(data: bytes, option: str) -> float | None:
 
 def held_messages(worker: Any) -> dict[str, Waiting]:
     """Count the messages that the process has taken from the broker and not started."""
-    jobs: dict[str, list[tuple[str | None, float | None]]] = defaultdict(list)
+    jobs: list[tuple[str, str | None, float | None]] = []
     for item in list(worker.work_queue.queue):
         message = item[1] if isinstance(item, tuple) else item.message  # a tuple in Dramatiq 1
-        jobs[message.queue_name].append((message.actor_name, due_at(message)))
+        jobs.append((message.queue_name, message.actor_name, due_at(message)))
     for name, consumer in list(worker.consumers.items()):
-        jobs[q_name(name)] += [(None, float("inf"))] * len(consumer.delay_queue.queue)
-    return {queue: waiting_of(each) for queue, each in jobs.items() if each}
+        jobs += [(q_name(name), None, math.inf)] * len(consumer.delay_queue.queue)
+    return waiting_by_queue(jobs)

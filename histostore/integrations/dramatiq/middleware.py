@@ -17,12 +17,12 @@ from dramatiq.errors import DecodeError
 from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines
 from dramatiq.results import Results
 
-from histostore.integrations.common import guarded, has_insights
+from histostore.integrations.common import call_around, guarded, has_insights
 from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_at, held_messages
 from histostore.integrations.heads import text_field
 from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
 from histostore.process.live import WorkerInfo
-from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts, outcome_of
 from histostore.recording.run import Run
 
 # A message option, in epoch seconds.
@@ -63,7 +63,7 @@ class Histostore(Middleware):
         self._life.start(info, has_reporter=False)  # that runs in a fork
         for middleware in broker.middleware:
             if isinstance(middleware, Results | Pipelines | Callbacks | GroupCallbacks):
-                _notice_errors_of(middleware)
+                call_around(middleware, "after_process_message", _notice_errors)
         self._notice_unreadable()
 
     def _notice_unreadable(self) -> None:
@@ -87,7 +87,7 @@ class Histostore(Middleware):
             while isinstance(error, DecodeError) and isinstance(error.error, BaseException):
                 error = error.error
             name = text_field(data, "actor_name") or UNKNOWN
-            self.attempts.record_ended(name, q_name(queue), None, error=error)
+            self.attempts.record_ended(name, q_name(queue), error=error)
 
     def before_worker_shutdown(self, broker: Broker, worker: Any) -> None:
         self._life.stopping()
@@ -115,15 +115,7 @@ class Histostore(Middleware):
     @guarded
     def before_process_message(self, broker: Broker, message: Any) -> None:
         function = broker.get_actor(message.actor_name).fn
-        tenant = self.attempts.tenant_of(message.actor_name, lambda: (message.args, message.kwargs))
-        run = self.attempts.begin(
-            self._name_of(message),
-            message.queue_name,
-            message.message_id,
-            due_at(message),
-            function,
-            tenant=tenant,
-        )
+        run = self.attempts.begin(*_facts_of(message), function)
         _attempt.set(_Attempt(message.message_id, run))
         if _is_async(function):
             run.leave_out_cpu()  # it is spent on the event loop's thread
@@ -152,39 +144,34 @@ class Histostore(Middleware):
         if attempt := _take_attempt():
             attempt.run.finish("skipped")
         else:  # by a middleware ahead of this one
-            self.attempts.record_skipped(self._name_of(message), message.queue_name)
+            self.attempts.record_ended(*_facts_of(message), outcome="skipped")
         self._skip_pipeline_after(message)
 
     @guarded
     def after_nack(self, broker: Broker, message: Any) -> None:
         if message.actor_name not in broker.actors:
-            self.attempts.record_unregistered(
-                message.actor_name, q_name(message.queue_name), message.message_id, due_at(message)
-            )
+            self.attempts.record_unregistered(*_facts_of(message))
             self._skip_pipeline_after(message)
-
-    def _name_of(self, message: Any) -> str:
-        return self.attempts.name_of(message.actor_name, lambda: (message.args, message.kwargs))
 
     def _skip_pipeline_after(self, message: Any) -> None:
         while target := message.options.get("pipe_target"):
             message = Message(**target)
-            self.attempts.record_skipped(self._name_of(message), message.queue_name)
+            self.attempts.record_ended(*_facts_of(message), outcome="skipped")
 
 
-def _notice_errors_of(middleware: Any) -> None:
+def _facts_of(message: Any) -> Facts:
+    queue, arguments = q_name(message.queue_name), (message.args, message.kwargs)
+    return message.actor_name, queue, message.message_id, due_at(message), None, arguments
+
+
+def _notice_errors(hook: Any, /, *args: Any, **kwargs: Any) -> None:
     """Dramatiq only logs that it could not store a result, or send what was to follow."""
-    after = middleware.after_process_message
-
-    def call_and_notice(*args: Any, **kwargs: Any) -> None:
-        try:
-            after(*args, **kwargs)
-        except Exception as error:
-            if attempt := _attempt.get():
-                attempt.later_error = attempt.later_error or error
-            raise
-
-    middleware.after_process_message = call_and_notice
+    try:
+        hook(*args, **kwargs)
+    except Exception as error:
+        if attempt := _attempt.get():
+            attempt.later_error = attempt.later_error or error
+        raise
 
 
 def _take_attempt() -> _Attempt | None:

@@ -18,12 +18,13 @@ from typing import Any
 
 from huey.serializer import Serializer
 
+from histostore.integrations.common import holding
 from histostore.integrations.heads import pickled_values, text_field
 
 _MOST_INFLATED_BYTES = 2**16
 # It comes last, where a pickle has a full stop.
-_MARK = b"histostore"
-_STAMP = struct.Struct(f">d{len(_MARK)}s")
+_LABEL = b"histostore"
+_STAMP = struct.Struct(f">d{len(_LABEL)}s")
 
 # Huey gives a serializer only the message, and takes only the message back.
 _to_write: ContextVar[float | None] = ContextVar("histostore_stamp_to_write", default=None)
@@ -33,10 +34,10 @@ _last_read: ContextVar[float | None] = ContextVar("histostore_stamp_read", defau
 class _Stamping(Serializer):  # type: ignore[misc]
     def _serialize(self, data: Any) -> Any:
         pickled, sent_at = super()._serialize(data), _to_write.get()
-        return pickled if sent_at is None else pickled + _STAMP.pack(sent_at, _MARK)
+        return pickled if sent_at is None else pickled + _STAMP.pack(sent_at, _LABEL)
 
     def _deserialize(self, data: Any) -> Any:
-        if data[-len(_MARK) :] == _MARK:
+        if data[-len(_LABEL) :] == _LABEL:
             _last_read.set(_STAMP.unpack(data[-_STAMP.size :])[0])
         return super()._deserialize(data)
 
@@ -50,11 +51,8 @@ def add_stamping(serializer: Any) -> None:
 
 
 def write(serialize: Callable[[Any], Any], task: Any, sent_at: float | None) -> Any:
-    token = _to_write.set(sent_at)
-    try:
+    with holding(_to_write, sent_at):
         return serialize(task)
-    finally:
-        _to_write.reset(token)
 
 
 def read(huey: Any, deserialize: Callable[[Any], Any], data: Any) -> tuple[Any, float | None]:
@@ -69,7 +67,7 @@ def peek(huey: Any, data: bytes) -> tuple[str | None, float | None]:
     if data[:1] in (b"\x1f", b"\x78"):
         with suppress(zlib.error):  # with gzip's header or zlib's
             data = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(data, _MOST_INFLATED_BYTES)
-    name, eta, end = None, None, data.rfind(_MARK) + len(_MARK)
+    name, eta, end = None, None, data.rfind(_LABEL) + len(_LABEL)
     # A signature may follow the stamp, and the pickle's full stop comes before it.
     is_stamped = end > _STAMP.size and data[end - _STAMP.size - 1] == ord(".")
     sent_at = _STAMP.unpack(data[end - _STAMP.size : end])[0] if is_stamped else None

@@ -13,15 +13,11 @@ from histostore.storage.schema.schedules import Definition
 
 # The id of a task that the scheduler sends ends with this. Nothing else in a message outlasts a
 # delayed retry.
-_ID_MARK = "5c4ed01e"
+ID_ENDING = "5c4ed01e"
 
 
-def marked(task: Any) -> Any:
-    return type(task)(id=task.id[: -len(_ID_MARK)] + _ID_MARK)
-
-
-def schedule_of(task: Any) -> str | None:
-    return _name(task) if str(task.id).endswith(_ID_MARK) else None
+def as_scheduled(task: Any) -> Any:
+    return type(task)(id=task.id[: -len(ID_ENDING)] + ID_ENDING)
 
 
 def follow_consumer(consumer: Any, attempts: Attempts) -> None:
@@ -33,17 +29,16 @@ def follow_consumer(consumer: Any, attempts: Attempts) -> None:
         return bool(task.validate_datetime(moment.replace(tzinfo=None)))
 
     def declared(task: Any) -> Declared:
-        job_class = attempts.name_of(_name(task), lambda: task.data)
+        job_class = attempts.name_of(_name(task), task.data)
         definition = Definition(_name(task), job_class, huey.name, "huey", None, zone)
         return Declared(definition, minutes_where(functools.partial(is_due, task)))
 
+    def is_wanted(task: Any) -> bool:
+        return not (attempts.is_ignored(_name(task)) or huey.is_revoked(task, peek=True))
+
     def read() -> dict[str, list[Declared]]:
-        tasks = [
-            each for each in huey._registry.periodic_tasks if not attempts.is_ignored(_name(each))
-        ]
-        return {
-            scheduler: [declared(each) for each in tasks if not huey.is_revoked(each, peek=True)]
-        }
+        tasks = [each for each in huey._registry.periodic_tasks if is_wanted(each)]
+        return {scheduler: [*map(declared, tasks)]}
 
     start_declaring(scheduler, read, of_scheduler=bool(consumer.periodic))
 

@@ -13,8 +13,8 @@ from huey import exceptions, signals
 from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
 from histostore.integrations.huey import messages
-from histostore.integrations.huey.schedules import schedule_of
-from histostore.recording.attempts import UNKNOWN, Attempts, ReadArguments, outcome_of
+from histostore.integrations.huey.schedules import ID_ENDING
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts, outcome_of
 from histostore.recording.run import Run
 
 DUE_AT = "_histostore_due_at"  # an attribute of a task
@@ -40,9 +40,6 @@ class TaskHooks:
         self._huey = huey
         # By identity: two tasks with one id are equal, and may run at once.
         self._running: dict[int, _Attempt] = {}
-
-    def connect(self) -> None:
-        huey = self._huey
         huey.signal(signals.SIGNAL_EXECUTING)(self._start)
         huey.signal(signals.SIGNAL_EXPIRED, signals.SIGNAL_REVOKED)(self._skip)
         cuts = signals.SIGNAL_CANCELED, signals.SIGNAL_INTERRUPTED, signals.SIGNAL_ERROR
@@ -61,6 +58,9 @@ class TaskHooks:
         if attempt is None:
             return
         error, runs_again = attempt.error, attempt.was_sent_again and not escaped
+        if error is None and escaped is None and not runs_again:
+            attempt.run.finish()
+            return
         if error is None or (escaped and isinstance(error, _SIGNALS)):
             error = escaped  # otherwise it would hide the task's own
         outcome = outcome_of(failed=error is not None, runs_again=runs_again)
@@ -72,8 +72,8 @@ class TaskHooks:
         is_bare_signal = isinstance(error, exceptions.RetryTask | exceptions.CancelExecution)
         attempt.run.is_expected = outcome == "retry" and is_bare_signal
         attempt.run.finish(outcome, error=error)
-        if outcome != "success" and not runs_again and not self._huey.immediate:
-            self._skip_pipeline(task.on_complete)
+        if not runs_again:
+            self._skip(None, task.on_complete)
 
     def finish_all(self) -> None:
         """For threads, which a consumer that ends leaves where they are."""
@@ -90,37 +90,23 @@ class TaskHooks:
             self.attempts.record_unregistered(message.name, huey.name, message.id, due_at)
         else:
             name, due_at = messages.peek(huey, bytes(data))
-            self.attempts.record_ended(name or UNKNOWN, huey.name, None, error=error, due_at=due_at)
+            self.attempts.record_ended(name or UNKNOWN, huey.name, None, due_at, error=error)
 
     @guarded
     def _start(self, signal: str, task: Any) -> None:
+        facts, attempts = self._facts_of(task), self.attempts
         # In immediate mode a task is a function call: it has no queue, and is its caller's time.
         if not self._huey.immediate:
-            name, due_at = self._name_of(task), getattr(task, DUE_AT, None)
-            function = _function_of(task.__class__)
-            run = self.attempts.begin(
-                name,
-                self._huey.name,
-                task.id,
-                due_at,
-                function,
-                schedule=schedule_of(task),
-                tenant=self.attempts.tenant_of(*_call_of(task)),
-            )
+            run = attempts.begin(*facts, _function_of(task.__class__))
             self._running[id(task)] = _Attempt(task, run)
-        elif inline := self.attempts.begin_inline(lambda: (self._name_of(task), self._huey.name)):
+        elif inline := attempts.begin_inline(facts[0], facts[1], facts[5]):
             self._running[id(task)] = _Attempt(task, inline)
 
     @guarded
-    def _skip(self, signal: str, task: Any) -> None:
-        if not self._huey.immediate:
-            self._skip_pipeline(task)
-
-    def _skip_pipeline(self, task: Any) -> None:
-        while task is not None:
-            self.attempts.record_skipped(
-                self._name_of(task), self._huey.name, schedule=schedule_of(task)
-            )
+    def _skip(self, signal: str | None, task: Any) -> None:
+        """Count a task, and the rest of its pipeline."""
+        while task is not None and not self._huey.immediate:
+            self.attempts.record_ended(*self._facts_of(task), outcome="skipped")
             task = task.on_complete
 
     def _notice_cut(self, signal: str, task: Any, *_: Any) -> None:
@@ -129,18 +115,15 @@ class TaskHooks:
             attempt.error = sys.exc_info()[1]
 
     def _notice_result(self, task: Any, value: object, error: BaseException | None) -> None:
-        if attempt := self._running.get(id(task)):
+        if error is not None and (attempt := self._running.get(id(task))):
             attempt.error = error
 
-    def _name_of(self, task: Any) -> str:
-        return self.attempts.name_of(*_call_of(task))
-
-
-def _call_of(task: Any) -> tuple[str, ReadArguments]:
-    name = f"{type(task).__module__}.{task.name}"
-    if name == _DJANGO_TASK:
-        return task.args[0], lambda: task.args[1:3]
-    return name, lambda: task.data
+    def _facts_of(self, task: Any) -> Facts:
+        name, arguments = f"{type(task).__module__}.{task.name}", (task.args, task.kwargs)
+        schedule = name if str(task.id).endswith(ID_ENDING) else None
+        if name == _DJANGO_TASK:
+            name, arguments = task.args[0], task.args[1:3]
+        return name, self._huey.name, task.id, getattr(task, DUE_AT, None), schedule, arguments
 
 
 @functools.cache

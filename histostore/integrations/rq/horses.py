@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import rq.worker
 from rq.job import Job, JobStatus
@@ -14,7 +14,7 @@ from rq.version import VERSION
 from histostore import settings
 from histostore.integrations.common import guarded
 from histostore.integrations.life_cycle import LifeCycle, start_child
-from histostore.integrations.rq.jobs import due_at, job_class_of, runs_again
+from histostore.integrations.rq.jobs import facts_of, runs_again
 from histostore.journal.processes import MAXRSS_UNIT_BYTES
 from histostore.process.lending import Lender
 from histostore.process.runtime import runtime
@@ -51,7 +51,7 @@ class Horses:
         self._lender = Lender()
         self._spawns = isinstance(worker, getattr(rq.worker, "SpawnWorker", ()))
         self._is_silent = _SPAWNED_HORSES_ARE_SILENT and self._spawns
-        self._worker_counters = (0.0, 0.0, 0.0)
+        self._worker_counters = [0.0, 0.0, 0.0]
 
     def pids(self) -> list[int]:
         return [pid] if (pid := self._worker.horse_pid) and not self._is_silent else []
@@ -107,13 +107,13 @@ class Horses:
         # The status is the worker's own only if RQ has handled the horse's death.
         status = job.get_status(refresh=False)
         # Naming the job would unpickle it, and so import its modules into every later horse.
-        name = job_class_of(job, self._attempts) if self._is_silent else UNKNOWN
+        facts: Any = facts_of(job) if self._is_silent else (UNKNOWN, job.origin, job.id)
         is_clean = not (horse.wait_status or reason or self._is_silent)
         self._life.child_ended(
             horse.pid,
             # A job that calls os._exit(0) looks like a normal end to RQ, but is still running.
             reason or (SHUTDOWN if status == JobStatus.STOPPED else None if is_clean else CRASHED),
-            job=None if is_clean else self._attempts.job(name, job.origin, job.id),
+            job=None if is_clean else self._attempts.job(*facts),
             outcome=outcome_of(failed=True, runs_again=bool(reason) and runs_again(status)),
             signal=os.WTERMSIG(horse.wait_status) if os.WIFSIGNALED(horse.wait_status) else 0,
             memory_bytes=horse.peak_bytes,
@@ -131,18 +131,12 @@ class Horses:
             )
             pipeline.hget(job.key, "status")
             counters, status = pipeline.execute()
-        before, now = self._worker_counters, tuple(float(value or 0) for value in counters)
-        self._worker_counters = (now[0], now[1], now[2])
-        job_class, succeeded = job_class_of(job, self._attempts), now[0] > before[0]
+        before, self._worker_counters = self._worker_counters, [float(n or 0) for n in counters]
+        now = self._worker_counters
+        succeeded = now[0] > before[0]
         if horse.killed_reason or not (succeeded or now[1] > before[1]):
             return False
         again = not succeeded and status not in (None, b"failed", b"stopped")
-        self._attempts.record_ended(
-            job_class,
-            job.origin,
-            job.id,
-            outcome=outcome_of(failed=not succeeded, runs_again=again),
-            seconds=now[2] - before[2],
-            due_at=due_at(job),
-        )
+        outcome = outcome_of(failed=not succeeded, runs_again=again)
+        self._attempts.record_ended(*facts_of(job), outcome=outcome, seconds=now[2] - before[2])
         return True

@@ -18,7 +18,7 @@ from rq.utils import import_attribute
 
 from histostore.errors import NotRegistered
 from histostore.integrations.common import guarded
-from histostore.recording.attempts import UNKNOWN, Attempts, ReadArguments, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts, outcome_of
 from histostore.recording.run import Run
 
 # RQ's alarm raises the job's timeout at whatever line is running, which may be one of ours.
@@ -33,28 +33,21 @@ def function_in(description: str | None) -> str | None:
     return called[1] if called else None
 
 
-def job_class_of(job: Job, attempts: Attempts) -> str:
-    return attempts.name_of(*_call_of(job))
-
-
-def _call_of(job: Job) -> tuple[str, ReadArguments]:
+def facts_of(job: Job, schedule: str | None = None) -> Facts:
     """Name a job as ``module.function`` or ``module.Class.method``.
 
     This unpickles the job and so imports its modules, which a forking worker leaves to the horse.
     """
     try:
-        name, instance = job.func_name or UNKNOWN, job.instance
+        name, instance, arguments = job.func_name or UNKNOWN, job.instance, (job.args, job.kwargs)
     except DeserializationError:
-        return function_in(job.description) or UNKNOWN, lambda: ((), {})
+        name, instance, arguments = function_in(job.description) or UNKNOWN, None, ((), {})
     if instance is not None:
         owner = instance if inspect.isclass(instance) else type(instance)
         name = f"{owner.__module__}.{owner.__qualname__}.{name}"
-    return name, lambda: (job.args, job.kwargs)
-
-
-def due_at(job: Job) -> float:
-    """RQ renews ``enqueued_at`` when a delay or a retry's interval is over."""
-    return math.nan if job.enqueued_at is None else epoch_seconds_of(job.enqueued_at)
+    # RQ renews this when a delay or a retry's interval is over.
+    due_at = math.nan if job.enqueued_at is None else epoch_seconds_of(job.enqueued_at)
+    return name, job.origin, job.id, due_at, schedule, arguments
 
 
 def epoch_seconds_of(moment: datetime) -> float:
@@ -121,15 +114,7 @@ class Attempt:
 
     @_guarded_in_job
     def _begin(self) -> None:
-        job = self._job
-        self._run = self._attempts.begin(
-            job_class_of(job, self._attempts),
-            job.origin,
-            job.id,
-            due_at(job),
-            schedule=self._schedule,
-            tenant=self._attempts.tenant_of(*_call_of(job)),
-        )
+        self._run = self._attempts.begin(*facts_of(self._job, self._schedule))
 
     @_guarded_in_job
     def _finish(self, outcome: str) -> None:

@@ -12,7 +12,7 @@ import redis
 import rq.worker
 from rq.job import Job
 
-from histostore.integrations.common import guarded
+from histostore.integrations.common import between_jobs, guarded
 from histostore.integrations.life_cycle import LifeCycle, stop_child
 from histostore.integrations.rq.broker import RqBroker
 from histostore.integrations.rq.horses import Horses
@@ -27,11 +27,6 @@ if TYPE_CHECKING:
     _Base = rq.worker.Worker
 else:
     _Base = object
-
-
-@guarded
-def _between_jobs() -> None:
-    runtime().between_jobs()
 
 
 class WorkerMixin(_Base):
@@ -159,7 +154,7 @@ class WorkerMixin(_Base):
             finally:
                 unrecorded.discard()
         if not self.is_horse:
-            _between_jobs()  # RQ's time limit has not started yet
+            between_jobs()  # RQ's time limit has not started yet
         self.__attempt = Attempt(job, self.__attempts, self.__schedules.schedule_of(job))
         try:
             return self.__attempt.run(perform_job)

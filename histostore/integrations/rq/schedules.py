@@ -15,6 +15,7 @@ import rq.defaults
 from rq.job import Job
 
 from histostore.integrations.common import guarded
+from histostore.integrations.heads import address_of
 from histostore.integrations.rq.jobs import epoch_seconds_of
 from histostore.process.declarer import Declared, every, start_declaring
 from histostore.recording.attempts import Attempts
@@ -43,9 +44,7 @@ class RqSchedules:
     def start(self, redis: Any) -> None:
         """`redis` is a client that the worker's own thread does not use."""
         self._redis = redis
-        where = getattr(getattr(redis, "connection_pool", None), "connection_kwargs", {})
-        role = f"rq {[where.get(part) for part in ('host', 'port', 'path', 'db')]}"
-        start_declaring(role, self._read, of_scheduler=True)
+        start_declaring(f"rq {address_of(redis)}", self._read, of_scheduler=True)
 
     @guarded
     def refresh(self) -> None:
@@ -60,13 +59,10 @@ class RqSchedules:
         if _repeats(job.meta):
             return job.func_name
         self.refresh()
+        # RQ describes such a job as a call of its function.
+        called = (job.description or "").partition("(")[0]
         for each in self._cron_jobs:
-            # RQ describes such a job as a call of its function.
-            is_alike = (
-                (job.description or "")
-                .partition("(")[0]
-                .endswith(each.func_name.rpartition(".")[2])
-            )
+            is_alike = called.endswith(each.func_name.rpartition(".")[2])
             if is_alike and self._worker.connection.zscore(each.job_history_key, job.id):
                 return str(each.name)
         return None
@@ -74,22 +70,11 @@ class RqSchedules:
     def _read(self) -> dict[str, list[Declared]]:
         found: dict[str, list[Declared]] = defaultdict(list)
         for cron in _crons(self._redis):
-            found[f"rq-cron:{os.path.basename(cron.config_file)}"] += [
-                self._declared(
-                    Definition(
-                        each.name,
-                        each.func_name,
-                        each.queue_name,
-                        "rq",
-                        _text(each.cron, each.interval),
-                        None,
-                    ),
-                    each.next_enqueue_time and epoch_seconds_of(each.next_enqueue_time),
-                    each,
-                )
-                for each in cron.get_jobs()
-                if not self._attempts.is_ignored(each.func_name)
-            ]
+            own = found[f"rq-cron:{os.path.basename(cron.config_file)}"]
+            for each in cron.get_jobs():
+                due_at = each.next_enqueue_time and epoch_seconds_of(each.next_enqueue_time)
+                facts = each.name, each.queue_name, "rq", _text(each.cron, each.interval)
+                own += self._declare(each, due_at, *facts)
         return found | {"rq-scheduler": self._of_rq_scheduler()}
 
     def _of_rq_scheduler(self) -> list[Declared]:
@@ -110,29 +95,27 @@ class RqSchedules:
             if not (meta and _repeats(worker.serializer.loads(meta)))
         }
         repeating = sorted(job_id.decode() for job_id in due_at.keys() - self._single_jobs)
-        return [
-            self._declared(
-                Definition(
-                    job.func_name,
-                    job.func_name,
-                    job.origin,
-                    "rq-scheduler",
-                    _text(job.meta.get("cron_string"), job.meta.get("interval")),
-                    None,
-                ),
-                due_at[job.id.encode()],
-                job,
-            )
-            for job in worker.job_class.fetch_many(repeating, self._redis, worker.serializer)
-            if job and not self._attempts.is_ignored(job.func_name)
-        ]
+        found = []
+        for job in filter(
+            None, worker.job_class.fetch_many(repeating, self._redis, worker.serializer)
+        ):
+            text = _text(job.meta.get("cron_string"), job.meta.get("interval"))
+            facts = job.func_name, job.origin, "rq-scheduler", text
+            found += self._declare(job, due_at[job.id.encode()], *facts)
+        return found
 
-    def _declared(self, definition: Definition, next_due_at: float | None, job: Any) -> Declared:
-        job_class = self._attempts.name_of(definition.job_class, lambda: (job.args, job.kwargs))
-        due_times = [next_due_at] if next_due_at else []
+    def _declare(
+        self, job: Any, due_at: float | None, name: str, queue: str, source: str, text: str
+    ) -> list[Declared]:
+        if self._attempts.is_ignored(job.func_name):
+            return []
+        job_class = self._attempts.name_of(job.func_name, (job.args, job.kwargs))
+        definition, due_times = (
+            Definition(name, job_class, queue, source, text, None),
+            [due_at] if due_at else [],
+        )
         is_stalled = any(at < time.time() - _OVERDUE_SECONDS for at in due_times)
-        definition = definition._replace(job_class=job_class)
-        return Declared(definition, lambda at: due_times, next_due_at, is_stalled)
+        return [Declared(definition, lambda at: due_times, due_at, is_stalled)]
 
 
 def _crons(redis: Any) -> list[Any]:

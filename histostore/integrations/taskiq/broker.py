@@ -7,8 +7,9 @@ import time
 from typing import Any
 
 from histostore.integrations.async_redis import client_like, measure_on_own_loop
+from histostore.integrations.common import SENT_AT
 from histostore.integrations.heads import ask_for_heads, text_field
-from histostore.integrations.taskiq.messages import SENT_AT, queue_of, served_queues
+from histostore.integrations.taskiq.messages import queue_of, served_queues
 from histostore.process.live import waiting_of
 from histostore.storage.schema.live import Waiting
 
@@ -71,7 +72,7 @@ def place_in_batch(listening: Any) -> tuple[Any, ...]:
 
     Only its own thread may look there, while it is suspended: anything else can crash Python.
     """
-    local = getattr(getattr(listening, "ag_frame", None), "f_locals", {})
+    local = listening.ag_frame.f_locals
     return local.get("stream", b""), local.get("msg_list", ()), local.get("msg_id")
 
 

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import time
-from contextvars import ContextVar
 from typing import Any
 
-# A label, in epoch seconds. It is text, since some brokers make headers of labels.
-SENT_AT = "histostore_sent_at"
-SCHEDULE = "histostore_schedule"
-
-# The name of the schedule whose task the scheduler is sending.
-sending_schedule: ContextVar[str | None] = ContextVar("histostore_schedule", default=None)
+from histostore.integrations.common import SCHEDULE, SENT_AT, sending_schedule
+from histostore.recording.attempts import Facts
 
 
 def stamp(message: Any) -> None:
+    # As text, since some brokers make headers of labels.
     message.labels[SENT_AT] = f"{time.time():.6f}"
     if schedule := sending_schedule.get():
         message.labels[SCHEDULE] = schedule
 
 
-def due_at(broker: Any, message: Any) -> float | None:
+def facts_of(broker: Any, message: Any) -> Facts:
+    labels, arguments = message.labels, (message.args, message.kwargs)
     try:
-        sent_at, delay = float(message.labels[SENT_AT]), message.labels.get("delay")
+        sent_at, delay = float(labels[SENT_AT]), labels.get("delay")
         # The retry middleware asks every broker for a delay, and those on Redis do not heed it.
-        return sent_at + float(delay) if delay and not _is_on_redis(broker) else sent_at
+        due_at = sent_at + float(delay) if delay and not _is_on_redis(broker) else sent_at
     except (KeyError, TypeError, ValueError):
-        return None
+        due_at = None
+    queue = queue_of(broker, labels)
+    return message.task_name, queue, message.task_id, due_at, labels.get(SCHEDULE), arguments
 
 
 def queue_of(broker: Any, labels: dict[str, Any]) -> str | None:

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Any
 
 from taskiq import AsyncBroker, TaskiqMessage, TaskiqMiddleware, TaskiqScheduler
 from taskiq.receiver import Receiver
 
-from histostore.integrations.common import guarded
-from histostore.integrations.taskiq.messages import stamp
+from histostore.integrations.common import call_before, guarded
+from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
+from histostore.integrations.taskiq.broker import TaskiqBroker, place_in_batch, rest_of_batch
+from histostore.integrations.taskiq.messages import served_queues, stamp
 from histostore.integrations.taskiq.schedules import Schedules
-from histostore.integrations.taskiq.tasks import current_attempt
-from histostore.integrations.taskiq.worker import WorkerProcess
-from histostore.recording.attempts import Attempts
+from histostore.integrations.taskiq.tasks import (
+    TaskHooks,
+    attempt_at,
+    current_attempt,
+    notice_sending,
+    notice_storing,
+)
+from histostore.process.live import WorkerInfo, waiting_by_queue
+from histostore.reasons import SHUTDOWN
+from histostore.recording.attempts import UNKNOWN, Attempts
+from histostore.storage.schema.live import Waiting
 
 
 class Histostore(TaskiqMiddleware):
@@ -31,13 +43,80 @@ class Histostore(TaskiqMiddleware):
         return message
 
     def on_error(self, message: TaskiqMessage, result: Any, exception: BaseException) -> None:
-        attempt = current_attempt.get()
-        if attempt is not None and attempt.job_id == message.task_id:
+        if attempt := attempt_at(message.task_id):
             attempt.error = exception
 
     def shutdown(self) -> None:
         if current_attempt.get() is None:  # and not a task that ends an `async with broker`
             self.process.finish()
+
+
+class WorkerProcess:
+    """Translates the hooks of a worker process. The manager never imports the application."""
+
+    def __init__(self, attempts: Attempts) -> None:
+        self.life = LifeCycle("taskiq", attempts)
+        self.exit_reason = SHUTDOWN
+        self._attempts = attempts
+        self._tasks: TaskHooks | None = None
+        self._slots: int | None = None
+        self._batch: tuple[Any, ...] = b"", (), None
+
+    @guarded
+    def follow(self, receiver: Any) -> None:
+        """A receiver inside an application is followed by a new one after each broker error."""
+        is_first, self.exit_reason = self._tasks is None, SHUTDOWN
+        self._tasks = TaskHooks(receiver, self._attempts)
+        self._slots = receiver.sem and receiver.sem._value  # the limit is kept nowhere else
+        if is_first:
+            self._start(receiver.broker)
+
+    @guarded
+    def finish(self) -> None:
+        if self._tasks is None:
+            return  # a producer
+        self._tasks.finish_all()
+        self.life.stop(self.exit_reason)
+
+    def _start(self, broker: Any) -> None:
+        call_before(broker.formatter, "dumps", notice_sending)
+        broker.result_backend.set_result = functools.partial(
+            notice_storing, broker.result_backend.set_result
+        )
+        listen, queues = broker.listen, served_queues(broker)
+
+        async def listen_and_count() -> AsyncIterator[Any]:
+            async with aclosing(listen()) as listening:
+                code = getattr(listening, "ag_code", None)
+                reads_batches = code and "msg_list" in code.co_varnames
+                async for message in listening:
+                    if reads_batches:
+                        self._batch = place_in_batch(listening)
+                    if self._tasks is not None:
+                        self._tasks.prefetched += 1
+                    yield message
+
+        broker.listen = listen_and_count
+        main_pid = command_pid()
+        info = WorkerInfo(
+            worker_name("taskiq", main_pid),
+            queues=lambda: queues,
+            slots=lambda: self._slots,
+            held=guarded(lambda: self._held(queues[0] if queues else UNKNOWN)),
+            broker=TaskiqBroker(broker),
+            main_pid=main_pid,
+        )
+        self.life.start(info)
+
+    def _held(self, own_queue: str) -> dict[str, Waiting]:
+        """Count what this process has taken and not started, also for want of a thread."""
+        jobs: list[tuple[str, str | None, float | None]] = []
+        for attempt in self._tasks.unfinished.copy() if self._tasks else ():
+            if attempt.run is None:
+                jobs.append((attempt.facts[1] or UNKNOWN, attempt.facts[0], attempt.facts[3]))
+        jobs += [(stream or own_queue, None, at) for stream, at in rest_of_batch(*self._batch)]
+        jobs += [(own_queue, None, None)] * (self._tasks.prefetched if self._tasks else 0)
+        return waiting_by_queue(jobs)
 
 
 @functools.cache

@@ -9,7 +9,8 @@ from typing import Any
 
 from taskiq import TaskiqScheduler
 
-from histostore.integrations.taskiq.messages import queue_of, sending_schedule
+from histostore.integrations.common import call_around, holding, sending_schedule
+from histostore.integrations.taskiq.messages import queue_of
 from histostore.names import MAX_NAME_LENGTH
 from histostore.process.declarer import Declared, every, minutes_where, start_declaring
 from histostore.recording.attempts import Attempts
@@ -24,22 +25,15 @@ class Schedules:
 
     def follow(self) -> None:
         scheduler = self._scheduler
-        send = scheduler.on_ready
-
-        async def send_named(source: Any, task: Any) -> None:
-            token = sending_schedule.set(self._name(task) if _text(task) else None)
-            try:
-                await send(source, task)
-            finally:
-                sending_schedule.reset(token)
-
-        vars(scheduler)["on_ready"] = send_named
+        call_around(scheduler, "on_ready", self._send_named)
         for place, source in enumerate(scheduler.sources):
-            vars(source)["get_schedules"] = functools.partial(
-                self._note, place, source.get_schedules
-            )
+            call_around(source, "get_schedules", functools.partial(self._note, place))
         self._role = f"taskiq-scheduler:{queue_of(scheduler.broker, {})}"
         start_declaring(self._role, self._read, of_scheduler=True)
+
+    async def _send_named(self, send: Any, source: Any, task: Any) -> None:
+        with holding(sending_schedule, self._name(task) if _text(task) else None):
+            await send(source, task)
 
     async def _note(self, place: int, get_schedules: Any) -> Any:
         """taskiq takes a source that fails for empty. We keep what it last gave."""
@@ -55,9 +49,8 @@ class Schedules:
     def _name(self, task: Any) -> str:
         """Its id will not do, since a schedule in a label gets a new one at each start."""
         is_shared = self._timings[task.task_name] > 1
-        return str(f"{task.task_name} ({_text(task)})" if is_shared else task.task_name)[
-            :MAX_NAME_LENGTH
-        ]
+        name = f"{task.task_name} ({_text(task)})" if is_shared else str(task.task_name)
+        return name[:MAX_NAME_LENGTH]
 
     def _read(self) -> dict[str, list[Declared]]:
         if len(self._by_source) < len(self._scheduler.sources):
@@ -68,7 +61,7 @@ class Schedules:
     def _declared(self, task: Any) -> Declared:
         definition = Definition(
             self._name(task),
-            self._attempts.name_of(task.task_name, lambda: (task.args, task.kwargs)),
+            self._attempts.name_of(task.task_name, (task.args, task.kwargs)),
             queue_of(self._scheduler.broker, task.labels),
             "taskiq",
             _text(task),

@@ -16,10 +16,10 @@ from taskiq import AckableMessage
 from taskiq.exceptions import NoResultError
 
 from histostore.errors import WorkerLost
-from histostore.integrations.common import guarded
+from histostore.integrations.common import SENT_AT, guarded
 from histostore.integrations.heads import text_field
-from histostore.integrations.taskiq.messages import SCHEDULE, SENT_AT, due_at, queue_of, stamp
-from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
+from histostore.integrations.taskiq.messages import facts_of, queue_of, stamp
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts, outcome_of
 from histostore.recording.run import TRACKED_AS, Run
 
 
@@ -28,11 +28,7 @@ class Attempt:
 
     is_over: bool = False
     job_id: str | None = None
-    name: str = UNKNOWN
-    queue: str | None = None
-    schedule: str | None = None
-    tenant: str | None = None
-    due_at: float | None = None
+    facts: Facts
     function: Any = None
     run: Run | None = None
     is_on_thread: bool = False
@@ -52,10 +48,9 @@ class TaskHooks:
         self._receiver = receiver
         self._broker = receiver.broker
         self._attempts = attempts
+        self._is_async: dict[str, bool] = {}  # by task
         self._callback, self._run_task = receiver.callback, receiver.run_task
-
-    def connect(self) -> None:
-        self._receiver.callback, self._receiver.run_task = self.callback, self.run_task
+        receiver.callback, receiver.run_task = self.callback, self.run_task
 
     async def callback(self, message: Any, *args: Any, **kwargs: Any) -> None:
         self.prefetched -= 1
@@ -115,8 +110,7 @@ class TaskHooks:
             error = error.__context__ if runs_again else None
         attempt.error = attempt.left = attempt.later_error = None
         if attempt.run is None:  # it failed before it got a thread
-            names = attempt.name, attempt.queue, attempt.job_id
-            self._attempts.record_ended(*names, outcome=outcome, error=error, due_at=attempt.due_at)
+            self._attempts.record_ended(*attempt.facts, outcome=outcome, error=error)
             return
         if attempt.is_on_thread:
             attempt.run.leave_out_cpu()  # a time limit has left it running there
@@ -131,18 +125,12 @@ class TaskHooks:
     def _prepare(self, attempt: Attempt, target: Any, message: Any) -> Any:
         """Begin the run, or return a function for the thread pool that will."""
         attempt.job_id, attempt.function = message.task_id, target
-        attempt.name = self._name_of(message)
-        attempt.tenant = self._attempts.tenant_of(
-            message.task_name, lambda: (message.args, message.kwargs)
-        )
-        attempt.queue = queue_of(self._broker, message.labels)
-        attempt.due_at, attempt.schedule = (
-            due_at(self._broker, message),
-            message.labels.get(SCHEDULE),
-        )
+        attempt.facts, name = facts_of(self._broker, message), message.task_name
         message.labels.pop(SENT_AT, None)  # or it would be in the result, and in a later schedule
         self.unfinished.add(attempt)
-        if inspect.iscoroutinefunction(target):
+        if name not in self._is_async:
+            self._is_async[name] = inspect.iscoroutinefunction(target)
+        if self._is_async[name]:
             self._begin(attempt)
         elif not isinstance(self._receiver.executor, ProcessPoolExecutor):
             return self._on_thread(attempt, target)
@@ -172,18 +160,8 @@ class TaskHooks:
 
     @guarded
     def _begin(self, attempt: Attempt) -> Run:
-        names = attempt.name, attempt.queue, attempt.job_id
-        attempt.run = self._attempts.begin(
-            *names,
-            attempt.due_at,
-            attempt.function,
-            schedule=attempt.schedule,
-            tenant=attempt.tenant,
-        )
+        attempt.run = self._attempts.begin(*attempt.facts, attempt.function)
         return attempt.run
-
-    def _name_of(self, message: Any) -> str:
-        return self._attempts.name_of(message.task_name, lambda: (message.args, message.kwargs))
 
     @guarded
     def _record_not_run(self, delivery: Any, error: BaseException | None) -> None:
@@ -196,46 +174,32 @@ class TaskHooks:
             name, job_id = text_field(data, "task_name"), text_field(data, "task_id")
             attempts.record_ended(name or UNKNOWN, queue_of(broker, {}), job_id, error=unreadable)
             return
-        queue, due = queue_of(broker, message.labels), due_at(broker, message)
+        facts = facts_of(broker, message)
         if broker.find_task(message.task_name) is None:
-            attempts.record_unregistered(
-                message.task_name,
-                queue,
-                message.task_id,
-                due,
-                schedule=message.labels.get(SCHEDULE),
-            )
+            attempts.record_unregistered(*facts)
         elif isinstance(error, NoResultError):  # a middleware has dropped it on purpose
-            attempts.record_skipped(self._name_of(message), queue)
+            attempts.record_ended(*facts, outcome="skipped")
         elif error is not None:
-            name = self._name_of(message)
-            attempts.record_ended(name, queue, message.task_id, error=error, due_at=due)
+            attempts.record_ended(*facts, error=error)
 
 
-def notice_storing(backend: Any) -> None:
+async def notice_storing(set_result: Any, /, task_id: str, *args: Any, **kwargs: Any) -> Any:
     """The receiver only logs that a result could not be stored."""
-    set_result = backend.set_result
-
-    async def set_and_notice(task_id: str, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return await set_result(task_id, *args, **kwargs)
-        except Exception as error:
-            if (attempt := current_attempt.get()) and attempt.job_id == task_id:
-                attempt.later_error = error
-            raise
-
-    backend.set_result = set_and_notice
+    try:
+        return await set_result(task_id, *args, **kwargs)
+    except Exception as error:
+        if attempt := attempt_at(task_id):
+            attempt.later_error = error
+        raise
 
 
-def notice_sending(formatter: Any) -> None:
+def notice_sending(message: Any) -> None:
     """``Context.requeue()`` goes past the middleware, but like a retry through the formatter."""
-    dumps = formatter.dumps
+    if attempt := attempt_at(message.task_id):
+        attempt.was_sent_again = True
+        stamp(message)
 
-    def dumps_and_notice(message: Any) -> Any:
-        attempt = current_attempt.get()
-        if attempt is not None and attempt.job_id == message.task_id:
-            attempt.was_sent_again = True
-            stamp(message)
-        return dumps(message)
 
-    formatter.dumps = dumps_and_notice
+def attempt_at(task_id: str) -> Attempt | None:
+    attempt = current_attempt.get()
+    return attempt if attempt is not None and attempt.job_id == task_id else None

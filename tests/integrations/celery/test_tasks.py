@@ -11,7 +11,8 @@ from click.testing import CliRunner
 from kombu import Exchange
 
 from histostore.cli.doctor import doctor
-from histostore.integrations.celery.messages import SENT_AT_HEADER, stamp
+from histostore.integrations.celery.messages import stamp
+from histostore.integrations.common import SENT_AT
 from histostore.storage.schema.tables import JOBS
 from tests.integrations.celery.app import MEGABYTE
 from tests.integrations.figures import errors_of
@@ -118,7 +119,7 @@ def test_wait_runs_from_when_a_task_was_due(site):
     signals.before_task_publish.disconnect(stamp)
     site.send("fail")
     site.send("burn", 0, countdown=0.1)
-    site.send("leak", 0, headers={SENT_AT_HEADER: 1.0})
+    site.send("leak", 0, headers={SENT_AT: 1.0})
     site.wait_for_executions(8)
     assert {site.job(name).mean_wait_seconds for name in ("fail", "burn", "leak")} == {None}
     assert "missing from runs of burn, fail," in CliRunner().invoke(doctor).output.replace(

@@ -7,7 +7,7 @@ import pytest
 import rq
 
 from histostore.integrations import rq as integration
-from histostore.integrations.rq.jobs import job_class_of
+from histostore.integrations.rq.jobs import facts_of
 from tests.integrations.figures import MB, errors_of
 from tests.integrations.harness import WorkerCommand
 from tests.integrations.rq import jobs
@@ -73,7 +73,7 @@ def test_the_constructor_takes_a_function_or_a_text_as_name(queue, figures):
     job = queue.jobs[0]
 
     assert isinstance(worker.name, str)
-    assert job_class_of(job, worker._WorkerMixin__attempts) == "wrapped"
+    assert worker._WorkerMixin__attempts.job(*facts_of(job)).job_class == "wrapped"
 
 
 @every_worker
