@@ -313,11 +313,8 @@ def _variable(name: str) -> tuple[object, str] | None:
 
 
 def _parse(name: str, value: object, label: str) -> Any:
-    if (
-        name != "release"
-        and isinstance(value, str)
-        and re.fullmatch(r"""\s*(["']).*\1\s*""", value)
-    ):
+    is_quoted = isinstance(value, str) and re.fullmatch(r"""\s*(["']).*\1\s*""", value)
+    if is_quoted and name != "release":
         raise QueryError(f"{label} is wrapped in quotes, as some env files leave them; remove them")
     return _PARSERS[name](value, label)
 
@@ -343,10 +340,8 @@ def _complete_retentions(values: dict[str, Any]) -> None:
 def set_project(variables: Mapping[str, object]) -> bool:
     """Take a project's settings, by variable name. Return whether they differ from the last."""
     global _project
-    earlier, _project = (
-        _project,
-        {name: each for name, each in variables.items() if each is not None},
-    )
+    earlier = _project
+    _project = {name: each for name, each in variables.items() if each is not None}
     if _configured is not None and _project != earlier:
         set_current(load(**_configured.overrides))
     return _project != earlier

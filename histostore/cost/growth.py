@@ -1,7 +1,5 @@
 """Turns samples of single runs into each class's share of what the process has kept."""
 
-from __future__ import annotations
-
 import math
 from array import array
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The process's peak resident memory (its high-water mark), which Linux lets it reset."""
+"""The process's peak resident memory, which Linux lets it reset."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ from contextlib import suppress
 if sys.platform == "linux":
     from resource import RUSAGE_THREAD, getrusage
 
-# The kernel's two readings of the mark come from per-CPU counters and differ by a few pages.
+# The kernel's two readings of the peak come from per-CPU counters and differ by a few pages.
 _READING_SLACK_KIB = 1024
 _STATUS_BYTES = 8192
 _CLOSED = -1
@@ -18,7 +18,7 @@ logger = logging.getLogger("histostore")
 
 
 class PeakMemory:
-    """Resets and reads the mark. Creating one raises OSError where that is not possible.
+    """Resets and reads the peak. Creating one raises OSError where that is not possible.
 
     The descriptors stay open, since opening costs more than the readings. They name the process
     that opened them, so a forked child needs a PeakMemory of its own.
@@ -37,7 +37,7 @@ class PeakMemory:
         self.at_reset_bytes: int | None = None
 
     def reset(self, keep_above_bytes: int | None = None) -> bool:
-        """Lower the mark to what is resident now, unless it is above the limit. True if it did."""
+        """Lower the peak to what is resident now, unless it is above the limit. True if it did."""
         if keep_above_bytes is not None:
             self.at_reset_bytes = self.read_bytes()
             if (self.at_reset_bytes or 0) > keep_above_bytes:
@@ -53,7 +53,7 @@ class PeakMemory:
 
     def read_bytes(self) -> int | None:
         """Return the most that has been resident since the last reset."""
-        # The same mark as RUSAGE_SELF gives, without the cost of adding up every thread's times.
+        # The same peak as RUSAGE_SELF gives, without the cost of adding up every thread's times.
         kib = getrusage(RUSAGE_THREAD).ru_maxrss
         if kib >= self._trusted_from_kib:
             return kib * 1024

@@ -5,8 +5,6 @@ The third shows what was only held for a while, such as a result or the last exc
 objects are ever collected, so no pause grows with the number of old ones.
 """
 
-from __future__ import annotations
-
 import gc
 import math
 from collections.abc import Callable

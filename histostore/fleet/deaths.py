@@ -1,7 +1,5 @@
 """Decides which workers died, what their journals say, and which deaths are restarts."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -210,7 +208,7 @@ class Deaths:
                 unseen.append(worker)
             # The children of a Python worker belong to its job; they are no wrapped workers.
             if worker is not None and (worker.pid == status.pid or not worker.is_python):
-                worker.take(replace(status, chunks=(), backlog=b""))
+                worker.take(replace(status, chunks=(), unsent=b""))
                 self._release(worker, status)
             else:
                 self._release(Worker(status.pid), status)

@@ -6,6 +6,8 @@ import struct
 import sys
 from contextlib import suppress
 
+from histostore.journal.processes import WAIT_STATUS, stat_field
+
 # From linux/pidfd.h. Kernels from 6.15 on keep the status of a process that has been reaped.
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
@@ -23,7 +25,7 @@ class ExitStatus:
 
     def exit_code(self, *, is_zombie: bool) -> int | None:
         """Return the exit code, minus the signal that ended the process, or None if unknown."""
-        status = self._zombie_status() if is_zombie else None
+        status = stat_field(self._pid, WAIT_STATUS) if is_zombie else None
         if status is None:
             status = self._reaped_status()
         return None if status is None else os.waitstatus_to_exitcode(status)
@@ -33,24 +35,15 @@ class ExitStatus:
             os.close(self._pidfd)
             self._pidfd = None
 
-    def _zombie_status(self) -> int | None:
-        try:
-            with open(f"/proc/{self._pid}/stat", "rb") as stat:
-                return int(stat.read().rpartition(b")")[2].split()[49])
-        except (OSError, IndexError):
-            return None
-
     def _reaped_status(self) -> int | None:
-        if self._pidfd is None:
-            return None
-        try:
-            answer = fcntl.ioctl(
-                self._pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
-            )
-        except OSError:
-            return None
-        mask, status = _PIDFD_INFO.unpack(answer)
-        return int(status) if mask & _PIDFD_INFO_EXIT else None
+        if self._pidfd is not None:
+            with suppress(OSError):
+                question = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
+                mask, status = _PIDFD_INFO.unpack(
+                    fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, question)
+                )
+                return int(status) if mask & _PIDFD_INFO_EXIT else None
+        return None
 
 
 def _open_pidfd(pid: int) -> int | None:

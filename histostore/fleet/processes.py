@@ -1,7 +1,5 @@
 """Reads the memory and CPU time of a supervisor's process tree."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable

@@ -15,8 +15,7 @@ import psutil
 
 from histostore.fleet.deaths import Crashes, Deaths, Worker
 from histostore.fleet.processes import ProcessTree, Workers, has_ended
-from histostore.fleet.usage import UsageMean
-from histostore.fleet.writer import UsageWriter
+from histostore.fleet.usage import UsageMean, UsageWriter
 from histostore.journal import endings, files, format_1
 from histostore.journal.layout import Supervisor
 from histostore.journal.processes import signal_name

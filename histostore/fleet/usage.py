@@ -1,13 +1,22 @@
-"""Turns readings into spans of wall-clock time, each of which is recorded once."""
-
-from __future__ import annotations
+"""Turns a reporter's readings into rows and events, which the next flush sends."""
 
 import os
+import time
+import uuid
 from collections import deque
 from dataclasses import astuple
 
-from histostore.storage.schema.fleet_tables import Usage
+from histostore.process.runtime import runtime
+from histostore.storage.schema.fleet_tables import (
+    FLEET,
+    STOP_EVENTS,
+    Sample,
+    Usage,
+    usage_rows,
+)
+from histostore.storage.schema.tables import Event
 
+_LATENESS_SECONDS = 2
 # The two clocks are not read at one instant, and the wall clock is slewed.
 _CLOCK_TOLERANCE_SECONDS = 0.25
 _REMEMBERED_JUMPS = 16
@@ -53,3 +62,29 @@ class CoveredTime:
             self._spans.remove(continued)
         self._spans.append((start if continued is None else continued[0], end))
         return start, end
+
+
+class UsageWriter:
+    """The samples of one reporter."""
+
+    def __init__(self, supervisor: str) -> None:
+        self._supervisor = supervisor
+        self._id = uuid.uuid4().hex[:12]
+        self._covered = CoveredTime()
+
+    def add_sample(self, mean: UsageMean, *, is_last: bool = False) -> None:
+        """Add the span that ends now. An empty last one only says that no more will come."""
+        now, settings = time.time(), runtime().settings
+        span = self._covered.claim(now, mean.seconds) if mean.seconds else None
+        if span is None and not is_last:
+            return
+        start, end = span or (now, now)
+        usage = mean.usage() if span else Usage()
+        # Until the next sample has left the inbox, for readers that cannot fold it.
+        valid_seconds = 2 * (settings.sample_interval + settings.flush_interval) + _LATENESS_SECONDS
+        sample = Sample(self._id, self._supervisor, start, end, usage, now + valid_seconds, is_last)
+        for at, row in usage_rows(start, end, usage):
+            runtime().add_row(FLEET, (self._supervisor,), at, row)
+        runtime().add_item(sample.to_event())
+        if is_last:
+            runtime().add_item(Event(STOP_EVENTS, now, self._supervisor))

@@ -1,7 +1,5 @@
 """What integrations share: guards against their own faults, and hooks of their own."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import re

@@ -4,16 +4,18 @@ A message may be megabytes long, and decoding one may run the application's code
 its middle, and single fields are picked from what is left.
 """
 
-from __future__ import annotations
-
+import asyncio
 import json
 import pickletools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from histostore.integrations.common import HEAD_LENGTH
+from redis.asyncio import ConnectionPool, Redis
+
+from histostore.integrations.common import BROKER_TIMEOUT_SECONDS, HEAD_LENGTH
+from histostore.storage.schema.live import Waiting
 
 FIRST_BYTES, LAST_BYTES = 1024, 8192
 _KEYS_PER_CALL = 200
@@ -109,3 +111,29 @@ class KeyScan:
 def address_of(client: Any) -> str:
     options = getattr(getattr(client, "connection_pool", None), "connection_kwargs", {})
     return " ".join(str(options.get(name)) for name in ("host", "port", "path", "db"))
+
+
+def measure_on_own_loop(
+    connect: Callable[[], Awaitable[Any]],
+    measure: Callable[[Any, str], Awaitable[Waiting | None]],
+    queues: list[str],
+) -> dict[str, Waiting]:
+    """Give ``measure`` a new client and each queue. It returns None for one it cannot tell.
+
+    This reads an asyncio application's Redis from another thread, even while a job blocks its loop.
+    """
+
+    async def measure_all() -> dict[str, Waiting]:
+        client = await connect()
+        try:
+            return {queue: found for queue in queues if (found := await measure(client, queue))}
+        finally:
+            await client.aclose(close_connection_pool=True)
+
+    return asyncio.run(asyncio.wait_for(measure_all(), BROKER_TIMEOUT_SECONDS))
+
+
+async def client_like(pool: Any) -> Redis:
+    """Connect as this pool does. Its own connections belong to the application's loop."""
+    own = ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
+    return Redis(connection_pool=own)

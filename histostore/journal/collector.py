@@ -1,10 +1,8 @@
 """Takes over the journals of dead processes, whoever finds them: parent, sibling or successor.
 
-One collector at a time works in a folder. It adds the files to its own backlog, saves that with
+One collector at a time works in a folder. It adds the files to its own unsent rows, saves that with
 their names, and removes them last. So a kill at any point leaves each run in exactly one journal.
 """
-
-from __future__ import annotations
 
 import logging
 import os
@@ -17,10 +15,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from histostore.journal import endings, files, format_1, layout, reader, rows
-from histostore.journal.backlog import Backlog
 from histostore.journal.journal import Journal
 from histostore.journal.processes import process_id
 from histostore.journal.reader import Status
+from histostore.journal.unsent import Unsent
 from histostore.journal.work import parse_snapshot
 from histostore.reasons import CRASHED, SHUTDOWN, STOP_TIMEOUT
 from histostore.settings import Settings
@@ -53,13 +51,11 @@ class Collector:
             # The application's own random numbers stay as they would be.
             if not is_thorough and secrets.randbelow(len(paths) or 1) >= _SEARCHES_PER_INTERVAL:
                 paths = [path for path in paths if path.endswith(files.child_suffix(os.getpid()))]
-            if any(not files.is_locked(path) for path in paths) or format_1.unsent(
-                folder, self.key
-            ):
+            if not all(map(files.is_locked, paths)) or format_1.unsent(folder, self.key):
                 return True
         return False
 
-    def collect(self, backlog: Backlog, save: Callable[[list[str]], None]) -> tuple[int, bool]:
+    def collect(self, unsent: Unsent, save: Callable[[list[str]], None]) -> tuple[int, bool]:
         """Return how many runs were too old to keep, and whether no folder was busy."""
         dropped_runs, is_complete = 0, True
         for folder in self.folders.copy():
@@ -73,7 +69,7 @@ class Collector:
                     continue
                 stack.callback(files.release, *marker)
                 format_1.rename_unsent(folder, self.key, self._prefix)
-                paths, runs = self._load(folder, backlog)
+                paths, runs = self._load(folder, unsent)
                 dropped_runs += runs
                 if paths:
                     save(paths)
@@ -92,7 +88,7 @@ class Collector:
                     if is_old and not files.is_locked(path) and files.remove(path):
                         log.warning("histostore removed %s: nobody took its runs in 30 days", path)
 
-    def _load(self, folder: str, backlog: Backlog) -> tuple[list[str], int]:
+    def _load(self, folder: str, unsent: Unsent) -> tuple[list[str], int]:
         paths = [path for path in files.paths(folder, self._prefix) if files.is_this_users(path)]
         journals = [path for path in paths if not path.endswith(format_1.SUFFIX)]
         everyone = reader.read_all(journals, whole_if_alive=False)
@@ -107,10 +103,10 @@ class Collector:
                 if path.endswith(format_1.SUFFIX):
                     is_expired = files.age_seconds(path) > self._settings.trend_retention
                     with suppress(OSError), open(path, "rb") as file:
-                        dropped_runs += backlog.load(file.read(), is_expired=is_expired)
+                        dropped_runs += unsent.load(file.read(), is_expired=is_expired)
                 elif (found := reader.read(path, take=True)) and not found.is_alive:
-                    dropped_runs += self._add_runs(found, backlog)
-                    dead.append(replace(found, chunks=(), backlog=b""))
+                    dropped_runs += self._add_runs(found, unsent)
+                    dead.append(replace(found, chunks=(), unsent=b""))
                 elif found or files.age_seconds(path) < _UNFINISHED_SECONDS:
                     continue
             except (*reader.DAMAGE, zlib.error) as error:
@@ -120,13 +116,13 @@ class Collector:
             taken.append(path)
         for owner, reason, statuses in _restarts(dead, everyone):
             if owner.identity.supervisor is not None:
-                backlog.add_all(endings.restart(owner.identity.supervisor, reason, statuses))
+                unsent.add_all(endings.restart(owner.identity.supervisor, reason, statuses))
             if self._settings.live:  # so that the worker is not also listed as vanished
                 ids = {f"{status.identity.worker_id:x}" for status in statuses}
-                backlog.commands += map(LiveCommands(self._settings).explain, ids)
+                unsent.commands += map(LiveCommands(self._settings).explain, ids)
         return taken, dropped_runs
 
-    def _add_runs(self, status: Status, backlog: Backlog) -> int:
+    def _add_runs(self, status: Status, unsent: Unsent) -> int:
         is_expired = status.ended_at < time.time() - self._settings.trend_retention
         is_same_worker = status.identity.worker_id == self._journal.identity.worker_id
         if work := self._journal.work if is_same_worker else None:
@@ -137,9 +133,9 @@ class Collector:
             message = "histostore lost %s runs of %s, which died when its journal had no room."
             log.warning(message, f"{unsaved_runs:,}", status.identity.worker_name)
             items.append(rows.drop_row(unsaved_runs, status.ended_at))
-        lines = zlib.decompress(status.backlog).splitlines() if status.backlog else []
-        dropped_runs = sum(backlog.load(line, is_expired=is_expired) for line in lines)
-        return dropped_runs + backlog.add_all(items, is_expired=is_expired)
+        lines = zlib.decompress(status.unsent).splitlines() if status.unsent else []
+        dropped_runs = sum(unsent.load(line, is_expired=is_expired) for line in lines)
+        return dropped_runs + unsent.add_all(items, is_expired=is_expired)
 
 
 def _is_awaited(status: Status, everyone: list[Status]) -> bool:

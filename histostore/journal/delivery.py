@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from histostore.errors import StoreError
 from histostore.journal import layout
-from histostore.journal.backlog import LIMIT_ROWS, Backlog
 from histostore.journal.collector import Collector
 from histostore.journal.journal import Journal
+from histostore.journal.unsent import LIMIT_ROWS, Unsent
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
 from histostore.storage.schema.damage import Damage, describe
@@ -34,12 +34,12 @@ class Delivery:
     def __init__(self, settings: Settings, journal: Journal, collector: Collector) -> None:
         self.writer = Writer(settings, self._log_damage)
         self.trouble_since: float | None = None
-        # Held for every change to the backlog, and never while waiting for Redis.
+        # Held for every change to the unsent rows, and never while waiting for Redis.
         self.lock = threading.RLock()
         self._settings = settings
         self._journal = journal
         self._collector = collector
-        self._backlog = Backlog()
+        self._unsent = Unsent()
         self._is_saved = self._is_file_current = True
         self._folding: Writer | None = None
         self._last_failure = -math.inf
@@ -47,13 +47,13 @@ class Delivery:
         self._damage_logged: set[str] = set()
 
     def collect(self, *, is_thorough: bool) -> bool:
-        """Add dead processes' journals to the backlog. False if another collector was at work."""
+        """Add dead processes' journals to what is unsent. False if another collector was busy."""
         if not self._collector.has_work(is_thorough=is_thorough):
             return True
         cells = self._journal.file.cells
         with self.lock:
             cells[layout.IS_ADOPTING] = 1
-            dropped_runs, is_complete = self._collector.collect(self._backlog, self._save)
+            dropped_runs, is_complete = self._collector.collect(self._unsent, self._save)
             cells[layout.IS_ADOPTING] = 0
             self._dropped_runs += dropped_runs
         return is_complete
@@ -66,26 +66,26 @@ class Delivery:
         writer = self.writer
         try:
             self.take_runs()
-            return self._send_backlog(writer, commands, into_rows or bool(self.trouble_since))
+            return self._send_unsent(writer, commands, into_rows or bool(self.trouble_since))
         except Exception as error:
             # The primary or the slot's owner may be another server by the next try.
             writer.close()
             self._begin_trouble(error)
             with self.lock:
-                self._dropped_runs += self._backlog.trim()
+                self._dropped_runs += self._unsent.trim()
                 if not self._is_file_current:
                     self._save()
             return False
 
-    def _send_backlog(
+    def _send_unsent(
         self, writer: Writer, commands: list[Command | Dated], into_rows: bool
     ) -> bool:
         with self.lock:
-            if not (self._backlog or commands or writer.has_unfolded):
+            if not (self._unsent or commands or writer.has_unfolded):
                 return True
         while self._send_some(writer, commands, is_urgent=into_rows):
             commands = []
-            self._fold(writer, writer.catch_up)  # or a long backlog could fill the inbox
+            self._fold(writer, writer.catch_up)  # or what an outage left could fill the inbox
             if writer is not self.writer:
                 return False
         is_folded = self._fold(writer, writer.catch_up if into_rows else writer.fold_if_due)
@@ -100,21 +100,21 @@ class Delivery:
     ) -> bool:
         """Send the next few batches. Return whether more is left."""
         with self.lock:
-            backlog = self._backlog
-            self._dropped_runs += backlog.trim(math.inf)
-            if not backlog.calls:
-                backlog.calls = writer.seal(*backlog.take(_ROWS_SEALED_AT_ONCE))
-                if backlog.calls:
+            unsent = self._unsent
+            self._dropped_runs += unsent.trim(math.inf)
+            if not unsent.calls:
+                unsent.calls = writer.seal(*unsent.take(_ROWS_SEALED_AT_ONCE))
+                if unsent.calls:
                     self._save()
-            calls, clean_up = list(backlog.calls), list(backlog.commands)
+            calls, clean_up = list(unsent.calls), list(unsent.commands)
         writer.send(calls, [*commands, *clean_up], is_urgent=is_urgent)
         with self.lock:
-            backlog.calls = [call for call in backlog.calls if not call.is_confirmed]
+            unsent.calls = [call for call in unsent.calls if not call.is_confirmed]
             for _ in clean_up:
-                backlog.commands.popleft()
+                unsent.commands.popleft()
             if calls or clean_up:
                 self._save()
-            return bool(backlog)
+            return bool(unsent)
 
     def _fold(self, writer: Writer, fold: Callable[[], bool | None]) -> bool | None:
         self._folding = writer
@@ -134,34 +134,34 @@ class Delivery:
 
     def add_clean_up(self, commands: list[Command]) -> None:
         with self.lock:
-            self._backlog.commands += commands
+            self._unsent.commands += commands
 
     def free_guards(self) -> None:
         """Have the next delivery remove the guard, if no batch can still arrive twice."""
         with self.lock:
             is_settled = time.monotonic() - self._last_failure > _DELAYED_COMMAND_SECONDS
-            if is_settled and not self._backlog.calls:
+            if is_settled and not self._unsent.calls:
                 self.add_clean_up(self.writer.retire())
 
     def save_the_rest(self) -> tuple[int | None, bool]:
         """Return the runs that are unsent, or None if nothing is; and whether the file has them."""
         with self.lock:
             self.take_runs()
-            self._dropped_runs += self._backlog.trim()
+            self._dropped_runs += self._unsent.trim()
             self._save()
-            runs = self._backlog.count_runs() + (0 if self._is_saved else self._dropped_runs)
-            return runs if self._backlog else None, self._is_saved
+            runs = self._unsent.count_runs() + (0 if self._is_saved else self._dropped_runs)
+            return runs if self._unsent else None, self._is_saved
 
     def take_runs(self) -> None:
         with self.lock:
             if items := self._journal.take():
-                self._backlog.add_all(items)
+                self._unsent.add_all(items)
                 self._is_file_current = False
 
     def _save(self, adopted: list[str] | None = None) -> None:
-        backlog, has_file = self._backlog, self._journal.file.path is not None
-        data = backlog.dump() if backlog and has_file else b""
-        self._is_saved = self._journal.save(data, backlog.count_runs, adopted or [])
+        unsent, has_file = self._unsent, self._journal.file.path is not None
+        data = unsent.dump() if unsent and has_file else b""
+        self._is_saved = self._journal.save(data, unsent.count_runs, adopted or [])
         self._is_file_current = self._is_saved
 
     def _begin_trouble(self, error: Exception) -> None:

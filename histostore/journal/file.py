@@ -101,9 +101,7 @@ class JournalFile:
     def _has_descriptor(self) -> bool:
         """An application may close every descriptor, and get our number for a file of its own."""
         try:
-            return self.path is not None and os.path.samestat(
-                os.fstat(self._descriptor), self._opened
-            )
+            return bool(self.path) and os.path.samestat(os.fstat(self._descriptor), self._opened)
         except OSError as error:
             _let_time_limit_pass(error)
             return False

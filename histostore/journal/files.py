@@ -4,8 +4,6 @@ A marker's owner holds a POSIX lock on it. The kernel lifts that however the pro
 forked children do not inherit it.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import stat

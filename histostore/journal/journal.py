@@ -186,8 +186,8 @@ class Journal:
         ]
         return [*rows.summarise(chunks, self._names, self.identity.worker_name, self.work), *items]
 
-    def save(self, backlog: bytes, count_runs: Callable[[], int], adopted: list[str]) -> bool:
-        """Put the backlog in the place of all that was taken. False if the folder has no room.
+    def save(self, unsent: bytes, count_runs: Callable[[], int], adopted: list[str]) -> bool:
+        """Put the unsent rows in the place of all that was taken. False if the folder has no room.
 
         The file then holds none of it, since a collector would send again what has been sent.
         """
@@ -195,7 +195,7 @@ class Journal:
         def write() -> bool:
             file, chunk = self.file, b"".join(self._chunks)
             frames = self._essentials() + _json_frame(layout.ENDED, self._ended)
-            more = frame(layout.BACKLOG, backlog) + _json_frame(layout.ADOPTED, adopted)
+            more = frame(layout.UNSENT, unsent) + _json_frame(layout.ADOPTED, adopted)
             more += frame(layout.RUNS, layout.CELL.pack(-1) + chunk)
             if not file.replace_tail(frames + more):
                 unsaved_runs = self._summed_runs + count_runs() + records.count(chunk)
@@ -216,7 +216,7 @@ class Journal:
         if cells[layout.TAIL] != self._known_tail:
             self._known_tail = cells[layout.TAIL]
             tail = self.file.read_tail()
-            if any(kind == layout.BACKLOG for kind, _ in frames_in(tail)):
+            if any(kind == layout.UNSENT for kind, _ in frames_in(tail)):
                 return False
             for number, names in names_in(tail).items():
                 self._learn(number, names)

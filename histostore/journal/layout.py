@@ -71,9 +71,9 @@ FRAME = struct.Struct("=cI")  # its kind and its length
 IDENTITY = b"I"  # JSON; the last one stands
 NAMES = b"N"  # JSON: [number, job_class, queue, schedule] for each
 RUNS = b"R"  # a CELL with the ring's number, then its records
-BACKLOG = b"B"  # compressed JSON: all that was recorded before the RUNS frames and is unconfirmed
-ADOPTED = b"A"  # JSON: the paths of the files that the backlog includes
-ENDED = b"E"  # JSON: the starts of entries whose runs the backlog includes
+UNSENT = b"B"  # compressed JSON: all that was recorded before the RUNS frames and is unconfirmed
+ADOPTED = b"A"  # JSON: the paths of the files that the unsent rows include
+ENDED = b"E"  # JSON: the starts of entries whose runs the unsent rows include
 
 # A job class, its queue, and the schedule that sent it, if any.
 Names = tuple[str, str, str | None]

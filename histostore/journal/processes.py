@@ -13,7 +13,7 @@ from histostore.journal.files import pid_namespace
 # Positions in /proc/PID/stat, after the program's name.
 _PARENT_PID = 1
 _START_TIME = 19
-
+WAIT_STATUS = 49
 
 MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
@@ -39,20 +39,20 @@ def starter_pid() -> int:
 
 def process_id(pid: int) -> int:
     """Return 64 bits that stand for one process, among those of all machines and all times."""
-    facts = socket.gethostname(), pid_namespace(), pid, _stat_field(pid, _START_TIME)
+    facts = socket.gethostname(), pid_namespace(), pid, stat_field(pid, _START_TIME) or 0
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), "big")
 
 
 def _parent_of(pid: int) -> int:
-    return _stat_field(pid, _PARENT_PID)
+    return stat_field(pid, _PARENT_PID) or 0
 
 
-def _stat_field(pid: int, position: int) -> int:
+def stat_field(pid: int, position: int) -> int | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as status:
             return int(status.read().rpartition(b")")[2].split()[position])
     except (OSError, IndexError):
-        return 0
+        return None
 
 
 def peak_bytes() -> int:

@@ -1,7 +1,5 @@
 """Reads other processes' journals, and notes in them what is known of their ends."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os
@@ -46,7 +44,7 @@ class Status:
     jobs: tuple[Job, ...] = ()
     snapshot: bytes = b""
     chunks: tuple[bytes, ...] = ()
-    backlog: bytes = b""
+    unsent: bytes = b""
     adopted: tuple[str, ...] = ()
     last_job_id: str = ""
 
@@ -165,7 +163,7 @@ def decode(path: str, mapped: bytes, tail: bytes, *, is_alive: bool = True) -> S
         ),
         mapped[layout.SNAPSHOT + layout.SNAPSHOT_LENGTH.size :][:length],
         tuple(rings.values()),
-        frames.get(layout.BACKLOG, b""),
+        frames.get(layout.UNSENT, b""),
         tuple(json.loads(frames.get(layout.ADOPTED, b"[]"))),
         layout.DETAIL.unpack_from(mapped, layout.DETAILS)[1].decode(errors="ignore"),
     )

@@ -1,7 +1,5 @@
 """Keeps the store's copy of a scheduler's schedules up to date, from a thread of its own."""
 
-from __future__ import annotations
-
 import heapq
 import logging
 import math

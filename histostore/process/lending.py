@@ -37,7 +37,7 @@ class Lender:
             self._used_until = time.monotonic() + use_seconds
         file = self._lent.journal.file
         file.cells[layout.IS_CLOSED] = file.map[layout.LAST_JOB_ID] = 0
-        file.note_life()
+        self._lent.prepare_for_child()
 
     def borrow(self) -> bool:
         """Call it in the child. False means that nothing was lent."""

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import _thread
 import logging
-import math
-import os
 import resource
 import sys
 import time
@@ -73,22 +71,25 @@ class Profiler:
         if self._is_started:
             self._ring()
         else:
-            self._draw_first()
+            _CHANCE.seed()  # forks would share its state
+            self.draw_first()
             self._start_thread()
 
-    def borrow_thread(self) -> Callable[[Callable[[float], bool]], None]:
-        """Spare a brief process a thread: another makes the first wait, with the function returned.
+    def draw_first(self) -> None:
+        """Choose the first instant. Whoever calls this instead of `wake` calls `take_first` too."""
+        # Greenlets have ids of their own, and run on this thread.
+        self._is_started, self._home_thread = True, _original("get_ident")()
+        self._draw()
 
-        That takes a function which waits for some seconds, and says whether it was left in peace.
+    def take_first(self, wait: Callable[[float], bool]) -> None:
+        """Spare a brief process a thread, by taking the first sample on one that it has.
+
+        `wait` waits for some seconds, and says whether it was left in peace.
         """
-
-        def wait_for_first(wait: Callable[[float], bool]) -> None:
-            self._step(wait)
-            self._draw()
-            self._start_thread()
-
-        self._draw_first()
-        return wait_for_first
+        self._step(wait)
+        _CHANCE.seed()
+        self._draw()
+        self._start_thread()
 
     def stop(self, *, waits: bool = False) -> None:
         was_stopped, self._is_stopped = self._is_stopped, True
@@ -112,15 +113,8 @@ class Profiler:
         sums = self._sums[names, place]
         sums[0], sums[1] = sums[0] + 1, sums[1] + round(1000 * instants / self._rate)
 
-    def _draw_first(self) -> None:
-        # Greenlets have ids of their own, and run on this thread.
-        self._is_started, self._home_thread = True, _original("get_ident")()
-        self._draw()
-
     def _draw(self) -> None:
-        # Not from a generator, whose state the forks of one worker would share.
-        chance = (int.from_bytes(os.urandom(6), "big") + 1) / 2**48
-        self._due = time.perf_counter() - math.log(chance) / self._rate
+        self._due = time.perf_counter() + _CHANCE.expovariate(self._rate)
 
     def _start_thread(self) -> None:
         with suppress(RuntimeError):
@@ -132,7 +126,6 @@ class Profiler:
             self._alarm.release()
 
     def _run(self) -> None:
-        _CHANCE.seed()  # forks would share its state
         while not self._is_stopped:
             self._step(lambda seconds: not self._alarm.acquire(timeout=seconds))
             # A sample early, so that a run which is starting now is either seen or wakes it.
@@ -156,7 +149,7 @@ class Profiler:
             if not self._has_failed:
                 log.exception("histostore cannot sample this worker's stacks; jobs go on")
             self._has_failed = True
-        self._due = time.perf_counter() + _CHANCE.expovariate(self._rate)
+        self._draw()
 
     def _sample(self, due: float, late_seconds: float, gil_waits: int) -> None:
         # A call that holds the GIL for long has kept more instants from being sampled.

@@ -1,7 +1,5 @@
 """Measures the queues, on a thread of its own, so that a slow broker delays no job and no flush."""
 
-from __future__ import annotations
-
 import logging
 import re
 import threading

@@ -1,7 +1,5 @@
 """The process's one runtime: made on first use, replaced after a fork, finished at exit."""
 
-from __future__ import annotations
-
 import logging
 import os
 import threading
@@ -117,13 +115,23 @@ class Runtime:
             self._queue_sampler = QueueSampler(self.settings, broker, self.add_row)
             self._queue_sampler.start()
 
+    def prepare_for_child(self) -> None:
+        """Do before the fork what would cost a child more, since it copies each page it touches."""
+        self._is_started = True
+        self.journal.file.note_life()
+        if self._profiler is not None:
+            self._profiler.draw_first()
+        if not self.settings.insights:  # a meter opens files that name its process
+            self.prepare_for_runs()
+
     def start_in_child(self) -> None:
         """Become the runtime of a fork that runs one job. Its parent has opened the journal."""
-        PROCESS["runtime"], self._is_started = self, True
+        PROCESS["runtime"] = self
         _lasting.role, _lasting.duty = self.role, self.duty
         self.journal.file.cells[layout.PID] = os.getpid()
-        self.prepare_for_runs()
-        self.sender.start_briefly(self._profiler.borrow_thread() if self._profiler else None)
+        if not self.is_prepared:
+            self.prepare_for_runs()
+        self.sender.start_briefly(self._profiler.take_first if self._profiler else None)
 
     @locked
     def prepare_for_runs(self) -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 from histostore.errors import StoreError
@@ -67,7 +68,13 @@ class Sender:
 
     def start(self, *, is_exiting: bool = False) -> None:
         self._requests = requests = SignalSafeQueue[_Flush | None]()
-        thread = threading.Thread(None, self._run, "histostore-sender", [requests], daemon=True)
+        # A release, a framework's worker and what dead processes left are reported at once.
+        # If the thread looked for those, its buffer would blur the first job's heap reading.
+        is_urgent = not self._role.is_pool_child and bool(
+            self._release or self._live.info or self._collector.has_work(is_thorough=True)
+        )
+        run = partial(self._run, requests, 0 if is_urgent else self._settings.flush_interval)
+        thread = threading.Thread(target=run, name="histostore-sender", daemon=True)
         self._has_thread = True
         try:
             thread.start()
@@ -93,7 +100,7 @@ class Sender:
         def run() -> None:
             if first is not None:
                 first(wait)
-            self._run(requests)
+            self._run(requests, longest_seconds)
 
         try:
             _thread.start_new_thread(run, ())
@@ -104,9 +111,7 @@ class Sender:
     @property
     def undeclared(self) -> list[tuple[Callable[[Connection, str], object], set[str]]]:
         declarations = self._role.declarations.copy().items() if self.declares else ()
-        return [
-            (each, stores) for each, stores in declarations if self._collector.key not in stores
-        ]
+        return [each for each in declarations if self._collector.key not in each[1]]
 
     def wake(self) -> None:
         self._requests.put(None)
@@ -191,14 +196,10 @@ class Sender:
                     request.result.put(False)  # nobody will try again
         return request
 
-    def _run(self, requests: SignalSafeQueue[_Flush | None]) -> None:
+    def _run(self, requests: SignalSafeQueue[_Flush | None], first_seconds: float) -> None:
         """Work until the sender takes its requests from another queue."""
         waiting: list[_Flush] = []
-        # A release, a framework's worker and what dead processes left are reported at once.
-        is_urgent = not self._role.is_pool_child and (
-            self._release or self._live.info or self._collector.has_work(is_thorough=True)
-        )
-        due = time.monotonic() + (0 if is_urgent else self._settings.flush_interval)
+        due = time.monotonic() + first_seconds
         while True:
             pause = _RETRY_SECONDS if waiting else due - time.monotonic()
             waiting += filter(None, requests.take(pause))

@@ -1,7 +1,5 @@
 """Takes the stack of a running job from another thread. It sends no signal and reads no locals."""
 
-from __future__ import annotations
-
 import gc
 import operator
 import sys

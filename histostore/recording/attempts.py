@@ -1,7 +1,5 @@
 """What every integration's jobs have in common: their names, and how their ends count."""
 
-from __future__ import annotations
-
 import fnmatch
 import logging
 import math

@@ -175,7 +175,7 @@ class Run:
         if not runtime.is_awake:
             runtime.wake()
             if runtime.settings.enabled:
-                watch_logging(_note_logged)
+                watch_logged_errors()
         self._outcome = self._error = self._seconds = self._cost = self._entry = self._logged = None
         self.tracked_as = ()
         self.is_expected = False
@@ -362,6 +362,10 @@ def begin_scheduled(
     run.job_id = None if job_id is None else check_job_id(job_id)
     run._wait, run._tenant = wait_seconds, tenant
     return run._start(False, schedule)
+
+
+def watch_logged_errors() -> None:
+    watch_logging(_note_logged)
 
 
 def _note_logged(record: logging.LogRecord, frame: FrameType) -> None:

@@ -1,7 +1,5 @@
 """`track`: a run as a with-block or as a decorator."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

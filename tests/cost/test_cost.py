@@ -134,7 +134,7 @@ def test_failed_and_retried_runs_have_only_heap_growth(run_jobs):
     """)
 
     assert figures(jobs["failure"])[:2] == figures(jobs["retry"])[:2] == (None, None)
-    assert jobs["failure"].heap_growth_bytes >= 0.9 * MB
+    assert jobs["failure"].heap_growth_bytes >= MB
 
 
 def test_with_insights_off_nothing_is_measured_and_the_mark_is_left_alone(run_jobs):
@@ -258,7 +258,7 @@ def test_cost_is_given_by_queue_too(run_jobs):
 
     queues = {queue.queue: queue for queue in histostore.Metrics().queues().queues}
     assert queues["big"].peak_memory_bytes > queues["small"].peak_memory_bytes + 50 * MB
-    assert queues["big"].heap_growth_bytes > MB / 2 > 500 * queues["small"].heap_growth_bytes
+    assert queues["big"].heap_growth_bytes > MB > 1000 * queues["small"].heap_growth_bytes
 
 
 def test_every_figure_is_measurable_on_linux_with_glibc():

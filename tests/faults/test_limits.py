@@ -51,7 +51,7 @@ def test_a_live_writer_notices_that_every_key_was_evicted(server, configure, cap
 def test_a_wrong_clock_is_named(server, configure, caplog, monkeypatch, seconds, word):
     configure(url=server.url)
     monkeypatch.setattr(writer, "time", SimpleNamespace(time=lambda: time.time() + seconds))
-    monkeypatch.setattr("histostore.journal.backlog.time", writer.time)
+    monkeypatch.setattr("histostore.journal.unsent.time", writer.time)
     histostore.record("job", 1, at=writer.time.time())
     flush()
     assert f"two minutes {word}" in caplog.text and f"two minutes {word}" in warnings()

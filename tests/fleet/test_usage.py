@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import histostore
-from histostore.fleet import writer
+from histostore.fleet import usage
 from histostore.fleet.processes import ProcessTree
 from histostore.query.fleet import latest_usage
 from histostore.storage.schema.fleet_tables import FLEET
@@ -22,7 +22,7 @@ def clock(monkeypatch):
     """The reporter's wall clock, set to the start of a past minute so that a test fits one step."""
     clock = SimpleNamespace(offset=-1800 - time.time() % 60)
     clock.time = lambda: time.time() + clock.offset
-    monkeypatch.setattr(writer, "time", clock)
+    monkeypatch.setattr(usage, "time", clock)
     return clock
 
 

@@ -3,13 +3,13 @@
 import json
 
 NOTE_EVENTS = """
-from histostore.journal.backlog import Backlog
-add = Backlog.add
-def note(backlog, item):
+from histostore.journal.unsent import Unsent
+add = Unsent.add
+def note(unsent, item):
     if getattr(item, "name", ""):
         print(item.name, item.text)
-    add(backlog, item)
-Backlog.add = note
+    add(unsent, item)
+Unsent.add = note
 """
 
 

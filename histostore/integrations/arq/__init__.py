@@ -1,7 +1,5 @@
 """arq: ``instrument(WorkerSettings)`` below the settings, or as their decorator."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Counts the jobs that wait in arq's sorted set, which holds the running ones too."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import time
@@ -12,9 +10,14 @@ from arq.connections import RedisSettings, create_pool
 from arq.constants import default_queue_name, in_progress_key_prefix, job_key_prefix
 from redis.asyncio.sentinel import SentinelConnectionPool
 
-from histostore.integrations.async_redis import client_like, measure_on_own_loop
 from histostore.integrations.common import HEAD_LENGTH
-from histostore.integrations.heads import FIRST_BYTES, field, text_field
+from histostore.integrations.heads import (
+    FIRST_BYTES,
+    client_like,
+    field,
+    measure_on_own_loop,
+    text_field,
+)
 from histostore.process.live import waiting_of
 from histostore.storage.schema.live import Waiting
 
@@ -48,8 +51,8 @@ class ArqBroker:
             counts = redis.pipeline().zcount(queue, "-inf", now_ms).zcard(queue)
             counts.zrangebyscore(queue, "-inf", now_ms, start, _PAGE_LENGTH, withscores=True)
             due, total, page = await counts.execute()
-            marks = await redis.mget(_keys(in_progress_key_prefix, page)) if page else []
-            head += [job for job, mark in zip(page, marks, strict=True) if mark is None]
+            flags = await redis.mget(_keys(in_progress_key_prefix, page)) if page else []
+            head += [job for job, flag in zip(page, flags, strict=True) if flag is None]
             if len(head) >= HEAD_LENGTH or len(page) < _PAGE_LENGTH:
                 break
         depth = len(head) + max(due - start - len(page), 0)

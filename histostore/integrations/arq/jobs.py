@@ -1,7 +1,5 @@
 """Counts and measures each job of one arq worker."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """arq's cron jobs, which every worker sends to itself."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from datetime import datetime

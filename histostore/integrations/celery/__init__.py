@@ -1,7 +1,5 @@
 """Celery: call ``instrument(app)`` in the module that creates the app."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from celery import Celery

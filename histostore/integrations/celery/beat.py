@@ -1,7 +1,5 @@
 """The schedules of Celery beat, django-celery-beat and RedBeat. Reading them changes nothing."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Counts the tasks that wait: in Celery's broker, and in this worker's memory."""
 
-from __future__ import annotations
-
 import base64
 import math
 import re

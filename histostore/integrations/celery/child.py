@@ -1,7 +1,5 @@
 """The start and the end of a child of Celery's prefork pool."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import signal

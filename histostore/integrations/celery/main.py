@@ -1,7 +1,5 @@
 """Translates the hooks of a Celery worker's main process."""
 
-from __future__ import annotations
-
 import atexit
 import math
 from collections import deque

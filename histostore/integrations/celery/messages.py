@@ -1,7 +1,5 @@
 """What a Celery message tells of its task's name, its queue and the time it was due."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re

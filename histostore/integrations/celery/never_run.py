@@ -1,7 +1,5 @@
 """Tasks that never run: unknown, expired or revoked ones, and those behind a step that failed."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress

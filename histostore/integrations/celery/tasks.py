@@ -1,7 +1,5 @@
 """Counts and measures each Celery task, in the process that runs it."""
 
-from __future__ import annotations
-
 import math
 import sys
 from contextlib import ExitStack, suppress

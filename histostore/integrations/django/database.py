@@ -1,7 +1,5 @@
 """Counts the tasks that wait in the table of django-tasks-db."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Iterable

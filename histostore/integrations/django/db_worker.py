@@ -1,7 +1,5 @@
 """The worker of django-tasks-db. It has no hooks, so some of its methods are wrapped."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

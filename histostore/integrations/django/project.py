@@ -1,7 +1,5 @@
 """Reads ``HISTOSTORE_*`` from a Django project's settings."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Counts and measures Django's tasks, through the signals that every backend sends."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect

@@ -1,7 +1,5 @@
 """Dramatiq: ``instrument(broker)`` in the module that makes the broker."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from dramatiq import Broker

@@ -1,7 +1,5 @@
 """Counts the messages that wait: in Dramatiq's broker, and in this process's memory."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterator

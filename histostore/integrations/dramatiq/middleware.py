@@ -1,7 +1,5 @@
 """The Dramatiq middleware, which runs in producers and in worker processes."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import threading

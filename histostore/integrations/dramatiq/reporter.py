@@ -1,7 +1,5 @@
 """Runs the reporter under Dramatiq, in a middleware fork, which is a sibling of the workers."""
 
-from __future__ import annotations
-
 import importlib
 import multiprocessing.util
 import signal

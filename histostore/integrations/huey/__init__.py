@@ -1,7 +1,5 @@
 """Huey: ``instrument(huey)`` in the module that makes the instance."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from huey import Huey

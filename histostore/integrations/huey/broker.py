@@ -1,7 +1,5 @@
 """Counts the tasks that wait in Huey's storage, whichever it is."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from huey.storage import RedisStorage

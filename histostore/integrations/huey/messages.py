@@ -5,8 +5,6 @@ never looks. It is inside the compression and the signature, so any consumer rea
 without it.
 """
 
-from __future__ import annotations
-
 import itertools
 import struct
 import zlib

@@ -1,7 +1,5 @@
 """Huey's periodic tasks. Each has a predicate of the minute, and no text."""
 
-from __future__ import annotations
-
 import functools
 import time
 from datetime import datetime, timezone

@@ -1,7 +1,5 @@
 """Counts and measures each Huey task, in the thread or the process that runs it."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

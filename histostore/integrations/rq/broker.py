@@ -1,7 +1,5 @@
 """Counts the jobs that wait in RQ's Redis. RQ's own counts would clean up as they go."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """One attempt at an RQ job, seen from the process that runs it: name, wait and outcome."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

@@ -21,7 +21,7 @@ from histostore.integrations.rq.schedules import RqSchedules
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import runtime
 from histostore.recording.attempts import UNKNOWN, Attempts, TenantFinder
-from histostore.recording.run import UnrecordedRun
+from histostore.recording.run import UnrecordedRun, watch_logged_errors
 
 if TYPE_CHECKING:
     _Base = rq.worker.Worker
@@ -194,6 +194,7 @@ class WorkerMixin(_Base):
             has_pool=False,
         )
         self.__life.start(info)
+        watch_logged_errors()  # or each horse would have to
         self.__schedules.start(broker.redis)
         given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
         self.__jobs_left = given.arguments.get("max_jobs")

@@ -3,8 +3,6 @@
 Neither stores its time zone, so we take only the next due time, as the scheduler worked it out.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import time

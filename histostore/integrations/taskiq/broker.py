@@ -1,14 +1,16 @@
 """Counts the messages that wait in taskiq-redis's lists and streams, or that a stream has sent."""
 
-from __future__ import annotations
-
 import re
 import time
 from typing import Any
 
-from histostore.integrations.async_redis import client_like, measure_on_own_loop
 from histostore.integrations.common import SENT_AT
-from histostore.integrations.heads import ask_for_heads, text_field
+from histostore.integrations.heads import (
+    ask_for_heads,
+    client_like,
+    measure_on_own_loop,
+    text_field,
+)
 from histostore.integrations.taskiq.messages import queue_of, served_queues
 from histostore.process.live import waiting_of
 from histostore.storage.schema.live import Waiting

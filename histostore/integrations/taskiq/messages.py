@@ -1,7 +1,5 @@
 """A taskiq message's queue, and when it was due."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

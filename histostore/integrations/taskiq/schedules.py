@@ -1,7 +1,5 @@
 """The schedules of ``taskiq scheduler``, as it last read them from its sources."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from datetime import datetime, timedelta, timezone

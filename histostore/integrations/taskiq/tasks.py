@@ -4,8 +4,6 @@ A middleware's hooks would not do. They run on the event loop while a plain func
 thread and runs on it, and not at all for a message that names no task.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from concurrent.futures import ProcessPoolExecutor

@@ -127,7 +127,7 @@ def test_spawned_children_are_instrumented_too(site):
 
 
 def test_a_fault_in_a_hook_is_logged_once_and_the_tasks_go_on(site):
-    fault = "from histostore.integrations.celery import tasks; tasks.queue_of = None"
+    fault = "from histostore.integrations.celery import tasks; tasks.facts_of = None"
     worker = site.start(EXTRA_CODE=fault)
     site.send("ok", times=5)
     worker.wait_for_log("succeeded", count=5)

@@ -46,6 +46,14 @@ def test_every_task_is_counted_once_under_its_name_and_queue(project, figures):
     assert "histostore's" not in worker.log
 
 
+def test_a_database_that_cannot_store_a_failure_does_not_hide_the_tasks_error(project, figures):
+    project.shell("fail_with_database.enqueue()")
+    assert start(project, "--batch").wait() != 0
+
+    assert figures.counts() == {"fail_with_database": (0, 1, 0)}
+    assert [*errors_of(figures.metrics)] == [("fail_with_database", "ValueError")]
+
+
 def test_the_immediate_backend_counts_only_what_is_tracked(project, figures):
     project.configure("del TASKS")
     project.shell("ok.enqueue(); tracked.enqueue()")

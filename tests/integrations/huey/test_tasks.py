@@ -69,6 +69,28 @@ def test_an_exception_counts_as_its_author_meant(huey, error, options, counts):
     assert work_off(huey) == {"job": counts}
 
 
+@pytest.mark.parametrize(("error", "counted"), [(ValueError(), "ValueError"), (None, "OSError")])
+def test_a_storage_that_is_down_fails_a_task_and_hides_no_error_of_its_own(
+    huey, metrics, error, counted
+):
+    @huey.task()
+    def job():
+        huey.storage.put_data = refuse
+        if error:
+            raise error
+        return "a result"
+
+    def refuse(*_, **__):
+        raise OSError
+
+    job()
+    with pytest.raises(OSError):
+        work_off(huey)
+
+    assert work_off(huey) == {"job": (0, 1, 0, 0)}
+    assert [*errors_of(metrics)] == [("job", counted)]
+
+
 def test_an_interrupted_task_that_a_handler_queues_again_is_a_retry(huey):
     huey.signal("interrupted")(lambda signal, task: huey.enqueue(task))
     raising(huey, KeyboardInterrupt())()

@@ -3,6 +3,7 @@ import os
 import time
 
 import django
+from django.db import connection
 
 import histostore
 
@@ -25,6 +26,12 @@ def fail():
 @task
 def unstorable():
     return object()
+
+
+@task
+def fail_with_database():
+    connection.cursor().execute("DROP TABLE django_tasks_database_dbtaskresult")
+    raise ValueError("as planned")
 
 
 @task

@@ -23,7 +23,7 @@ _LIMIT_COMMANDS = 2000
 _SHARED_SECONDS: dict[Table, int] = {PLACES: PLACES.step_seconds, FAILED_RUNS: 2**40}
 
 
-class Backlog:
+class Unsent:
     """Rows merged by series and minute, so that its size does not grow with the job rate."""
 
     def __init__(self) -> None:
@@ -142,7 +142,7 @@ class Backlog:
         return b"".join([*(stream.compress(line.encode()) for line in lines), stream.flush()])
 
     def load(self, data: bytes, *, is_expired: bool) -> int:
-        """Add a line of another backlog, or only count its runs as dropped. Return that count."""
+        """Add a line that `dump` gave, or only count its runs as dropped. Return that count."""
         document = json.loads(data)
         unnumbered = load_batch(*document["unnumbered"])
         self.calls += [

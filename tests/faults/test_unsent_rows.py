@@ -1,7 +1,7 @@
 import time
 
 import histostore
-from histostore.journal import backlog
+from histostore.journal import unsent
 from histostore.storage.schema.tables import DROPS
 from histostore.storage.write.writer import GUARD_SECONDS
 from tests.support.programs import run_program, stored_runs_by_minute
@@ -41,7 +41,7 @@ def test_an_hour_of_200_classes_waits_whole(server, configure, namespace, caplog
 
 
 def test_a_bulk_load_past_the_limit_loses_nothing(server, configure, monkeypatch):
-    monkeypatch.setattr(backlog, "LIMIT_ROWS", 1500)
+    monkeypatch.setattr(unsent, "LIMIT_ROWS", 1500)
     configure(url=server.url, flush_interval="1h")
     record_minutes(100, classes=20)
     assert histostore.flush(60)
@@ -50,7 +50,7 @@ def test_a_bulk_load_past_the_limit_loses_nothing(server, configure, monkeypatch
 
 
 def test_past_the_limit_the_oldest_go_and_are_counted(server, configure, caplog, monkeypatch):
-    monkeypatch.setattr(backlog, "LIMIT_ROWS", 1500)
+    monkeypatch.setattr(unsent, "LIMIT_ROWS", 1500)
     monkeypatch.setattr("histostore.journal.delivery._ROWS_SEALED_AT_ONCE", 250)
     configure(url=server.url, flush_interval="1h")
     server.stop()
@@ -61,7 +61,7 @@ def test_past_the_limit_the_oldest_go_and_are_counted(server, configure, caplog,
 
     report = histostore.Metrics().series(period="2h")
     kept = {int(step.at.timestamp()): step.executions for step in report.series}
-    assert 1480 < sum(kept.values()) <= backlog.LIMIT_ROWS
+    assert 1480 < sum(kept.values()) <= unsent.LIMIT_ROWS
     assert [kept[minute] for minute in minutes[-74:]] == [20] * 74
     assert dropped_runs() == 2000 - sum(kept.values())
     assert f"{dropped_runs():,}" in " ".join(report.warnings)
@@ -71,7 +71,7 @@ def test_past_the_limit_the_oldest_go_and_are_counted(server, configure, caplog,
 def test_a_batch_that_arrived_unconfirmed_is_not_reported_as_dropped(
     server, configure, caplog, monkeypatch
 ):
-    monkeypatch.setattr(backlog, "LIMIT_ROWS", 3)
+    monkeypatch.setattr(unsent, "LIMIT_ROWS", 3)
     with LossyProxy(server.port) as proxy:
         configure(url=proxy.url, flush_interval="1h")
         histostore.record("job0", 0.1)
@@ -88,7 +88,7 @@ def test_a_batch_that_arrived_unconfirmed_is_not_reported_as_dropped(
 def test_a_batch_that_may_outlive_its_guard_is_counted_and_not_resent(
     server, configure, caplog, monkeypatch
 ):
-    monkeypatch.setattr(backlog, "GUARD_SECONDS", -GUARD_SECONDS)
+    monkeypatch.setattr(unsent, "GUARD_SECONDS", -GUARD_SECONDS)
     configure(url=server.url, flush_interval="1h")
     server.stop()
     record_minutes(5, classes=1)
