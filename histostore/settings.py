@@ -147,24 +147,22 @@ def _parse_boolean(value: object, name: str) -> bool:
     raise QueryError(f"{name} must be true or false (or 1/0, yes/no, on/off), not {value!r}")
 
 
-def _parse_share(value: object, name: str) -> float:
+def _number_or_off(value: object) -> float:
     text = str(value).strip().lower()
     try:
-        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        share = 0.0 if text in ("false", "no", "off") else math.nan
-    if not 0 <= share <= 1:
+        return 0.0 if text in ("false", "no", "off") else math.nan
+
+
+def _parse_share(value: object, name: str) -> float:
+    if not 0 <= (share := _number_or_off(value)) <= 1:
         raise QueryError(f"{name} must be a share from 0 to 1, such as 0.01 or 1%, not {value!r}")
     return share
 
 
 def _parse_rate(value: object, name: str) -> float:
-    text = str(value).strip().lower()
-    try:
-        rate = 0.0 if text in ("false", "no", "off") else float(text)
-    except ValueError:
-        rate = math.nan
-    if not (rate == 0 or 0.01 <= rate <= 200):
+    if "%" in str(value) or not ((rate := _number_or_off(value)) == 0 or 0.01 <= rate <= 200):
         raise QueryError(f"{name} must be 0, or 0.01 to 200 samples a second, not {value!r:.40}")
     return rate
 

@@ -16,9 +16,10 @@ _FURTHEST_AHEAD_SECONDS = 3600
 
 
 def check_outcome(outcome: str) -> str:
-    if outcome not in OUTCOMES:
-        raise QueryError(f"outcome must be one of {', '.join(OUTCOMES)}, not {outcome!r}")
-    return OUTCOMES[OUTCOMES.index(outcome)]  # an enum's member becomes its text
+    try:
+        return OUTCOMES[OUTCOMES.index(outcome)]  # an enum's member becomes its text
+    except ValueError:
+        raise QueryError(f"outcome must be one of {', '.join(OUTCOMES)}, not {outcome!r}") from None
 
 
 def check_error(error: object) -> BaseException | None:

@@ -13,13 +13,13 @@ HEAD = struct.Struct("=HH?xHddd")
 HEAD_BYTES = HEAD.size
 _HAS_DETAILS_AT = 4
 _MARSHAL_VERSION = 2
-_PADDING = [bytes(length) for length in range(HEAD_BYTES)]
 
 # Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, whether the run is a step of
 # another, tenant, and the error that a success logged. An outcome of None is no run, and only
 # carries growth or, in one more field, a tally of places. New fields go last.
 Details = tuple[Any, ...]
 
+_pack_all = HEAD.pack
 # For a record with no details, and for one that has no start either.
 pack_head = struct.Struct("=H6xddd").pack
 pack_end = struct.Struct("=H14xdd").pack
@@ -34,9 +34,9 @@ def details_of(
 
 def pack(number: int, started: float, seconds: float, at: float, details: Details) -> bytes:
     data = dumps(details, _MARSHAL_VERSION)
-    data += _PADDING[-len(data) % HEAD_BYTES]
-    length, checksum = len(data) // HEAD_BYTES, adler32(data) >> 16
-    return HEAD.pack(number, length, True, checksum, started, seconds, at or 0.001) + data
+    length = -(-len(data) // HEAD_BYTES)
+    data = data.ljust(length * HEAD_BYTES, b"\0")
+    return _pack_all(number, length, True, adler32(data) >> 16, started, seconds, at or 1e-3) + data
 
 
 def unpack(chunk: bytes) -> tuple[bytes, list[tuple[int, float, float, Details]]]:

@@ -6,7 +6,6 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -164,9 +163,6 @@ class Runtime:
 
     def number_of(self, job_class: str, queue: str, schedule: str | None = None) -> int:
         """Return the journal's number for these names, or 0 if recording is off."""
-        if schedule is None:
-            with suppress(KeyError, TypeError):
-                return self.journal.numbers[queue][job_class]
         names = check_names(job_class, queue)
         self.start()
         schedule = self.schedule_of(job_class, schedule)
@@ -272,8 +268,7 @@ class Runtime:
         if self.meter is not None:
             self.meter.finish()
         self.take_samples(True)
-        if self.duty.supervisor:
-            self.record_announced_end()
+        self.record_announced_end()
         if not self._is_started:
             return True
         is_child = self.role.is_pool_child and self.duty.is_worker
@@ -286,11 +281,8 @@ class Runtime:
 
     def exit(self) -> None:
         """Finish, and remove the journal unless a collector or a reporter has a use for it."""
-        if (
-            self.finish()
-            and not self.journal.running
-            and not files.is_watched(self.folder, *ancestors())
-        ):
+        is_done = self.finish() and not self.journal.running
+        if is_done and not files.is_watched(self.folder, *ancestors()):
             self.journal.file.remove()
         # A daemon thread that wakes while Python ends aborts a process with no free descriptor.
         self.sender.stop_using_threads()

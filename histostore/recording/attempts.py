@@ -225,6 +225,17 @@ def outcome_of(*, failed: bool, runs_again: bool) -> str:
     return "retry" if runs_again else "failure" if failed else "success"
 
 
+def finish_attempt(run: Run, outcome: str, error: BaseException | None, signals: Any) -> None:
+    """A job raises one of a framework's `signals` to be run again, or not at all.
+
+    It stands for the error that was being handled. Where there was none, a retry is expected.
+    """
+    if error is not None and isinstance(error, signals):
+        error = error.__context__ or error
+    run.is_expected = outcome == "retry" and isinstance(error, signals)
+    run.finish(outcome, error=error)
+
+
 def _wait_seconds(due_at: float | None, started_at: float) -> float | None:
     """An absurd stamp costs a run only its wait."""
     if due_at is None or not abs(started_at - due_at) <= LONGEST_SECONDS:

@@ -31,7 +31,7 @@ from histostore.storage.schema.schedules import ScheduledRun
 
 # The attribute in which a decorated function has its name. functools.wraps passes it on.
 TRACKED_AS = "_histostore_job_class"
-_SUCCESS, _DISCARDED = "success", "discarded"
+_DISCARDED = "discarded"
 # The CPU readings enclose the clock's, so they can exceed the run time by a little. A larger excess
 # is the tick of a coarse clock, which makes up for the runs that read as zero.
 _CPU_READING_SECONDS = 0.0005
@@ -114,7 +114,7 @@ class Run:
         if error is not None:
             check_error(error)
         if outcome is not None:
-            outcome = outcome if outcome is _SUCCESS else check_outcome(outcome)
+            outcome = check_outcome(outcome)
             self._outcome, self._number = self._outcome or outcome, 0
         self._end(None, error, None)
 
@@ -195,32 +195,28 @@ class Run:
                 number = self._look_up(runtime)
         except KeyError:
             number = self._look_up(runtime)
-        self.thread_id = get_ident()
-        key: object = self.thread_id
+        self._key = self.thread_id = get_ident()
+        task = None
         if _get_running_loop() is not None:
-            self.task = current_task()
+            task = current_task()
         elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
-            self.task = modules["greenlet"].getcurrent()
-        else:
-            self.task = None
-        self._runtime = runtime
-        # A block that has its thread to itself needs no context variable, which is dear.
-        if self.task is not None or outer is not None or not is_block:
-            key = self
-            _current.set(self)
-            if outer is not None:
-                self._number = 0
-        self._key = key
+            task = modules["greenlet"].getcurrent()
+        self.task = task
         try:
+            self._runtime = runtime
+            # A block that has its thread to itself needs no context variable, which is dear.
+            if task is not None or outer is not None or not is_block:
+                self._key = self
+                _current.set(self)
+                if outer is not None:
+                    self._number = 0
             if runtime.meter is not None:
-                self._cost = runtime.meter.start(
-                    self.job_class, queue, outer._cost if outer else None
-                )
-                self._number = 0
+                around, self._number = outer._cost if outer else None, 0
+                self._cost = runtime.meter.start(self.job_class, queue, around)
             self.started = started = perf_counter()
             # A block inside another run is a step of it, and no job of its own to list.
             if outer is None or not is_block:
-                journal.running[key] = self
+                journal.running[self._key] = self
                 try:
                     self._entry = entry = journal.free_entries.pop()
                 except IndexError:
@@ -262,13 +258,13 @@ class Run:
         if runtime is None:
             return
         self._runtime = None
-        journal = runtime.journal
+        journal, number = runtime.journal, self._number
         try:
             journal.running.pop(self._key, None)
             # The job may have forked, or called configure().
-            if error is None and self._number and runtime.is_current:
+            if error is None and number and runtime.is_current:
                 started = self.started
-                record = pack_head(self._number, started, perf_counter() - started, time())
+                record = pack_head(number, started, perf_counter() - started, time())
                 try:
                     write = journal.write
                     write(record)

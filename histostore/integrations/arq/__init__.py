@@ -68,4 +68,9 @@ class _OnStartup:
         while frame is not None and not isinstance(frame.f_locals.get("self"), Worker):
             frame = frame.f_back
         if frame is not None:
-            WorkerHooks.of(frame.f_locals["self"], self.attempts).start()
+            worker = frame.f_locals["self"]
+            if not isinstance(
+                worker.on_shutdown, WorkerHooks
+            ):  # with --watch, it starts many times
+                worker.on_shutdown = WorkerHooks(worker, self.attempts)
+            worker.on_shutdown.start()

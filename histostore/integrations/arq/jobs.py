@@ -17,7 +17,7 @@ from arq.worker import Retry
 from histostore.integrations.arq.schedules import schedule_of
 from histostore.integrations.common import guarded
 from histostore.integrations.heads import FIRST_BYTES, text_field
-from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, finish_attempt, outcome_of
 from histostore.recording.run import Run
 
 # In the result of a job whose message has expired or cannot be read.
@@ -40,9 +40,6 @@ class JobHooks:
         self._worker = worker
         self._attempts = attempts
         self._ended: dict[str, _Ended] = {}
-
-    def connect(self) -> None:
-        worker = self._worker
         finish_job, finish_failed_job = worker.finish_job, worker.finish_failed_job
         run_job, serialize = worker.run_job, worker.job_serializer or pickle.dumps
 
@@ -137,16 +134,13 @@ class JobHooks:
             return
         # A job cannot tell its time limit from a shutdown, but arq retries after a shutdown.
         may_be_timeout = is_final and self._worker.retry_jobs and not ended.was_aborted
-        if isinstance(error, Retry):
-            error = error.__context__ or error  # raised in place of the one being handled
-        elif isinstance(error, asyncio.CancelledError) and may_be_timeout:
+        if isinstance(error, asyncio.CancelledError) and may_be_timeout:
             error = asyncio.TimeoutError().with_traceback(error.__traceback__)
         # After its last try arq queues a job once more, only to drop it.
         outcome = outcome_of(failed=True, runs_again=not is_final and not ended.is_last_try)
         if ended.run.outcome == "retry":  # the job's own word, which cannot know of that
             ended.run.outcome = outcome
-        ended.run.is_expected = outcome == "retry" and isinstance(error, Retry)
-        ended.run.finish(outcome, error=error)
+        finish_attempt(ended.run, outcome, error, Retry)
 
     @guarded
     def _record_not_run(self, job_id: str, result_data: Any) -> None:

@@ -1,7 +1,5 @@
 """Translates the hooks of an arq worker, which is one process with no supervisor."""
 
-from __future__ import annotations
-
 import os
 import signal
 from typing import Any
@@ -22,16 +20,12 @@ class WorkerHooks:
         self._on_shutdown = worker.on_shutdown
         self._attempts = attempts
         self._life = LifeCycle("arq", attempts)
-
-    @classmethod
-    def of(cls, worker: Any, attempts: Attempts) -> WorkerHooks:
-        """With ``--watch``, one worker starts many times."""
-        if not isinstance(worker.on_shutdown, cls):
-            JobHooks(worker, attempts).connect()
-            worker.on_shutdown = cls(worker, attempts)
-            worker.on_shutdown._follow_signals()
-        hooks: WorkerHooks = worker.on_shutdown
-        return hooks
+        JobHooks(worker, attempts)
+        # The loop handles a signal only once a job lets it, and that may be never.
+        for number in (signal.SIGINT, signal.SIGTERM) if worker._handle_signals else ():
+            if callable(handler := signal.getsignal(number)):
+                signal.signal(number, self._life.before(handler))
+                signal.siginterrupt(number, False)  # as the loop had it
 
     def start(self) -> None:
         worker = self._worker
@@ -50,11 +44,3 @@ class WorkerHooks:
                 await self._on_shutdown(ctx)
         finally:
             self._life.stop()
-
-    def _follow_signals(self) -> None:
-        """The loop handles a signal only once a job lets it, and that may be never."""
-        for number in (signal.SIGINT, signal.SIGTERM) if self._worker._handle_signals else ():
-            handler = signal.getsignal(number)
-            if callable(handler):
-                signal.signal(number, self._life.before(handler))
-                signal.siginterrupt(number, False)  # as the loop had it

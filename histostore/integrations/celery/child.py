@@ -23,8 +23,6 @@ class PoolChild:
     def __init__(self) -> None:
         self._max_tasks: int | None = None
         self._max_memory_kib: int | None = None
-
-    def start(self) -> None:
         signals.worker_process_shutdown.connect(self._leave, weak=False)
         worker_name = None
         try:

@@ -30,7 +30,7 @@ def connect(app: Celery) -> Attempts:
     signals.before_task_publish.connect(stamp)
     signals.worker_process_init.connect(_start_child)
     signals.beat_init.connect(_start_beat)
-    _hooks.connect_end()
+    signals.task_postrun.connect(_hooks.finish, weak=False)
     if _hooks.app is None:
         signals.task_prerun.connect(_start_inline)
     return _attempts_by_app.setdefault(app, Attempts())
@@ -55,7 +55,6 @@ class _Histostore(bootsteps.StartStopStep):  # type: ignore[misc]
             from histostore.integrations.celery.main import MainProcess
 
             self.main = MainProcess(worker, _hooks)
-            self.main.start()
             follow_configuration(worker.app, _hooks.attempts)
 
     def close(self, worker: Any) -> None:
@@ -89,4 +88,4 @@ def _start_child(**_: Any) -> None:
         if _hooks.app is None and app.main == current_app.main and runtime().settings.enabled:
             _record_tasks(current_app, attempts)
     if _hooks.app is not None:
-        PoolChild().start()
+        PoolChild()

@@ -33,15 +33,13 @@ class MainProcess:
         self._worker = worker
         self._hooks = hooks
         self._undo = ExitStack()
-
-    def start(self) -> None:
         # A boot step stops before the pool has drained. The signal comes later, but not on a cold
         # shutdown; atexit covers that one, but not the restart on SIGHUP.
         signals.worker_shutdown.connect(self._finish, sender=self._worker, weak=False)
         atexit.register(self._finish)
         # Boot steps learn of a shutdown up to seconds later.
         connect(signals.worker_shutting_down, lambda **_: self.life.stopping(), self._undo)
-        worker, app, children = self._worker, self._worker.app, None
+        app, children = worker.app, None
         _PutBack(self._undo)
         if isinstance(worker.pool, PreforkPool):
             children = if_supported("celery")(_Children)(

@@ -59,9 +59,6 @@ class TaskHooks:
         self._running: dict[object, _Attempt] = {}
         self._undo = ExitStack()
 
-    def connect_end(self) -> None:
-        signals.task_postrun.connect(self._finish, weak=False)
-
     def connect_start(self, app: Any, attempts: Attempts) -> None:
         self.app, self.attempts = app, attempts
         connect(signals.task_prerun, self._start, self._undo)
@@ -148,7 +145,7 @@ class TaskHooks:
         return self.attempts.begin(signature.task, queue_of(request, self.app), None, math.nan)
 
     @guarded
-    def _finish(self, task: Any, state: str | None, retval: Any, **_: Any) -> None:
+    def finish(self, task: Any, state: str | None, retval: Any, **_: Any) -> None:
         attempt = self._running.pop(task.request, None)
         if attempt is None:
             return

@@ -20,7 +20,7 @@ from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_
 from histostore.integrations.heads import text_field
 from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
 from histostore.process.live import WorkerInfo
-from histostore.recording.attempts import UNKNOWN, Attempts, Facts, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts, finish_attempt, outcome_of
 from histostore.recording.run import Run
 
 # A message option, in epoch seconds.
@@ -129,11 +129,7 @@ class Histostore(Middleware):
             outcome = outcome_of(failed=has_raised or message.failed, runs_again=runs_again)
             if runs_again and isinstance(exception, RateLimitExceeded):
                 outcome = "skipped"  # it was locked out, which is what the limiter is for
-            # Retry is raised in place of the error that is being handled, if there is one.
-            is_wrapper = isinstance(exception, Retry) and exception.__context__
-            error = exception.__context__ if is_wrapper else exception
-            attempt.run.is_expected = outcome == "retry" and isinstance(error, Retry)
-            attempt.run.finish(outcome, error=error)
+            finish_attempt(attempt.run, outcome, exception, Retry)
             if outcome == "failure" and (message.failed or exception is not attempt.later_error):
                 self._skip_pipeline_after(message)
 

@@ -12,14 +12,14 @@ from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
 from histostore.integrations.huey import messages
 from histostore.integrations.huey.schedules import ID_ENDING
-from histostore.recording.attempts import UNKNOWN, Attempts, Facts, outcome_of
+from histostore.recording.attempts import UNKNOWN, Attempts, Facts, finish_attempt, outcome_of
 from histostore.recording.run import Run
 
 DUE_AT = "_histostore_due_at"  # an attribute of a task
 
 # These keep a task from doing its work. Huey 2 has no rate limits.
 _HELD_BACK = exceptions.TaskLockedException, getattr(exceptions, "RateLimitExceeded", ())
-_SIGNALS = _HELD_BACK, exceptions.RetryTask, exceptions.CancelExecution
+_SIGNALS = exceptions.RetryTask, exceptions.CancelExecution
 # The one task that runs all of Django's, whose path is its first argument.
 _DJANGO_TASK = "huey.contrib.djhuey.tasks_backend.djtasks.run"
 
@@ -59,17 +59,13 @@ class TaskHooks:
         if error is None and escaped is None and not runs_again:
             attempt.run.finish()
             return
-        if error is None or (escaped and isinstance(error, _SIGNALS)):
+        if error is None or (escaped and isinstance(error, (_HELD_BACK, _SIGNALS))):
             error = escaped  # otherwise it would hide the task's own
         outcome = outcome_of(failed=error is not None, runs_again=runs_again)
         is_cancelled = isinstance(error, exceptions.CancelExecution)
         if isinstance(error, _HELD_BACK) or (is_cancelled and not runs_again):
             outcome, error = "skipped", None
-        elif error is not None and (is_cancelled or isinstance(error, exceptions.RetryTask)):
-            error = error.__context__ or error  # raised in place of the one being handled
-        is_bare_signal = isinstance(error, exceptions.RetryTask | exceptions.CancelExecution)
-        attempt.run.is_expected = outcome == "retry" and is_bare_signal
-        attempt.run.finish(outcome, error=error)
+        finish_attempt(attempt.run, outcome, error, _SIGNALS)
         if not runs_again:
             self._skip(None, task.on_complete)
 
