@@ -232,7 +232,8 @@ def _variance(track: Track, steps: Steps, block_minutes: float, ordinary: float)
 
 
 def minutes_with_runs(track: Track, steps: slice | Steps) -> float:
-    return float(np.minimum(np.diff(track.edges)[steps] / 60, track.counts[steps]).sum())
+    minutes = (track.edges[1:][steps] - track.edges[:-1][steps]) / 60
+    return float(np.minimum(minutes, track.counts[steps]).sum())
 
 
 def _evidence(track: Track, steps: Steps, before: float, after: float, most: float) -> Floats:

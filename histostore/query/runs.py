@@ -1,5 +1,6 @@
 """The single runs that are kept: running, slowest, and each class's latest failures."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -83,10 +84,10 @@ def _slowest(
     snapshot: Snapshot, window: Window, select: Select, job_id: str | None, failed: list[KeptRun]
 ) -> Iterator[KeptRun]:
     told = {(run.job_class, run.job_id, run.outcome, run.seconds) for run in failed}
-    most = None if job_id else MAX_LISTED + 1 + len(told)
+    most = sys.maxsize if job_id else MAX_LISTED + 1 + len(told)
     kept = slowest_runs(snapshot, select, window.start, window.stop, job_id, most)
     found = [(n, r) for n, r in kept if (n[0], r.job_id, r.outcome, r.seconds) not in told]
-    found = nlargest(MAX_LISTED + 1, found, lambda each: each[1].at)
+    del found[MAX_LISTED + 1 :]
     workers = worker_names(snapshot, (run for _, run in found))
     for names, run in found:
         facts = run.job_id, run.outcome, run.seconds, workers.get(run.worker_digest)

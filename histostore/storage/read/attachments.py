@@ -1,5 +1,6 @@
 """Reading what is kept beside the rows: single runs, and the tallies of tenants and places."""
 
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +17,7 @@ from histostore.storage.schema.lines import FAILED_RUNS, FailedRun
 from histostore.storage.schema.tables import JOBS, LAST_FAILURE, LAST_SUCCESS, OTHER, SLOWEST, Table
 from histostore.storage.schema.tallies import Span, Tally, TallyTable
 
-_BLOCKS_PER_ROUND_TRIP = 500
+_BLOCKS_PER_ROUND_TRIP = 100
 
 
 class LastRuns(NamedTuple):
@@ -50,13 +51,13 @@ def slowest_runs(
     start: float,
     stop: float,
     job_id: str | None = None,
-    most: int | None = None,
-) -> set[tuple[Names, SlowRun]]:
-    """Return at least the `most` latest of those that ended from `start` until before `stop`."""
+    most: int = sys.maxsize,
+) -> Iterator[tuple[Names, SlowRun]]:
+    """Yield the `most` latest of those that ended from `start` until before `stop`."""
     ends = [(job_id or "").encode(errors="replace")]  # how a packed run with this id may end
     with suppress(ValueError):
         ends.append(uuid.UUID(job_id or "").bytes)
-    found, runs = snapshot.index(JOBS, start, select), set()
+    found, packed = snapshot.index(JOBS, start, select), set[tuple[int, Names, bytes]]()
     blocks = (
         (series, tier, number)
         for tier in SLOWEST.tiers
@@ -69,14 +70,17 @@ def slowest_runs(
         replies = snapshot.fetch(("HGETALL", key) for key in keys)
         for (series, tier, number), reply in zip(some, replies, strict=True):
             for step, value in fields_in(reply).items():
-                with suppress(ValueError):
+                if step.isdigit() and value.endswith((*ends,)):
                     step_at = number * tier.block_seconds + int(step) * tier.step_seconds
-                    if start - tier.step_seconds < step_at < stop and value.endswith((*ends,)):
-                        runs.add((series.names, SlowRun.unpack(value, step_at)))
-        runs = {(n, run) for n, run in runs if start <= run.at < stop}
-        if most and len(runs) > most:
-            start = sorted(run.at for _, run in runs)[-most]
-    return {(names, run) for names, run in runs if job_id in (None, run.job_id)}
+                    if start <= (at := SlowRun.ended_at(value, step_at)) < stop:
+                        packed.add((at, series.names, value))
+        if len(packed) > most:
+            start = sorted(at for at, _, _ in packed)[-most]
+            packed = {each for each in packed if each[0] >= start}
+    for at, names, value in sorted(packed, reverse=True)[:most]:
+        with suppress(ValueError):
+            if job_id in (None, (run := SlowRun.unpack(value, at)).job_id):
+                yield names, run
 
 
 def examples(

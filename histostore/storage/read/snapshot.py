@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from histostore.storage.read.rows import Rows
 
 # A few megabytes: a part stays in the processor's cache, and the next one reuses its memory.
-_SERIES_PER_PART = 100
+_ROWS_PER_PART, _MOST_SERIES_PER_PART = 12_000, 200
+_SERIES_PER_ROUND_TRIP = 50
 # Up to this length, a window has about as few blocks of minutes as of both tiers.
 _SUMMED_FROM_MINUTES = 180
 
@@ -125,7 +126,8 @@ class Snapshot:
             reader = BlockReader(self.keys, self.connection, self.settings, self.state, *wanted)
             return reader.read(tier, window, cut_tens)
 
-        size = series_per_part or _SERIES_PER_PART * (1 if cut_tens is None else 3)
+        steps = len(window) if cut_tens is None else len(window) // 10
+        size = series_per_part or min(_ROWS_PER_PART // (steps + 1) + 1, _MOST_SERIES_PER_PART)
         for series in [*batched(found, size)] or [[]]:
             rows = read(table, indexes[0], series)
             classes, owners = {names[0] for names in rows.names if details}, set(rows.owners)
@@ -149,7 +151,7 @@ class Snapshot:
         self, table: Table, since: float, select: Select
     ) -> Iterator[tuple[Names, list[Any]]]:
         """Yield those series, each with the values that are kept for the whole of it."""
-        for some in batched(self.index(table, since, select), _SERIES_PER_PART):
+        for some in batched(self.index(table, since, select), _SERIES_PER_ROUND_TRIP):
             keys = (self.keys.by_series(a, series.id) for series in some for a in table.attachments)
             values = self.fetch(("HGET", key, 0) for key in keys)
             names = (series.names for series in some)

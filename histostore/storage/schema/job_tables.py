@@ -133,6 +133,11 @@ class SlowRun(NamedTuple):
         id_bytes = uuid.UUID(job_id).bytes if is_uuid else job_id.encode(errors="replace")
         return (rank + flags.to_bytes(2, "big") + self.worker_digest + tenant + id_bytes).hex()
 
+    @staticmethod
+    def ended_at(value: bytes, step_at: int) -> int:
+        """Read only this, which is enough to choose among thousands."""
+        return step_at // 3600 * 3600 + (int.from_bytes(value[RANK_BYTES:][:2], "big") >> 4)
+
     @classmethod
     def unpack(cls, value: bytes, step_at: int) -> "SlowRun":
         """Raise ValueError for bytes that `pack` did not make."""
@@ -145,7 +150,7 @@ class SlowRun(NamedTuple):
         if flags & _HAS_TENANT and id_bytes:
             tenant, id_bytes = id_bytes[1 : 1 + id_bytes[0]].decode(), id_bytes[1 + id_bytes[0] :]
         job_id = str(uuid.UUID(bytes=id_bytes)) if flags & 1 else id_bytes.decode()
-        at = step_at // 3600 * 3600 + (flags >> 4)
+        at = cls.ended_at(value, step_at)
         return cls(rank_of(value) / 1e6, at, _OUTCOMES[outcome], digest, job_id or None, tenant)
 
 
