@@ -1,6 +1,7 @@
 """How long folding holds Redis, and the worker that does it."""
 
 import contextlib
+import gc
 import statistics
 import threading
 import time
@@ -27,6 +28,7 @@ def fold(server):
             [runs] = workload.busy_minutes(names[flush % 100 :: 100], [0], ("success",))
             rows = rows_of(runs)
             writer.send(writer.seal(rows, []), [], is_urgent=False)
+        gc.collect()  # or the fold would pay for the garbage of making its batches
         folding = threading.Thread(target=writer.catch_up)
         folding.start()
         # By the folding thread's CPU clock, so that other processes do not count.
