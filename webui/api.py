@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 
-from flask import Response, jsonify, request
+from flask import Response, request
 from werkzeug.exceptions import NotFound
 
 from histostore import QueryError, StoreError
@@ -31,7 +31,7 @@ def document(name: str) -> Response:
         raise QueryError("table needs format=csv")
     report = method(**arguments)
     if form != "csv":
-        return jsonify(report.to_dict())
+        return Response(report.to_json(), mimetype="application/json")
     text = to_csv(report, table or ("jobs" if name == "compare" else None))
     download = {"Content-Disposition": f'attachment; filename="histostore-{name}.csv"'}
     return Response(text, mimetype="text/csv", headers=download)

@@ -47,6 +47,7 @@ class Site:
 
     def turn(self, key: Hashable) -> threading.Lock:
         """Visitors who arrive together take turns at costly work, or its memory would add up."""
+        metrics.window()  # If Redis hangs, they time out together here, and not one by one.
         with self._cache_lock:
             return self._turns.setdefault(key, threading.Lock())
 

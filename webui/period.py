@@ -8,14 +8,19 @@ from flask import abort, redirect
 from histostore import QueryError
 from histostore.query import formats
 from histostore.query.results import ContentsReport, instant, iso
-from histostore.query.window import HOUR_SECONDS, Window, parse_instant, period_and_end
+from histostore.query.window import (
+    HOUR_SECONDS,
+    WEEK_SECONDS,
+    Window,
+    parse_instant,
+    period_and_end,
+)
 from histostore.settings import parse_duration
 from webui.context import metrics
 from webui.links import optional_name, parameter, same_page
 
 Query = dict[str, Any]  # the keywords that ask `Metrics` for a period
 
-_WEEK_SECONDS = 7 * 86_400
 _USUAL_SECONDS = [60 * minutes for minutes in (5, 15, 60, 240, 480, 1440, 4320, 10_080, 20_160)]
 
 
@@ -56,10 +61,10 @@ class Period:
         if not (versus and period.has_week_earlier):
             return period
         end = parse_instant(period.end, "end") or period.window.now
-        week_earlier = {"period": period.seconds, "end": end - _WEEK_SECONDS}
+        week_earlier = {"period": period.seconds, "end": end - WEEK_SECONDS}
         then = metrics.window(**week_earlier)
-        stop = then.stop + _WEEK_SECONDS if period.end else None
-        seconds = (stop or period.window.now - 0.01) - then.start - _WEEK_SECONDS
+        stop = then.stop + WEEK_SECONDS if period.end else None
+        seconds = (stop or period.window.now - 0.01) - then.start - WEEK_SECONDS
         query: Query = {"period": min(seconds, period.longest_seconds), "end": stop}
         window = metrics.window(**query)
         if window.start != period.window.start or window.stop != period.window.stop:
@@ -69,7 +74,7 @@ class Period:
 
     @property
     def has_week_earlier(self) -> bool:
-        return self.longest_seconds > _WEEK_SECONDS
+        return self.longest_seconds > WEEK_SECONDS
 
     @property
     def longest_seconds(self) -> float:

@@ -2,16 +2,20 @@ import os
 import re
 import signal
 import socket
+import statistics
+import time
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from tests.cli.support import announced_url, error_line, fetch, fetch_json
 from tests.conftest import PROJECT_ROOT
 from tests.integrations.harness import WorkerCommand
+from tests.support.browser import chromium, watched_page
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 
@@ -82,7 +86,7 @@ def test_it_has_a_bad_worker_and_a_line_that_a_deploy_slowed(demo):
     [worker] = wait_until(lambda: of_kind("worker"), "the bad worker", timeout=120)
     assert worker["subject"].startswith("storefront")
     assert "mail.send_receipt" not in [each["subject"] for each in of_kind("failing")]
-    [slow] = of_kind("slow")
+    [slow] = [each for each in of_kind("slow") if each["subject"] == "billing.render_invoice"]
     assert slow["evidence"]["place"]["location"]["function"] == "render_invoice"
 
 
@@ -108,23 +112,55 @@ def test_real_workers_run_jobs_leak_until_recycled_and_crash(demo):
     expected = {("memory", None), ("crashed", "media.decode_huge_scan")}
     wait_until(lambda: expected <= live_restarts(), "a recycled and a killed worker", timeout=120)
 
-    def runs_lately():
-        return demo.api("job?job_class=accounts.touch_session&period=10m")["executions"]
+    def last_success():
+        return demo.api("job?job_class=accounts.touch_session")["last_success_at"]
 
-    runs = runs_lately()
-    wait_until(lambda: runs_lately() > runs, "more runs", timeout=120)
+    earlier = last_success()
+    wait_until(lambda: last_success() > earlier, "more runs", timeout=120)
 
 
-def test_a_whole_day_of_fleet_and_restarts_fills_in(demo):
-    def filled():
-        return all(point["memory_bytes"] for point in demo.api("fleet")["points"][:-1])
+@pytest.mark.timeout(600)
+def test_two_weeks_fill_in_with_a_mover_an_incident_and_three_harmless_deploys(demo):
+    def deploys():
+        time.sleep(0.5)  # Asking more often would take the processor from what is waited for.
+        return demo.api("deploys?period=24h")["deploys"]
 
-    wait_until(filled, "a day of history", timeout=180)
+    wait_until(lambda: len(deploys()) == 6, "the last of the history", timeout=400)
+    for period in ("24h", "14d"):
+        points = demo.api(f"fleet?period={period}")["points"]
+        assert all(each["memory_bytes"] for each in points[:-1])
     reasons = {count["reason"] for count in demo.api("restarts")["counts"]}
     assert reasons == {"memory", "max_jobs", "crashed"}
-    for page in ("/", "/queues", "/deploys", "/fleet", "/job?job_class=mail.send_digest"):
-        status, text = fetch(demo.url + page)
+    report = demo.api("report")
+    assert all(total["before"] for total in report["totals"])
+    assert "reports.export_orders" in [each["job_class"] for each in report["movers"]]
+    for path in ("/", "/queues", "/fleet", "/report", "/job?job_class=mail.send_digest"):
+        status, text = fetch(demo.url + path)
         assert status == 200 and "sample data" in text
+
+    wait_until(lambda: not demo.api("verdicts")["not_judged"], "every verdict", timeout=120)
+    with chromium() as browser, watched_page(browser, demo.url.rstrip("/")) as page:
+        page.goto("/deploys")
+        # The page may have kept its list from before the last verdicts, for up to a minute.
+        harmless = page.locator("#marks li", has_text=re.compile("translations|Reword|Log the"))
+        expect(harmless.locator(".badge")).to_have_text(["unchanged"] * 3, timeout=200_000)
+        page.goto("/?versus=week")
+        expect(page.locator("#table .earlier").first).to_have_text(re.compile("[1-9]"))
+        page.goto("/incidents")
+        page.get_by_role("link", name="2.7 s, 6× its usual").click()
+        expect(page.locator("#plot-percentiles .js-line")).to_have_count(3)
+
+
+def test_it_has_slots_a_logged_error_and_a_mute(demo):
+    def logged():
+        return [each for each in demo.api("errors")["errors"] if each["logged"]]
+
+    [error] = wait_until(logged, "a logged error", timeout=120)
+    assert error["job_class"] == "mail.send_digest"
+    [queue] = demo.api("backlog?queue=default")["queues"]
+    assert statistics.mode(point["slots"] for point in queue["points"]) == 3
+    [mute] = demo.api("problems")["mutes"]
+    assert mute["pattern"] == "missed:billing.close_day"
 
 
 def test_it_listens_on_loopback_only_and_its_workers_stay_light(demo):

@@ -2,6 +2,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import flask
+
 from webui.context import Site
 
 
@@ -15,8 +17,10 @@ def test_visitors_who_arrive_together_share_one_computation(metrics):
         return started
 
     def visit(_):
-        together.wait()
-        return site.cached("key", compute)
+        with flask.Flask("host").app_context():
+            site.begin_request()
+            together.wait()
+            return site.cached("key", compute)
 
     with ThreadPoolExecutor(4) as threads:
         assert [*threads.map(visit, range(4))] == computed * 4

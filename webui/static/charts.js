@@ -45,8 +45,9 @@ function placeInTime({ data, layout }) {
   for (const label of layout.annotations) label.x = clock.text(label.x);
   layout.annotations.push({
     text: clock.zone, font: { size: 10 }, showarrow: false,
-    xref: "paper", x: 1, xanchor: "right", yref: "paper", y: 0, yanchor: "top", yshift: -19,
+    xref: "paper", x: 1, xanchor: "right", yref: "paper", y: 0, yanchor: "top", yshift: -32,
   });
+  layout.margin.b += 10;
   // On a touch screen a drag must scroll the page.
   if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
 }

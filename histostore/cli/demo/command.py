@@ -43,29 +43,22 @@ def demo(bind: str, no_auth: bool) -> None:
         )
         web_arguments = ["web", "--bind", bind, "--workers", "1", "--no-auth"]
         web = children.start_module("UI", "histostore", *web_arguments, stdout=subprocess.PIPE)
-        for supervisor in SUPERVISORS:
-            children.start_module("supervisor", "histostore.cli.demo.supervisor", supervisor.name)
-
-        def wait_a_moment() -> bool:
-            children.check(may_finish=history)
-            return not stop.wait()
 
         # Each prints one line when it is worth looking at.
-        first_lines: dict[subprocess.Popen[str], str] = {}
-        while len(first_lines) < 2:
-            if not wait_a_moment():
-                return
-            for process in {history, web} - first_lines.keys():
-                if line := _line_if_ready(process):
-                    first_lines[process] = line
-        click.echo(_welcome(first_lines[web].split()[1], redis_url, started_at))
-        while wait_a_moment():
-            pass
-
-
-def _line_if_ready(process: subprocess.Popen[str]) -> str:
-    assert process.stdout is not None
-    return process.stdout.readline() if select.select([process.stdout], [], [], 0)[0] else ""
+        for output in (history.stdout, web.stdout):
+            line = ""
+            while output and not line:
+                children.check(may_finish=history)
+                if stop.made:
+                    return
+                if select.select([output], [], [], 0.1)[0]:
+                    line = output.readline()
+        # Only now, so that they do not hold up the two that the visitor is waiting for.
+        for supervisor in SUPERVISORS:
+            children.start_module("supervisor", "histostore.cli.demo.supervisor", supervisor.name)
+        click.echo(_welcome(line.split()[1], redis_url, started_at))
+        while not stop.wait():
+            children.check(may_finish=history)
 
 
 def _environment(directory: str, started_at: float) -> dict[str, str]:

@@ -2,13 +2,16 @@
 
 import random
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 MEGABYTE = 1_000_000
 RECYCLE_AFTER_GROWTH_BYTES = 24 * MEGABYTE
 RECYCLE_AFTER_JOBS = 900
 # Since a few minutes before the start, the first of a supervisor's workers fails at this class.
 BROKEN_CLASS, BROKEN_MINUTES = "mail.send_receipt", 5
-PROFILED_CLASS = "billing.render_invoice"
+# When this class fails, its worker is killed.
+KILLING_CLASS = "media.decode_huge_scan"
+PROFILED_CLASS, LOGGING_CLASS = "billing.render_invoice", "mail.send_digest"
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,6 @@ class JobClass:
     early_return_rate: float = 0.0
     failure_rate: float = 0.0
     retry_rate: float = 0.0
-    kills_worker: bool = False
     hangs: bool = False
     # Queued at the start, so that nobody has to wait minutes to see a restart.
     opening_runs: int = 1
@@ -45,23 +47,18 @@ class JobClass:
         is_troubled = outcome != "success" and dice.random() < 0.7
         return f"shop-{17 if is_troubled else int(dice.paretovariate(0.8))}"
 
-    def draw_error(self, dice: random.Random) -> BaseException | None:
+    def draw_error(self, dice: random.Random, on_broken_host: bool) -> BaseException | None:
         """Really raise one, so that it has a stack."""
         try:
-            _call_remote_service(dice)
+            _call_remote_service(dice, on_broken_host)
         except OSError as error:
             return error
         return None
 
 
-def broken_host_error() -> BaseException:
-    try:
+def _call_remote_service(dice: random.Random, on_broken_host: bool) -> None:
+    if on_broken_host:
         raise PermissionError("this host may not read the mail server's key")
-    except PermissionError as error:
-        return error
-
-
-def _call_remote_service(dice: random.Random) -> None:
     if dice.random() < 0.3:
         raise ConnectionRefusedError("the remote service is down")
     _read_response()
@@ -88,9 +85,7 @@ JOB_CLASSES = (
         leaked_bytes=2 * MEGABYTE,
         opening_runs=30,
     ),
-    JobClass(
-        "media.decode_huge_scan", "media", 0.02, 0.5, working_bytes=90 * MEGABYTE, kills_worker=True
-    ),
+    JobClass(KILLING_CLASS, "media", 0.25, 0.5, working_bytes=90 * MEGABYTE, failure_rate=0.08),
     JobClass("reports.export_orders", "reports", 3, 4.0, 0.5, working_bytes=40 * MEGABYTE),
     # Its real runs hang, so that the queue fills up behind the first.
     JobClass("partners.sync_catalog", "partners", 12, 0.8, hangs=True, opening_runs=46),
@@ -116,41 +111,56 @@ SUPERVISORS = (
 
 
 @dataclass(frozen=True)
-class Deploy:
+class Change:
     minutes_before_start: int
-    label: str
-    # How classes differed from JOB_CLASSES until this deploy changed them.
-    earlier: dict[str, dict[str, float]] = field(default_factory=dict)
+    deploy: str | None
+    # How classes differed from JOB_CLASSES until this changed them.
+    earlier: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
+# When it began and ended, in minutes before the start.
+PAST_INCIDENT_MINUTES = 560, 535
+PAST_INCIDENT = {
+    "kind": "slow",
+    "subject": "mail.send_receipt",
+    "queues": ["mailers"],
+    "job_classes": ["mail.send_receipt"],
+    "text": "mail.send_receipt: a typical run takes 2.7 s, 6× its usual 450 ms",
+    "evidence": {},
+    "ending": "recovered",
+}
 # The newest is over 30 minutes old, so its comparison never sets sample runs against real ones.
-DEPLOYS = (
-    Deploy(
+CHANGES = (
+    Change(
         33,
-        "[sample] 4be17c9 Load invoice lines one by one",
+        "4be17c9 Load invoice lines one by one",
         {
             "billing.render_invoice": {"median_seconds": 0.3},
             "webhooks.deliver": {"failure_rate": 0.005, "retry_rate": 0.015},
         },
     ),
-    Deploy(
+    Change(
         190,
-        "[sample] 9a03f5d Cache the search analyzers",
+        "9a03f5d Cache the search analyzers",
         {"search.reindex_product": {"median_seconds": 0.8}},
     ),
-    Deploy(290, "[sample] e3d90b1 Update the translations"),
-    Deploy(400, "[sample] c71d2e0 Reword the receipt"),
-    Deploy(700, "[sample] 12ac7f4 Log the order number"),
-    Deploy(
+    Change(290, "e3d90b1 Update the translations"),
+    Change(400, "c71d2e0 Reword the receipt"),
+    Change(PAST_INCIDENT_MINUTES[1], None, {"mail.send_receipt": {"median_seconds": 2.7}}),
+    Change(PAST_INCIDENT_MINUTES[0], None, {"mail.send_receipt": {"median_seconds": 0.45}}),
+    Change(700, "12ac7f4 Log the order number"),
+    Change(
         960,
-        "[sample] 58f6ab4 Keep decoded images in memory",
+        "58f6ab4 Keep decoded images in memory",
         {"media.make_thumbnail": {"leaked_bytes": 0, "median_seconds": 0.24}},
     ),
+    # No deploy and no alarm: only the weekly report tells of it.
+    Change(6 * 1440, None, {"reports.export_orders": {"median_seconds": 2.5}}),
 )
 
 
 def as_it_was(job_class: JobClass, minutes_before_start: float) -> JobClass:
-    for deploy in DEPLOYS:
-        if minutes_before_start > deploy.minutes_before_start:
-            job_class = replace(job_class, **deploy.earlier.get(job_class.name, {}))  # type: ignore[arg-type]
+    for change in CHANGES:
+        if minutes_before_start > change.minutes_before_start and job_class.name in change.earlier:
+            job_class = replace(job_class, **change.earlier[job_class.name])
     return job_class
