@@ -1,9 +1,21 @@
 import contextlib
+import time
 
 import pytest
 
 import webui
+from histostore.alerting.background import BackgroundChecker
 from tests.webui import scenes
+
+# A page that takes itself to be hidden does not refresh in the middle of a drag or a hover.
+_HIDDEN = 'Object.defineProperty(document, "hidden", { value: true })'
+
+
+@pytest.fixture(autouse=True)
+def the_same_however_long_it_takes(monkeypatch, checkers_end_with_their_test):
+    """Neither a new minute nor the server's first check changes a test's scene."""
+    monkeypatch.setattr(scenes, "counted_from", time.time())
+    monkeypatch.setattr(BackgroundChecker, "start", lambda own: None)
 
 
 @pytest.fixture
@@ -32,9 +44,11 @@ def visit(browser):
 
     with contextlib.ExitStack() as stack:
 
-        def open_page(path="/", app=None, **options):
+        def open_page(path="/", app=None, *, refreshes=False, **options):
             origin = stack.enter_context(serving(app or webui.create_app(authorize=lambda: True)))
             page = stack.enter_context(watched_page(browser, origin, **options))
+            if not refreshes:
+                page.add_init_script(_HIDDEN)
             page.goto(path)
             return page
 

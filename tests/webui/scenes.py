@@ -24,9 +24,12 @@ MARKUP_NAMES = (
 )
 
 
+counted_from = None
+
+
 def minutes_ago(minutes):
     """The middle of that minute."""
-    return time.time() // 60 * 60 - minutes * 60 + 30
+    return (counted_from or time.time()) // 60 * 60 - minutes * 60 + 30
 
 
 def raised(kind, *arguments):

@@ -102,6 +102,7 @@ def test_from_a_spike_to_its_error_and_a_link_for_a_colleague(configure, visit):
     page.go_forward()
     expect(failures).to_contain_text("1 of 3")
     page.get_by_role("link", name="see why").click()
+    page.wait_for_url(re.compile("/errors"))  # and for its scripts
     expect(page.locator(".error strong").first).to_have_text("KeyError")
     page.locator(".error summary").click()
     page.get_by_role("button", name="Copy").click()

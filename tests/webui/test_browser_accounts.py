@@ -107,7 +107,7 @@ def test_workers_that_restart_under_their_names_are_listed_once(
         pass
     now_when(lambda now: [w.state for w in now.workers] == ["silent"] * 3, "their silence")
     # With a long flush interval, a busy machine cannot make the new ones look silent too.
-    env = worker_env | {"HISTOSTORE_FLUSH_INTERVAL": "2"}
+    env = worker_env | {"HISTOSTORE_FLUSH_INTERVAL": "5"}
     with three_busy_workers(env if on_the_same_host else env | {"TMPDIR": str(tmp_path)}):
         page = visit("/now")
         expect(page.locator("#workers tbody th")).to_have_text(NAMES)

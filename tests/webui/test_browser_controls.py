@@ -86,10 +86,10 @@ def test_a_filter_is_dropped_by_a_page_that_lacks_it_and_a_queue_is_applied(bad_
 
     page.goto("/now")
     page.locator("#queues-now").get_by_role("link", name="reports").click()
+    page.wait_for_url(re.compile("/queues"))
     expect(rows(page)).to_have_text(["reports"])
     expect(page.locator("#total .key span")).to_have_text(["reports"])
     expect(page.locator("#queue")).to_have_value("reports")
-    page.wait_for_load_state()
     page.locator("#queue").select_option("")
     expect(rows(page)).to_have_text(["reports", "default"])
 

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 import histostore
 import webui
 from tests.support.browser import chromium
+from tests.support.now import now_when
 from tests.webui import scenes
 from tests.webui.firefox import firefox
 from tests.webui.test_browser import rows
@@ -87,9 +88,9 @@ def test_a_copied_id_stays_under_its_button_when_a_slower_run_comes(configure, v
 
 
 def test_a_running_jobs_open_stack_outlasts_a_refresh_and_a_reload(configure, visit):
-    configure()
+    configure(flush_interval=2)
     with histostore.track("Import", job_id="first"):
-        scenes.flush()
+        now_when(lambda now: now.running[0].stack, "the job's stack")
         page = visit("/now")
         page.locator("#running summary").click()
         page.wait_for_url(re.compile("error="))
@@ -101,7 +102,7 @@ def test_a_running_jobs_open_stack_outlasts_a_refresh_and_a_reload(configure, vi
 
 
 def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_the_focused_row(bad_deploy, visit):
-    page = visit()
+    page = visit(refreshes=True)
     page.get_by_role("link", name="Class", exact=True).click()
     expect(rows(page)).to_have_text(["Mail", "Report", "Sync"])
     page.get_by_label("Draw Report").uncheck()
@@ -110,7 +111,8 @@ def test_a_refresh_brings_new_runs_and_keeps_sort_lines_and_the_focused_row(bad_
     scenes.flush()
     for step in (lambda: None, page.reload):  # first the timer, then the URL alone
         step()
-        expect(rows(page)).to_have_text(["Archive", "Mail", "Report", "Sync"])
+        # On a slow machine, a page rests for up to two minutes.
+        expect(rows(page)).to_have_text(["Archive", "Mail", "Report", "Sync"], timeout=150_000)
         expect(page.locator("#plot-total .scatterlayer .js-line")).to_have_count(2)
 
     page.goto("/")

@@ -40,7 +40,7 @@ def incident(insights_client):
     current = settings.current()
     where = {"url": current.url, "namespace": current.namespace}
     reading = LiveCommands(current).reading("mail", Waiting(46, 2, 780, {MARKUP: 20}))
-    histostore.Metrics()._store._fetch([*status("hung", 600), *status("lost", 0.01), reading])
+    Connection(current).fetch([*status("hung", 600), *status("lost", 0.01), reading])
     now_when(lambda now: now.workers[0].state == "silent", "silence")
     return insights_client
 
