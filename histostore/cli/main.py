@@ -52,7 +52,6 @@ _READING_PACKAGES = (
     "numpy",
     "orjson",
     "plotly",
-    "prometheus_client",
     "rich",
     "werkzeug",
 )

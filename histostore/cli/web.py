@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import secrets
@@ -64,6 +65,7 @@ class _Server(BaseApplication):  # type: ignore[misc]
                     self.cfg.set(name, value)
 
     def load(self) -> WSGIApplication:
+        gc.freeze()  # Or each full collection walks all of numpy and Flask, in some request.
         self._checker.start(first_after_seconds=1)  # even if nobody visits
         return self._app
 
