@@ -14,6 +14,7 @@ from tests.detect.test_compare import AFTER, BEFORE, mark, run, step_start
 from tests.support.now import now_when
 from tests.support.waiting import wait_until
 from tests.webui import scenes
+from tests.webui.test_browser_controls import PHONE, hidden_width
 from webui import create_app
 
 NAMES = ["web-a", "web-b", "web-c"]
@@ -97,6 +98,13 @@ def test_three_killed_workers_are_one_account_on_a_page_that_shows_it(
     for name in NAMES:
         expect(page.locator("#vanished")).to_contain_text(f"job-of-{name}")
     expect(page.locator("main")).not_to_contain_text("No crash points")
+
+    page.set_viewport_size(PHONE)
+    page.goto("/now")
+    expect(page.locator("#workers")).to_contain_text("Last seen in Export")
+    assert hidden_width(page, "#workers .scroll") == 0
+    page.goto("/fleet")
+    expect(page.locator("#problem-count")).to_be_in_viewport(ratio=0.9)
 
 
 @pytest.mark.parametrize("on_the_same_host", [True, False])

@@ -46,10 +46,13 @@ def test_the_tables_and_the_navigation_fit(bad_deploy, visit):
 def test_the_main_figures_of_now_and_of_a_deploy_fit_a_phone(bad_deploy, visit):
     queue = "customer_notifications"
     scenes.record_status("celery@mail-7d9f8b6c4-x2x9k", queue, slots=128, waiting=12_345)
+    histostore.record_queue(queue, 12_345)
+    scenes.flush()
     page = visit("/now", viewport=PHONE)
     for path, table, headings in (
         ("/now", "#queues-now", ["Queue", "Waiting", "Oldest", "Busy", "Workers"]),
-        ("/now", "#workers", ["Worker", "State", "Busy", "Runs", "Failed"]),
+        ("/now", "#workers", ["Worker", "State", "Busy", "Failed"]),
+        ("/queues", "#needs", ["Queue", "Slots needed", "Slots", "Waiting", "Gone in"]),
         ("/deploys", "#table", ["Class", "Verdict", "Failure rate", "Mean"]),
     ):
         page.goto(path)

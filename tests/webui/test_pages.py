@@ -51,7 +51,7 @@ def test_home_names_the_slower_job_its_deploy_and_the_job_that_kills_workers(ins
     assert "3 crashes among 4 restarts" in crashes
     assert "1 restart for memory, which no single class explains" in crashes
     assert re.search(
-        r"Sync 2 crashes, the last .* \(killed\) No single job to name 1 crash", crashes
+        r"Sync 2 crashes, the latest .* \(killed\) No single job to name 1 crash", crashes
     )
     assert "Sync 42 runs (10%)" in text_of(home, "failure-highlight")
 

@@ -152,8 +152,9 @@ new ResizeObserver(() => requestAnimationFrame(drawCharts)).observe(document.bod
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
 find(".switches").hidden = false;
 render();
-// Without this, a refresh would jump to a deploy that is marked while the page is being read.
 const shownDeploy = find(".marks a[aria-current]");
+if (shownDeploy) find(".marks").scrollTop = shownDeploy.offsetTop + shownDeploy.offsetHeight - find(".marks").clientHeight + 20;
+// Without this, a refresh would jump to a deploy that is marked while the page is being read.
 if (shownDeploy && !parameter("deploy")) {
   const { deploy, at } = Object.fromEntries(new URL(shownDeploy.href).searchParams);
   history.replaceState(null, "", urlWith({ deploy, at }));

@@ -15,8 +15,8 @@ from histostore.errors import WorkerLost
 from histostore.process.places import place_of
 from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED
-from histostore.storage.schema import live
-from histostore.storage.schema.fleet_tables import FLEET, RestartEvent, Usage, usage_rows
+from histostore.storage.schema import fleet_tables, live
+from histostore.storage.schema.fleet_tables import RestartEvent, Suspect, Usage, usage_rows
 from histostore.storage.schema.tallies import Tally, add_tally
 
 # This process has imported what the real ones do. Taking its size for theirs spares the charts
@@ -102,9 +102,9 @@ class SimulatedPool:
         worker.leaked_bytes += job_class.leaked_bytes
         worker.jobs_done += 1
         if is_killed:
-            self._replace(worker, CRASHED, running=(job_class.name,))
+            self._replace(worker, CRASHED)
         elif worker.leaked_bytes >= scenario.RECYCLE_AFTER_GROWTH_BYTES:
-            self._replace(worker, "memory")
+            self._replace(worker, "memory", Suspect(job_class.name, "leak", worker.leaked_bytes))
         elif worker.jobs_done >= scenario.RECYCLE_AFTER_JOBS:
             self._replace(worker, "max_jobs")
 
@@ -120,18 +120,21 @@ class SimulatedPool:
         render_invoice(seconds, query)
         runtime().add_samples(job_class.name, job_class.queue, at, tally)
 
-    def _replace(self, worker: _Worker, reason: str, running: tuple[str, ...] = ()) -> None:
+    def _replace(self, worker: _Worker, reason: str, suspect: Suspect | None = None) -> None:
         restart = RestartEvent(
             at=worker.free_at,
             supervisor=self._supervisor.name,
             queue_group=",".join(self._supervisor.queues),
             reason=reason,
-            running=running,
+            running=(scenario.KILLING_CLASS,) if reason == CRASHED else (),
+            suspect=suspect,
             signal="SIGKILL" if reason == CRASHED else None,
             memory_bytes=_IDLE_WORKER_BYTES + worker.leaked_bytes,
         )
         for table, names, row in restart.rows():
             runtime().add_row(table, names, restart.at, row)
+        if suspect:
+            runtime().add_row(fleet_tables.SUSPECTS, *suspect.row(restart))
         runtime().add_item(restart.to_event())
         worker.leaked_bytes = worker.jobs_done = 0
 
@@ -155,4 +158,4 @@ class SimulatedPool:
             workers=len(self._workers),
         )
         for minute, row in usage_rows(start, min(start + 60, self._started_at), usage):
-            runtime().add_row(FLEET, (self._supervisor.name,), minute, row)
+            runtime().add_row(fleet_tables.FLEET, (self._supervisor.name,), minute, row)
