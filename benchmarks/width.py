@@ -23,6 +23,7 @@ from unittest import mock
 from urllib.parse import urlencode
 
 import click
+import flask
 import redis
 
 import webui
@@ -55,10 +56,13 @@ class Cost(NamedTuple):
     peak_bytes: int
     sent_bytes: int
     redis_seconds: float = 0
+    warm_seconds: float = 0
 
     def __str__(self):
+        warm = f"{self.warm_seconds * 1e3:.0f} ms" if self.warm_seconds else "-"
         return (
-            f"{self.cpu_seconds * 1e3:6,.0f} ms, Redis {self.redis_seconds * 1e3:4,.0f} ms, "
+            f"{self.cpu_seconds * 1e3:6,.0f} ms, warm {warm:>7}, "
+            f"Redis {self.redis_seconds * 1e3:4,.0f} ms, "
             f"peak {self.peak_bytes / 1e6:4,.0f} MB, {self.sent_bytes / 1e3:6,.0f} kB"
         )
 
@@ -72,7 +76,7 @@ def everything(server):
 
 def measure(url, wanted=("",), overview_seconds=None):
     """Print a line for each interface, and return the worst figures."""
-    print(f"  {'':44}{'the usual store':55}ten times it")
+    print(f"  {'':44}{'the usual store':69}ten times it")
     costs, os.environ["HISTOSTORE_INSIGHTS"] = {}, "true"
     with contextlib.ExitStack() as stack:
         # Processes of their own, since a peak includes whatever a process did before.
@@ -94,9 +98,8 @@ def measure(url, wanted=("",), overview_seconds=None):
         return Figure(f"{what}: {name}", figure(*costs[name]), unit, at_most=at_most)
 
     pages = [name for name in costs if name[0] == "/" and not name.startswith(("/api", "/metrics"))]
-    loads = [name for name in costs if name[0] == "/" and not name.endswith(f" x{VISITORS}")]
-    what = "slowest load on the usual store, against the overview of 200 classes"
-    slowest = worst(what, lambda usual, _: usual.cpu_seconds * 1e3, "ms", None, loads or costs)
+    what = "slowest warm load on the usual store, against the overview of 200 classes"
+    slowest = worst(what, lambda usual, _: usual.warm_seconds * 1e3, "ms", None)
     if overview_seconds:
         slowest = replace(slowest, baseline=overview_seconds * 1e3, at_most=5)
     return [
@@ -158,7 +161,22 @@ def _cost(url, scale, name):
             cost = fork.submit(_load, scale, *name.split(" x")).result()
     else:
         cost = _run(url, scale, name)
-    return cost._replace(redis_seconds=_redis_seconds(client) - before)
+    cost = cost._replace(redis_seconds=_redis_seconds(client) - before)
+    if scale == 1 and name.startswith("/") and " x" not in name:
+        with ProcessPoolExecutor(1, get_context("fork")) as fork:
+            return cost._replace(warm_seconds=fork.submit(_load_warm, name).result())
+    return cost
+
+
+def _load_warm(path):
+    """A fork copies each page of memory that it touches. A server that has run a while does not."""
+
+    def load_with_nothing_cached():
+        with _apps[1].test_client() as client:
+            client.get(path)
+            flask.g.histostore_site._cache.clear()
+
+    return best_seconds(load_with_nothing_cached, repeats=2)[0]
 
 
 def _load(scale, path, visitors=1):

@@ -65,10 +65,9 @@ def scan(
 
     This only proposes spans, so it is lenient. A fall has a negative score.
     """
-    amounts, counts = (
-        np.pad(values.cumsum(axis=-1, dtype=float), ((0, 0), (1, 0)))
-        for values in (track.amounts, track.counts)
-    )
+    amounts, counts = totals = np.zeros((2, len(track.counts), len(track.edges)))
+    amounts[:, 1:], counts[:, 1:] = track.amounts, track.counts
+    totals.cumsum(axis=-1, out=totals)
     amount, count = (sums[:, stops] - sums[:, starts] for sums in (amounts, counts))
     best = np.zeros(amount.shape)
     lenient = Size(size.factor**0.8, size.gap * 0.8)

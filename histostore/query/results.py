@@ -77,7 +77,7 @@ def _converter() -> Any:
 def make(kind: type[D], values: dict[str, Any], **more: Any) -> D:
     """For reports of many rows: a frozen class's own constructor takes four times as long."""
     document = object.__new__(kind)
-    vars(document).update(more | values)
+    object.__setattr__(document, "__dict__", more | values)
     return document
 
 

@@ -9,6 +9,8 @@ from itertools import pairwise, takewhile
 from typing import get_args
 from weakref import WeakKeyDictionary
 
+import orjson
+
 from histostore.detect.schedules.results import DueTime, Schedule, SchedulesReport, State
 from histostore.detect.schedules.timetable import Due, Job, jobs_of, timetable
 from histostore.detect.schedules.unlogged import add_runs_from_rows
@@ -118,7 +120,7 @@ class _Judge:
         runs = []
         for event in events:
             with suppress(TypeError, ValueError):
-                runs.append(ScheduledRun.from_event(*event))
+                runs.append(ScheduledRun.from_event(*event, orjson.loads))
         limit = self._snapshot.settings.alerts.limit("missed", stored.definition.name)
         # Turning the problem off does not change what happened.
         seconds = limit.value if 0 < limit.value < math.inf else DEFAULT_LIMIT_SECONDS

@@ -2,7 +2,7 @@
 
 import json
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from histostore.storage.schema.tables import Event, Stream
 
@@ -74,7 +74,7 @@ class ScheduledRun(NamedTuple):
         return Event(SCHEDULE_RUNS, self.ended_at, text, name=schedule)
 
     @classmethod
-    def from_event(cls, at: float, text: str) -> "ScheduledRun":
+    def from_event(cls, at: float, text: str, loads: Any = json.loads) -> "ScheduledRun":
         """The event's own time is by Redis's clock, and that in its text by its host's."""
-        _, wait_seconds, job_id, outcome, seconds, *more = json.loads(text)
+        _, wait_seconds, job_id, outcome, seconds, *more = loads(text)
         return cls(at - (seconds or 0), wait_seconds, job_id, outcome, seconds, *more)
