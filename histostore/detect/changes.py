@@ -1,4 +1,4 @@
-"""The change detector: did this signal change, from when until when, and is that out of habit?
+"""The change detector: did this signal change, from when until when, and is that unusual for it?
 
 A likelihood-ratio scan proposes spans. A two-sample test then sets a span against the steps before
 it, allowing for chance and for how much the signal ordinarily moves. Page's CUSUM dates the change.
@@ -61,9 +61,9 @@ class Shift:
 def scan(
     track: Track, starts: Steps, stops: Steps, size: Size, before_stops: Steps | None = None
 ) -> Floats:
-    """Score each span of each class by chance alone, or as 0 where it cannot be large enough.
+    """Give each span of each class a z-score, or 0 where its change cannot be large enough.
 
-    This only proposes spans, so it is lenient. A fall has a negative score.
+    This only proposes spans, so it allows for sampling error alone. A fall has a negative score.
     """
     amounts, counts = totals = np.zeros((2, len(track.counts), len(track.edges)))
     amounts[:, 1:], counts[:, 1:] = track.amounts, track.counts
@@ -135,7 +135,7 @@ def _active(track: Track, steps: slice) -> Steps:
 
 
 def _baseline(track: Track, stop: int, least_seconds: float) -> slice:
-    """Reach back until chance hardly matters, but not across an earlier change."""
+    """Reach back until the sampling error is small, but not across an earlier change."""
     wanted = track.variance[0] / numbers.PRECISION**2
     enough = stop - 1 - track.counts[:stop][::-1].cumsum().searchsorted(wanted)
     start = int(max(min(enough, track.edges.searchsorted(track.edges[stop] - least_seconds)), 0))
@@ -192,9 +192,9 @@ def usual(track: Track, stop: int) -> float:
 
 
 def _ordinary(track: Track, stop: int, minutes: float) -> tuple[float, float]:
-    """Return a length of time near this one, and how such stretches of the past vary beyond chance.
+    """Return a block length near `minutes`, and the variance that past blocks add to sampling's.
 
-    Each is set against the last but one, so that a lasting change or a slow drift adds little.
+    Each block is set against the last but one, so a lasting change or a slow drift adds little.
     """
     for block in (60, 30, 10):
         amounts, counts = _blocks(track, _active(track, slice(stop))[-600:], block * 60)
@@ -211,21 +211,21 @@ def _ordinary(track: Track, stop: int, minutes: float) -> tuple[float, float]:
         # Little is left once shared swings are out, so a short past must prove that there is more.
         rank -= round(math.sqrt(size) / 2)
     distances = track.distance(amounts[2:], counts[2:], amounts[:-2] / counts[:-2])
-    # Chance itself is known only roughly from few stretches, so more of it is allowed for.
+    # The sampling error is known only roughly from few blocks, so more of it is allowed for.
     chance = track.variance * (1 / counts[2:] + 1 / counts[:-2]) * (1 + 3 / math.sqrt(size))
     excess = (distances / spread) ** 2 - chance
     return block, max(float(np.sort(excess)[rank - 1]) / 2, least)
 
 
 def _variance(track: Track, steps: Steps, block_minutes: float, ordinary: float) -> float:
-    """Return the variance of these steps' mean. Steps that disagree count for less."""
+    """Return the variance of these steps' mean, which is larger if they disagree."""
     amounts, counts = track.amounts[steps], track.counts[steps]
     scatter = (counts * track.distance(amounts, counts, track.mean(steps)) ** 2).sum()
     chance = max(track.variance[0], scatter / max(len(steps) - 1, 1)) / counts.sum()
     if len(steps) < numbers.HABIT_COUNT:
         # So few steps cannot show that one of them holds a bad minute.
         chance += track.signal.scale.unknown_movement**2 / len(steps)
-    # Swings last, so they average out more slowly than chance does.
+    # Neighbouring blocks move together, so this averages out more slowly than sampling error.
     blocks = max(minutes_with_runs(track, steps) / block_minutes, 1)
     return float(chance + ordinary / math.sqrt(blocks))
 
@@ -257,7 +257,7 @@ def _onset(
 
 
 def end_of(track: Track, onset: int, before: float, after: float) -> float | None:
-    """Return when the change ended, if later runs show that. Silence shows nothing."""
+    """Return when the change ended, if later runs show that. A lack of runs does not."""
     steps = _active(track, slice(onset, None))
     if not len(steps):
         return None

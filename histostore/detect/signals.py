@@ -22,7 +22,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
-    """`stabilise` maps an amount and a count to where chance has a variance of about 1 / count.
+    """`stabilise` maps an amount and a count to a value whose variance is about 1 / count.
 
     `natural` turns a mean into the signal's own unit, and `ratio` into what factors apply to.
     """
@@ -128,7 +128,7 @@ SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, LOGGED, SKIPPED, EXPECTED, WAIT, TR
 class Track:
     """One signal of one class, or of many with a row for each.
 
-    `variance` is what chance gives to a count of one. `swings` has been taken out of `amounts`.
+    `variance` is that of a single run. The `swings` that all classes share are out of `amounts`.
     """
 
     signal: Signal

@@ -36,11 +36,11 @@ def read_swings(
         _means(levels, weights * (is_near * side + 1e-6))
         for side in (starts < since, starts >= since)
     )
-    # Where the classes have parted ways since then, those that moved least are the yardstick.
+    # Where the classes have moved differently since then, only those that moved least count.
     rises, room = (new - old), 2 * numbers.UNKNOWN_MOVEMENT
     least = min(np.quantile(rises, [0.3, 0.7], method="nearest"), key=abs)
-    is_yardstick = abs(rises - least) <= room
-    weights = np.minimum(weights, numbers.UNKNOWN_MOVEMENT**-2) * is_yardstick[:, None]
+    moved_little = abs(rises - least) <= room
+    weights = np.minimum(weights, numbers.UNKNOWN_MOVEMENT**-2) * moved_little[:, None]
     levels = levels - old[:, None]
     weights *= abs(levels - _medians(levels, weights)) <= numbers.OUTLIER_SCORE * np.sqrt(variances)
     counts = weights.sum(axis=0)

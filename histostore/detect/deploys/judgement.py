@@ -119,12 +119,12 @@ class Judgement:
         return found
 
     def _certain(self, track: Track, spans: list[slice], name: str, needed: float) -> Shift | None:
-        """Return the first change that is beyond chance, began at this mark, and is no habit."""
+        """Return the first change that is significant, began at this mark, and is not seasonal."""
         for span in spans:
             shift = changes.find(track, span, track.signal.scale.deploy, before=self._before)
             if not (shift and _has_enough(shift) and self._mark in suspects(self._marks, shift)):
                 continue
-            # The bell curve fits many run times well, and few runs or other signals less so.
+            # The normal approximation is worse for few runs, and for signals other than time.
             margin = numbers.FEWEST_RUNS / 2 / track.counts[span].sum()
             margin += (track.signal is not TIME) / 2 + (name in self._quiet)
             is_certain = shift.score >= needed + margin

@@ -1,4 +1,4 @@
-"""The problems and notices of job classes, and how few of their pasts a check must read."""
+"""The problems and notices of job classes: `failing`, `slow` and `stopped`."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -30,7 +30,7 @@ _LATEST_STEPS = np.array([15, 10, 7, 5])
 
 @dataclass(frozen=True)
 class Sweep:
-    """What the last reading of every class's past left for the checks that follow it."""
+    """What is remembered of a check that read every class's history, for those that do not."""
 
     at: float = -math.inf
     first_run_at: dict[str, float] = field(default_factory=dict)
@@ -43,7 +43,7 @@ Rises = dict[str, dict[str, Rise]]
 
 
 class Classes:
-    """Reads every class's past once in ten minutes, and in between only those that look changed.
+    """In a large store, reads all histories once in ten minutes, and between only suspects'.
 
     `unsure` has the problems that were last seen to hold, in classes that have gone quiet since.
     Those that are `scheduled` are never `stopped`, unless they have a limit of their own.

@@ -75,7 +75,7 @@ def _size(track: Track, limit: Limit) -> Size:
 
 
 def lasting(track: Track, starts: list[int], limit: Limit) -> Shift | None:
-    """Return the oldest rise of one class that is certain, has not ended, and is not its habit."""
+    """Return one class's oldest rise that is significant, has not ended, and does not recur."""
     for start in dict.fromkeys(starts):
         steps = slice(start, len(track.counts))
         is_brief = changes.minutes_with_runs(track, steps) * 60 < numbers.SHORTEST_SECONDS

@@ -240,7 +240,7 @@ class Live:
             instants[subject] += [worker.seen_at.timestamp() for worker in workers]
             classes[subject].update(run.job_class for each in workers for run in each.last_running)
         for subject, found in instants.items():
-            # It is over once the calm has far outlasted the gaps between the crashes.
+            # It is over once the time since the last crash is far longer than those between them.
             longest_gap = max((b - a for a, b in pairwise(sorted(found))), default=0)
             is_over = self._now - max(found, default=0) > _CALM_SECONDS + 2 * longest_gap
             if not is_over and len(found) >= self._limit("crashing", subject).value:

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+import orjson
+
 from histostore.alerts import KINDS
 from histostore.detect import numbers
 from histostore.detect.problems.classes import Classes, Rises, Sweep
@@ -47,7 +49,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     classes = _judge_classes(source, scheduled={each.job_class for each in schedules})
     of_schedules = schedule_problems(store, schedules)
     told = {each.key for each in of_schedules}
-    statuses = [*store.live.workers(store.now)]
+    statuses = [*store.live.workers(store.now, loads=orjson.loads)]
     waiting = {each.queue for each in live.report.queues if each.depth}
     workers = Workers(statuses, waiting, source.last_by_series, store.settings.alerts, store.now)
     found = [

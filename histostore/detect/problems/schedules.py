@@ -8,7 +8,6 @@ from histostore.alerts import Kind
 from histostore.detect.problems.results import Problem, counted, problem
 from histostore.detect.schedules.results import Schedule
 from histostore.query.formats import span
-from histostore.storage.read.schedules import ScheduleReader
 from histostore.storage.read.snapshot import Snapshot
 
 _NAMED = 3
@@ -21,8 +20,7 @@ def schedule_problems(snapshot: Snapshot, schedules: Sequence[Schedule]) -> list
     troubled = [(each._trouble, each) for each in schedules if each._trouble]
     if not troubled:
         return []
-    reader = ScheduleReader(snapshot.connection, snapshot.settings.namespace)
-    running = reader.running_schedulers(snapshot.now)
+    running = snapshot.schedules.running_schedulers(snapshot.now)
     found: dict[tuple[Kind, str], Problem] = {}
     by_scheduler = defaultdict(list)
     for (since, text), each in sorted(troubled, key=lambda pair: pair[0]):

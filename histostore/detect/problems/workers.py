@@ -26,7 +26,7 @@ _COMPARED = np.dtype([("key", "<u4"), ("recent", _FIGURES), ("every", _FIGURES)]
 _WINDOWS = {"recent": RECENT_MINUTES, "every": WORK_MINUTES}
 
 _SHARE_GAP, _FEWEST_ERRORS = 0.1, 8
-# Chance gives these about once in ten million times.
+# A healthy worker passes these thresholds about once in ten million tests.
 _DEVIANCE, _DEVIATIONS = 28, 4
 # Slower hardware is no problem.
 _HARDWARE_FACTOR = 2.1
@@ -108,7 +108,7 @@ class Workers:
         peers, usual = self._of_peers(runs, errors / runs)
         runs, errors = runs * (peers > 0.5), errors * (peers > 0.5)
         total = self._sum(runs)
-        # As many runs of peers as would tell as much, had they the same mix.
+        # The peers' effective sample size, once they are weighted to this worker's mix of classes.
         alike = total**2 / self._sum(runs**2 / peers.clip(1))
         by_worker = total, self._sum(errors), self._sum(runs * usual) / total, alike
         return (*map(np.append, by_worker, (runs, errors, usual.clip(0), peers)),)

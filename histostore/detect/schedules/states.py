@@ -17,7 +17,7 @@ from histostore.detect.schedules.unlogged import add_runs_from_rows
 from histostore.query.formats import span
 from histostore.query.results import instant, make, optional_instant
 from histostore.storage.connection import Connection
-from histostore.storage.read.schedules import ScheduleReader, unpack
+from histostore.storage.read.schedules import unpack
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.schedules import (
     RECENT_DUE_TIMES,
@@ -43,7 +43,7 @@ _calm: WeakKeyDictionary[Connection, dict[bytes, tuple[Schedule, float]]] = Weak
 
 
 def read_schedules(snapshot: Snapshot) -> SchedulesReport:
-    packed = _reader(snapshot).packed().values()
+    packed = snapshot.schedules.packed().values()
     declared = list(filter(None, map(unpack, packed)))
     schedules = _Judge(snapshot).judge(declared, SCHEDULE_RUNS.latest)
     schedules.sort(key=lambda each: (min(get_args(State).index(each.state), 2), each.name))
@@ -56,7 +56,7 @@ def current_states(snapshot: Snapshot) -> list[Schedule]:
     """For checks. One that is well is not read again until it is due, and `recent` is short."""
     now, earlier, calm = snapshot.now, _calm.get(snapshot.connection, {}), {}
     stale = {}
-    for packed in _reader(snapshot).packed().values():
+    for packed in snapshot.schedules.packed().values():
         if (kept := earlier.get(packed)) and kept[1] - _CALM_SECONDS <= now < kept[1]:
             calm[packed] = kept
         elif stored := unpack(packed):
@@ -76,10 +76,6 @@ def current_states(snapshot: Snapshot) -> list[Schedule]:
     _calm[snapshot.connection] = calm
     others += judge.judge(doubtful, SCHEDULE_RUNS.latest)
     return others + [each for each, _ in calm.values()]
-
-
-def _reader(snapshot: Snapshot) -> ScheduleReader:
-    return ScheduleReader(snapshot.connection, snapshot.settings.namespace)
 
 
 @dataclass
@@ -222,7 +218,7 @@ class _Judge:
 
     @cached_property
     def _running_until(self) -> dict[str, int]:
-        return _reader(self._snapshot).running_until()
+        return self._snapshot.schedules.running_until()
 
     def _failed(self, record: _Record, last_success_at: float) -> tuple[float, str] | None:
         runs = [_deciding_run(due) for due in record.dues if due.jobs]

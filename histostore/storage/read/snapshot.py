@@ -16,6 +16,7 @@ from histostore.storage.checks import CheckStore
 from histostore.storage.connection import Command, Connection, batched
 from histostore.storage.read.index import Index, Indexes, Named, Names, Series
 from histostore.storage.read.live import LiveReader
+from histostore.storage.read.schedules import ScheduleReader
 from histostore.storage.replies import scored
 from histostore.storage.schema.damage import Damage, describe, names_in
 from histostore.storage.schema.keys import EVENT_BLOCK_SECONDS, SHARDS, Keys, series_id
@@ -65,6 +66,10 @@ class Snapshot:
     @cached_property
     def checks(self) -> CheckStore:
         return CheckStore(self.connection, self.settings.namespace)
+
+    @cached_property
+    def schedules(self) -> ScheduleReader:
+        return ScheduleReader(self.connection, self.settings.namespace)
 
     def fetch(self, commands: Iterable[Command]) -> list[Any]:
         return self.connection.fetch(commands)
