@@ -33,6 +33,18 @@ def started_by(env):
     return found
 
 
+def wait_for_workers(command):
+    """They start only when the demo announces itself."""
+    url = announced_url(command)
+
+    def live_workers():
+        return [
+            each for each in fetch_json(f"{url}/api/now")["workers"] if each["state"] == "alive"
+        ]
+
+    wait_until(lambda: len(live_workers()) >= 6, "the demo's workers", timeout=120)
+
+
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     """A demo started by someone who has a Redis and settings of their own."""
@@ -164,6 +176,7 @@ def test_it_has_slots_a_logged_error_and_a_mute(demo):
 
 
 def test_it_listens_on_loopback_only_and_its_workers_stay_light(demo):
+    wait_for_workers(demo.command)
     hosts, workers = set(), 0
     for child in demo.command.children(recursive=True):
         try:
@@ -194,7 +207,7 @@ def test_it_never_connects_to_the_users_redis(demo):
 def test_stopping_it_leaves_no_process_and_no_file(worker_env, signal_number, once_running):
     with WorkerCommand(DEMO, worker_env) as command:
         if once_running:
-            announced_url(command)
+            wait_for_workers(command)
         wait_until(lambda: started_by(worker_env), "the demo's processes", timeout=90)
         os.killpg(command.pid, signal_number)  # As a terminal does.
         assert command.wait() == 0
@@ -205,7 +218,7 @@ def test_stopping_it_leaves_no_process_and_no_file(worker_env, signal_number, on
 
 def test_killing_it_outright_leaves_no_process(worker_env):
     with WorkerCommand(DEMO, worker_env) as command:
-        announced_url(command)
+        wait_for_workers(command)
         command.stop(signal.SIGKILL)
         wait_until(lambda: not started_by(worker_env), "the demo's processes to end", timeout=90)
 
