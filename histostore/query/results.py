@@ -52,7 +52,7 @@ def from_dict(kind: type[D], document: object) -> D:
     """Undo `to_dict`. Raise ValueError for what that did not make."""
     try:
         made: D = _converter().structure(document, kind)
-    except Exception as error:  # cattrs raises Exception itself for a wrong literal
+    except Exception as error:  # cattrs raises groups, which Python 3.10 has no name for
         raise ValueError(f"not a {kind.__name__}") from error
     return made
 
@@ -66,7 +66,7 @@ def _converter() -> Any:
         figures = {name: document[name] for name in document.keys() & names}
         return Summary(**figures, _insights="cpu_share" in document)
 
-    converter = cattrs.Converter(detailed_validation=False)
+    converter = cattrs.Converter()
     converter.register_structure_hook(Summary, summary)
     converter.register_structure_hook(
         datetime, lambda text, _: datetime.fromisoformat(text.replace("Z", "+00:00"))
