@@ -16,6 +16,7 @@ import redis
 
 import histostore
 from benchmarks.measuring import Figure
+from histostore.journal.files import directory
 from tests.support.waiting import wait_until
 
 APP = "benchmarks.no_op_app"
@@ -51,6 +52,8 @@ class Worker(contextlib.ExitStack):
             env |= {"BENCHMARK_DATABASE": self._database, "DJANGO_SETTINGS_MODULE": APP}
         if settings is not None:
             env |= settings | {"HISTOSTORE_URL": server.url}
+            # A killed worker leaves its journal, which a later server on this port would be sent.
+            env["TMPDIR"] = self.enter_context(tempfile.TemporaryDirectory(dir=directory()))
             env["RQ_WORKER_CLASS"] = "histostore.integrations.rq.Worker"
         env = os.environ | env
         python = [env.get(f"BENCHMARK_{framework.upper()}_PYTHON", sys.executable), "-W", "ignore"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import resource
 import types
-from asyncio import AbstractEventLoop, _get_running_loop
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Coroutine, Generator
 from sys import modules
 from time import perf_counter, thread_time
@@ -36,29 +36,24 @@ class Measurement:
     _loop_marker: LoopMarker | None
     _peak: PeakMemory | None  # it covers the whole process, so an overlapping job clears this
 
-    def stop(self) -> None:
+    def stop(self, now: float) -> None:
         """Take the closing readings, on the thread that took the opening ones."""
-        meter = self._meter
+        meter, started, seconds = self._meter, self._cpu_started, None
         try:
-            started = self._cpu_started
-            if started is None or meter._closed:
-                self.cpu_seconds = None
-            elif self._step_seconds is not None:
-                self.cpu_seconds = self._step_seconds
-            else:
-                seconds = thread_time() - started
-                is_unknown = (
-                    seconds < 0.0  # it ended on another thread
+            if started is not None and not meter._closed:
+                seconds = self._step_seconds
+                if seconds is None and (
+                    (seconds := thread_time() - started) < 0.0  # it ended on another thread
                     or (self._loop_marker is not None and not self._loop_marker.waiting_for)
                     or ("greenlet" in modules and greenlets_share_thread())
                     or ("trio" in modules and trio_shares_thread())
-                )
-                self.cpu_seconds = None if is_unknown else seconds
-            if self._children is not None and self.cpu_seconds is not None:
-                if perf_counter() > meter._children_stale_at:
+                ):
+                    seconds = None
+            if seconds is not None and self._children is not None:
+                if now > meter._children_stale_at:
                     meter._read_children()
-                self.cpu_seconds += meter._children - self._children
-            peak = self._peak
+                seconds += meter._children - self._children
+            self.cpu_seconds, peak = seconds, self._peak
             self.peak_bytes = None if peak is None else peak.read_bytes()
         finally:
             if self in meter._running:
@@ -113,12 +108,13 @@ class Meter:
         except OSError as error:
             logger.info("The peak memory of jobs is not measured: %s", error)
 
-    def start(self, job_class: str, queue: str, outer: Measurement | None) -> Measurement:
+    def start(
+        self, job_class: str, queue: str, outer: Measurement | None, loop: AbstractEventLoop | None
+    ) -> Measurement:
         """Take the opening readings, just before the job's clock starts."""
         job = Measurement()
         job._meter = self
         job._step_seconds = job._children = job._peak = job._cpu_started = job._outermost = None
-        loop = _get_running_loop()
         job._loop_marker = None if loop is None else self._mark(loop)
         running = self._running
         if outer is not None and (outer := outer._outermost or outer) in running:
@@ -133,8 +129,8 @@ class Meter:
         sampler = self._sampler
         try:
             running.append(job)
-            if len(running) > 1:
-                job._peak = running[0]._peak = peak = job._children = running[0]._children = None
+            if (first := running[0]) is not job:
+                job._peak = first._peak = peak = job._children = first._children = None
                 if sampler is not None:
                     sampler.note_overlap()
             elif sampler is not None:
@@ -149,7 +145,7 @@ class Meter:
             return job
         except BaseException:
             # A time limit's signal raises on any line. Left in, the job would enclose all others.
-            job.stop()
+            job.stop(perf_counter())
             raise
 
     @property

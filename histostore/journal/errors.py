@@ -57,7 +57,6 @@ _ways: dict[tuple[object, ...], tuple[Any, ...]] = {}
 def describe(
     error: BaseException | None,
     job_class: str,
-    *,
     with_message: bool = False,
     is_expected: bool = False,
     expected_errors: tuple[str, ...] = (),
@@ -75,7 +74,8 @@ def describe(
     way: list[object] = [job_class, type(error), type(error.__cause__)]
     traceback = error.__traceback__
     while traceback is not None:
-        way += id(traceback.tb_frame.f_code), traceback.tb_lasti
+        way.append(id(traceback.tb_frame.f_code))
+        way.append(traceback.tb_lasti)
         traceback = traceback.tb_next
     if (known := _ways.get(key := tuple(way))) is None:
         frames = list(walk_tb(error.__traceback__))

@@ -19,7 +19,7 @@ _MARSHAL_VERSION = 2
 # carries growth or, in one more field, a tally of places. New fields go last.
 Details = tuple[Any, ...]
 
-_pack_all = HEAD.pack
+_pack_all, _unpack_end = HEAD.pack, struct.Struct("=HH12xdd").unpack_from
 # For a record with no details, and for one that has no start either.
 pack_head = struct.Struct("=H6xddd").pack
 pack_end = struct.Struct("=H14xdd").pack
@@ -34,22 +34,23 @@ def details_of(
 
 def pack(number: int, started: float, seconds: float, at: float, details: Details) -> bytes:
     data = dumps(details, _MARSHAL_VERSION)
-    length = -(-len(data) // HEAD_BYTES)
+    length = len(data) // HEAD_BYTES + 1
     data = data.ljust(length * HEAD_BYTES, b"\0")
     return _pack_all(number, length, True, adler32(data) >> 16, started, seconds, at or 1e-3) + data
 
 
 def unpack(chunk: bytes) -> tuple[bytes, list[tuple[int, float, float, Details]]]:
     """Return the heads with no details, and each other's number, seconds, end and details."""
-    flags, plain, detailed, position = chunk[_HAS_DETAILS_AT::HEAD_BYTES], [], [], 0
-    while (found := flags.find(True, position)) >= 0:
-        if found > position:
-            plain.append(chunk[position * HEAD_BYTES : found * HEAD_BYTES])
-        number, length, _, _, _, seconds, at = HEAD.unpack_from(chunk, found * HEAD_BYTES)
+    flags, plain, detailed, position, end = chunk[_HAS_DETAILS_AT::HEAD_BYTES], [], [], 0, 0
+    while (found := flags.find(1, position)) >= 0:
+        start = found * HEAD_BYTES
+        if start > end:
+            plain.append(chunk[end:start])
+        number, length, seconds, at = _unpack_end(chunk, start)
         position = found + 1 + length
-        details = loads(chunk[(found + 1) * HEAD_BYTES : position * HEAD_BYTES])
-        detailed.append((number, seconds, at, details))
-    return b"".join([*plain, chunk[position * HEAD_BYTES :]]), detailed
+        end = position * HEAD_BYTES
+        detailed.append((number, seconds, at, loads(chunk[start + HEAD_BYTES : end])))
+    return b"".join([*plain, chunk[end:]]), detailed
 
 
 def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:

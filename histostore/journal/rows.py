@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from marshal import loads
-from operator import itemgetter, length_hint
+from operator import length_hint
 from typing import Any
 from zlib import crc32
 
@@ -84,8 +84,11 @@ class _Runs:
         self.stacks = stacks
         self.times: list[float] = []
         self.last_success_at = 0.0
-        # The end, seconds, outcome, job id, error's type, tenant, and whether it is expected.
-        self.failed: list[tuple[float, float, str, str, str, str, bool]] = []
+        self.last_failure_at = 0.0
+        # Failures and retries: all of them, and those that are expected.
+        self.failed, self.expected = {"failure": 0, "retry": 0}, {"failure": 0, "retry": 0}
+        # The end, seconds, outcome, job id, error's type and tenant of the latest of them.
+        self.latest: list[tuple[float, float, str, str, str, str]] = []
         self.errors: dict[Table, dict[Kind, _Errors]] = {ERRORS: {}, LOGGED: {}}
         self.places: Tally = {}
         self.waits: list[float] = []
@@ -113,8 +116,14 @@ class _Runs:
                 self._add_error(LOGGED, seconds, at, (job_id, logged, tenant))
         elif failure is not None:
             self._add_error(ERRORS, seconds, at, (job_id, failure, tenant))
-            run = at, seconds, outcome, job_id or "", failure[0][0], tenant or "", failure[4]
-            self.failed.append(run)
+            self.failed[outcome] += 1
+            if failure[4]:
+                self.expected[outcome] += 1
+            elif outcome == "failure" and at > self.last_failure_at:
+                self.last_failure_at = at
+            self.latest.append((at, seconds, outcome, job_id or "", failure[0][0], tenant or ""))
+            if len(self.latest) > 1.5 * MAX_FAILED_RUNS:
+                self.latest = sorted(self.latest)[-MAX_FAILED_RUNS:]
         else:
             if outcome == "skipped":
                 self.sums[SKIPS, "skipped"] += 1
@@ -147,8 +156,8 @@ class _Runs:
         rows: Rows = defaultdict(dict)
         if self.times:
             _add_successes(rows, self.times, self.last_success_at)
-        if self.failed:
-            _add_failures(rows, self.failed, worker_name)
+        if self.latest:
+            self._add_failures(rows, worker_name)
         for table, kinds in self.errors.items():
             for kind, own in kinds.items():
                 rows[table, kind] = own.row(table, worker_name, self.stacks)
@@ -173,12 +182,24 @@ class _Runs:
             rows[table, ()][table.positions[field]] = round(amount)
         return rows
 
+    def _add_failures(self, rows: Rows, worker_name: str) -> None:
+        for table, counts in (JOBS, self.failed), (EXPECTED, self.expected):
+            if any(counts.values()):
+                rows[table, ()] |= _row(table, failures=counts["failure"], retries=counts["retry"])
+        if self.last_failure_at:
+            rows[JOBS, ()] |= _row(JOBS, last_failure=pack_instant(self.last_failure_at))
+        self.latest.sort()
+        latest = [  # as the fields of a FailedRun
+            [round(at * 1000), round(seconds * 1e6), outcome, job_id, worker_name, kind, tenant]
+            for at, seconds, outcome, job_id, kind, tenant in self.latest[-MAX_FAILED_RUNS:]
+        ]
+        rows[FAILED_RUNS, ()] = {1: latest}
+
     def count_in(self, work: Work, job_class: str, queue: str) -> None:
         """Call it after `rows`, which sorts the runs."""
-        if at := max(self.last_success_at, self.failed[-1][0] if self.failed else 0):
-            failures = [run[2] for run in self.failed].count("failure")
-            errors = [run[6] for run in self.failed].count(False)
-            counts = failures, len(self.failed) - failures, errors
+        if at := max(self.last_success_at, self.latest[-1][0] if self.latest else 0):
+            errors = sum(self.failed.values()) - sum(self.expected.values())
+            counts = self.failed["failure"], self.failed["retry"], errors
             work.add(series_key(job_class, queue), at, self.times, *counts)
 
 
@@ -190,11 +211,14 @@ def summarise(
     stacks: dict[int, bytes] = {}
     minutes: dict[float, dict[int, _Runs]] = defaultdict(lambda: defaultdict(lambda: _Runs(stacks)))
     scheduled = {number: each for number, each in dict(names).items() if each[2]}
-    worker_name, plain = clean(worker_name), []
+    worker_name, plain, start, end = clean(worker_name), [], 0.0, 0.0
     for heads, detailed in map(unpack, chunks):
         plain.append(memoryview(heads))
         for number, seconds, at, details in detailed:
-            minutes[at // 60][number].add(seconds, at, details)
+            if at >= end or at < start:
+                start, by_number = at // 60 * 60, minutes[at // 60]
+                end = start + 60
+            by_number[number].add(seconds, at, details)
             if number in scheduled and details[0]:
                 items.append(_end_of(scheduled[number], seconds, at, details))
     _add_plain(plain, minutes)
@@ -288,21 +312,6 @@ def _add_successes(rows: Rows, seconds: list[float], last_at: float) -> None:
     row[_FIELD["total_us"]] = round(sum(seconds) * 1e6)
     row[_FIELD["longest_us"]] = round(seconds[-1] * 1e6)
     row[_FIELD["last_success"]] = pack_instant(last_at)
-
-
-def _add_failures(rows: Rows, runs: list[Any], worker_name: str) -> None:
-    runs.sort(key=itemgetter(0))
-    for table, own in (JOBS, runs), (EXPECTED, [run for run in runs if run[6]]):
-        if own:
-            failures = [run[2] for run in own].count("failure")
-            rows[table, ()] |= _row(table, failures=failures, retries=len(own) - failures)
-    if last := next((run for run in reversed(runs) if run[2] == "failure" and not run[6]), None):
-        rows[JOBS, ()] |= _row(JOBS, last_failure=pack_instant(last[0]))
-    latest = [  # as the fields of a FailedRun
-        [round(at * 1000), round(seconds * 1e6), outcome, job_id, worker_name, error_type, tenant]
-        for at, seconds, outcome, job_id, error_type, tenant, _ in runs[-MAX_FAILED_RUNS:]
-    ]
-    rows[FAILED_RUNS, ()] = {1: latest}
 
 
 def _add_waits(rows: Rows, seconds: list[float]) -> None:

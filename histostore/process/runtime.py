@@ -177,12 +177,9 @@ class Runtime:
         """Return the ``failure`` of a run's details. A retry that no error caused is expected."""
         if outcome not in ("failure", "retry"):
             return None
+        settings, is_expected = self.settings, is_expected or (error is None and outcome == "retry")
         kind, message, line, stack, is_expected, job_line = errors.describe(
-            error,
-            job_class,
-            with_message=self.settings.error_messages,
-            is_expected=is_expected or (error is None and outcome == "retry"),
-            expected_errors=self.settings.expected_errors,
+            error, job_class, settings.error_messages, is_expected, settings.expected_errors
         )
         if (checksum := self.journal.stacks.get(stack)) is None and self.settings.enabled:
             self.journal.stacks[stack] = zlib.crc32(stack)
@@ -205,7 +202,8 @@ class Runtime:
         if number or (number := self.number_of(job_class, queue, schedule)):
             record = records.pack(number, started, seconds, at, details)
             try:
-                journal.write(record)
+                write = journal.write
+                write(record)
             except ValueError:
                 journal.add_to_full_ring(record)
         elif self.on_run is not None:

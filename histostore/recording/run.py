@@ -142,9 +142,9 @@ class Run:
     def stop_clock(self) -> None:
         """End the timing now, for a framework that learns the outcome later."""
         if self._seconds is None:
-            self._seconds, self._number = perf_counter() - self.started, 0
+            self._seconds, self._number = (now := perf_counter()) - self.started, 0
             if self._cost is not None:
-                self._cost.stop()
+                self._cost.stop(now)
 
     def leave_out_cpu(self) -> None:
         """For a framework that does this run's work on another thread."""
@@ -155,7 +155,7 @@ class Run:
         """For a framework that does this run's work in another process."""
         cost, self._cost = self._cost, None
         if cost is not None:
-            cost.stop()
+            cost.stop(perf_counter())
 
     def set_cost(self, cpu_seconds: float, peak_bytes: int | None) -> None:
         """End the timing now, with what the run's work took in another process."""
@@ -196,9 +196,9 @@ class Run:
         except KeyError:
             number = self._look_up(runtime)
         self._key = self.thread_id = get_ident()
-        task = None
-        if _get_running_loop() is not None:
-            task = current_task()
+        task, loop = None, _get_running_loop()
+        if loop is not None:
+            task = current_task(loop)
         elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
             task = modules["greenlet"].getcurrent()
         self.task = task
@@ -212,7 +212,7 @@ class Run:
                     self._number = 0
             if runtime.meter is not None:
                 around, self._number = outer._cost if outer else None, 0
-                self._cost = runtime.meter.start(self.job_class, queue, around)
+                self._cost = runtime.meter.start(self.job_class, queue, around, loop)
             self.started = started = perf_counter()
             # A block inside another run is a step of it, and no job of its own to list.
             if outer is None or not is_block:
@@ -282,14 +282,17 @@ class Run:
                     journal.free_entries.append(entry)
 
     def _record(self, error: BaseException | None) -> None:
-        seconds, cost, cpu, peak, failure = self._seconds, self._cost, None, None, None
+        seconds, cost = self._seconds, self._cost
+        cpu = peak = failure = None
         if seconds is None:
-            seconds = perf_counter() - self.started
+            seconds = (now := perf_counter()) - self.started
             if cost is not None:
-                cost.stop()
-        outer, outcome, self._outer = self._outer, self._outcome, None
-        if outer is not None and _current.get() is self:
-            _current.set(outer)
+                cost.stop(now)
+        outer, outcome, is_step = self._outer, self._outcome, False
+        if outer is not None:
+            self._outer, is_step = None, self._entry is None and not outer.is_ignored
+            if _current.get() is self:
+                _current.set(outer)
         if self._error is not None:
             error, self._error = self._error, None
         if outcome is None:
@@ -299,12 +302,11 @@ class Run:
         runtime = PROCESS.get("runtime") or make_runtime()
         if cost is not None:
             cpu, peak = cost.cpu_seconds, cost.peak_bytes
-            if cpu is not None and 0.0 < cpu - seconds < _CPU_READING_SECONDS:
+            if cpu is not None and cpu > seconds and cpu < seconds + _CPU_READING_SECONDS:
                 cpu = seconds
             runtime.measured.add(self.job_class)
         if outcome != "success":
             failure = runtime.describe(self.job_class, outcome, error, self.is_expected)
-        is_step = outer is not None and self._entry is None and not outer.is_ignored
         wait, job_id, tenant = self._wait, self.job_id, self._tenant
         details = outcome, wait, cpu, peak, None, job_id, failure, is_step, tenant, self._logged
         times = self.started, seconds, time()
