@@ -83,11 +83,9 @@ class NeverRun:
             self._latest_causes.append(cause_id)
         for signature in _tasks_in(signatures):
             name = usual_name(signature["task"], signature["options"].get("shadow"), self._attempts)
-            queue, given = (
-                destination_of(signature, self._app),
-                (signature["args"], signature["kwargs"]),
-            )
-            self._attempts.record_ended(name, queue, arguments=given, outcome="skipped")
+            queue = destination_of(signature, self._app)
+            arguments = signature["args"], signature["kwargs"]
+            self._attempts.record_ended(name, queue, arguments=arguments, outcome="skipped")
 
 
 def _tasks_in(canvas: Any) -> Iterator[Mapping[str, Any]]:

@@ -93,10 +93,8 @@ class RqSchedules:
             if not (meta and _repeats(worker.serializer.loads(meta)))
         }
         repeating = sorted(job_id.decode() for job_id in due_at.keys() - self._single_jobs)
-        found = []
-        for job in filter(
-            None, worker.job_class.fetch_many(repeating, self._redis, worker.serializer)
-        ):
+        found, jobs = [], worker.job_class.fetch_many(repeating, self._redis, worker.serializer)
+        for job in filter(None, jobs):
             text = _text(job.meta.get("cron_string"), job.meta.get("interval"))
             facts = job.func_name, job.origin, "rq-scheduler", text
             found += self._declare(job, due_at[job.id.encode()], *facts)
@@ -108,10 +106,8 @@ class RqSchedules:
         if self._attempts.is_ignored(job.func_name):
             return []
         job_class = self._attempts.name_of(job.func_name, (job.args, job.kwargs))
-        definition, due_times = (
-            Definition(name, job_class, queue, source, text, None),
-            [due_at] if due_at else [],
-        )
+        definition = Definition(name, job_class, queue, source, text, None)
+        due_times = [due_at] if due_at else []
         is_stalled = any(at < time.time() - _OVERDUE_SECONDS for at in due_times)
         return [Declared(definition, lambda at: due_times, due_at, is_stalled)]
 

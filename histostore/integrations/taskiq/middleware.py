@@ -80,9 +80,8 @@ class WorkerProcess:
 
     def _start(self, broker: Any) -> None:
         call_before(broker.formatter, "dumps", notice_sending)
-        broker.result_backend.set_result = functools.partial(
-            notice_storing, broker.result_backend.set_result
-        )
+        backend = broker.result_backend
+        backend.set_result = functools.partial(notice_storing, backend.set_result)
         listen, queues = broker.listen, served_queues(broker)
 
         async def listen_and_count() -> AsyncIterator[Any]:
@@ -113,7 +112,8 @@ class WorkerProcess:
         jobs: list[tuple[str, str | None, float | None]] = []
         for attempt in self._tasks.unfinished.copy() if self._tasks else ():
             if attempt.run is None:
-                jobs.append((attempt.facts[1] or UNKNOWN, attempt.facts[0], attempt.facts[3]))
+                name, queue, _, due_at, *_ = attempt.facts
+                jobs.append((queue or UNKNOWN, name, due_at))
         jobs += [(stream or own_queue, None, at) for stream, at in rest_of_batch(*self._batch)]
         jobs += [(own_queue, None, None)] * (self._tasks.prefetched if self._tasks else 0)
         return waiting_by_queue(jobs)

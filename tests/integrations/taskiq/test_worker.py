@@ -6,6 +6,8 @@ from taskiq import InMemoryBroker
 
 import histostore
 from histostore.integrations.taskiq import instrument
+from histostore.integrations.taskiq.tasks import TaskHooks
+from histostore.recording.attempts import Attempts
 from tests.integrations.examples import check_example
 from tests.integrations.figures import Figures, errors_of
 from tests.support.now import now_when, queue_in
@@ -168,3 +170,19 @@ def test_a_receiver_inside_an_application_is_a_worker(deployment, figures):
     figures.wait_for_executions(1)
     assert figures.counts() == {"closing": (1, 0, 0)}
     now_when(lambda now: (now.workers[0].pid, now.workers[0].slots) == (web.pid, 100), "the worker")
+
+
+def test_the_name_option_sees_a_plain_functions_arguments_as_they_were_sent(metrics):
+    broker, attempts = InMemoryBroker(await_inplace=True), Attempts()
+    attempts.set_options(None, None, lambda usual, args, kwargs: repr((args, kwargs)))
+    TaskHooks(broker.receiver, attempts)
+
+    @broker.task
+    def converted(first: int, second: int):
+        assert (first, second) == (1, 2)
+
+    asyncio.run(converted.kiq("1", second="2"))
+
+    assert histostore.flush(60)
+    [job] = metrics.jobs().jobs
+    assert (job.job_class, job.successes) == ("(('1',), {'second': '2'})", 1)
