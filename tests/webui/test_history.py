@@ -47,7 +47,8 @@ def test_the_class_page_shows_last_weeks_figures_and_histogram(client, two_weeks
     assert "Successes 3 7" in text_of(page, "stats") and "Mean 2 s 1 s" in text_of(page, "stats")
     assert "earlier-histogram" in figures_of(page)
     assert "earlier-histogram" not in figures_of(client.get("/job?job_class=Mail&period=8h"))
-    assert client.get("/job?job_class=Mail&versus=year").status_code == 400
+    refused = client.get("/job?job_class=Mail&versus=year")
+    assert refused.status_code == 400 and "versus=year" not in refused.text
 
 
 def test_a_week_that_the_store_has_not_seen_is_not_shown_as_zero(client):
