@@ -161,6 +161,15 @@ class Mixed(integration.WorkerMixin, rq.Worker):
     pass
 
 
+class OnlyRecording(integration.Worker):
+    """Reads no queues and no schedules, which a worker begins after its first second."""
+
+    def work(self, **options):
+        sys.modules["histostore.process.queue_sampler"].QueueSampler.start = lambda self: None
+        sys.modules["histostore.integrations.rq.schedules"].RqSchedules.start = lambda *_: None
+        return super().work(**options)
+
+
 class Faulty(integration.Worker):
     """Meets a fault in the integration on every job."""
 

@@ -216,12 +216,12 @@ def test_a_horse_costs_no_connection_and_no_round_trip(queue, work_off):
         assert queue.finished_job_registry.count == job_count
         return ours, theirs
 
-    few, _ = traffic_for(1)
-    many, _ = traffic_for(30)
+    few, _ = traffic_for(1, f"{JOBS}OnlyRecording")
+    many, _ = traffic_for(30, f"{JOBS}OnlyRecording")
     _, broker_with_us = traffic_for(30, LIVE="false")  # which leaves out measuring the queues
     _, broker_without_us = traffic_for(30, "rq.Worker")
 
-    # A worker that lives for some seconds also connects to measure the queues, and to fold.
+    # A worker that lives for some seconds may also fold once more.
     assert many["total_connections_received"] <= few["total_connections_received"] + 3
     assert many["total_reads_processed"] < few["total_reads_processed"] + 20
     for figure in ("total_connections_received", "total_commands_processed"):
