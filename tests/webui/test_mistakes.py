@@ -5,6 +5,7 @@ import pytest
 import histostore
 from histostore.cli.main import main
 from tests.webui import scenes
+from webui.pages import queues
 
 
 @pytest.fixture
@@ -63,6 +64,16 @@ def test_a_part_that_fails_leaves_the_rest_of_the_page(
         assert response.status_code == 200 and "mail.send" in response.text
         assert f"log has: {title}." in response.text
     assert "oops" in caplog.text
+
+
+def test_a_chart_that_fails_leaves_the_table_of_queues(client, monkeypatch):
+    histostore.record("mail.send", 0.1, queue="outbox")
+    histostore.record_queue("outbox", 5)
+    scenes.flush()
+    monkeypatch.setattr(queues, "dataset", lambda *_: 1 / 0)
+    response = client.get("/queues")
+    assert response.status_code == 200 and "outbox" in response.text
+    assert "log has: Slots, Backlog." in response.text
 
 
 def test_our_fault_in_a_command_is_shown_as_ours(metrics, broken, capsys):

@@ -50,7 +50,8 @@ def _period_around(incident: Incident) -> Query:
 
 def _charts(incident: Incident, query: Query, axis: TimeAxis) -> dict[str, Any]:
     if incident.subject in incident.job_classes:
-        return {"steps": metrics.job(incident.subject, **query).series}
+        steps = metrics.job(incident.subject, **query).series
+        return {"runs": axis.runs(steps), "percentiles": axis.percentiles(steps)}
     query = query | {"queue": incident.queues[0] if len(incident.queues) == 1 else None}
     backlog = backlog_figures(metrics.backlog(**query).queues, axis)
-    return {"steps": metrics.series(**query).series, "backlog": backlog}
+    return {"runs": axis.runs(metrics.series(**query).series), "backlog": backlog}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from histostore.query.backlog import RECENT_SECONDS, QueueBacklog
 from webui.charts.figures import COUNT, PALETTE_SIZE, SECONDS, Figure, Unit, dataset, palette_places
 from webui.charts.time_axis import TimeAxis
-from webui.context import metrics
+from webui.context import metrics, part
 from webui.links import optional_name
 from webui.pages.ranking import ranking, requested_choices
 from webui.period import Period
@@ -28,9 +28,6 @@ def queues_page() -> str:
     at_work = [q for q in backlog.queues if any(p.depth or p.finished for p in q.points)]
     at_work.sort(key=_shortage, reverse=True)
     recent_from = backlog.end.timestamp() - RECENT_SECONDS - backlog.step_seconds
-    points = at_work[0].points if at_work else ()
-    flow = dataset("Arrived", 1, points, "arrived"), dataset("Finished", 0, points, "finished")
-    slots = dataset("Needed", 1, points, "slots_needed"), dataset("Available", 0, points, "slots")
     return render(
         "queues",
         period=period,
@@ -39,9 +36,8 @@ def queues_page() -> str:
         earlier=earlier,
         at_work=at_work,
         needs=[each for each in at_work if each.points[-1].at.timestamp() >= recent_from],
-        flow=axis.totals(COUNT, *flow),
-        slots=axis.lines(_SLOTS, *slots),
-        backlog=backlog_figures(backlog.queues, axis),
+        demand=at_work and part("Slots", _demand_figures, at_work[0], axis),
+        backlog=part("Backlog", backlog_figures, backlog.queues, axis),
         **ranking("queue", choices, chosen, chosen_earlier, period, axis),
     )
 
@@ -50,6 +46,13 @@ def _shortage(queue: QueueBacklog) -> tuple[float, int, float]:
     """The queue that is most short of slots comes first, and then the deepest."""
     needed, slots = queue.slots_needed or 0, queue.points[-1].slots
     return 0 if slots is None else max(needed - slots, 0), queue.last_depth or 0, needed
+
+
+def _demand_figures(queue: QueueBacklog, axis: TimeAxis) -> dict[str, Figure | None]:
+    points = queue.points
+    flow = dataset("Arrived", 1, points, "arrived"), dataset("Finished", 0, points, "finished")
+    slots = dataset("Needed", 1, points, "slots_needed"), dataset("Available", 0, points, "slots")
+    return {"flow": axis.totals(COUNT, *flow), "slots": axis.lines(_SLOTS, *slots)}
 
 
 def backlog_figures(
