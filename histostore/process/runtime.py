@@ -163,10 +163,11 @@ class Runtime:
 
     def number_of(self, job_class: str, queue: str, schedule: str | None = None) -> int:
         """Return the journal's number for these names, or 0 if recording is off."""
+        if not self.settings.enabled:
+            return 0
         names = check_names(job_class, queue)
         self.start()
-        schedule = self.schedule_of(job_class, schedule)
-        return self.journal.add_name(*names, schedule) if self.settings.enabled else 0
+        return self.journal.add_name(*names, self.schedule_of(job_class, schedule))
 
     def schedule_of(self, job_class: str, schedule: str | None) -> str | None:
         return schedule or (job_class if job_class in self.role.scheduled_classes else None)
