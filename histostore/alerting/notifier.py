@@ -37,7 +37,7 @@ class Delivery(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Deliveries(Document):
-    """Incidents that had ended by `since` are not told."""
+    """Incidents that ended before `since` are not told."""
 
     since: float = 0
     incidents: dict[str, Delivery] = field(default_factory=dict)
@@ -82,6 +82,8 @@ class Notifier:
             self._thread.join(seconds)
 
     def _deliver(self, state: CheckerState, now: float) -> None:
+        if not self._deliveries.since:
+            self._begin(state, int(now))
         with contextlib.ExitStack() as stack:
             # While Redis takes no writes, this process's own memory has to do.
             with contextlib.suppress(StoreError):
@@ -90,15 +92,18 @@ class Notifier:
             with contextlib.suppress(StoreError, ValueError):
                 stored = from_dict(Deliveries, self._store.load(self._name))
                 self._deliveries = _merged(stored, self._deliveries)
-            if not self._deliveries.since:
-                self._remember(
-                    Deliveries(since=now, incidents=self._delivered_in_format_1(state, now))
-                )
             messages = list(self._due_messages(state, now))
             is_single = self._target.takes_one_at_a_time
             for some in [[each] for each in messages] if is_single else [messages] * bool(messages):
                 if not self._send(some, state, now):
                     break  # or an ending could overtake its beginning
+
+    def _begin(self, state: CheckerState, now: float) -> None:
+        """Store since when a new target is told, even if a killed checker still has its lock."""
+        self._deliveries = Deliveries(since=now)
+        first = Deliveries(since=now, incidents=self._delivered_in_format_1(state, now))
+        with contextlib.suppress(StoreError):
+            self._store.save_if_new(self._name, first.to_dict())
 
     def _delivered_in_format_1(self, state: CheckerState, now: float) -> dict[str, Delivery]:
         """Release 1.0.0 stored the problems that it had announced, so they are not sent again."""
@@ -136,7 +141,7 @@ class Notifier:
             elif delivery.event == "began":
                 yield Message("ended", incident)  # muted or not, since that closes its page
             elif is_wanted and (
-                key in deliveries or incident.ended_at.timestamp() > self._deliveries.since
+                key in deliveries or incident.ended_at.timestamp() >= self._deliveries.since
             ):
                 yield from (Message("began", incident), Message("ended", incident))
         for key, delivery in deliveries.items():

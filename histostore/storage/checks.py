@@ -38,6 +38,9 @@ class CheckStore:
     def save(self, name: str, document: object, seconds: int = KEPT_SECONDS) -> None:
         self._fetch([("SET", self._key(name), json.dumps(document), "EX", seconds)])
 
+    def save_if_new(self, name: str, document: object) -> None:
+        self._fetch([("SET", self._key(name), json.dumps(document), "NX", "EX", KEPT_SECONDS)])
+
     def is_first_in(self, name: str, seconds: int) -> bool:
         """Return True to one of all those who ask within so many seconds."""
         return bool(*self._fetch([("SET", self._key(name), 1, "NX", "EX", seconds)]))

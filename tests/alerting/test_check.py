@@ -12,6 +12,10 @@ import pytest
 from aiosmtpd.controller import Controller
 
 import histostore
+from histostore.alerting.checker import Checker
+from histostore.alerting.notifier import Notifier
+from histostore.alerting.targets import Webhook
+from histostore.storage.schema.keys import identify
 from tests.alerting.conftest import (
     SECRET,
     checking,
@@ -270,3 +274,28 @@ def test_checkers_that_are_killed_store_each_incident_once_and_tell_every_target
         assert set(heard(each, "began")) == set(names)
         assert {message["id"] for message in each.messages} == {incident.id for incident in stored}
         assert len(each.messages) <= 2 * len(names) + kills
+
+
+def test_a_new_target_hears_of_an_incident_that_came_and_went_while_its_lock_was_held(
+    metrics, hook
+):
+    checker = Checker(metrics, 0)
+
+    def check_in_a_new_process():
+        target = Webhook(hook.webhook, 1, metrics.settings)
+        pace = {"every_seconds": 0, "remind_seconds": 3600}
+        notifier = Notifier(target, checker.store, is_wanted=lambda _: True, scope="", **pace)
+        checker.check()
+        notifier.offer(checker.state, checker.now())
+        notifier.wait()
+
+    with checker.store.lock(f"told:{identify(f'{hook.webhook} ').digest}"):
+        fail_nightly_jobs()
+        check_in_a_new_process()
+        record()
+        check_in_a_new_process()
+    [incident] = metrics.incidents().incidents
+    assert incident.ending == "recovered" and not hook.messages
+    wait_until(lambda: time.time() > incident.ended_at.timestamp() + 1, "the next second")
+    check_in_a_new_process()
+    assert [each["event"] for each in hook.messages] == ["began", "ended"]
