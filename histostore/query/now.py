@@ -7,10 +7,8 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
-import orjson
-
 from histostore.query.errors import Frame
-from histostore.query.results import Document, instant
+from histostore.query.results import Document, instant, load_json
 from histostore.storage.read.live import LiveReader
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.live import (
@@ -134,7 +132,7 @@ class NowReport(Document):
 def read_now(snapshot: Snapshot) -> NowReport:
     reader = snapshot.live
     now = reader.now()
-    statuses = list(reader.workers(now - SILENT_LISTED_SECONDS, loads=orjson.loads))
+    statuses = list(reader.workers(now - SILENT_LISTED_SECONDS, loads=load_json))
     alive = [status for status in statuses if status.silent_at > now]
     running = _running(reader, alive, now)
     total = sum(len(status.running) + status.unlisted_runs for status in alive)
@@ -183,7 +181,7 @@ def read_vanished(snapshot: Snapshot, start: float, end: float) -> tuple[Worker,
     """Return the workers that went silent with runs and whose end is not recorded, newest first."""
     reader = snapshot.live
     now = reader.now()
-    statuses = list(reader.workers(start, loads=orjson.loads))
+    statuses = list(reader.workers(start, loads=load_json))
     cut_off = _cut_off(reader, statuses, now)
     return tuple(
         _worker(status, now)

@@ -1,6 +1,7 @@
 """What queries return: frozen dataclasses whose attributes are the keys of the JSON documents."""
 
-from dataclasses import InitVar, dataclass, fields
+import json
+from dataclasses import InitVar, dataclass, fields, is_dataclass
 from datetime import datetime, timezone
 from functools import cache
 from typing import Any, TypeVar
@@ -33,7 +34,11 @@ class Document:
     def to_json(self) -> bytes:
         import orjson
 
-        return orjson.dumps(self, float, orjson.OPT_UTC_Z | orjson.OPT_SERIALIZE_NUMPY)
+        options = orjson.OPT_UTC_Z | orjson.OPT_SERIALIZE_NUMPY
+        try:
+            return orjson.dumps(self, float, options)
+        except orjson.JSONEncodeError:
+            return orjson.dumps(_in_unicode(self), float, options)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document: dicts, lists, numbers, and instants as ISO 8601 in UTC."""
@@ -46,6 +51,27 @@ class Document:
         for name in names:
             if getattr(self, name) is None:
                 vars(self).pop(name, None)
+
+
+def _in_unicode(value: Any) -> Any:
+    """Replace the lone surrogates by which Python spells a path or host that is not UTF-8."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if is_dataclass(value):
+        value = {name: each for name, each in vars(value).items() if not name.startswith("_")}
+    if isinstance(value, dict):
+        return {_in_unicode(name): _in_unicode(each) for name, each in value.items()}
+    return [*map(_in_unicode, value)] if isinstance(value, tuple | list) else value
+
+
+def load_json(stored: bytes | str) -> Any:
+    """Read what a worker wrote. orjson is faster than json, but refuses lone surrogates."""
+    import orjson
+
+    try:
+        return orjson.loads(stored)
+    except orjson.JSONDecodeError:
+        return json.loads(stored)
 
 
 def from_dict(kind: type[D], document: object) -> D:

@@ -9,7 +9,7 @@ import orjson
 
 from histostore.detect import numbers
 from histostore.detect.deploys.results import Change, CompareReport
-from histostore.query.results import from_dict
+from histostore.query.results import from_dict, load_json
 from histostore.storage import verdicts
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.verdicts import Mark
@@ -49,6 +49,6 @@ def load(store: Snapshot, kind: verdicts.Kind, marks: Sequence[Mark]) -> dict[Ma
     found = {}
     for mark, text in verdicts.load(store, kind, marks):
         with suppress(LookupError, TypeError, ValueError):
-            document = orjson.loads(text)
+            document = load_json(text)
             found[mark] = Saved(from_dict(CompareReport, document), float(document["as_of"]))
     return found

@@ -6,8 +6,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-import orjson
-
 from histostore.alerts import KINDS
 from histostore.detect import numbers
 from histostore.detect.problems.classes import Classes, Rises, Sweep
@@ -25,7 +23,7 @@ from histostore.detect.schedules.states import current_states
 from histostore.detect.sums import Source
 from histostore.errors import StoreError
 from histostore.query.formats import span
-from histostore.query.results import instant
+from histostore.query.results import instant, load_json
 from histostore.query.window import HOUR_SECONDS
 from histostore.storage.connection import Connection
 from histostore.storage.read.snapshot import Snapshot
@@ -49,7 +47,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     classes = _judge_classes(source, scheduled={each.job_class for each in schedules})
     of_schedules = schedule_problems(store, schedules)
     told = {each.key for each in of_schedules}
-    statuses = [*store.live.workers(store.now, loads=orjson.loads)]
+    statuses = [*store.live.workers(store.now, loads=load_json)]
     waiting = {each.queue for each in live.report.queues if each.depth}
     workers = Workers(statuses, waiting, source.last_by_series, store.settings.alerts, store.now)
     found = [

@@ -9,13 +9,11 @@ from itertools import pairwise, takewhile
 from typing import get_args
 from weakref import WeakKeyDictionary
 
-import orjson
-
 from histostore.detect.schedules.results import DueTime, Schedule, SchedulesReport, State
 from histostore.detect.schedules.timetable import Due, Job, jobs_of, timetable
 from histostore.detect.schedules.unlogged import add_runs_from_rows
 from histostore.query.formats import span
-from histostore.query.results import instant, make, optional_instant
+from histostore.query.results import instant, load_json, make, optional_instant
 from histostore.storage.connection import Connection
 from histostore.storage.read.schedules import unpack
 from histostore.storage.read.snapshot import Snapshot
@@ -116,7 +114,7 @@ class _Judge:
         runs = []
         for event in events:
             with suppress(TypeError, ValueError):
-                runs.append(ScheduledRun.from_event(*event, orjson.loads))
+                runs.append(ScheduledRun.from_event(*event, load_json))
         limit = self._snapshot.settings.alerts.limit("missed", stored.definition.name)
         # Turning the problem off does not change what happened.
         seconds = limit.value if 0 < limit.value < math.inf else DEFAULT_LIMIT_SECONDS
