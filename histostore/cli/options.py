@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -46,10 +47,15 @@ def _configure_writer(url: str | None, namespace: str | None) -> settings.Settin
     return own
 
 
+def _open_metrics(url: str | None, namespace: str | None) -> object:
+    # numpy is imported here, and would start a spinning thread for each core. No query needs them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    return histostore.Metrics(url, namespace=namespace)
+
+
 connection_options = _destination_options("settings", settings.for_reader)
 writer_options = _destination_options("settings", _configure_writer)
-# Looked up late, since importing Metrics loads numpy.
-metrics_options = _destination_options("metrics", lambda **where: histostore.Metrics(**where))
+metrics_options = _destination_options("metrics", _open_metrics)
 
 queue_option = click.option("--queue", metavar="NAME", help="Count only the runs of this queue.")
 json_option = click.option(
