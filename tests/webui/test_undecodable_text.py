@@ -13,6 +13,9 @@ from histostore.alerting.checker import Checker
 from tests.support.waiting import wait_until
 
 TEXT = os.fsdecode(b"caf\xe9")
+# It has no parent, since pytest cannot pass a captured line with this name between its processes.
+LOGGER = logging.Logger(TEXT)
+LOGGER.addHandler(logging.NullHandler())
 
 
 def named_by_the_text(function):
@@ -28,7 +31,7 @@ def fail():
 @named_by_the_text
 def hang(release):
     with histostore.track("hang", job_id=TEXT, tenant=TEXT):
-        logging.getLogger(TEXT).error("waiting")
+        LOGGER.error("waiting")
         release.wait(120)
 
 
