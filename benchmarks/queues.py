@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 
 import dramatiq
 import rq
@@ -68,6 +68,8 @@ def slots_needed(server):
         env = {**os.environ, "HISTOSTORE_URL": server.url, "BROKER_URL": broker.url}
         env |= {"EVENTS_URL": broker.url, "INSTRUMENT_CALLS": "[{}]"}
         command = "-m celery -A tests.integrations.celery.app worker -c 8 -l INFO --without-mingle"
+        # Each worker's log is printed when it stops, which only a failing test needs.
+        workers.enter_context(redirect_stdout(None))
         started = [
             workers.enter_context(WorkerCommand(f"{command} -Q {q} -n {q}".split(), env))
             for q in _LOADS
