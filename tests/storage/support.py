@@ -8,6 +8,8 @@ from unittest import mock
 
 import histostore
 from histostore import settings
+from histostore.alerting.notifier import Notifier
+from histostore.alerting.targets import AppriseTarget
 from histostore.storage.read.store import Store
 from histostore.storage.schema.keys import SHARDS, Keys
 from histostore.storage.schema.tables import HOURS, JOBS, Table
@@ -86,3 +88,17 @@ def open_dump(dump, server, monkeypatch):
     metrics = histostore.Metrics()
     monkeypatch.setattr(metrics._store.live, "now", lambda: time.time())
     return metrics
+
+
+def urls_that_are_told(urls, checker, own_settings, now, scope):
+    """Offer the checker's incidents to a new notifier for each URL. Nothing is really sent."""
+    sent = []
+    for url in urls:
+        target = AppriseTarget(url, 1, own_settings)
+        target.send = lambda messages, url=url: sent.append(url) or True
+        notifier = Notifier(
+            target, checker.store, is_wanted=bool, scope=scope, every_seconds=0, remind_seconds=60
+        )
+        notifier.offer(checker.state, now)
+        notifier.wait()
+    return sent

@@ -5,10 +5,8 @@ import time
 import pytest
 
 from histostore.alerting.checker import Checker
-from histostore.alerting.notifier import Notifier
-from histostore.alerting.targets import AppriseTarget
 from histostore.storage.schema.job_tables import ERRORS, SKIPS, UNSTAMPED, WAITS
-from tests.storage.support import open_dump, read_dump
+from tests.storage.support import open_dump, read_dump, urls_that_are_told
 
 DUMP = read_dump("format_1_additions.json")
 NOW = DUMP["read_at"]
@@ -82,14 +80,8 @@ def test_a_verdict_outlives_its_rows(days_later, dumped, server, monkeypatch):
 
 
 def test_a_problem_that_was_announced_is_not_announced_again(dumped):
-    checker, sent = Checker(dumped, 0), []
+    checker = Checker(dumped, 0)
     assert [each.key for each in checker.check().problems] == ["stuck:hang"]
-    for url in ("json://127.0.0.1/hook", "json://127.0.0.1/new"):
-        target = AppriseTarget(url, 1, dumped.settings)
-        target.send = lambda news, url=url: sent.append(url) or True
-        notifier = Notifier(
-            target, checker.store, is_wanted=bool, scope="", every_seconds=0, remind_seconds=60
-        )
-        notifier.offer(checker.state, NOW)
-        notifier.wait()
+    urls = "json://127.0.0.1/hook", "json://127.0.0.1/new"
+    sent = urls_that_are_told(urls, checker, dumped.settings, NOW, scope="")
     assert sent == ["json://127.0.0.1/new"]

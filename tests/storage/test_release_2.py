@@ -9,9 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from histostore.alerting.checker import Checker
-from histostore.alerting.notifier import Notifier
-from histostore.alerting.targets import AppriseTarget
-from tests.storage.support import open_dump, read_dump
+from tests.storage.support import open_dump, read_dump, urls_that_are_told
 
 DUMP = read_dump("release_2.json")
 NOW = DUMP["read_at"]
@@ -102,18 +100,12 @@ def test_incidents_mutes_and_a_checkers_alerts(dumped):
 
 
 def test_an_incident_that_was_announced_is_not_announced_again(dumped):
-    checker, sent = Checker(dumped, 0), []
+    checker = Checker(dumped, 0)
     stored = {each.id for each in dumped.incidents().incidents}
     checker.check()
     assert set(checker.state.incidents) == stored
-    for url in ("json://127.0.0.1:7396/hook", "json://127.0.0.1/new"):
-        target = AppriseTarget(url, 1, dumped.settings)
-        target.send = lambda messages, url=url: sent.append(url) or True
-        notifier = Notifier(
-            target, checker.store, is_wanted=bool, scope="()", every_seconds=0, remind_seconds=60
-        )
-        notifier.offer(checker.state, NOW)
-        notifier.wait()
+    urls = "json://127.0.0.1:7396/hook", "json://127.0.0.1/new"
+    sent = urls_that_are_told(urls, checker, dumped.settings, NOW, scope="()")
     assert sent == ["json://127.0.0.1/new"]
 
 
