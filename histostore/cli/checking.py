@@ -167,8 +167,7 @@ def _keep_checking(check_once: Callable[[], ProblemsReport], seconds: float, as_
                 if not as_json and not report.problems and not report.has_recent_data:
                     click.echo(report.text)
             shown = state
-        while time.monotonic() < started + seconds and not stop.wait(min(seconds, 0.1)):
-            pass
+        stop.wait(started + seconds - time.monotonic())
 
 
 def _print(report: ProblemsReport, as_json: bool, indent: int | None) -> None:

@@ -22,6 +22,8 @@ from histostore.recording.schedules import add_schedule
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 # As a shell has them.
 _EXIT_CANNOT_RUN, _EXIT_NOT_FOUND = 126, 127
+# Linux counts resident pages in batches, so two readings of one peak may differ.
+_PEAK_ERROR_BYTES = 1_000_000
 
 
 @click.command(options_metavar="")
@@ -98,7 +100,8 @@ def _run_child(command: tuple[str, ...], recorded: Run | None) -> int:
     if recorded is not None:
         # A process inherits its parent's peak over exec, so only a higher one is its own.
         peak = usage.ru_maxrss * MAXRSS_UNIT_BYTES
-        recorded.set_cost(usage.ru_utime + usage.ru_stime, peak if peak > peak_bytes() else None)
+        is_own = peak > peak_bytes() + _PEAK_ERROR_BYTES
+        recorded.set_cost(usage.ru_utime + usage.ru_stime, peak if is_own else None)
         recorded.finish(error=_error_for(status) if status else None)
     return status
 

@@ -24,7 +24,8 @@ class StopRequest:
         self.made = True
 
     def wait(self, seconds: float = _POLL_SECONDS) -> bool:
-        """Pause briefly, and say whether to stop."""
-        if not self.made:
-            time.sleep(seconds)
+        """Pause for this long or until a request is made, and say whether to stop."""
+        deadline = time.monotonic() + seconds
+        while not self.made and (left_seconds := deadline - time.monotonic()) > 0:
+            time.sleep(min(left_seconds, _POLL_SECONDS))
         return self.made

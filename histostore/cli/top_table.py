@@ -1,16 +1,17 @@
 """The table that ``histostore top`` prints, or keeps redrawing."""
 
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+import click
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import console, format_window, no_runs, print_json, warn
 from histostore.errors import QueryError, StoreError
 from histostore.names import printable
@@ -113,6 +114,7 @@ def keep_showing(
     report = read()  # A wrong URL fails at once. Only later outages are waited out.
     screen = Live(console=output, screen=True, auto_refresh=False)
     trouble: list[str] = []
+    stop = StopRequest()  # A KeyboardInterrupt is lost if it falls into a finalizer.
     try:
         while True:
             if in_place:
@@ -127,7 +129,8 @@ def keep_showing(
             else:
                 warn(*report.warnings)
                 output.print(listing.render(report, output.width), "")
-            time.sleep(interval_seconds)
+            if stop.wait(interval_seconds):
+                raise click.Abort
             try:
                 report, trouble = read(), []
             except StoreError as error:

@@ -21,7 +21,9 @@ def receiver():
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+            if len(body) < length:
+                return  # The sender was killed after its headers.
             status = server.status
             server.requests.append(self.path)
             server.gate.wait(120)
@@ -61,7 +63,7 @@ def hook():
 
 def start_checking(env, *arguments):
     command = [sys.executable, "-m", "histostore", "check", "--every", "0.1s", *arguments]
-    return subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE)
 
 
 @contextlib.contextmanager
@@ -69,6 +71,7 @@ def checking(env, *arguments):
     with start_checking(env, *arguments) as process:
         try:
             yield
+            process.stdout.readline()  # Before its first check, it may not handle SIGTERM yet.
         finally:
             process.terminate()
     assert process.returncode == 0

@@ -139,6 +139,7 @@ def test_a_target_that_hangs_delays_no_other_and_a_heartbeat_is_rare(metrics, ho
         }
         with checking(env, "--remind", "0.5s"):
             hook.wait_for(3)
+            wait_until(lambda: hanging.requests[2:] and heart.requests, "the other requests")
             assert len(hanging.requests) == 3 and not hanging.messages
             hanging.gate.set()
         assert len(heart.requests) == 1
@@ -226,7 +227,10 @@ def test_a_broker_that_is_down_is_a_problem_until_it_is_back(configure, worker_e
                 lambda: b"histostore_queue_depth" not in metrics.prometheus(), "the depth to go"
             )
             broker.start()
+            back_at = time.time()
             wait_until(lambda: not metrics.problems().problems, "its end", 60)
+            # The gaps between the last five readings say how soon the last one is stale.
+            wait_until(lambda: sum(at > back_at for at, _ in readings()[0].trend) >= 5, "readings")
             worker.stop()
             wait_until(lambda: not metrics.problems().has_recent_data, "the loss of sight", 60)
     assert metrics.problems().text == "No worker runs; queues are not measured."

@@ -76,6 +76,11 @@ class Terminal:
     def wait_for(self, text):
         wait_until(lambda: text in self.text, f"{text!r} on the terminal", timeout=90)
 
+    def wait(self):
+        """Return the exit status. It keeps reading, since a full terminal blocks the command."""
+        wait_until(lambda: self.raw and self.process.poll() is not None, "its end", timeout=90)
+        return self.process.returncode
+
     def __enter__(self):
         return self
 

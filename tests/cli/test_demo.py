@@ -92,10 +92,15 @@ def test_its_jobs_are_fast_two_humped_failing_and_slower_after_a_deploy(demo):
 
 
 def test_it_has_a_bad_worker_and_a_line_that_a_deploy_slowed(demo):
-    def of_kind(kind):
-        return [each for each in demo.api("problems")["problems"] if each["kind"] == kind]
+    def with_a_worker():
+        listed = demo.api("problems")["problems"]
+        return any(each["kind"] == "worker" for each in listed) and listed
 
-    [worker] = wait_until(lambda: of_kind("worker"), "the bad worker", timeout=120)
+    def of_kind(kind):
+        return [each for each in problems if each["kind"] == kind]
+
+    problems = wait_until(with_a_worker, "the bad worker", timeout=120)
+    [worker] = of_kind("worker")
     assert worker["subject"].startswith("storefront")
     assert "mail.send_receipt" not in [each["subject"] for each in of_kind("failing")]
     [slow] = [each for each in of_kind("slow") if each["subject"] == "billing.render_invoice"]
@@ -184,7 +189,7 @@ def test_it_listens_on_loopback_only_and_its_workers_stay_light(demo):
             if "histostore.cli.demo.worker" in child.cmdline():
                 workers += 1
                 assert "numpy" not in Path(f"/proc/{child.pid}/maps").read_text()
-        except (psutil.NoSuchProcess, FileNotFoundError):
+        except (psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError, ProcessLookupError):
             continue  # A worker was recycled just now.
     assert hosts == {"127.0.0.1"}
     assert workers >= 3

@@ -18,6 +18,13 @@ from webui import create_app
 HOUR, DAY = 3600, 86_400
 
 
+@pytest.fixture(autouse=True)
+def away_from_the_end_of_an_hour():
+    """A report's periods move by whole hours, and these tests set one report against another."""
+    if (seconds_left := -time.time() % HOUR) < 60:
+        time.sleep(seconds_left)
+
+
 def fill(days, **classes):
     """Each class is a function of the days ago, which gives its seconds and its failure rate."""
     dice, now, runs = random.Random(1), time.time(), []

@@ -80,12 +80,17 @@ def test_a_signal_reaches_the_command_and_it_takes_no_queues_jobs(worker_env, me
         (["--queue", " "], {}, "queue must not be empty"),
         (["--url", "localhost"], {}, "must start with"),
         ([], {"HISTOSTORE_NAMESPACE": "a b"}, "HISTOSTORE_NAMESPACE"),
-        ([*EVERY_MINUTE], {"HISTOSTORE_URL": f"redis://127.0.0.1:{free_port()}"}, "unsent"),
     ],
 )
 def test_the_command_runs_whatever_is_wrong(cli, arguments, variables, cause):
     result = cli("run", "export", *arguments, "--", "echo", "done", **variables)
     assert (result.returncode, result.stdout) == (0, "done\n") and cause in result.stderr
+
+
+def test_the_command_runs_while_redis_is_down(cli):
+    url = f"redis://127.0.0.1:{free_port()}"
+    result = cli("run", "export", *EVERY_MINUTE, "--", "echo", "done", HISTOSTORE_URL=url)
+    assert (result.returncode, result.stdout) == (0, "done\n") and "unsent" in result.stderr
 
 
 def test_its_start_does_not_wait_for_a_frozen_redis(server, worker_env, tmp_path):
@@ -121,7 +126,8 @@ def test_a_schedule_follows_its_class_through_a_later_configure(worker_env, metr
         histostore.configure(namespace={namespace!r})
         histostore.record("ping", 0.001, job_id="a1", outcome="failure")
     """
-    run_program(source, worker_env | {"HISTOSTORE_NAMESPACE": f"{namespace}-early"})
+    early = {"HISTOSTORE_NAMESPACE": f"{namespace}-early", "HISTOSTORE_FLUSH_INTERVAL": "1h"}
+    run_program(source, worker_env | early)
     [schedule] = metrics.schedules().schedules
     assert schedule.state == "failed" and "a1" in [due.job_id for due in schedule.recent]
     assert not histostore.Metrics(namespace=f"{namespace}-early").schedules().schedules

@@ -107,7 +107,7 @@ def test_watch_redraws_a_terminal_and_restores_it_on_ctrl_c(shop, worker_env):
         assert histostore.flush(timeout=60)
         terminal.wait_for("shop.newcomer")
         terminal.process.send_signal(signal.SIGINT)
-        assert terminal.process.wait(60) == 130
+        assert terminal.wait() == 130
         assert "\x1b[?1049l" in terminal.raw  # Leaves the alternate screen.
         assert "Traceback" not in terminal.text
 

@@ -5,7 +5,16 @@ import pytest
 
 from benchmarks.simulation import week
 from benchmarks.simulation.player import Player
-from tests.detect.scenes import kinds
+from histostore.storage.read.store import Store
+from tests.detect import scenes
+
+
+@pytest.fixture
+def still_clock(monkeypatch):
+    """Stop the readers' clock at the latest minute 37, since the detector sums by whole hours."""
+    at = (scenes.now() - 37.5 * 60) // 3600 * 3600 + 37.5 * 60
+    monkeypatch.setattr(scenes, "now", lambda: at)
+    monkeypatch.setattr(Store, "now", lambda _: at)
 
 
 @pytest.fixture
@@ -22,7 +31,7 @@ def play(redis_url, configure):
             def problems_at(minute):
                 player.play_to(minute)
                 problems_at.report = player.metrics.problems()
-                return kinds(problems_at.report.problems)
+                return scenes.kinds(problems_at.report.problems)
 
             for place, minute in enumerate(marks):
                 player.mark(f"v{place}", minute)

@@ -1,5 +1,6 @@
 """Classes to simulate, and a way to record chosen outcomes."""
 
+import time
 from dataclasses import replace
 
 import histostore
@@ -8,6 +9,11 @@ from benchmarks.simulation.week import DAY, JobClass
 BUSY = JobClass("busy", "default", runs=40, median_seconds=0.3, sigma=0.5, failure_rate=0.01)
 NIGHTLY = JobClass("nightly", "default", 1, 60, 0.2, period=DAY, offset=120)
 HOURLY = replace(NIGHTLY, name="hourly", period=60, offset=5)
+
+
+def now():
+    """The fixture `still_clock` replaces this."""
+    return time.time()
 
 
 def kinds(problems):

@@ -1,16 +1,18 @@
 import json
 import random
-import time
 
 import pytest
 
 import histostore
 from histostore.buckets import bucket_of
 from histostore.query.results import instant
+from tests.detect import scenes
+
+pytestmark = pytest.mark.usefixtures("still_clock")
 
 
 def step_start(minutes_ago, step_seconds=60):
-    return (time.time() - minutes_ago * 60) // step_seconds * step_seconds
+    return (scenes.now() - minutes_ago * 60) // step_seconds * step_seconds
 
 
 def mark(label, at):
@@ -92,9 +94,7 @@ def test_a_recent_deploy_is_set_against_an_equally_short_span(metrics):
     run("job", at, range(-30, 0), 1)
     run("job", at, range(1, 6), 3)
     report = metrics.compare()
-    # The clock may have entered another minute since the mark was placed.
-    assert 300 <= report.span_seconds < 600
-    assert report.jobs[0].before.executions == report.span_seconds / 6
+    assert (report.span_seconds, report.jobs[0].before.executions) == (300, 50)
     assert report.jobs[0].verdict == "regressed"
 
 

@@ -1,19 +1,21 @@
 """Polling, expected errors, skips, waits and traffic, recorded as workers record them."""
 
 import logging
-import time
 
 import pytest
 
 import histostore
+from tests.detect import scenes
 from tests.detect.scenes import kinds, record_minutes
 from tests.detect.test_compare import AFTER, BEFORE, mark, step_start
+
+pytestmark = pytest.mark.usefixtures("still_clock")
 
 
 def past_and_present(metrics, past, present):
     """Record two hours of one mix of outcomes in each minute, and then half an hour of another."""
-    record_minutes("job", time.time(), range(-150, -30), past)
-    record_minutes("job", time.time(), range(-30, 0), present)
+    record_minutes("job", scenes.now(), range(-150, -30), past)
+    record_minutes("job", scenes.now(), range(-30, 0), present)
     return metrics.problems()
 
 
@@ -40,7 +42,7 @@ def test_jobs_that_no_longer_get_done_are_failing(metrics, past, present, text):
 def test_a_class_that_has_logged_errors_since_its_first_run(
     metrics, monkeypatch, logging_runs, is_failing
 ):
-    now = time.time()
+    now = scenes.now()
     for minutes_ago in range(20, -1, -1):
         monkeypatch.setattr("histostore.recording.run.time", lambda m=minutes_ago: now - 60 * m)
         for run in range(10):

@@ -1,3 +1,4 @@
+import time
 from datetime import timedelta, timezone
 
 from playwright.sync_api import expect
@@ -10,7 +11,8 @@ MARKUP = "<b>nightly</b>"
 
 def week_of_nights(world):
     world.declare_cron(MARKUP, "0 3 * * *")
-    world.declare_cron("yearly", "@yearly", "Europe/Berlin")
+    far_month = time.gmtime(world.now + 180 * 86_400).tm_mon
+    world.declare_cron("yearly", f"0 0 1 {far_month} *", "Europe/Berlin")
     world.now += 3 * 3600
     for seconds, outcome in [(4, "success"), (40, "success"), (1, "failure"), (0, None)]:
         if outcome:
