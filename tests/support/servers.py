@@ -1,6 +1,7 @@
 """Private Redis servers on loopback."""
 
 import contextlib
+import itertools
 import os
 import random
 import shutil
@@ -17,10 +18,22 @@ from redis.retry import Retry
 from tests.support.waiting import wait_until
 
 
+def _own_ports():
+    """Each of pytest's processes has its own, since a port is free while its server is stopped.
+
+    They lie below those that the system hands out, so no client takes one either.
+    """
+    number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(12_000 + number, 22_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    """Pick below the ports that the system hands out, so that no client takes it meanwhile."""
     while True:
-        port = random.SystemRandom().randrange(12_000, 22_000)
+        port = next(_PORTS)
         with contextlib.suppress(OSError), socket.socket() as probe, socket.socket() as bus:
             probe.bind(("127.0.0.1", port))
             bus.bind(("127.0.0.1", port + 10_000))  # a cluster node listens there too

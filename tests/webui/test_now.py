@@ -112,7 +112,9 @@ def test_a_supervisor_is_running_stopped_or_silent(configure, insights_client):
 
     scenes.record_usage("killed", 400e6, 1.5)
     with Reporter("pool", workers="self"):
-        running = wait_until(lambda: states().get("pool"), "a sample")
+        running = wait_until(
+            lambda: (pool := states().get("pool")) and pool.current and pool, "a fresh sample"
+        )
     scenes.flush()
 
     assert (running.state, running.since, running.current.workers) == ("running", None, 1)
