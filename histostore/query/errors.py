@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from itertools import starmap
 
 import numpy as np
@@ -29,6 +29,12 @@ class Frame(Document):
     file: str
     line: int | None
     function: str
+
+
+@lru_cache(maxsize=4096)
+def frame(file: str, line: int | None, function: str) -> Frame:
+    """Stacks share most of their frames."""
+    return Frame(file=file, line=line, function=function)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +180,7 @@ def _summary(
     return ErrorSummary(
         job_class=job_class,
         error_type=error_type or None,
-        location=Frame(file=file, line=line, function=function) if file else None,
+        location=frame(file, line, function) if file else None,
         cause_type=cause_type or None,
         lines=tuple(ErrorLine(line=line, count=count) for line, count in tally.lines.most_common()),
         logged=table is LOGGED,
@@ -188,12 +194,11 @@ def _summary(
 
 
 def _example(example: Example) -> ErrorExample:
-    stack = tuple(Frame(file=file, line=line, function=name) for file, line, name in example.stack)
     return ErrorExample(
         job_id=example.job_id,
         at=instant(int(example.at)),
         worker=example.worker,
-        stack=stack or None,
+        stack=tuple(starmap(frame, example.stack)) or None,
         message=example.message,
         tenant=example.tenant,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from histostore.query.results import Document, Report, instant
+from histostore.query.results import Document, Report, instant, make
 from histostore.query.window import Window
 from histostore.storage.read.index import Named
 from histostore.storage.read.snapshot import Snapshot
@@ -210,9 +210,9 @@ def _points(grid: Grid, instants: list[datetime], tier: Tier) -> tuple[FleetPoin
         pairs = zip(held.tolist(), watched_ms.tolist(), strict=True)
         return [round(amount / ms, digits) if ms else None for amount, ms in pairs]
 
-    means = mean("memory_kib_ms", 1024), mean("cpu_us", 0.001, 4), mean("worker_ms", 1, 2)
+    means = mean("memory_kib_ms", 1024), mean("cpu_us", 0.001, 4)
     of_supervisors = [each or None for each in mean("supervisor_kib_ms", 1024)]
     return tuple(
-        FleetPoint(at=at, memory_bytes=size, cpu_cores=cpu, workers=n, supervisor_memory_bytes=own)
-        for at, size, cpu, n, own in zip(instants, *means, of_supervisors, strict=True)
+        make(FleetPoint, dict(zip(FleetPoint.__annotations__, values, strict=True)))
+        for values in zip(instants, *means, of_supervisors, mean("worker_ms", 1, 2), strict=True)
     )

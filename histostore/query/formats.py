@@ -21,8 +21,9 @@ def _digits(amount: float) -> str:
 
 def _scaled(value: float, units: tuple[tuple[str, float], ...]) -> str:
     # A larger unit is taken once the amount rounds to 1 in it: 999.9 ms reads "1 s".
+    size = abs(value)
     for unit, scale in units:  # noqa: B007
-        if abs(value) / scale >= 0.9995:
+        if size / scale >= 0.9995:
             break
     return f"{_digits(value / scale)} {unit}"
 

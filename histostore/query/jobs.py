@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,16 @@ from histostore.query.summaries import (
     selecting,
 )
 from histostore.query.window import HOUR_SECONDS, Window
-from histostore.storage.read.attachments import LastRuns, last_runs, slowest_runs
+from histostore.storage.read.attachments import LastRuns, last_runs, slowest_runs, unpacked
 from histostore.storage.read.rows import Integers, Rows
 from histostore.storage.read.snapshot import Select, Snapshot, every
-from histostore.storage.schema.job_tables import WAITS, WORKER_NAMES, SlowRun, worker_digest
+from histostore.storage.schema.job_tables import (
+    WAITS,
+    WORKER_NAMES,
+    SlowRun,
+    rank_of,
+    worker_digest,
+)
 from histostore.storage.schema.tables import DROPS
 
 SLOWEST_LISTED = 10
@@ -89,7 +96,7 @@ def read_job(
 
     steps, warnings = read_groups(snapshot, [window.span], select, by_step)
     series = tuple(
-        JobStep(at=instant(at), histogram=histogram, fine_histogram=fine, **figures)
+        make(JobStep, figures, at=instant(at), histogram=histogram, fine_histogram=fine)
         for at, (histogram, fine), figures in zip(
             steps.keys.tolist(), steps.listed_histograms(), steps.figures(insights), strict=True
         )
@@ -117,12 +124,13 @@ def read_job(
 def _slowest(
     snapshot: Snapshot, window: Window, select: Select, steps: Sequence[JobStep]
 ) -> tuple[Run, ...]:
-    kept = {run for _, run in slowest_runs(snapshot, select, window.start, window.stop)}
-    runs = sorted(kept, key=lambda run: run.seconds)
+    kept = slowest_runs(snapshot, select, window.start, window.stop)
+    kept.sort(key=lambda each: (rank_of(each[2]), each[0]))
+    runs = [run for _, run in islice(unpacked(reversed(kept)), SLOWEST_LISTED)]
     # A success without an id is known only as the longest of its step.
-    longest = {run.at // HOUR_SECONDS: run.seconds for run in runs}
+    longest = {at // HOUR_SECONDS: rank_of(value) / 1e6 for at, _, value in kept}
     for step in steps:
-        at, seconds = step.at.timestamp(), step.max_seconds
+        at, seconds = int(step.at.timestamp()), step.max_seconds
         if seconds is not None and seconds > longest.get(at // HOUR_SECONDS, -1):
             runs.append(SlowRun(seconds, at, "success", b"", None))
     runs = sorted(runs, key=lambda run: (-run.seconds, -run.at))[:SLOWEST_LISTED]

@@ -7,10 +7,11 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
-from histostore.query.errors import Frame
-from histostore.query.results import Document, instant, load_json
+from histostore.query.errors import Frame, frame
+from histostore.query.results import Document, instant, make
 from histostore.storage.read.live import LiveReader
 from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.replies import load_json
 from histostore.storage.schema.live import (
     SILENT_LISTED_SECONDS,
     QueueLoad,
@@ -208,48 +209,47 @@ def _cut_off(reader: LiveReader, statuses: list[WorkerStatus], now: float) -> se
 
 
 def _worker(status: WorkerStatus, now: float) -> Worker:
-    is_alive = status.silent_at > now
+    is_alive, work = status.silent_at > now, WorkSummary.of(status.work)
     last_runs = () if is_alive else status.running
-    return Worker(
-        name=status.name,
-        host=status.host,
-        pid=status.pid,
-        queues=tuple(status.queues),
-        release=status.release,
-        started_at=instant(round(status.seen_at - status.uptime_seconds, 3)),
-        seen_at=instant(status.seen_at),
-        state="alive" if is_alive else "silent",
-        slots=status.slots,
-        busy=(status.busy if status.is_busy_known else None) if is_alive else 0,
-        is_stopping=status.is_stopping,
-        **_work(status),
-        last_running=tuple(LastRun(job_class=r[0], queue=r[1], job_id=r[2]) for r in last_runs),
-    )
-
-
-def _work(status: WorkerStatus) -> dict[str, Any]:
-    if (work := WorkSummary.of(status.work)) is None:
-        return {}
-    last_run_at = None if work.idle_seconds is None else status.seen_at - work.idle_seconds
-    return {
-        "executions": work.executions,
-        "failures": work.failures,
-        "retries": work.retries,
-        "mean_seconds": work.mean_seconds,
-        "last_run_at": None if last_run_at is None else instant(round(last_run_at, 3)),
+    idle_seconds = work and work.idle_seconds
+    facts = {
+        "name": status.name,
+        "host": status.host,
+        "pid": status.pid,
+        "queues": tuple(status.queues),
+        "release": status.release,
+        "started_at": _before(status, status.uptime_seconds),
+        "seen_at": instant(status.seen_at),
+        "state": "alive" if is_alive else "silent",
+        "slots": status.slots,
+        "busy": (status.busy if status.is_busy_known else None) if is_alive else 0,
+        "last_running": (*[LastRun(job_class=r[0], queue=r[1], job_id=r[2]) for r in last_runs],),
+        "is_stopping": status.is_stopping,
+        "executions": work and work.executions,
+        "failures": work and work.failures,
+        "retries": work and work.retries,
+        "mean_seconds": work and work.mean_seconds,
+        "last_run_at": None if idle_seconds is None else _before(status, idle_seconds),
     }
+    return make(Worker, facts)
+
+
+def _before(status: WorkerStatus, seconds: Any) -> datetime:
+    return instant(round((status.seen_at - seconds) * 1000) / 1000)
 
 
 def _running(reader: LiveReader, alive: list[WorkerStatus], now: float) -> tuple[Running, ...]:
     """List the oldest runs and, whatever its place, the oldest of each class."""
-    runs = [(status.seen_at - run[4], run, status) for status in alive for run in status.running]
-    runs.sort(key=lambda each: each[0])
+    # Three lists, since a tuple for each run would keep the garbage collector busy.
+    runs = [run for status in alive for run in status.running]
+    owners = [status for status in alive for _ in status.running]
+    starts = [status.seen_at - run[4] for status in alive for run in status.running]
     listed: list[tuple[float, RunningJob, WorkerStatus]] = []
     classes = set()
-    for started_at, run, status in runs:
-        if len(listed) < MAX_RUNNING or run[0] not in classes:
-            listed.append((started_at, RunningJob(*run[:7]), status))
-            classes.add(run[0])
+    for n in sorted(range(len(runs)), key=starts.__getitem__):
+        if len(listed) < MAX_RUNNING or runs[n][0] not in classes:
+            listed.append((starts[n], RunningJob(*runs[n][:7]), owners[n]))
+            classes.add(runs[n][0])
     with_stack = [(run, status) for _, run, status in listed if run.stack_key][:MAX_STACKS]
     stored = reader.stacks(list({status.id for _, status in with_stack}))
     stacks = {id(run): stored.get(s.id, {}).get(run.stack_key or "") for run, s in with_stack}
@@ -261,7 +261,7 @@ def _running(reader: LiveReader, alive: list[WorkerStatus], now: float) -> tuple
             worker=status.name,
             pid=run.pid,
             tenant=run.tenant,
-            started_at=instant(round(started_at, 3)),
+            started_at=_before(status, run.age_seconds),
             age_seconds=round(max(now - started_at, 0), 3),
             **_stack(stacks.get(id(run))),
         )
@@ -279,7 +279,7 @@ def _stack(stored: Sequence[Any] | None) -> dict[str, Any]:
 
 
 def _frame(stored: Sequence[Any]) -> Frame:
-    return Frame(file=stored[0], line=stored[1] or None, function=stored[2])
+    return frame(stored[0], stored[1] or None, stored[2])
 
 
 _Held = list[tuple[WorkerStatus, Waiting]]

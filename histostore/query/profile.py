@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from histostore.query import formats
-from histostore.query.errors import Frame
+from histostore.query.errors import Frame, frame
 from histostore.query.jobs import report_header
 from histostore.query.results import Document, Report, instant
 from histostore.query.summaries import errors_in, selecting, successes_in
@@ -16,7 +16,7 @@ from histostore.storage.read.snapshot import Select, Snapshot
 from histostore.storage.schema.job_tables import ERRORS
 from histostore.storage.schema.lines import PLACES, SampledPlace
 from histostore.storage.schema.tables import JOBS
-from histostore.storage.schema.tallies import Span, Tally
+from histostore.storage.schema.tallies import Span, Tallies, Tally
 
 # With so many, a share is right within ten points, 19 times in 20.
 ENOUGH_SAMPLES = 100
@@ -93,11 +93,13 @@ class _Profile:
         return busy_us / 1e6 / runs if runs else None
 
 
+def _spans(found: Iterable[list[Tallies] | None]) -> list[tuple[Span, Tally]]:
+    return [each for own in found for tallies in own or () for each in tallies.by_span().items()]
+
+
 def _place(place: SampledPlace, share: float, mean_seconds: float | None) -> Place:
     location, via = (
-        Frame(file=file, line=int(line) if line.isdecimal() else None, function=function)
-        if file
-        else None
+        frame(file, int(line) if line.isdecimal() else None, function) if file else None
         for file, line, function in (place[:3], place[3:6])
     )
     return Place(
@@ -114,7 +116,7 @@ def read_profile(
 ) -> ProfileReport:
     select = selecting(job_class, queue)
     found = [own for _, own in read_tallies(snapshot, PLACES, select, window.start, window.stop)]
-    spans = [each for own in found if own for each in own.items()]
+    spans = _spans(found)
     profile = _Profile(snapshot, select, spans)
     lost = [f"Samples of {job_class} are missing: a key was evicted or damaged."] * (None in found)
     header, notes = report_header(snapshot, window, lost), []
@@ -148,7 +150,7 @@ def grown_place(
     """Return the place that explains most of a slowdown which began then, if the samples tell."""
     select, stop = selecting(job_class), min(until, snapshot.now + 1)
     found = read_tallies(snapshot, PLACES, select, since - DAY_SECONDS, stop)
-    spans = [each for _, own in found if own for each in own.items()]
+    spans = _spans(own for _, own in found)
 
     def nearest(some: list[tuple[Span, Tally]]) -> _Profile:
         """Take an hour, or as much more as has ten times the fewest samples."""

@@ -7,7 +7,7 @@ from datetime import datetime
 import numpy as np
 
 from histostore.query.now import Worker, read_vanished
-from histostore.query.results import Document, Report, instant
+from histostore.query.results import Document, Report, instant, make
 from histostore.query.window import Window
 from histostore.reasons import RESTART_REASONS
 from histostore.storage.read.rows import Rows
@@ -154,15 +154,14 @@ def _points(rows: Rows, window: Window) -> tuple[RestartPoint, ...]:
     for series, at, count in np.column_stack([rows.series, step_at, rows.column("count")]).tolist():
         if (reason := rows.names[series][2]) in RESTART_REASONS:
             counts[at][reason] += count
-    return tuple(RestartPoint(at=instant(at), **own) for at, own in counts.items())
+    return tuple(make(RestartPoint, own, at=instant(at)) for at, own in counts.items())
 
 
 def _latest_events(
     snapshot: Snapshot, stream: Stream, window: Window, warnings: list[str]
 ) -> list[RestartEvent]:
     events = []
-    stored = snapshot.events(stream, window.start, window.last_instant)
-    for at, text in stored[-RECENT_OF_EACH_KIND:]:
+    for at, text in snapshot.events(stream, window.start, window.last_instant, RECENT_OF_EACH_KIND):
         try:
             events.append(RestartEvent.parse(at, text))
         except (ValueError, TypeError):

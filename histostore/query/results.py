@@ -1,6 +1,5 @@
 """What queries return: frozen dataclasses whose attributes are the keys of the JSON documents."""
 
-import json
 from dataclasses import InitVar, dataclass, fields, is_dataclass
 from datetime import datetime, timezone
 from functools import cache
@@ -64,16 +63,6 @@ def _in_unicode(value: Any) -> Any:
     return [*map(_in_unicode, value)] if isinstance(value, tuple | list) else value
 
 
-def load_json(stored: bytes | str) -> Any:
-    """Read what a worker wrote. orjson is faster than json, but refuses lone surrogates."""
-    import orjson
-
-    try:
-        return orjson.loads(stored)
-    except orjson.JSONDecodeError:
-        return json.loads(stored)
-
-
 def from_dict(kind: type[D], document: object) -> D:
     """Undo `to_dict`. Raise ValueError for what that did not make."""
     try:
@@ -103,7 +92,7 @@ def _converter() -> Any:
 def make(kind: type[D], values: dict[str, Any], **more: Any) -> D:
     """For reports of many rows: a frozen class's own constructor takes four times as long."""
     document = object.__new__(kind)
-    object.__setattr__(document, "__dict__", more | values)
+    object.__setattr__(document, "__dict__", more | values if more else values)
     return document
 
 

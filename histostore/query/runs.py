@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from heapq import nlargest
+from itertools import islice
 from typing import Any
 
 from histostore.query.jobs import report_header, worker_names
-from histostore.query.results import Document, Report, instant
+from histostore.query.results import Document, Report, instant, make
 from histostore.query.summaries import selecting
 from histostore.query.window import Window
-from histostore.storage.read.attachments import failed_runs, slowest_runs
+from histostore.storage.read.attachments import failed_runs, slowest_runs, unpacked
 from histostore.storage.read.snapshot import Select, Snapshot
 from histostore.storage.schema.lines import MAX_FAILED_RUNS, MAX_JOB_ID_LENGTH
 from histostore.storage.schema.live import RunningJob
@@ -85,9 +86,9 @@ def _slowest(
 ) -> Iterator[KeptRun]:
     told = {(run.job_class, run.job_id, run.outcome, run.seconds) for run in failed}
     most = sys.maxsize if job_id else MAX_LISTED + 1 + len(told)
-    kept = slowest_runs(snapshot, select, window.start, window.stop, job_id, most)
-    found = [(n, r) for n, r in kept if (n[0], r.job_id, r.outcome, r.seconds) not in told]
-    del found[MAX_LISTED + 1 :]
+    kept = unpacked(slowest_runs(snapshot, select, window.start, window.stop, job_id, most))
+    untold = ((n, r) for n, r in kept if (n[0], r.job_id, r.outcome, r.seconds) not in told)
+    found = [*islice((each for each in untold if job_id in (None, each[1].job_id)), MAX_LISTED + 1)]
     workers = worker_names(snapshot, (run for _, run in found))
     for names, run in found:
         facts = run.job_id, run.outcome, run.seconds, workers.get(run.worker_digest)
@@ -96,7 +97,7 @@ def _slowest(
 
 def _kept(at: float, *facts: Any) -> KeptRun:
     names = "job_class", "queue", "job_id", "outcome", "seconds", "worker", "error_type", "tenant"
-    return KeptRun(at=instant(at), **dict(zip(names, facts, strict=True)))
+    return make(KeptRun, dict(zip(names, facts, strict=True)), at=instant(at))
 
 
 def _running(snapshot: Snapshot, select: Select, job_id: str | None) -> Iterator[KeptRun]:

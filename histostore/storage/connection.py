@@ -142,22 +142,21 @@ class Connection:
             if isinstance(reply, Exception):
                 raise self.explain(reply) from reply
 
-    def get_all(self, keys: Sequence[str], slots: Sequence[str]) -> list[Any]:
-        """Read strings; another type may give None. Keys of one hash slot share their ``slots``."""
-        by_slot = defaultdict(list)
-        has_slots = is_cluster(self.client)
-        for position, slot in enumerate(slots):
-            by_slot[has_slots and slot].append(position)
+    def get_all(self, keys: Sequence[str]) -> list[Any]:
+        """Read strings that have a hash tag. A key of another type may give None."""
+        by_slot: dict[str, Any] = {"": keys}
+        if is_cluster(self.client):
+            by_slot = defaultdict(list)
+            for key in keys:
+                by_slot[key.partition("}")[0]].append(key)
         groups = [some for own in by_slot.values() for some in batched(own, _KEYS_PER_COMMAND)]
-        replies = self.pipelined(("MGET", *[keys[n].encode() for n in group]) for group in groups)
-        values: list[Any] = [None] * len(keys)
+        replies = self.pipelined(("MGET", *map(str.encode, group)) for group in groups)
+        values: dict[str, Any] = {}
         for group, reply in zip(groups, replies, strict=True):
-            if isinstance(reply, Exception):
-                # MGET is refused while its slot migrates.
-                reply = self.fetch(("GET", keys[n]) for n in group)
-            for position, value in zip(group, reply, strict=True):
-                values[position] = value
-        return values
+            # MGET is refused while its slot migrates.
+            own = self.fetch(("GET", k) for k in group) if isinstance(reply, Exception) else reply
+            values.update(zip(group, own, strict=True))
+        return [*map(values.__getitem__, keys)]
 
     def close(self) -> None:
         """Drop our client. The next use looks for the servers afresh."""

@@ -1,11 +1,22 @@
 """Redis's replies, read so that a damaged key raises nothing."""
 
+import json
 from typing import Any
 
 from histostore.storage.schema.tables import STEPS_PER_BLOCK
 
 # Stands for the reply to a command whose key holds another type.
 WRONG_TYPE = object()
+
+
+def load_json(stored: bytes | str) -> Any:
+    """For readers, since workers have no orjson. It is faster, but refuses lone surrogates."""
+    import orjson
+
+    try:
+        return orjson.loads(stored)
+    except orjson.JSONDecodeError:
+        return json.loads(stored)
 
 
 def pairs(reply: Any) -> list[Any]:

@@ -9,9 +9,10 @@ import orjson
 
 from histostore.detect import numbers
 from histostore.detect.deploys.results import Change, CompareReport
-from histostore.query.results import from_dict, load_json
+from histostore.query.results import from_dict
 from histostore.storage import verdicts
 from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.replies import load_json
 from histostore.storage.verdicts import Mark
 
 _CLASSES_IN_BRIEF = 50

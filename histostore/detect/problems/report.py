@@ -23,10 +23,11 @@ from histostore.detect.schedules.states import current_states
 from histostore.detect.sums import Source
 from histostore.errors import StoreError
 from histostore.query.formats import span
-from histostore.query.results import instant, load_json
+from histostore.query.results import instant
 from histostore.query.window import HOUR_SECONDS
 from histostore.storage.connection import Connection
 from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.replies import load_json
 
 _RECENT_DATA_SECONDS = 15 * 60
 # While a checker runs, its rises outrank a reader's own.

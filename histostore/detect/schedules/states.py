@@ -13,10 +13,11 @@ from histostore.detect.schedules.results import DueTime, Schedule, SchedulesRepo
 from histostore.detect.schedules.timetable import Due, Job, jobs_of, timetable
 from histostore.detect.schedules.unlogged import add_runs_from_rows
 from histostore.query.formats import span
-from histostore.query.results import instant, load_json, make, optional_instant
+from histostore.query.results import instant, make, optional_instant
 from histostore.storage.connection import Connection
 from histostore.storage.read.schedules import unpack
 from histostore.storage.read.snapshot import Snapshot
+from histostore.storage.replies import load_json
 from histostore.storage.schema.schedules import (
     RECENT_DUE_TIMES,
     SCHEDULE_RUNS,

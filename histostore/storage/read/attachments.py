@@ -2,22 +2,25 @@
 
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from histostore.storage.connection import batched
 from histostore.storage.read.index import Names
 from histostore.storage.read.snapshot import Select, Snapshot
-from histostore.storage.replies import fields_in, scored
+from histostore.storage.replies import fields_in, load_json, scored
 from histostore.storage.schema.damage import names_in
 from histostore.storage.schema.job_tables import LAST_RUN_SECONDS, Example, SlowRun
 from histostore.storage.schema.keys import SHARDS
 from histostore.storage.schema.lines import FAILED_RUNS, FailedRun
 from histostore.storage.schema.tables import JOBS, LAST_FAILURE, LAST_SUCCESS, OTHER, SLOWEST, Table
-from histostore.storage.schema.tallies import Span, Tally, TallyTable
+from histostore.storage.schema.tallies import Tallies, TallyTable
 
 _BLOCKS_PER_ROUND_TRIP = 100
+
+# When a slow run ended, its series, and its bytes.
+PackedRun = tuple[int, Names, bytes]
 
 
 class LastRuns(NamedTuple):
@@ -52,12 +55,15 @@ def slowest_runs(
     stop: float,
     job_id: str | None = None,
     most: int = sys.maxsize,
-) -> Iterator[tuple[Names, SlowRun]]:
-    """Yield the `most` latest of those that ended from `start` until before `stop`."""
-    ends = [(job_id or "").encode(errors="replace")]  # how a packed run with this id may end
+) -> list[PackedRun]:
+    """Return the `most` latest of those that ended from `start` until before `stop`.
+
+    With a `job_id`, those that cannot have it are left out.
+    """
+    ends: tuple[bytes, ...] = ((job_id or "").encode(errors="replace"),)
     with suppress(ValueError):
-        ends.append(uuid.UUID(job_id or "").bytes)
-    found, packed = snapshot.index(JOBS, start, select), set[tuple[int, Names, bytes]]()
+        ends += (uuid.UUID(job_id or "").bytes,)
+    found, packed = snapshot.index(JOBS, start, select), set[PackedRun]()
     blocks = (
         (series, tier, number)
         for tier in SLOWEST.tiers
@@ -70,17 +76,21 @@ def slowest_runs(
         replies = snapshot.fetch(("HGETALL", key) for key in keys)
         for (series, tier, number), reply in zip(some, replies, strict=True):
             for step, value in fields_in(reply).items():
-                if step.isdigit() and value.endswith((*ends,)):
+                if step.isdigit() and value.endswith(ends):
                     step_at = number * tier.block_seconds + int(step) * tier.step_seconds
                     if start <= (at := SlowRun.ended_at(value, step_at)) < stop:
                         packed.add((at, series.names, value))
         if len(packed) > most:
             start = sorted(at for at, _, _ in packed)[-most]
             packed = {each for each in packed if each[0] >= start}
-    for at, names, value in sorted(packed, reverse=True)[:most]:
+    return sorted(packed, reverse=True)[:most]
+
+
+def unpacked(runs: Iterable[PackedRun]) -> Iterator[tuple[Names, SlowRun]]:
+    """This is apart, since most of the runs that are read are never shown."""
+    for at, names, value in runs:
         with suppress(ValueError):
-            if job_id in (None, (run := SlowRun.unpack(value, at)).job_id):
-                yield names, run
+            yield names, SlowRun.unpack(value, at)
 
 
 def examples(
@@ -104,16 +114,24 @@ def failed_runs(
 
 def read_tallies(
     snapshot: Snapshot, table: TallyTable, select: Select, start: float, stop: float
-) -> Iterator[tuple[Names, dict[Span, Tally] | None]]:
-    """Yield each series, and its spans that overlap this one; None if they are damaged."""
-    for names, (latest, older) in snapshot.attachments(table, start // 3600 * 3600, _named(select)):
-        spans = table.unpack(latest, table.latest)
-        if spans and start < min(spans).at:
-            # An hour that ended between the two reads is in both.
-            earlier = table.unpack(older, table.earlier, start)
-            spans = None if earlier is None else spans | earlier
-        wanted = [span for span in spans or () if start - span.seconds < span.at < stop]
-        yield names, {span: spans[span] for span in wanted} if spans else None
+) -> Iterator[tuple[Names, list[Tallies] | None]]:
+    """Yield each series, and its spans that overlap this one; None if they are lost or damaged."""
+
+    def overlaps(at: int, seconds: int) -> bool:
+        return start - seconds < at < stop
+
+    for names, values in snapshot.attachments(table, start // 3600 * 3600, _named(select)):
+        latest = table.unpack(values[0], table.latest, loads=load_json)
+        if not (latest and latest.sizes):
+            yield names, None
+            continue
+        older = values[1] if start < (step := min(latest.sizes)).at else None
+        earlier = table.unpack(older, table.earlier, overlaps, load_json)
+        # A step that ended between the two reads is in both.
+        yield (
+            names,
+            earlier and [earlier] + [latest] * (overlaps(*step) and step not in earlier.sizes),
+        )
 
 
 def _named(select: Select) -> Select:

@@ -106,8 +106,7 @@ class BlockReader:
         return blocks
 
     def _fetch(self, tier: Tier, series: Integers, numbers: Integers) -> Blocks:
-        shards = [self.series[each].id.shard for each in series.tolist()]
-        values = self.connection.get_all(self._keys_of(tier, series, numbers), shards)
+        values = self.connection.get_all(self._keys_of(tier, series, numbers))
         blocks = Blocks(self.table, tier, series, numbers, values)
         for each in series[blocks.is_newer]:
             self._note("newer", each)

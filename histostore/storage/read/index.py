@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from histostore.storage.connection import Connection
@@ -90,14 +91,14 @@ class Indexes:
             damages.append((Damage("type", table.code), math.inf))
         if self._state.numbers.get("format", FORMAT_VERSION) > FORMAT_VERSION:
             damages.append((Damage("newer", table.code), math.inf))
-        found: list[tuple[Series, float]] = []
+        found: dict[Series, float] = {}
         for shard, fields, reply in zip(SHARDS, self._hashes, replies, strict=True):
-            found += ((own, float(at)) for e, at in pairs(reply) if (own := _series(e, shard)))
+            found |= {own: float(at) for e, at in pairs(reply) if (own := _series(e, shard))}
             if reply == []:
-                written_at = max(numbers_in(fields).get(name, 0) for name in written_fields(table))
+                written_at = max(map(numbers_in(fields).get, written_fields(table), (0, 0)))
                 if written_at > self._state.now - 86_400:
                     damages.append((Damage("index", table.code), written_at))
-        last_at = dict(sorted(found, key=lambda each: each[0].names))
+        last_at = {series: found[series] for series in sorted(found, key=attrgetter("names"))}
         if full_at := [at for damage, at in damages if damage == Damage("full", table.code)]:
             pattern = commonest_pattern(series.names for series in last_at)
             damages.append((Damage("full", "state", pattern), max(full_at)))

@@ -10,7 +10,7 @@ from typing import Any
 from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
 from histostore.storage.connection import Command, Connection
-from histostore.storage.replies import fields_in, scored
+from histostore.storage.replies import fields_in, load_json, scored
 from histostore.storage.schema.keys import Keys
 from histostore.storage.schema.live import BrokerFailure, QueueReading, Waiting, WorkerStatus
 
@@ -39,7 +39,7 @@ class LiveReader:
     ) -> Iterator[WorkerStatus]:
         """Yield the workers that went silent in this span, or will unless they are seen again."""
         listed = self._scored("workers", silent_from, silent_until)
-        replies = self._get([f"worker:{worker_id}" for worker_id, _ in listed])
+        replies = self._get("worker:", [worker_id for worker_id, _ in listed])
         # One at a time: a whole fleet's objects would set off a full collection in a worker.
         for (worker_id, silent_at), stored in zip(listed, replies, strict=True):
             try:
@@ -53,10 +53,10 @@ class LiveReader:
 
     def stacks(self, worker_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
         stacks = {}
-        replies = self._get([f"stacks:{each}" for each in worker_ids])
+        replies = self._get("stacks:", worker_ids)
         for worker_id, stored in zip(worker_ids, replies, strict=True):
             with suppress(TypeError, ValueError):
-                stacks[worker_id] = dict(json.loads(stored))
+                stacks[worker_id] = dict(load_json(stored))
         return stacks
 
     def readings(self) -> list[QueueReading]:
@@ -116,8 +116,9 @@ class LiveReader:
                 return began_at, ended_at
         return None, restarted_at
 
-    def _get(self, names: list[str]) -> list[Any]:
-        return self._connection.get_all([*map(self._key, names)], ["live"] * len(names))
+    def _get(self, kind: str, ids: Sequence[str]) -> list[Any]:
+        prefix = self._key(kind)
+        return self._connection.get_all([prefix + each for each in ids])
 
     def _scored(self, name: str, low: float, high: float) -> list[tuple[str, float]]:
         [reply] = self._fetch([("ZRANGEBYSCORE", self._key(name), low, high, "WITHSCORES")])

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from operator import add
 from typing import TYPE_CHECKING, Any
 
@@ -165,7 +166,7 @@ class Snapshot:
     def packed_totals(self, table: Table) -> list[tuple[Series, bytes]]:
         found = self.index(table, 0)
         keys = [self.keys.totals(table, series.id) for series in found]
-        replies = self.connection.get_all(keys, [series.id.shard for series in found])
+        replies = self.connection.get_all(keys)
         return [pair for pair in zip(found, replies, strict=True) if is_totals(table, pair[1])]
 
     def totals(self, table: Table) -> list[tuple[Names, dict[str, int]]]:
@@ -173,14 +174,20 @@ class Snapshot:
         parts = ((series.names, packed) for series, packed in self.packed_totals(table))
         return add_totals(table, parts)
 
-    def events(self, stream: Stream, start: float, end: float) -> list[tuple[float, str]]:
+    def events(
+        self, stream: Stream, start: float, end: float, most: int = sys.maxsize
+    ) -> list[tuple[float, str]]:
+        """Return the `most` latest of a span, oldest first."""
         start = max(start, self.now - stream.retention_seconds(self.settings))
         hours = range(int(start // EVENT_BLOCK_SECONDS), int(end // EVENT_BLOCK_SECONDS) + 1)
-        replies = self.fetch(
-            ("ZRANGEBYSCORE", self.keys.events(stream, hour), start, end, "WITHSCORES")
-            for hour in hours
-        )
-        return [(at, text) for reply in replies for text, at in scored(reply)]
+        days = [*batched((self.keys.events(stream, hour) for hour in hours), 24)]
+        if len(days) > 1:  # most streams are empty on most days
+            days = [*compress(days, self.connection.pipelined(("EXISTS", *keys) for keys in days))]
+        found: list[tuple[float, str]] = []
+        while days and len(found) < most:
+            commands = (("ZRANGEBYSCORE", key, start, end, "WITHSCORES") for key in days.pop())
+            found[:0] = [(at, text) for reply in self.fetch(commands) for text, at in scored(reply)]
+        return found[-most:]
 
     def latest_events(
         self, stream: Stream, names: Sequence[str], count: int

@@ -117,17 +117,22 @@ class QueueLoad:
 
 def queue_loads(workers: Iterable[WorkerStatus]) -> dict[str, QueueLoad]:
     loads: dict[str, QueueLoad] = defaultdict(QueueLoad)
+    peers: dict[tuple[str, ...], list[WorkerStatus]] = defaultdict(list)
     for worker in workers:
-        for queue in worker.queues:
-            load = loads[queue]
-            load.workers += 1
-            load.busy += worker.busy
-            known = load.slots is not None and worker.slots is not None and worker.is_busy_known
-            load.slots = (load.slots or 0) + (worker.slots or 0) if known else None
-            for job_class, count in worker.busy_classes.items():
-                load.busy_classes[job_class] += count
+        peers[(*worker.queues,)].append(worker)
         for queue, held in worker.held.items():
             loads[queue].held.append(Waiting(*held))
+    for queues, own in peers.items():
+        classes: dict[str, int] = defaultdict(int)
+        for worker in own:
+            for job_class, count in worker.busy_classes.items():
+                classes[job_class] += count
+        slots = [worker.slots if worker.is_busy_known else None for worker in own]
+        for load in map(loads.__getitem__, queues):
+            load.workers += len(own)
+            load.busy += sum(worker.busy for worker in own)
+            load.slots = None if None in (each := [load.slots, *slots]) else sum(filter(None, each))
+            load.busy_classes.update(classes)
     return loads
 
 

@@ -2,9 +2,13 @@
 
 import json
 import zlib
+from array import array
 from collections import defaultdict
-from itertools import chain
-from operator import add
+from collections.abc import Callable
+from contextlib import suppress
+from functools import reduce
+from itertools import islice
+from operator import add, iadd
 from typing import Any, NamedTuple
 
 from histostore.settings import Settings
@@ -15,6 +19,8 @@ from histostore.storage.schema.tables import JOBS, OTHER, Attachment, SparseRow,
 Tally = dict[str, list[int]]
 # Where a row has its tally, until a fold makes the table's two attachments of it.
 TALLY = 2
+
+_MALFORMED = zlib.error, ArithmeticError, LookupError, TypeError, ValueError
 
 _CANDIDATES = 150
 _ALL_KEPT_UP_TO = 25
@@ -27,6 +33,7 @@ class MergedTable(Table):
     """Has no stored rows. A fold merges a row's last value into the values of its series."""
 
     def is_addition(self, value: object) -> bool:
+        """It may raise instead, for a value that is malformed inside."""
         raise NotImplementedError
 
     def successors(
@@ -41,6 +48,30 @@ class Span(NamedTuple):
 
     at: int
     seconds: int
+
+
+class Tallies(NamedTuple):
+    """The tallies of some spans, as columns. Each span has as many names as its size."""
+
+    sizes: dict[Span, int]
+    names: list[str]
+    amounts: "list[array[int]]"
+
+    @classmethod
+    def of(cls, spans: dict[Span, Any], width: int) -> "Tallies":
+        """Join each span's columns. Raise one of _MALFORMED unless they hold names and amounts."""
+        spans = {span: own for span, own in spans.items() if own[0]}
+        columns = [*zip(*spans.values(), strict=True)] or [()] * (1 + width)
+        [sizes] = {(*map(len, column),) for column in columns}
+        names, *amounts = (reduce(iadd, column, list[Any]()) for column in columns)
+        if len(amounts) != width or not all(names):
+            raise ValueError("not a tally")
+        "".join(names).encode()  # raises for anything but text that UTF-8 can hold
+        return cls(dict(zip(spans, sizes, strict=True)), names, [array("Q", n) for n in amounts])
+
+    def by_span(self) -> dict[Span, Tally]:
+        entries = zip(self.names, map(list, zip(*self.amounts, strict=True)), strict=True)
+        return {span: dict(islice(entries, size)) for span, size in self.sizes.items()}
 
 
 class TallyTable(MergedTable):
@@ -100,16 +131,16 @@ class TallyTable(MergedTable):
     def successors(
         self, held: list[object], additions: list[tuple[int, Any]], now: float, settings: Settings
     ) -> dict[int, object]:
-        steps, step = self.unpack(held[0], self.latest) or {}, self.step_seconds
+        steps, step = self._held(held[0], self.latest), self.step_seconds
         for at, tally in additions:
             add_tally(steps.setdefault(Span(at // step * step, step), {}), tally)
         self.thin(latest := steps.pop(newest := max(steps)))
         if not steps:
-            return {0: _columns({newest: latest})}
+            return {0: _document({newest: latest})}
         days_before = (now - settings.trend_retention) // _DAY * _DAY
         hours_before = (now - _FINE_SECONDS) // _HOUR * _HOUR
         spans: dict[Span, Tally] = defaultdict(dict)
-        earlier = self.unpack(held[1], self.earlier) or {}
+        earlier = self._held(held[1], self.earlier)
         for (at, length), own in (*earlier.items(), *steps.items()):
             if at >= now - settings.history_retention - _DAY:
                 seconds = _DAY if at < days_before else _HOUR if at < hours_before else step
@@ -118,36 +149,29 @@ class TallyTable(MergedTable):
         kept = {
             span: self.heaviest(own, is_old=span.at < now - _DAY) for span, own in spans.items()
         }
-        return {0: _columns({newest: latest}), 1: _columns(kept)}
+        return {0: _document({newest: latest}), 1: _document(kept)}
 
-    def is_addition(self, value: object, *, has_scores: bool = True) -> bool:
-        """Raise TypeError for other types inside, and ValueError for text that is no UTF-8."""
-        if not isinstance(value, dict):
-            return False
-        "".join(value).encode()
-        numbers, width = [*chain(*value.values())], self.amounts + self.ranked * has_scores
-        is_table = all(value) and {*map(len, value.values())} <= {width}
-        return is_table and {*map(type, numbers)} <= {int} and min(numbers, default=0) >= 0
+    def is_addition(self, value: object) -> bool:
+        if isinstance(value, dict):
+            Tallies.of({Span(0, 0): _columns(value)}, self.amounts + self.ranked)
+        return isinstance(value, dict)
 
     def unpack(
-        self, value: object, attachment: Attachment, since: float = 0
-    ) -> dict[Span, Tally] | None:
-        """Return the spans that end after `since`, or None for what `successors` did not make."""
-        if not isinstance(value, bytes):
-            return {} if value is None else None
-        try:
-            spans = {
-                Span(int(at), int(seconds)): {
-                    name: numbers for name, *numbers in zip(*columns, strict=True)
-                }
-                for at, seconds, *columns in json.loads(zlib.decompress(value[RANK_BYTES:]))
-                if at + seconds > since
-            }
-            has_scores = attachment is self.latest
-            is_whole = all(self.is_addition(each, has_scores=has_scores) for each in spans.values())
-        except (zlib.error, AttributeError, TypeError, ValueError):
-            return None
-        return spans if is_whole else None
+        self,
+        value: Any,
+        attachment: Attachment,
+        is_wanted: Callable[[int, int], bool] = lambda at, seconds: True,
+        loads: Callable[[bytes], Any] = json.loads,
+    ) -> Tallies | None:
+        """Return None for a value that `successors` did not make."""
+        with suppress(*_MALFORMED):
+            stored = [] if value is None else loads(zlib.decompress(value[RANK_BYTES:]))
+            spans = {Span(int(s[0]), int(s[1])): s[2:] for s in stored if is_wanted(s[0], s[1])}
+            return Tallies.of(spans, self.amounts + self.ranked * (attachment is self.latest))
+        return None
+
+    def _held(self, value: object, attachment: Attachment) -> dict[Span, Tally]:
+        return tallies.by_span() if (tallies := self.unpack(value, attachment)) else {}
 
 
 def add_tally(held: Tally, more: Tally) -> None:
@@ -161,8 +185,10 @@ def _to_other(held: Tally, names: list[str]) -> None:
         held[OTHER] = [*map(sum, zip(*light, strict=True))]
 
 
-def _columns(spans: dict[Span, Tally]) -> object:
-    """Columns compress better than rows."""
-    return [
-        (*span, [*own], *zip(*own.values(), strict=True)) for span, own in sorted(spans.items())
-    ]
+def _columns(tally: Tally) -> list[Any]:
+    """Columns compress better than rows, and are quicker to check and to add up."""
+    return [[*tally], *zip(*tally.values(), strict=True)]
+
+
+def _document(spans: dict[Span, Tally]) -> object:
+    return [(*span, *_columns(own)) for span, own in sorted(spans.items())]

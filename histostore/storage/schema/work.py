@@ -36,4 +36,4 @@ class WorkSummary(NamedTuple):
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "WorkSummary | None":
         """A released worker sends none."""
-        return cls(**stored) if stored.keys() == {*cls._fields} else None
+        return cls(**stored) if stored.keys() == cls.__annotations__.keys() else None
