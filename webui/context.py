@@ -30,7 +30,7 @@ class Site:
 
     def begin_request(self, *_: object) -> None:
         g.histostore_site, g.histostore_metrics = self, self._metrics.snapshot()
-        g.histostore_failed_parts = []
+        g.histostore_failed_parts, g.histostore_urls = [], {}
 
     def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Reuse a result for a time in proportion to its cost, so that a cheap one stays fresh."""

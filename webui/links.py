@@ -1,11 +1,10 @@
 """A page's URL holds all that it shows. This reads the parameters, and carries them on in links."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote_plus
 
-from flask import request, url_for
+from flask import g, request, url_for
 from markupsafe import Markup
 
 from histostore import Metrics
@@ -33,33 +32,40 @@ def page_name() -> str:
 
 def link(endpoint: str, **parameters: Any) -> str:
     """Return the URL of another page, with the same view."""
-    # A class's page holds the home table's state for the way back. Other pages would ignore it.
-    keeps_table = page_name() == endpoint or {page_name(), endpoint} == {"home", "job"}
-    return _url(endpoint, _VIEW_PARAMETERS + _TABLE_PARAMETERS * keeps_table, parameters)
+    return _url(endpoint, parameters)
 
 
 def same_page(**changes: Any) -> str:
     """Return this page's URL with some parameters replaced, or removed by None."""
-    return _url(page_name(), _VIEW_PARAMETERS + _TABLE_PARAMETERS + _OWN_PARAMETERS, changes)
+    return _url(None, changes)
 
 
 def csv_link(route: str, **parameters: Any) -> Markup:
     """Link to a route's CSV, with those of this page's parameters that the route takes."""
     taken = tuple(inspect.signature(getattr(Metrics, route)).parameters)[1:]
-    url = _url("api", taken, {"name": route, "format": "csv", **parameters})
+    url = url_for(".api", name=route, format="csv", **_carried(taken) | parameters)
     return Markup('<a class="csv" href="{}" title="Download this table">CSV</a>').format(url)
 
 
-def _url(endpoint: str, carried: tuple[str, ...], changes: dict[str, Any]) -> str:
+def _url(endpoint: str | None, changes: dict[str, Any]) -> str:
+    """The rows of a table share all but their own values, since url_for is slow."""
+    urls, key = g.histostore_urls, (endpoint, *changes)
+    if key not in urls:
+        page = endpoint or page_name()
+        # A class's page holds the home table's state for the way back. Others would ignore it.
+        keeps_table = page_name() == page or {page_name(), page} == {"home", "job"}
+        kept = _VIEW_PARAMETERS + _TABLE_PARAMETERS * keeps_table + _OWN_PARAMETERS * (not endpoint)
+        urls[key] = url_for(f".{page}", **_carried(kept) | dict.fromkeys(changes))
+    url: str = urls[key]
+    for name, value in changes.items():
+        if value is not None:
+            url += f"{'&' if '?' in url else '?'}{name}={quote_plus(str(value), ':')}"
+    return url
+
+
+def _carried(names: tuple[str, ...]) -> dict[str, Any]:
     # Only known names are carried: url_for reads some others, such as _external, as options.
-    kept: dict[str, Any] = {name: request.args.getlist(name) for name in carried}
-    return url_for(f".{endpoint}", **kept | changes)
-
-
-def links_by(endpoint: str, name: str) -> Callable[[str], str]:
-    """Return `link` for each value of one parameter. A table's rows then share its work."""
-    url = link(endpoint, **{name: None})
-    return lambda value: f"{url}{'&' if '?' in url else '?'}{name}={quote_plus(value, safe=':')}"
+    return {name: request.args.getlist(name) for name in names}
 
 
 def deploy_url(deploy: Deploy) -> str:

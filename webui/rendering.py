@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
+import orjson
 from flask import render_template
 from markupsafe import Markup
 
@@ -16,6 +17,7 @@ from histostore import StoreError
 from histostore.detect.problems.results import ProblemsReport
 from histostore.names import printable
 from histostore.query import formats
+from histostore.query.errors import Frame
 from histostore.query.results import instant, iso
 from webui import assets
 from webui.context import metrics, part, site
@@ -46,14 +48,32 @@ def plural(number: int, singular: str, many: str | None = None) -> str:
 
 def moment(at: datetime, style: str = "minute") -> Markup:
     """Return a <time> in UTC, which the browser rewrites in the reader's zone."""
-    element = Markup('<time datetime="{}" data-style="{}">{:%b %d, %H:%M} UTC</time>')
-    return element.format(iso(at), style, at)
+    return Markup(f'<time datetime="{iso(at)}" data-style="{style}">{at:%b %d, %H:%M} UTC</time>')
+
+
+def stack_list(stack: Sequence[Frame], own: Frame | None, left_out: int = 0) -> Markup:
+    """This is no macro, since a page may list thousands of frames."""
+    items = [f"<li>… {plural(left_out, 'outer frame')} left out</li>"] * bool(left_out)
+    items += [_frame_item(frame, is_own=frame == own) for frame in stack]
+    return Markup(f'<ol class="frames" aria-label="Stack, outermost first">{"".join(items)}</ol>')
+
+
+def _frame_item(frame: Frame, *, is_own: bool) -> str:
+    text = html.escape(printable(formats.location(frame)))
+    return f'<li class="own">{text}</li>' if is_own else f"<li>{text}</li>"
+
+
+def script_json(value: object) -> Markup:
+    """Jinja's tojson would take longer than building a chart does."""
+    return Markup(orjson.dumps(value, float).decode().replace("<", r"\u003c"))
 
 
 # Handed to each template, because a blueprint's filters would leak into the host's templates.
 _LINKS = (csv_link, deploy_url, link, page_name, same_page)
 _WORDING = (element_id, first_rows, html.unescape, instant, iso, moment, plural, printable)
-_HELPERS = {function.__name__: function for function in (*_LINKS, *_WORDING)}
+_HELPERS = {
+    function.__name__: function for function in (*_LINKS, *_WORDING, script_json, stack_list)
+}
 
 
 def render(template: str, **context: Any) -> str:

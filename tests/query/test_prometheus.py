@@ -251,7 +251,7 @@ def test_a_real_prometheus_finds_p95_and_answers_every_query_of_the_dashboard(
     with real_prometheus(tmp_path) as ask, histostore.track("running"):
         try:
             wait_until(lambda: ask("up == 1"), "Prometheus to scrape", timeout=120)
-            wait_until(all_have_data, "every query to have data")
+            wait_until(all_have_data, "every query to have data", timeout=120)
         finally:
             assert empty == set()
         buckets = "sum by (job_class, le) (histostore_job_duration_seconds_bucket)"

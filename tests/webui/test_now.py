@@ -87,7 +87,7 @@ def test_the_queues_page_charts_depth_and_age_under_the_deploys(client):
     figures = figures_of(client.get("/queues"))
     for chart, value in (("depth", 46), ("age", 30)):
         assert [y for y in figures[chart]["data"][0]["y"] if y is not None] == [value]
-        assert "v2" in figures[chart]["layout"]["annotations"][0]["text"]
+        assert figures[chart]["layout"]["meta"]["deploys"][0]["label"] == "v2"
 
 
 def test_the_queues_page_says_how_many_slots_the_arrivals_need(client):

@@ -17,8 +17,7 @@ PAGES = ("/", "/now", "/errors", "/queues", "/job?job_class=Report", "/deploys",
 
 
 def line_names(response):
-    traces = figures_of(response)["total"]["data"]
-    return [trace["name"] for trace in traces if trace.get("meta") != "deploys"]
+    return [trace["name"] for trace in figures_of(response)["total"]["data"]]
 
 
 def test_an_empty_store_shows_an_example_that_records_a_job(client):
@@ -144,9 +143,9 @@ def test_every_figure_is_valid_plotly_and_every_time_chart_has_the_deploy(insigh
     for figure in figures:
         layout = go.Figure(figure).layout
         if layout.xaxis.type == "date":
-            assert [shape.line.color for shape in layout.shapes][-1] == "var(--deploy)"
-            assert scenes.DEPLOY in layout.annotations[0].text
-            assert 'href="/deploys?deploy=d0f12ab3' in layout.annotations[0].text
+            [line] = layout.meta["deploys"]
+            assert line["label"] == scenes.DEPLOY
+            assert line["url"].startswith("/deploys?deploy=d0f12ab3")
 
 
 def test_crowded_deploys_share_lines_and_none_is_left_uncounted(client):
@@ -154,12 +153,9 @@ def test_crowded_deploys_share_lines_and_none_is_left_uncounted(client):
     scenes.flush()
     for number in range(200):
         histostore.mark_deploy(f"v{number}", at=scenes.minutes_ago(402 - 2 * number))
-    figure = figures_of(client.get("/?period=8h"))["total"]
-    labels = figure["data"][-1]["hovertext"]
-    assert 45 < len(labels) == len(figure["layout"]["shapes"]) <= 61
-    assert labels[-1].startswith("v199")
-    earlier = [int(each.split()[2]) for each in labels if "just before it" in each]
-    assert len(labels) + sum(earlier) == 200
+    lines = figures_of(client.get("/?period=8h"))["total"]["layout"]["meta"]["deploys"]
+    assert 45 < len(lines) <= 61 and lines[-1]["label"] == "v199"
+    assert sum(1 + each["earlier"] for each in lines) == 200
 
 
 def test_the_deploys_page_shows_what_changed_appeared_and_vanished(client):
@@ -184,7 +180,15 @@ def test_the_fleet_page_shares_one_axis_and_leaves_gaps_for_missing_samples(insi
     scenes.record_restart("crashed", "Report", signal="SIGKILL", memory_bytes=512_000_000)
     page = insights_client.get("/fleet")
     figures = figures_of(page)
-    assert len({tuple(each["data"][0]["x"]) for each in figures.values()}) == 1
+    assert (
+        len(
+            {
+                (*each["layout"]["xaxis"]["range"], len(each["data"][0]["y"]))
+                for each in figures.values()
+            }
+        )
+        == 1
+    )
     total = figures["memory"]["data"][0]
     assert total["name"] == "All supervisors"
     assert {value and round(value) for value in total["y"]} == {None, 500}

@@ -13,7 +13,7 @@ _FEWEST_BUCKETS_SHOWN = 6
 def _buckets_in_use(*histograms: Sequence[int]) -> dict[int, str]:
     """Return the labels from just before the fastest run to just past the slowest, by bucket."""
     labels = bucket_labels(histograms[0])
-    used = [bucket for each in histograms for bucket, runs in enumerate(each) if runs]
+    used = [bucket for bucket, runs in enumerate(zip(*histograms, strict=True)) if any(runs)]
     margin = max(1, (_FEWEST_BUCKETS_SHOWN - (max(used) - min(used))) // 2)
     shown = range(max(min(used) - margin, 0), min(max(used) + margin + 1, len(labels)))
     return {bucket: literal(labels[bucket]) for bucket in shown}
@@ -69,10 +69,11 @@ def bubbles(job: JobReport, axis: TimeAxis) -> Figure | None:
     histograms = [(is_fine and step.fine_histogram) or step.histogram for step in job.series]
     buckets = _buckets_in_use(*histograms)
     points = [
-        (int(step.at.timestamp()), buckets[bucket], runs)
+        (at, label, counts[bucket])
         for step, counts in zip(job.series, histograms, strict=True)
-        for bucket, runs in enumerate(counts)
-        if runs
+        for at in [int(step.at.timestamp())]
+        for bucket, label in buckets.items()
+        if counts[bucket]
     ]
     instants, labels, counts = (list(values) for values in zip(*points, strict=True))
     widest_pixels = max(9, min(22, 1400 // len(axis.window.steps)))

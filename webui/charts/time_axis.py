@@ -1,9 +1,9 @@
 """Charts over time, with a line at each deploy and a shade over each incident."""
 
-import html
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -23,7 +23,6 @@ _DEPLOY_LABEL_LENGTH = 120
 _NAME_LENGTH = 40
 _MOST_DEPLOY_LINES = 60
 _MOST_BARS_WITH_GAPS = 130
-_FULL_HEIGHT = {"yref": "paper", "y0": 0, "y1": 1}
 _X_AXIS = {
     "type": "date",
     "tickangle": 0,
@@ -93,47 +92,53 @@ class TimeAxis:
         return self.lines(unit, *datasets, as_bars=True)
 
     def lines(self, unit: Unit, *datasets: Dataset, as_bars: bool = False) -> Figure | None:
-        steps = list(self.window.steps)
-        columns = [[each.values.get(at) for at in steps] for each in datasets]
-        sizes = [abs(value) for values in columns for value in values if value is not None]
-        if not sizes:
+        columns = [[*map(each.values.get, self.window.steps)] for each in datasets]
+        known = {value for values in columns for value in values if value is not None}
+        if not known:
             return None
-        largest = max(sizes)
+        largest = max(map(abs, known))
         scale, suffix = next((s for s in unit.scales if largest >= 2 * s[0]), unit.scales[-1])
+        heights = {value: float(f"{value / scale:.6g}") for value in known}
+        texts = {value: unit.format(value) for value in known} | {None: ""}
         names = short_names((each.name for each in datasets), _NAME_LENGTH)
         traces = [
             {
                 **(self._bar_style if as_bars else _line_style)(figures.css_colour(colour), values),
                 "name": literal(names[name]),
-                "x": steps,
-                "y": [None if value is None else float(f"{value / scale:.6g}") for value in values],
-                "hovertext": [
-                    "" if each is None else literal(unit.format(each)) for each in values
-                ],
+                "y": [*map(heights.get, values)],
+                "hovertext": [*map(texts.get, values)],
                 "hovertemplate": "%{hovertext}",
             }
             for (name, colour, _), values in zip(datasets, columns, strict=True)
-            if any(value is not None for value in values)
+            if values.count(None) < len(values)
         ]
         dtick = (1 if len(traces) < 3 else 2) if unit is COUNT and largest < 5 else None
         return self.figure(traces, ticksuffix=suffix, tickformat=",~r", dtick=dtick)
 
     def figure(self, traces: list[Trace], **yaxis: Any) -> Figure:
-        """Put traces whose x is epoch seconds on this axis, under the deploy lines."""
-        window, groups = self.window, self._deploy_groups()
-        # Drawn in the middle of its step, a value is on the proper side of a deploy line.
-        centred = {"xperiod": window.step_seconds * 1000, "xperiodalignment": "middle"}
-        traces = [trace | centred for trace in traces] + [_hover_targets(groups)] * bool(groups)
+        """Put traces on this axis. Their x is epoch seconds; one without has a y for each step."""
+        window = self.window
         figure = figures.figure_of(traces, _X_AXIS | {"range": [window.start, window.stop]}, yaxis)
-        figure["layout"].update(
-            meta={"end": window.end},
-            barmode="relative",
-            bargap=0.15 if len(window.steps) <= _MOST_BARS_WITH_GAPS else 0,
-            yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
-            shapes=[_deploy_line(group[-1], len(groups)) for group in groups] + self._shades(),
-            annotations=[_deploy_label(group[-1]) for group in groups],
-        )
+        bargap = 0.15 if len(window.steps) <= _MOST_BARS_WITH_GAPS else 0
+        figure["layout"].update(meta=self._meta, barmode="relative", bargap=bargap)
         return figure
+
+    @cached_property
+    def _meta(self) -> dict[str, Any]:
+        """What static/time-axis.js needs to place the steps, the deploys and the incidents."""
+        start, end = self.window.start, self.window.end
+        spans = {
+            (max(each.began_at.timestamp(), start), min(ended.timestamp() if ended else end, end))
+            for each in self.incidents
+            for ended in [each.ended_at]
+        }
+        return {
+            "end": end,
+            "step": self.window.step_seconds,
+            "deploys": [_deploy_line(*reversed(group)) for group in self._deploy_groups()],
+            # A shade over the whole chart would only hide the others.
+            "incidents": sorted(span for span in spans - {(start, end)} if span[0] < span[1]),
+        }
 
     def _bar_style(self, colour: str, values: list[Any]) -> Trace:
         # Plotly takes a bar's width from its neighbours, so a lone one needs it stated.
@@ -147,19 +152,6 @@ class TimeAxis:
         seconds = (self.window.stop - self.window.start) / _MOST_DEPLOY_LINES
         groups = groupby(self.deploys, lambda deploy: deploy.at.timestamp() // seconds)
         return [list(group) for _, group in groups]
-
-    def _shades(self) -> list[dict[str, Any]]:
-        """The colour is opaque, so incidents that overlap look like one."""
-        start, end = self.window.start, self.window.end
-        style = {"type": "rect", "layer": "below", "fillcolor": "var(--bad-soft)", **_FULL_HEIGHT}
-        spans = {
-            (max(each.began_at.timestamp(), start), min(ended.timestamp() if ended else end, end))
-            for each in self.incidents
-            for ended in [each.ended_at]
-        }
-        # A shade over the whole chart would only hide the others.
-        shown = sorted(spans - {(start, end)})
-        return [{**style, "x0": x0, "x1": x1, "line": {"width": 0}} for x0, x1 in shown if x0 < x1]
 
 
 def _line_style(colour: str, values: list[Any]) -> Trace:
@@ -175,47 +167,12 @@ def _line_style(colour: str, values: list[Any]) -> Trace:
     return {"type": "scatter", "mode": "lines+markers", "line": line, "marker": marker}
 
 
-def _deploy_line(deploy: Deploy, line_count: int) -> dict[str, Any]:
-    at = deploy.at.timestamp()
-    line = {"color": "var(--deploy)", "width": 1.5 if line_count < 20 else 0.4, "dash": "4px,3px"}
-    return {"type": "line", "x0": at, "x1": at, "line": line, **_FULL_HEIGHT}
-
-
-def _label_text(deploy: Deploy) -> str:
-    return literal(printable(deploy.label)[:_DEPLOY_LABEL_LENGTH])
-
-
-def _deploy_label(deploy: Deploy) -> dict[str, Any]:
-    """static/deploy-labels.js shortens and places it."""
+def _deploy_line(deploy: Deploy, *earlier: Deploy) -> dict[str, Any]:
     # Plotly escapes a link again, spoiling any reserved character. A prefix finds the deploy too.
-    url = deploy_url(replace(deploy, label=re.split(r"[^\w .-]", deploy.label)[0].strip()))
+    prefix = re.split(r"[^\w .-]", deploy.label)[0].strip()
     return {
-        "text": f'<a href="{html.escape(url)}" target="_self">{_label_text(deploy)}</a>',
-        "hovertext": _label_text(deploy),
-        "borderpad": 0,
-        "x": deploy.at.timestamp(),
-        "yref": "paper",
-        "y": 1,
-        "yanchor": "bottom",
-        "showarrow": False,
-        "font": {"color": "var(--deploy)", "size": 11},
-    }
-
-
-def _hover_targets(groups: Sequence[Sequence[Deploy]]) -> Trace:
-    """Shapes take no hover or click, so unseen points do. The browser repeats them up each line."""
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "name": "Deploy",
-        "meta": "deploys",
-        "yaxis": "y2",
-        "x": [group[-1].at.timestamp() for group in groups],
-        "hovertext": [
-            _label_text(latest) + f", and {len(earlier):,} just before it" * bool(earlier)
-            for *earlier, latest in groups
-        ],
-        "customdata": [deploy_url(group[-1]) for group in groups],
-        "hovertemplate": "Deploy: %{hovertext}<extra></extra>",
-        "marker": {"color": "var(--deploy)", "opacity": 0, "size": 10},
+        "at": deploy.at.timestamp(),
+        "label": literal(printable(deploy.label)[:_DEPLOY_LABEL_LENGTH]),
+        "url": deploy_url(replace(deploy, label=prefix)),
+        "earlier": len(earlier),
     }

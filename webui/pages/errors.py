@@ -1,8 +1,9 @@
 """Which exceptions made the failures and retries, across classes or for one."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
 from histostore.query.errors import ErrorSummary
@@ -54,7 +55,8 @@ def _name(error: ErrorSummary, job_class: str | None) -> str:
 
 
 def _counts(errors: Iterable[ErrorSummary]) -> dict[int, int]:
-    counts: Counter[int] = Counter()
+    counts: dict[datetime, int] = defaultdict(int)
     for error in errors:
-        counts.update({int(step.at.timestamp()): step.count for step in error.series})
-    return counts
+        for step in error.series:
+            counts[step.at] += step.count
+    return {int(at.timestamp()): count for at, count in counts.items()}

@@ -13,7 +13,7 @@ from webui.charts.figures import PALETTE_SIZE, SECONDS, Dataset, palette_places
 from webui.charts.time_axis import TimeAxis
 from webui.context import metrics
 from webui.labels import short_names
-from webui.links import links_by, optional_name, parameter
+from webui.links import optional_name, parameter
 from webui.period import Period
 from webui.rendering import first_rows
 
@@ -76,7 +76,6 @@ def ranking(
         "listed": listed,
         "earlier_rows": earlier_by_name,
         "labels": short_names((getattr(each, field) for each in listed), _NAME_LENGTH),
-        "row_url": links_by("home" if field == "queue" else "job", field),
         "cells": _cells,
         "sort": sort,
         # The lines that a filter draws change with it, so they do not count as chosen.

@@ -1,7 +1,7 @@
 // Draws the figures that the server put in the page, in this reader's colours and zone.
 import { wallClock } from "./clock.js";
-import { placeDeployLabels } from "./deploy-labels.js";
 import { parameter } from "./state.js";
+import { placeInTime } from "./time-axis.js";
 
 const CONFIG = {
   displayModeBar: false,
@@ -10,46 +10,19 @@ const CONFIG = {
   showTips: false,
   doubleClick: false,
 };
-const DEPLOY_HOVER_HEIGHTS = Array.from({ length: 9 }, (_, n) => (n + 0.5) / 9);
 const drawn = new Map(); // plot element -> what it was last drawn from
 
 /** Figures name colours as var(--name), which Plotly cannot work with. */
-function withColours(figureText) {
+function withColours(figure) {
   const probe = document.body.appendChild(document.createElement("i"));
   const colours = {};
-  const figure = JSON.parse(figureText, (key, value) => {
+  const coloured = JSON.parse(JSON.stringify(figure), (key, value) => {
     if (!key.endsWith("color") || typeof value !== "string" || !value.startsWith("var(")) return value;
     probe.style.color = value;
     return (colours[value] ??= getComputedStyle(probe).color);
   });
   probe.remove();
-  return figure;
-}
-
-function placeInTime({ data, layout }) {
-  const clock = wallClock(layout.meta.end);
-  const range = layout.xaxis.range;
-  placeDeployLabels(layout, range);
-  layout.xaxis.range = range.map(clock.text);
-  layout.xaxis.hoverformat = `%b %-d, %H:%M ${clock.zone}`;
-  for (const trace of data) {
-    trace.x = trace.x.map(clock.text);
-    trace.xperiod0 = trace.x[0]; // Some zones are not a whole number of steps from UTC.
-    if (trace.meta !== "deploys") continue;
-    trace.y = trace.x.flatMap(() => DEPLOY_HOVER_HEIGHTS);
-    for (const key of ["x", "hovertext", "customdata"]) {
-      trace[key] = trace[key].flatMap((value) => DEPLOY_HOVER_HEIGHTS.map(() => value));
-    }
-  }
-  for (const shape of layout.shapes) [shape.x0, shape.x1] = [shape.x0, shape.x1].map(clock.text);
-  for (const label of layout.annotations) label.x = clock.text(label.x);
-  layout.annotations.push({
-    text: clock.zone, font: { size: 10 }, showarrow: false,
-    xref: "paper", x: 1, xanchor: "right", yref: "paper", y: 0, yanchor: "top", yshift: -32,
-  });
-  layout.margin.b += 10;
-  // On a touch screen a drag must scroll the page.
-  if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
+  return coloured;
 }
 
 function listen(plot) {
@@ -76,11 +49,11 @@ export function drawCharts() {
     const figureText = plot.parentElement.querySelector("script").textContent;
     const source = `${view} ${plot.clientWidth} ${figureText}`;
     if (drawn.get(plot) === source) continue;
-    const figure = withColours(figureText);
+    const figure = JSON.parse(figureText);
     Object.assign(figure.layout, { width: plot.clientWidth, height: plot.clientHeight });
     figure.layout.font.family = getComputedStyle(plot).fontFamily;
     if (figure.layout.xaxis.type === "date") placeInTime(figure);
-    Plotly.react(plot, figure.data, figure.layout, CONFIG);
+    Plotly.react(plot, { ...withColours(figure), config: CONFIG });
     if (!drawn.has(plot)) listen(plot);
     drawn.set(plot, source);
   }
