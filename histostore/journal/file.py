@@ -62,11 +62,13 @@ class JournalFile:
     def replace_tail(self, frames: bytes) -> bool:
         """A kill leaves the old tail or the new one, since the two never overlap."""
         start, end = self._tail
-        offset = 0 if len(frames) <= start else end
-        if not self._commit(frames, offset, offset):
+        if len(frames) > start and not self._commit(frames, end, end):
             return False
+        # It ends up at the front where it can, so that the file shrinks.
+        if len(frames) <= self._tail[0] and not self._commit(frames, 0, 0):
+            return len(frames) > start
         with suppress(OSError):
-            os.ftruncate(self._descriptor, layout.MAPPED_BYTES + offset + len(frames))
+            os.ftruncate(self._descriptor, layout.MAPPED_BYTES + self._tail[1])
         return True
 
     def read_tail(self) -> bytes:

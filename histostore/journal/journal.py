@@ -75,14 +75,17 @@ class Journal:
         return self.file.map.write(record)
 
     def open(self, path: str, pids: tuple[int, int, int]) -> None:
-        """Move into a file, before anything is recorded. Raises OSError if it cannot."""
+        """Move into a file. Raises OSError if it cannot."""
         file = JournalFile(path)
         file.note_life()
         file.cells[layout.START_BYTES] = file.cells[layout.MEMORY_BYTES] = resident_bytes()
         # The pid comes last, and tells readers that the file is ready.
         file.cells[layout.GRANDPARENT_PID], file.cells[layout.PARENT_PID] = pids[2], pids[1]
         file.cells[layout.PID] = pids[0]
+        memory = self.file.map
         self._use(file)
+        if early := memory[layout.RING : memory.tell()]:  # a signal handler's runs
+            self._chunks.append(early)
 
     def detach(self) -> None:
         """Leave the file as it is. Runs in flight, as in a forked child, end in memory."""

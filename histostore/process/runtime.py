@@ -280,6 +280,7 @@ class Runtime:
 
     def exit(self) -> None:
         """Finish, and remove the journal unless a collector or a reporter has a use for it."""
+        self.live.is_on = False  # or a job that never ended would have it listed again
         is_done = self.finish() and not self.journal.running
         if is_done and not files.is_watched(self.folder, *ancestors()):
             self.journal.file.remove()

@@ -192,8 +192,8 @@ class Sender:
             self._requests.put(request)
         else:
             with self._sending_without_thread:
-                if self._send([request]):
-                    request.result.put(False)  # nobody will try again
+                is_sent, is_complete = self._send([request])
+                request.result.put(is_complete if request.retries else is_sent)
         return request
 
     def _run(self, requests: SignalSafeQueue[_Flush | None], first_seconds: float) -> None:
@@ -207,14 +207,19 @@ class Sender:
                 break
             due = time.monotonic() + self._settings.flush_interval
             self.is_working = True
-            waiting = self._send(waiting)
+            is_sent, is_complete = self._send(waiting)
+            # Before any answer, so that a caller who goes on finds this thread at rest.
+            self.is_working = self.is_working and requests is not self._requests
+            for request in waiting:
+                if is_complete or not request.retries:
+                    request.result.put(is_sent)
+            waiting = [r for r in waiting if r.retries and not (is_complete or r.gave_up)]
             if requests is not self._requests:
                 return
-            self.is_working = False
         self.delivery.writer.close()
 
-    def _send(self, requests: list[_Flush]) -> list[_Flush]:
-        """Send all that has been recorded. Return the requests that must wait on."""
+    def _send(self, requests: list[_Flush]) -> tuple[bool, bool]:
+        """Return whether all that was recorded is sent, and whether all other work is done too."""
         is_first, self._has_sent = not self._has_sent, True
         is_last = any(request.is_last for request in requests)
         commands: list[Command | Dated] = []
@@ -245,13 +250,7 @@ class Sender:
             if is_last:
                 self.delivery.free_guards()
                 self.delivery.deliver([])
-        waiting = []
-        for request in requests:
-            if (is_sent and is_complete) or not request.retries:
-                request.result.put(is_sent)
-            elif not request.gave_up:
-                waiting.append(request)
-        return waiting
+        return is_sent, is_sent and is_complete
 
     def _beat(self) -> list[Command | Dated]:
         self._journal.note_memory()

@@ -1,5 +1,7 @@
 """A job's CPU and peak memory, and when a figure is left out. Each test runs a real worker."""
 
+import pytest
+
 import histostore
 from histostore import cost
 from tests.support import job_scripts
@@ -129,12 +131,12 @@ def test_failed_and_retried_runs_have_only_heap_growth(run_jobs):
         kept = []
         for outcome in ("failure", "retry"):
             with track(outcome) as run:
-                kept.append(touch(MB))
+                kept.append(touch(10 * MB))
                 run.outcome = outcome
     """)
 
     assert figures(jobs["failure"])[:2] == figures(jobs["retry"])[:2] == (None, None)
-    assert jobs["failure"].heap_growth_bytes >= MB
+    assert jobs["failure"].heap_growth_bytes == pytest.approx(10 * MB, abs=MB / 2)
 
 
 def test_with_insights_off_nothing_is_measured_and_the_mark_is_left_alone(run_jobs):
@@ -250,15 +252,16 @@ def test_a_spike_up_to_the_peak_inherited_over_exec_does_not_inflate_the_next_jo
 def test_cost_is_given_by_queue_too(run_jobs):
     run_jobs("""
         kept = []
-        for name, queue, size in (("a", "big", 60 * MB), ("b", "big", MB), ("a", "small", 0)):
+        for name, queue, size in (("a", "big", 80 * MB), ("b", "big", 1000), ("a", "small", 0)):
             with track(name, queue=queue):
                 touch(size)
-                kept.append(touch(size // 60))
+                kept.append(touch(size // 8))
     """)
 
     queues = {queue.queue: queue for queue in histostore.Metrics().queues().queues}
     assert queues["big"].peak_memory_bytes > queues["small"].peak_memory_bytes + 50 * MB
-    assert queues["big"].heap_growth_bytes > MB > 1000 * queues["small"].heap_growth_bytes
+    assert queues["big"].heap_growth_bytes == pytest.approx(10 * MB, abs=MB / 2)
+    assert queues["small"].heap_growth_bytes < 1000
 
 
 def test_every_figure_is_measurable_on_linux_with_glibc():

@@ -42,6 +42,7 @@ def test_8_processes_of_8_threads_record_while_forking_and_flushing(worker_env, 
         processes = [context.Process(target=run_threads) for _ in range(8)]
         [process.start() for process in processes]
         [process.join() for process in processes]
+        assert histostore.flush(60)  # for a child that could not wait for a busy Redis
     """
     stderr = run_program(source, worker_env).stderr
     assert "Traceback" not in stderr, stderr
@@ -112,6 +113,7 @@ def test_a_time_limit_that_strikes_anywhere_costs_at_most_its_own_run(worker_env
             except TimeoutError:
                 pass
         signal.alarm(0)
+        assert histostore.flush(60)
         print(finished, finished + strikes)
     """
     finished, begun = map(int, run_program(source, worker_env).stdout.split())

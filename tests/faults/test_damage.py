@@ -45,7 +45,7 @@ def keys(server, configure, namespace, monkeypatch):
 def record_both(at):
     histostore.record("victim", 0.1, at=at)
     histostore.record("bystander", 0.1, at=at)
-    assert histostore.flush()
+    assert histostore.flush(30)
 
 
 def executions():
@@ -115,7 +115,7 @@ def test_a_damaged_spill_is_missed(harm, server, keys):
     now = time.time()
     for _ in range(70_000):
         histostore.record("victim", 0.1, at=now)
-    assert histostore.flush()
+    assert histostore.flush(30)
     harm(server.client, keys.spill(block_key(keys, now)))
     assert "victim" in executions()[1]
 

@@ -102,7 +102,7 @@ def test_a_client_that_retries_by_itself_counts_nothing_twice(server, proxy, con
     retry = {"retry": redis.retry.Retry(GiveWay(), 3), "retry_on_error": [redis.ConnectionError]}
     configure(client=redis.Redis("127.0.0.1", proxy.port, **retry))
     histostore.record("job", 0.1)
-    assert histostore.flush()
+    assert histostore.flush(30)
     proxy.loses_replies = True
     histostore.record("job", 0.1)
     assert histostore.flush(30)
@@ -115,10 +115,10 @@ def test_a_server_that_lost_everything_takes_later_batches(server, configure):
     configure(url=server.url)
     for _ in range(3):
         histostore.record("job", 0.1)
-        assert histostore.flush()
+        assert histostore.flush(30)
     server.client.flushall()
     histostore.record("job", 0.1)
-    assert histostore.flush()
+    assert histostore.flush(30)
     assert histostore.Metrics().job("job").executions == 1
 
 

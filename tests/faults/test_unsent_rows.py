@@ -4,7 +4,7 @@ import histostore
 from histostore.journal import unsent
 from histostore.storage.schema.tables import DROPS
 from histostore.storage.write.writer import GUARD_SECONDS
-from tests.support.programs import run_program, stored_runs_by_minute
+from tests.support.programs import run_program
 from tests.support.proxy import LossyProxy
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
@@ -25,19 +25,20 @@ def dropped_runs():
 
 
 def fail_a_flush(caplog):
-    """Flush until a try that began after this call has failed."""
-    assert not histostore.flush(2)
+    assert not histostore.flush(0)
     wait_until(lambda: "cannot write" in caplog.text, "a failed flush")
 
 
-def test_an_hour_of_200_classes_waits_whole(server, configure, namespace, caplog):
+def test_an_hour_of_200_classes_waits_whole(server, configure, caplog):
     configure(url=server.url, flush_interval="1h")
     server.stop()
     minutes = record_minutes(60)
     fail_a_flush(caplog)
     server.start()
     assert histostore.flush(60)
-    assert stored_runs_by_minute(server.url, namespace) == dict.fromkeys(minutes, 200)
+    steps = histostore.Metrics().series(period="2h").series
+    assert {step.at.timestamp(): step.executions for step in steps} == dict.fromkeys(minutes, 200)
+    assert dropped_runs() == 0
 
 
 def test_a_bulk_load_past_the_limit_loses_nothing(server, configure, monkeypatch):
@@ -75,7 +76,7 @@ def test_a_batch_that_arrived_unconfirmed_is_not_reported_as_dropped(
     with LossyProxy(server.port) as proxy:
         configure(url=proxy.url, flush_interval="1h")
         histostore.record("job0", 0.1)
-        assert histostore.flush()
+        assert histostore.flush(30)
         proxy.loses_replies = True
         record_minutes(10, classes=1)
         fail_a_flush(caplog)

@@ -23,9 +23,10 @@ life.start(WorkerInfo({!r}, lambda: ["mail"], lambda: 1))
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_every_finished_run_is_stored_with_its_cost_error_and_id(ending, host):
     source = f"""
+        began = time.perf_counter()
         for number in range(880):
             with histostore.track("job", job_id=f"id-{{number}}", wait_seconds=2):
-                time.sleep(0.2) if number == 400 else sum(range(1000))
+                time.sleep(time.perf_counter() - began) if number == 879 else sum(range(1000))
         try:
             with histostore.track("job", job_id="bad"):
                 raise KeyError("gone")
@@ -43,7 +44,7 @@ def test_every_finished_run_is_stored_with_its_cost_error_and_id(ending, host):
     assert job.mean_wait_seconds == 2 and job.mean_cpu_seconds > 0 and job.peak_memory_bytes > 0
     errors = {(e.error_type, e.example.job_id) for e in host.metrics.errors().errors}
     assert errors == {("KeyError", "bad"), ("histostore.errors.WorkerLost", "last")}
-    assert job.slowest[0].job_id == "id-400"
+    assert job.slowest[0].job_id == "id-879"
 
 
 def test_a_burst_far_larger_than_the_ring_survives(host):

@@ -5,6 +5,7 @@ import stat
 import pytest
 
 from histostore.journal import layout, records
+from histostore.journal.file import JournalFile
 
 NO_ROOM = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))\n"
 
@@ -20,6 +21,29 @@ def test_a_journal_is_private_whatever_the_umask_and_500_fit_in_64_mb(host):
     [path] = host.files()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert 500 * path.stat().st_size < 64 * 2**20
+
+
+@pytest.mark.parametrize("earlier_saves", [1, 2, 3])
+def test_a_file_shrinks_to_its_latest_tail(earlier_saves, tmp_path):
+    file = JournalFile(str(tmp_path / "journal"))
+    for tail in [b"long" * 1000] * earlier_saves + [b"short"]:
+        assert file.replace_tail(tail) and file.read_tail() == tail
+    assert (tmp_path / "journal").stat().st_size == layout.MAPPED_BYTES + 5
+    file.close()
+
+
+def test_a_run_that_a_signal_handler_records_while_the_journal_opens_is_kept(host):
+    host.run("""
+        from histostore.journal import journal
+        signal.signal(signal.SIGUSR1, lambda *_: histostore.record("handler", 1))
+        def interrupted():
+            journal.resident_bytes = int
+            signal.raise_signal(signal.SIGUSR1)
+            return 0
+        journal.resident_bytes = interrupted
+        histostore.record("job", 1)
+    """)
+    assert host.counts() == {"job": (1, 0), "handler": (1, 0)}
 
 
 def test_a_file_that_has_got_the_journal_s_descriptor_is_never_written(host, tmp_path):

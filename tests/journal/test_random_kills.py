@@ -24,7 +24,8 @@ def work(thread):
         counts[2 * thread] += 1
         job_id = None if thread % THREADS else "an id that makes the ring fill sooner" * 3
         with histostore.track(f"job{thread}", job_id=job_id):
-            if counts[2 * thread] % 100 == 0:
+            # However fast the machine, a process then records less than its journal may hold.
+            if counts[2 * thread] % 40 == 0:
                 time.sleep(0.001)
         counts[2 * thread + 1] += 1
 

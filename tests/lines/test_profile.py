@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -18,11 +19,14 @@ from tests.lines.test_errors import line_of
 from tests.support.waiting import wait_until
 
 
-def test_brief_computing_is_not_charged_to_the_wait_after_it(metrics_with):
-    metrics_with(profile_rate=200)
-    error, samples = shapes.worst_error("job", shapes.run_for("job", 0.005, 3))
-    # Charged to the wait, the error is 40 points. A loaded machine blurs the rest.
-    assert error < 20 and samples > 200
+def test_brief_computing_is_not_charged_to_the_wait_after_it(metrics_with, request):
+    # Brief is shorter than the switch interval. Both are stretched, beyond a busy machine's delays.
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1)
+    metrics_with(profile_rate=50)
+    error, samples = shapes.worst_error("job", shapes.run_for("job", 0.25, 6))
+    # Charged to the wait, the error is 40 points.
+    assert error < 20 and samples > 50
 
 
 def test_a_shared_helper_has_its_callers_and_its_library(metrics_with):

@@ -10,7 +10,6 @@ from histostore.cli.runs import runs
 from histostore.journal.unsent import Unsent
 from histostore.storage.schema.lines import FAILED_RUNS, PLACES
 from histostore.storage.write.batches import Row
-from tests.support.now import now_when
 
 
 @pytest.mark.parametrize("job_id", [uuid.uuid4(), 42, 'a "b" <é>'])
@@ -19,8 +18,9 @@ def test_a_job_s_attempts_are_found_by_its_id_however_old(metrics, job_id):
     facts = {"job_id": job_id, "queue": "mail", "tenant": "acme"}
     histostore.record("send", 1, outcome="retry", error=OSError(), at=at, **facts)
     assert histostore.flush(30)
-    histostore.record("send", 3, outcome="retry", error=KeyError(), **facts)
-    histostore.record("next", 2, **facts)
+    second = int(time.time()) - 1
+    histostore.record("send", 3, outcome="retry", error=KeyError(), at=second + 0.5, **facts)
+    histostore.record("next", 2, at=second + 0.6, **facts)
     histostore.record("send", 1, error=KeyError(), job_id=f"{job_id}0")
     assert histostore.flush(30)
 
@@ -60,10 +60,10 @@ def test_of_too_many_runs_exactly_the_latest_are_listed(metrics):
 
 
 def test_a_running_job_is_found(metrics_with):
-    metrics = metrics_with(flush_interval=0.05)
+    metrics = metrics_with(flush_interval="1m")
     with histostore.track("job", job_id="8f3a") as run:
         run.tenant = "acme"
-        now_when(lambda now: now.running[0].tenant == "acme", "the run")
+        assert histostore.flush(30) and metrics.now().running[0].tenant == "acme"
         [found] = metrics.runs(job_id="8f3a").runs
     assert (found.outcome, found.tenant) == ("running", "acme")
 

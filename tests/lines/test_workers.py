@@ -11,7 +11,7 @@ from histostore.process.live import WorkerInfo
 from histostore.process.role import Role
 from histostore.process.runtime import Runtime
 from tests.schedules.conftest import World
-from tests.support.now import now_when
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -120,9 +120,10 @@ def test_a_simulated_fleet_is_quiet_and_its_bad_workers_are_found():
 
 
 def test_one_id_that_runs_twice_at_once_is_a_notice(metrics_with):
-    metrics = metrics_with(flush_interval=0.05)
+    metrics = metrics_with(flush_interval="1m")
     runs = [histostore.begin("export", job_id=each) for each in ("8f3a", "8f3a", "other")]
-    now_when(lambda now: now.running[2].age_seconds > 1.5, "the runs")
+    wait_until(lambda: time.perf_counter() > runs[-1].started + 1.5, "the runs to overlap")
+    assert histostore.flush(30)
     report = metrics.problems()
     page = webui.create_app(authorize=lambda: True).test_client().get("/now").text
     for run in runs:

@@ -102,7 +102,7 @@ def test_a_faulty_name_option_leaves_the_usual_name_and_warns_once(attempts, cap
     attempts.set_options(None, None, name)
 
     assert [attempts.name_of("job", ((), {})) for _ in range(2)] == ["job", "job"]
-    assert len(caplog.records) == 1
+    assert caplog.text.count("name option failed") == 1
 
 
 def test_a_name_option_that_is_no_function_is_refused(attempts):

@@ -77,11 +77,14 @@ def test_each_asyncio_task_shows_what_it_awaits(quick):
         with histostore.track("block"):
             await event.wait()
 
+    def do_both_wait(now):
+        return [functions_of(run)[-1] for run in now.running] == ["wait", "wait"]
+
     async def main():
         event = asyncio.Event()
         tasks = [asyncio.create_task(job(event)) for job in (decorated, in_block)]
         try:
-            return await asyncio.to_thread(now_when, lambda now: now.running[1].stack, "stacks")
+            return await asyncio.to_thread(now_when, do_both_wait, "stacks")
         finally:
             event.set()
             await asyncio.gather(*tasks)
@@ -268,6 +271,7 @@ def test_taking_a_stack_survives_a_collection_at_any_point(worker_env):
         from histostore.process.stacks import frames_of, thread_frames
         def take():  # a new frame for each call, of which Python must then make an object
             return frames_of(threading.get_ident(), None, thread_frames())
+        gc.freeze()  # so that the full collections below are quick
         for threshold in [*range(1, 12)] * 20:
             gc.collect()
             gc.set_threshold(threshold)

@@ -95,7 +95,7 @@ def test_a_wrong_argument_raises_at_the_call(recorded, arguments, error, cause):
     assert recorded() == {}
 
 
-def test_a_block_without_a_name_is_refused_before_it_runs():
+def test_a_block_without_a_name_is_refused_before_it_runs(metrics):
     with pytest.raises(TypeError, match="needs a name"), track():
         pytest.fail("the block ran")
 
