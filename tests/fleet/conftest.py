@@ -11,6 +11,7 @@ import pytest
 
 import histostore
 from histostore.fleet import Reporter
+from histostore.query.fleet import latest_usage
 from tests.support.waiting import wait_until
 
 MB = 1 << 20
@@ -19,6 +20,14 @@ IDLE = "idle()"
 
 def in_job(job_class, code=IDLE):
     return f"with histostore.track({job_class!r}, queue='mail'): {code}"
+
+
+def wait_until_seen(stored, workers, memory_bytes=0):
+    def is_seen():
+        usages = latest_usage(stored.metrics._store.snapshot())
+        return any(u.workers == workers and u.memory_bytes >= memory_bytes for u in usages)
+
+    wait_until(is_seen, f"a sample with {workers} workers")
 
 
 class Supervisor:

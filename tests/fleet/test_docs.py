@@ -8,7 +8,7 @@ from pathlib import Path
 
 from histostore.storage.schema.fleet_tables import FLEET, SUSPECTS
 from tests.conftest import PROJECT_ROOT
-from tests.fleet.conftest import IDLE
+from tests.fleet.conftest import IDLE, wait_until_seen
 from tests.support.waiting import wait_until
 
 PAGE = (Path(__file__).parents[2] / "docs" / "fleet.rst").read_text()
@@ -52,7 +52,7 @@ def test_the_reporter_inside_a_supervisor_samples_its_children(supervisor, store
     supervisor.spawn(
         "import subprocess; supervise_workers = lambda: subprocess.run(['sleep', '600'])\n" + INSIDE
     )
-    assert wait_until(stored.points, "a sample")[0].workers == 1
+    wait_until_seen(stored, 1)
 
 
 def test_the_stored_fields_are_as_documented():

@@ -14,12 +14,13 @@ from tests.support.waiting import wait_until
 
 def test_with_insights_off_nothing_is_sampled_or_recorded(supervisor, watch, stored, configure):
     configure(insights=False)
+    threads = set(threading.enumerate())
     reporter = watch()
     supervisor.spawn("histostore.report_exit('memory')", IDLE)
     supervisor.wait_for_ready_workers(1)
     reporter.worker_ended("crashed")
 
-    assert "histostore-reporter" not in [thread.name for thread in threading.enumerate()]
+    assert set(threading.enumerate()) <= threads
     assert supervisor.files() == []
     reporter.stop()
     assert (stored.points(), stored.reasons()) == ([], {})
@@ -84,9 +85,8 @@ def test_a_fault_in_the_list_of_workers_is_logged_once_and_passes(watch, stored,
     with caplog.at_level(logging.WARNING, "histostore"):
         watch(workers=workers)
         wait_until(stored.points, "a sample")
-    assert [record.message for record in caplog.records] == [
-        "the reporter of pool missed a reading"
-    ]
+    logged = [record.message for record in caplog.records if record.module == "reporter"]
+    assert logged == ["the reporter of pool missed a reading"]
 
 
 def test_a_long_list_of_queues_is_cut_to_a_name(watch, stored):

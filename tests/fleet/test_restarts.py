@@ -8,21 +8,12 @@ import psutil
 import pytest
 
 from histostore.fleet import deaths
-from histostore.query.fleet import latest_usage
-from tests.fleet.conftest import IDLE, MB, in_job
+from tests.fleet.conftest import IDLE, MB, in_job, wait_until_seen
 from tests.support.waiting import wait_until
 
 ON_SIGTERM = "signal.signal(15, lambda *_: (histostore.report_exit('shutdown'), sys.exit()))\n"
 KILL_SELF = "os.kill(os.getpid(), 9)"
 KERNEL_KEEPS_EXIT_STATUS = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 15)
-
-
-def wait_until_seen(stored, workers, memory_bytes=0):
-    def is_seen():
-        usages = latest_usage(stored.metrics._store.snapshot())
-        return any(u.workers == workers and u.memory_bytes >= memory_bytes for u in usages)
-
-    wait_until(is_seen, f"a sample with {workers} workers")
 
 
 def end(pid, number=signal.SIGKILL):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from histostore.fleet.processes import has_ended
 from tests.support.waiting import wait_until
 
 DEADLINE_SECONDS = 60
@@ -58,6 +59,15 @@ class WorkerCommand:
 
         wait_until(has_appeared, f"{text!r} in the worker's log", timeout=DEADLINE_SECONDS)
 
+    def wait_for_signal_handlers(self):
+        """Some frameworks take their first job, or say that they are ready, before that."""
+
+        def handles_sigterm():
+            status = Path(f"/proc/{self.pid}/status").read_text()
+            return int(status.partition("SigCgt:")[2].split()[0], 16) >> (signal.SIGTERM - 1) & 1
+
+        wait_until(handles_sigterm, "the worker's signal handlers", timeout=DEADLINE_SECONDS)
+
     def children(self, recursive=False):
         """The command's child processes, as psutil processes."""
         return psutil.Process(self.pid).children(recursive=recursive)
@@ -74,14 +84,19 @@ class WorkerCommand:
     def close(self):
         if self._final_log is not None:
             return
-        # Some frameworks move a child into a group of its own.
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for child in self.children(recursive=True) if self.process.poll() is None else ():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    child.kill()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        # All stop before any is killed, so that none records another's end.
+        self._signal_group(signal.SIGSTOP)
+        children = self.children(recursive=True) if self.process.poll() is None else []
+        for child in children:  # some frameworks move one into a group of its own
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        self._signal_group(signal.SIGKILL)
         self.process.wait()
+        wait_until(lambda: all(map(has_ended, children)), "the worker's children to end")
         self._final_log = self.log
         self._log_file.close()
         print(self._final_log)
+
+    def _signal_group(self, signal_number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal_number)

@@ -17,6 +17,7 @@ from histostore.integrations.huey import instrument as instrument_huey
 from histostore.integrations.huey.broker import HueyBroker
 from histostore.integrations.rq.broker import RqBroker
 from histostore.integrations.taskiq.broker import TaskiqBroker
+from tests.support.brokers import contents_of
 from tests.support.waiting import wait_until
 
 LARGE = "x" * 3_000_000
@@ -34,14 +35,10 @@ class Argument:
 
 def measure(server, broker, queue):
     """Return a reading, after checking that it changed nothing and moved few bytes."""
-
-    def contents():
-        return {key: server.client.dump(key) for key in server.client.keys()}  # noqa: SIM118
-
-    before, sent = contents(), server.client.info("stats")["total_net_output_bytes"]
+    before, sent = contents_of(server.client), server.client.info("stats")["total_net_output_bytes"]
     waiting = broker.measure([queue])[queue]
     assert server.client.info("stats")["total_net_output_bytes"] - sent < 50_000
-    assert contents() == before and not loaded
+    assert contents_of(server.client) == before and not loaded
     return waiting
 
 

@@ -14,6 +14,7 @@ import rq
 from celery import Celery
 
 import histostore
+from tests.support.now import now_when
 from tests.support.programs import run_program
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
@@ -80,8 +81,10 @@ def test_the_next_container_records_one_crash_and_a_failure_for_each_job(
     def journals():
         return {path for path in shared.iterdir() if "-journal-" in path.name}
 
-    def wait_for_workers(count):
-        wait_until(lambda: len(metrics.now().workers) >= count, f"{count} workers", timeout=120)
+    def wait_for_flushes(worker_count):
+        """Wait until that many workers have sent all that they hold now."""
+        since = metrics.now().at
+        now_when(lambda now: sum(w.seen_at > since for w in now.workers) == worker_count, "flushes")
 
     with RedisServer() as broker:
         command = COMMANDS[framework].format(url=broker.url).split()
@@ -93,17 +96,19 @@ def test_the_next_container_records_one_crash_and_a_failure_for_each_job(
             for _ in range(jobs):
                 send(framework, broker)
             wait_until(lambda: broker.client.get("started") == b"%d" % jobs, "jobs", timeout=120)
-            wait_for_workers(1)
+            wait_for_flushes(1)
             killed = journals()
             # A process of another pid namespace must not take it for dead.
             run_program("import histostore; assert histostore.flush(30)", env)
             assert killed <= journals()
         with container(command, env, tmp_path), container(command, env, tmp_path):
-            wait_for_workers(3)
-            wait_until(lambda: metrics.job("jobs.hog").failures, "the failures", timeout=120)
-            wait_until(lambda: metrics.restarts().recent, "the crash", timeout=120)
+            wait_for_flushes(2)
+            wait_until(lambda: not killed & journals(), "the journals to be collected", timeout=120)
+            wait_for_flushes(2)
+            histostore.record("so that the flush folds the inbox", 0)
+            assert histostore.flush(60)
+            # Read here, since either of these two would record the other's end.
+            crashes, failures = metrics.restarts().recent, metrics.job("jobs.hog").failures
 
-    [crash] = metrics.restarts().recent
-    assert (crash.reason, crash.job_class) == ("crashed", "jobs.hog")
-    assert metrics.job("jobs.hog").failures == jobs
-    assert not any(path.exists() for path in killed)
+    assert [(crash.reason, crash.job_class) for crash in crashes] == [("crashed", "jobs.hog")]
+    assert failures == jobs

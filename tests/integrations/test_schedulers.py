@@ -121,11 +121,12 @@ def test_celery_beat(shop, source, scheduler):
 
 
 def test_a_scheduled_task_that_kills_its_child_has_failed(shop, configure):
-    configure(alerts="missed=5m")  # the pool takes seconds to replace each child
+    configure()  # with the default limit, since a late start is missed and the pool falls behind
     shop.metrics = histostore.Metrics()
     shop.write(CELERY.replace("...", "os.kill(os.getpid(), 9)"))
     shop.start(f"{CELERY_WORKER} --beat")
     assert shop.when("often", "failed").last_success_at is None
+    assert ("failing", "sync") in [(p.kind, p.subject) for p in shop.metrics.problems().problems]
 
 
 def test_rq_cron(shop):

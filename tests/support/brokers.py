@@ -21,6 +21,12 @@ only_on_redis = pytest.mark.skipif(IS_RABBITMQ, reason="about Redis as the broke
 only_on_rabbitmq = pytest.mark.skipif(not IS_RABBITMQ, reason="in the matrix's rabbitmq row")
 
 
+def contents_of(client):
+    """Return all that a Redis holds. Reading a hash or a set can change the order of its dump."""
+    readers = {b"hash": client.hgetall, b"set": client.smembers}
+    return {key: readers.get(client.type(key), client.dump)(key) for key in client.scan_iter()}
+
+
 class RabbitMQ:
     """A node on loopback, with a port mapper of its own. Each test gets a virtual host."""
 

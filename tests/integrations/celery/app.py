@@ -72,7 +72,8 @@ def is_first_time(request):
 
 @app.task(name="report_failure")
 def report_failure(request, error, traceback):
-    time.sleep(0.5)
+    gated()
+    time.sleep(0.1)
     raise ConnectionError("nobody to tell")
 
 

@@ -10,7 +10,7 @@ from kombu import Exchange, Queue
 
 from tests.integrations.celery.conftest import APP_MODULE
 from tests.integrations.harness import WorkerCommand
-from tests.support.brokers import IS_RABBITMQ, only_on_rabbitmq, only_on_redis
+from tests.support.brokers import IS_RABBITMQ, contents_of, only_on_rabbitmq, only_on_redis
 from tests.support.now import functions_of, now_when, queue_in
 
 
@@ -66,9 +66,10 @@ def test_delayed_tasks_are_scheduled_and_rate_limited_ones_wait(site):
     site.send("nap", 0, times=3)
 
     def has_both(now):
-        return (queue_in(now, "celery").depth, queue_in(now, "celery").scheduled) == (2, 3)
+        queue = queue_in(now, "celery")
+        return (queue.depth, queue.scheduled, [*queue.waiting_classes]) == (2, 3, ["nap"])
 
-    assert list(queue_in(now_when(has_both, "the counts"), "celery").waiting_classes) == ["nap"]
+    now_when(has_both, "the counts")
 
 
 def test_a_queue_that_only_a_route_names_and_nobody_consumes_is_measured(site):
@@ -77,9 +78,11 @@ def test_a_queue_that_only_a_route_names_and_nobody_consumes_is_measured(site):
     for priority in (0, 4, 9):
         site.send("reports.export", queue="reports", priority=priority)
 
-    report = now_when(lambda now: queue_in(now, "reports").depth == 3, "the depth")
-    assert (queue_in(report, "reports").workers, queue_in(report, "mail").workers) == (0, 1)
-    assert queue_in(report, "unused").depth == 0
+    def shows_all(now):
+        queues = [queue_in(now, name) for name in ("reports", "unused", "mail")]
+        return [(queue.depth, queue.workers) for queue in queues] == [(3, 0), (0, 0), (0, 1)]
+
+    now_when(shows_all, "each queue's depth and workers")
 
 
 @only_on_redis
@@ -88,7 +91,7 @@ def test_measuring_under_a_key_prefix_changes_nothing_in_the_broker(site):
     site.producer.conf.broker_transport_options = options
     site.send("ok", times=30, queue="mail")
     broker = redis.Redis.from_url(site.broker_url)
-    before = {key: broker.dump(key) for key in broker.keys()}  # noqa: SIM118
+    before = contents_of(broker)
     env = {
         **site.env,
         "APP_SETTINGS": '{"broker_transport_options": {"global_keyprefix": "shop:"}}',
@@ -99,7 +102,7 @@ def test_measuring_under_a_key_prefix_changes_nothing_in_the_broker(site):
         assert probe.stop() == 0
 
     assert report.workers == () and queue_in(report, "mail").waiting_classes == {"ok": 20}
-    assert {key: broker.dump(key) for key in broker.keys()} == before  # noqa: SIM118
+    assert contents_of(broker) == before
 
 
 @only_on_rabbitmq

@@ -57,15 +57,19 @@ def test_a_killed_workers_tasks_are_stranded_until_the_broker_hands_them_out(sit
     worker = site.start("--prefetch-multiplier=40")
     site.begin("gated")
     site.send("ok", times=24)
-    later = 0 if IS_RABBITMQ else 6  # there, a busy worker may not fetch past the first of these
-    for _ in range(later):
+    for count in range(25, 31):
         site.send("ok", countdown=900)
+        worker.wait_for_log(
+            "Task ok[", count
+        )  # on RabbitMQ it may leave the rest of a burst unread
 
-    def has_taken_all(now):
-        queue = queue_in(now, "celery")
-        return (queue.holders[0].jobs, queue.scheduled, queue.stranded) == (24, later, 0)
+    def has_told_of_all():
+        # Its own status, since a queue's figures do not tell which delayed tasks a worker holds.
+        statuses = site.metrics._store.live.workers(silent_from=0)
+        return [each.held.get("celery", [])[:2] for each in statuses] == [[24, 6]]
 
-    name = now_when(has_taken_all, "the prefetch").workers[0].name
+    site.wait_for("the prefetch", has_told_of_all)
+    name = now_when(lambda now: queue_in(now, "celery").stranded == 0, "a reading").workers[0].name
     os.killpg(worker.pid, signal.SIGKILL)
     report = now_when(lambda now: now.workers[0].state == "silent", "silence")
     assert queue_in(report, "celery").stranded == (0 if IS_RABBITMQ else 30)
@@ -77,9 +81,10 @@ def test_a_killed_workers_tasks_are_stranded_until_the_broker_hands_them_out(sit
     found = problem_of(site, "backlog")
     assert "30 jobs are stranded" in found.text and found.evidence.worker == name
 
-    redis.Redis.from_url(site.broker_url).delete("unacked_mutex")
-    with site.producer.connection(transport_options={"visibility_timeout": 0}) as connection:
-        connection.default_channel.qos.restore_visible(num=100, interval=1)
+    with site.producer.connection() as connection:
+        channel = connection.default_channel
+        for tag in channel.client.zrange(channel.unacked_index_key, 0, -1):
+            channel.qos.restore_by_tag(tag)  # as at the end of the visibility timeout
     now_when(lambda now: queue_in(now, "celery").stranded == 0, "their return")
 
 
@@ -187,10 +192,11 @@ def test_slots_are_what_a_pool_can_grow_to(site, options, pool, slots):
 def test_an_error_handler_has_its_own_time_and_its_own_error(site):
     site.start()
     site.send("fail", link_error=signature("report_failure"))
+    site.wait_for_executions(1)  # the task has ended, while its handler waits at the gate
+    site.events.rpush("gate", 1)
     site.wait_for_executions(2)
 
     errors = {each.job_class: each.error_type for each in site.metrics.errors().errors}
     assert errors == {"fail": "ValueError", "report_failure": "ConnectionError"}
-    assert site.counts()["fail"] == (0, 1, 0)
-    assert site.job("fail").failed_seconds < 0.5
-    assert site.job("report_failure").failed_seconds >= 0.5
+    assert site.counts() == {"fail": (0, 1, 0), "report_failure": (0, 1, 0)}
+    assert site.job("report_failure").failed_seconds >= 0.1

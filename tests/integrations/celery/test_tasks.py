@@ -291,7 +291,6 @@ def test_message_protocol_1_has_a_wait_too(site):
 
 def test_errors_are_the_tasks_own_with_their_ids(site):
     worker = site.start()
-    # These two come first, since a child that dies loses the runs that it has not sent.
     ids = {"segfault": site.send("segfault"), "stuck": site.send("stuck", time_limit=1)}
     ids |= {name: site.send(name) for name in ("fail", "retry_quietly", "retry_loudly")}
     site.wait_for_executions(7)

@@ -32,7 +32,7 @@ def test_a_shutdown_that_cuts_a_task_off_is_one_failure_no_restart_and_loses_not
 ):
     worker = site.start(size=2, HISTOSTORE_FLUSH_INTERVAL="600")
     site.send("ok", times=10)
-    worker.wait_for_log("succeeded", count=10)
+    site.wait_for_ends(10)
     site.begin(task, 600)
     site.wait_for("the task to be active", lambda: any(active_tasks(site)))
     ENDS[end](site, worker)
@@ -64,7 +64,7 @@ def test_a_task_that_ends_during_a_warm_shutdown_is_counted(site, pool):
 def test_the_main_process_sends_its_runs_however_it_is_asked_to_end(site, pool, end):
     worker = site.start(pool=pool, HISTOSTORE_FLUSH_INTERVAL="600")
     site.send("ok", times=3)
-    worker.wait_for_log("succeeded", count=3)
+    site.wait_for_ends(3)
     worker.process.send_signal(end)
     site.wait_for_executions(3)
 

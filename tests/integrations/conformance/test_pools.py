@@ -117,7 +117,8 @@ class Day:
         assert errors["removed"].error_type == "histostore.errors.NotRegistered"
         if retries:
             assert (errors["flaky"].error_type, errors["flaky"].count) == ("KeyError", 2)
-        assert [deploy.label for deploy in self.metrics.deploys().deploys] == ["v1"]
+        deploys = wait_until(lambda: self.metrics.deploys().deploys, "the release", 90)
+        assert [deploy.label for deploy in deploys] == ["v1"]
         self.row["Wait"] = "yes" if jobs["unstamped"].mean_wait_seconds else "stamped"
         self.row["Retry"] = "yes" if retries else "no"
         self.row["Skipped"] = "yes" if skips else "no"
@@ -170,7 +171,7 @@ class Day:
             places = self.metrics.profile(now.running[0].job_class).places
             return [place.via.function for place in places if place.via]
 
-        assert wait_until(sampled_functions, "a sample", 90)[0] == "hold"
+        wait_until(lambda: sampled_functions()[:1] == ["hold"], "most samples to be in hold", 90)
         (self.deployment.folder / "go").touch()
         self.expect("hold", len(held_ids), 0, 0, 0)
         self.expect("succeed", 3, 0, 0, 0)

@@ -30,11 +30,9 @@ def test_a_stop_that_outlasts_its_grace_period_is_no_crash_and_names_the_job(nam
     day.produce("instrument_app()")
     day.start_worker()
     job_id = day.hold_a_slot("first")
+    day.worker.wait_for_signal_handlers()
     day.worker.process.send_signal(STOP_SIGNALS[name])
     now_when(lambda now: now.workers[0].is_stopping, "the request to stop")
-    processes = day.worker.children(recursive=True)
-    for process in (day.worker.process, *processes):  # so that none sees another die
-        process.send_signal(signal.SIGSTOP)
     day.worker.close()
 
     def collect():

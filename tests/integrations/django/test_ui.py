@@ -12,9 +12,11 @@ from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
 ODD_NAME = "mail/é 100%&x"
+# By default one kills a slow worker, and the other closes a connection just as httpx reuses it.
 SERVERS = {
-    "wsgi": "gunicorn --bind 127.0.0.1:{} django.core.wsgi:get_wsgi_application()",
-    "asgi": "uvicorn --host 127.0.0.1 --port {} --factory django.core.asgi:get_asgi_application",
+    "wsgi": "gunicorn --bind 127.0.0.1:{} --timeout 0 django.core.wsgi:get_wsgi_application()",
+    "asgi": "uvicorn --host 127.0.0.1 --port {} --timeout-keep-alive 600"
+    " --factory django.core.asgi:get_asgi_application",
 }
 
 

@@ -105,18 +105,19 @@ def test_wait_runs_from_when_a_message_was_due(producer, bare_producer, start, f
 
 def test_a_delay_a_backoff_and_an_earlier_step_are_not_wait(producer, start, figures):
     start(threads=4)
-    producer.enqueue(message("burn", 0), delay=8000)
-    producer.enqueue(message("ask_for_retry", 8000))
-    steps = [message("nap", 8), message("mail.send", queue_name="mail")]
+    sent_at = time.time()
+    producer.enqueue(message("burn", 0), delay=3000)
+    producer.enqueue(message("ask_for_retry", 3000))
+    steps = [message("nap", 3), message("mail.send", queue_name="mail")]
     steps[0].options["pipe_ignore"] = steps[1].options["pipe_ignore"] = True
     dramatiq.pipeline(steps, broker=producer).run()
 
     figures.wait_for_executions(5)
 
-    stored = figures.jobs()
+    stored, other_seconds = figures.jobs(), time.time() - sent_at - 3
     assert set(stored) == {"burn", "ask_for_retry", "nap", "mail.send"}
-    assert all(job.mean_wait_seconds * job.executions < 7 for job in stored.values())
-    assert stored["nap"].total_seconds >= 8
+    assert all(job.mean_wait_seconds * job.executions < other_seconds for job in stored.values())
+    assert stored["nap"].total_seconds >= 3
 
 
 def test_cpu_is_right_with_eight_threads_and_memory_is_left_out(send, start, figures, tmp_path):

@@ -66,6 +66,7 @@ def test_a_cold_shutdown_fails_the_running_task_and_is_no_restart(deployment, fi
     deployment.producer(APP)("hold('held').id")
     consumer = deployment.worker(f"{CONSUMER} -k {kind}")
     wait_until((deployment.folder / "held").exists, "the task to start", 90)
+    consumer.wait_for_signal_handlers()
     assert consumer.stop(signal.SIGTERM) == 0
     figures.wait_for_executions(1)
     assert figures.counts() == {"hold": (0, 1, 0)}
@@ -106,5 +107,6 @@ def test_a_django_task_counts_once_under_its_own_name(deployment, figures):
     deployment.producer("shop")("send_receipt.enqueue(7).id")
     consumer = deployment.worker("manage.py run_huey")
     figures.wait_for_executions(1)
+    consumer.wait_for_signal_handlers()
     assert consumer.stop(signal.SIGINT) == 0
     assert figures.counts() == figures.counts(queue="shop") == {"shop.send_receipt": (1, 0, 0)}

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 import rq
 
+import histostore
 from histostore.integrations import rq as integration
 from histostore.integrations.rq.jobs import facts_of
 from tests.integrations.figures import MB, errors_of
@@ -13,6 +14,7 @@ from tests.integrations.harness import WorkerCommand
 from tests.integrations.rq import jobs
 from tests.integrations.rq.conftest import JOBS
 from tests.support.servers import RedisServer
+from tests.support.waiting import wait_until
 
 every_worker = pytest.mark.parametrize("kind", ["Worker", "SimpleWorker", "SpawnWorker"])
 IS_RQ_2 = rq.VERSION.startswith("2.")
@@ -129,13 +131,15 @@ def test_wait_runs_from_enqueueing_to_the_start(kind, queue, work_off, figures):
 def test_neither_a_countdown_nor_the_delay_of_a_retry_is_wait(queue, start, figures):
     worker = start("Worker", "--with-scheduler")
     worker.wait_for_log("Listening on")
-    queue.enqueue_in(timedelta(seconds=5), jobs.nap)
-    queue.enqueue(jobs.fail, retry=rq.Retry(max=1, interval=5))
+    sent_at = time.time()
+    queue.enqueue_in(timedelta(seconds=4), jobs.nap)
+    queue.enqueue(jobs.fail, retry=rq.Retry(max=1, interval=4))
 
     figures.wait_for_executions(3)
 
     assert figures.counts() == {"nap": (1, 0, 0), "fail": (0, 1, 1)}
-    assert all(job.mean_wait_seconds * job.executions < 4 for job in figures.jobs().values())
+    other_seconds = time.time() - sent_at - 3  # RQ rounds a due time down to its second
+    assert all(j.mean_wait_seconds * j.executions < other_seconds for j in figures.jobs().values())
 
 
 @every_worker
@@ -204,28 +208,41 @@ def test_a_disabled_worker_runs_its_jobs_and_records_nothing(queue, work_off, fi
     assert (figures.counts(), figures.fleet()) == ({}, {})
 
 
-def test_a_horse_costs_no_connection_and_no_round_trip(queue, work_off):
-    def traffic_for(job_count, worker_class="Worker", **settings):
+def test_a_horse_costs_the_store_no_connection_and_no_round_trip(queue, start, server, namespace):
+    worker = start(f"{JOBS}OnlyRecording", URL=server.url, FLUSH_INTERVAL="1h")
+    metrics = histostore.Metrics(server.url, namespace=namespace)
+    wait_until(lambda: metrics.now().workers, "the worker's first flush", timeout=60)
+    server.client.config_resetstat()
+    for _ in range(30):
+        queue.enqueue(jobs.nap)
+    worker.wait_for_log("Job OK", count=30)
+
+    traffic = server.client.info("stats")
+    assert traffic["total_connections_received"] == 0
+    assert traffic["total_reads_processed"] < 10  # the first flush may have been ending
+    assert worker.stop() == 0
+    assert metrics.job(f"{JOBS}nap").successes == 30
+
+
+def test_a_horse_costs_the_broker_no_connection_and_no_round_trip(queue, work_off):
+    def traffic_of(worker_class):
         queue.connection.flushall()
         queue.connection.config_resetstat()
-        for _ in range(job_count):
+        for _ in range(40):
             queue.enqueue(jobs.nap)
-        with RedisServer() as store:
-            work_off(worker_class, URL=store.url, SAMPLE_INTERVAL="1h", **settings)
-            ours, theirs = store.client.info("stats"), queue.connection.info("stats")
-        assert queue.finished_job_registry.count == job_count
-        return ours, theirs
+        work_off(worker_class)
+        return queue.connection.info("stats")
 
-    few, _ = traffic_for(1, f"{JOBS}OnlyRecording")
-    many, _ = traffic_for(30, f"{JOBS}OnlyRecording")
-    _, broker_with_us = traffic_for(30, LIVE="false")  # which leaves out measuring the queues
-    _, broker_without_us = traffic_for(30, "rq.Worker")
+    began = time.monotonic()
+    with_us = traffic_of(f"{JOBS}OnlyRecording")
+    cron_reads = time.monotonic() - began  # one a second
+    without_us = traffic_of("rq.Worker")
 
-    # A worker that lives for some seconds may also fold once more.
-    assert many["total_connections_received"] <= few["total_connections_received"] + 3
-    assert many["total_reads_processed"] < few["total_reads_processed"] + 20
-    for figure in ("total_connections_received", "total_commands_processed"):
-        assert broker_with_us[figure] < broker_without_us[figure] + 20
+    assert with_us["total_connections_received"] < without_us["total_connections_received"] + 5
+    assert (
+        with_us["total_commands_processed"]
+        < without_us["total_commands_processed"] + cron_reads + 20
+    )
 
 
 def test_what_a_job_tracks_in_its_horse_is_kept_and_leaves_the_peak(queue, work_off, figures):

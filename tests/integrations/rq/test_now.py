@@ -8,6 +8,7 @@ import rq
 from tests.integrations.harness import WorkerCommand
 from tests.integrations.rq import jobs
 from tests.integrations.workloads import holder_pid, let_go
+from tests.support.brokers import contents_of
 from tests.support.now import functions_of, now_when, queue_in
 
 
@@ -50,11 +51,11 @@ def test_the_probe_counts_a_job_that_no_scheduler_has_moved(
     queue, broker, figures, worker_env, tmp_path
 ):
     queue.enqueue_in(timedelta(minutes=-10), jobs.nap)
-    before = {key: broker.client.dump(key) for key in broker.client.keys()}  # noqa: SIM118
+    before = contents_of(broker.client)
     (tmp_path / "shop.py").write_text(f"import redis\nconnection = redis.from_url({broker.url!r})")
 
     with WorkerCommand(["-m", "histostore", "probe", "shop:connection"], worker_env, tmp_path):
         report = now_when(lambda now: queue_in(now, "default").depth == 1, "the depth")
 
     assert queue_in(report, "default").oldest_age_seconds >= 599
-    assert {key: broker.client.dump(key) for key in broker.client.keys()} == before  # noqa: SIM118
+    assert contents_of(broker.client) == before

@@ -233,7 +233,7 @@ def test_an_ignored_job_that_kills_its_process_is_a_crash_and_no_failure(
 
 def test_a_shutdown_does_not_wait_out_the_pubsub_threads_minute(start):
     worker = start(JOBS + "SlowToUnsubscribe")
-    worker.wait_for_log("Listening on")
+    worker.wait_for_signal_handlers()
     worker.process.terminate()
 
     assert worker.process.wait(45) == 0
