@@ -33,6 +33,8 @@ def test_the_runs_of_a_host_with_a_wrong_clock_get_the_true_time(
         job, [error] = metrics.job("job", period=period), metrics.errors(period=period).errors
         instants = [job.last_success_at, job.last_failure_at, job.slowest[0].at]
         instants += [error.first_at, error.last_at, error.example.at]
+        [run] = metrics.runs(job_id="a", period=period).runs
+        assert (run.at.timestamp(), run.seconds) == (pytest.approx(at, abs=0.002), 2)
         assert job.executions == 2
         assert [each.timestamp() for each in instants] == [pytest.approx(at, abs=1)] * 6
 

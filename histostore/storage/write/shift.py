@@ -1,6 +1,7 @@
 """Moving a batch from its host's clock to Redis's."""
 
 from histostore.storage.schema.job_tables import RANK_BYTES, SlowRun, pack_instant, rank_of
+from histostore.storage.schema.lines import FAILED_RUNS
 from histostore.storage.schema.tables import SLOWEST
 from histostore.storage.write.batches import Batch, Row
 
@@ -28,4 +29,6 @@ def _shifted_row(row: Row, seconds: int) -> Row:
         elif attachment.kept_by != "step":  # its rank is an instant
             instant = rank_of(bytes.fromhex(text)) / 1000 + seconds
             values[position] = pack_instant(instant) + text[2 * RANK_BYTES :]
+    if table is FAILED_RUNS:
+        values[1] = [[at_ms + 1000 * seconds, *facts] for at_ms, *facts in values[1]]
     return Row(table, row.names, at, values)
