@@ -41,6 +41,9 @@ def test_the_tables_and_the_navigation_fit(bad_deploy, visit):
     assert hidden_width(page, "#table .scroll") == 0
     assert hidden_width(page, ".tabs") == 0
     assert page.locator(".masthead").bounding_box()["height"] < 60
+    page.set_viewport_size(PHONE)
+    assert hidden_width(page, ".tabs") == 0
+    assert page.locator(".masthead").bounding_box()["height"] < 100
 
 
 def test_the_main_figures_of_now_and_of_a_deploy_fit_a_phone(bad_deploy, visit):

@@ -66,6 +66,15 @@ def test_a_part_that_fails_leaves_the_rest_of_the_page(
     assert "oops" in caplog.text
 
 
+@pytest.mark.parametrize("method", ["tenants", "profile", "errors"])
+def test_a_card_that_fails_leaves_the_rest_of_a_classs_page(client, broken, method):
+    histostore.record("mail.send", 0.1, outcome="failure", tenant="acme")
+    scenes.flush()
+    broken(method, ValueError("oops"))
+    response = client.get("/job?job_class=mail.send")
+    assert 'id="stats"' in response.text and f"log has: {method.title()}." in response.text
+
+
 def test_a_chart_that_fails_leaves_the_table_of_queues(client, monkeypatch):
     histostore.record("mail.send", 0.1, queue="outbox")
     histostore.record_queue("outbox", 5)

@@ -26,7 +26,8 @@ def job_page() -> str:
     period = Period.comparable()
     query, then = period.query | {"queue": queue}, period.week_earlier
     job, axis = metrics.job(name, **query), TimeAxis.of(period.query, name)
-    tenants = metrics.tenants(name, **query)
+    tenants = part("Tenants", metrics.tenants, name, **query)
+    heaviest = tenants.tenants if tenants else ()
     has_errors = job.failures or job.retries or job.logged_errors
     errors = part("Errors", metrics.errors, name, **query) if has_errors else None
     insights = metrics.settings.insights
@@ -35,7 +36,7 @@ def job_page() -> str:
         period=period,
         axis=axis,
         job=job,
-        warnings=[*dict.fromkeys(job.warnings + tenants.warnings)],
+        warnings=[*dict.fromkeys(job.warnings + (tenants.warnings if tenants else ()))],
         earlier=then and metrics.job(name, queue=queue, **then),
         earlier_axis=then and TimeAxis.of(then, name),
         queues=sorted({*metrics.job(name, **period.query).queues, job.queue})
@@ -48,8 +49,8 @@ def job_page() -> str:
         restarts=insights and part("Crashes", metrics.restarts, **period.query),
         profile=part("Profile", metrics.profile, name, **query),
         tenants=tenants,
-        by_time=leading(tenants.tenants, lambda each: each.total_seconds, _TENANTS_LISTED),
-        by_errors=leading(tenants.tenants, lambda t: t.failures + t.retries, _TENANTS_LISTED),
+        by_time=leading(heaviest, lambda each: each.total_seconds, _TENANTS_LISTED),
+        by_errors=leading(heaviest, lambda each: each.failures + each.retries, _TENANTS_LISTED),
         **error_list(errors.errors if errors else (), axis, name),
     )
 
