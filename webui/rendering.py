@@ -42,18 +42,19 @@ def element_id(kind: str, *names: object) -> str:
     return f"{kind}-{hashlib.blake2b(ascii(names).encode(), digest_size=6).hexdigest()}"
 
 
-def plural(number: int, singular: str, many: str | None = None) -> str:
-    return f"{number:,} {singular if number == 1 else many or singular + 's'}"
-
-
 def moment(at: datetime, style: str = "minute") -> Markup:
-    """Return a <time> in UTC, which the browser rewrites in the reader's zone."""
-    return Markup(f'<time datetime="{iso(at)}" data-style="{style}">{at:%b %d, %H:%M} UTC</time>')
+    """Return a <time>. The browser rewrites it in the reader's zone, unless it is an age."""
+    if style == "age":
+        seconds = metrics.window().now - at.timestamp()
+        text = f"{formats.span(seconds)} ago" if seconds >= 60 else "just now"
+    else:
+        text = formats.moment(at)
+    return Markup(f'<time datetime="{iso(at)}" data-style="{style}">{text}</time>')
 
 
 def stack_list(stack: Sequence[Frame], own: Frame | None, left_out: int = 0) -> Markup:
     """This is no macro, since a page may list thousands of frames."""
-    items = [f"<li>… {plural(left_out, 'outer frame')} left out</li>"] * bool(left_out)
+    items = [f"<li>… {formats.counted(left_out, 'outer frame')} left out</li>"] * bool(left_out)
     items += [_frame_item(frame, is_own=frame == own) for frame in stack]
     return Markup(f'<ol class="frames" aria-label="Stack, outermost first">{"".join(items)}</ol>')
 
@@ -70,7 +71,7 @@ def script_json(value: object) -> Markup:
 
 # Handed to each template, because a blueprint's filters would leak into the host's templates.
 _LINKS = (csv_link, deploy_url, link, page_name, same_page)
-_WORDING = (element_id, first_rows, html.unescape, instant, iso, moment, plural, printable)
+_WORDING = (element_id, first_rows, html.unescape, instant, iso, moment, printable)
 _HELPERS = {
     function.__name__: function for function in (*_LINKS, *_WORDING, script_json, stack_list)
 }
@@ -86,6 +87,7 @@ def render(template: str, **context: Any) -> str:
         version=assets.VERSION,
         now=instant(int(time.time())),
         formats=formats,
+        plural=formats.counted,
         **_HELPERS,
         **context,
     )

@@ -1,6 +1,7 @@
 """Figures as people read them, the same on pages, in the terminal and in sentences."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
+from datetime import datetime
 from typing import Any
 
 from histostore.buckets import FINE_EDGES_SECONDS, UPPER_EDGES_SECONDS
@@ -71,6 +72,22 @@ def location(frame: Any) -> str:
 
 def count(number: int) -> str:
     return f"{number:,}"
+
+
+def counted(number: int, singular: str, many: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else many or singular + 's'}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def moment(at: datetime) -> str:
+    return f"{at:%b %d, %H:%M} UTC"
+
+
+def between(start: datetime, end: datetime) -> str:
+    return span(max((end - start).total_seconds(), 1))
 
 
 def share(fraction: float | None) -> str:

@@ -175,7 +175,7 @@ def _tier(first: float, settings: Settings, state: State) -> Tier:
 
 
 def _time(at: float) -> str:
-    return f"{instant(at):%b %d, %H:%M} UTC"
+    return formats.moment(instant(at))
 
 
 def parse_instant(value: Instant, what: str) -> float | None:

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import histostore
 import webui
 from benchmarks import shapes
-from histostore.cli.profile import profile
+from histostore.cli.main import commands
 from histostore.process.places import place_of
 from histostore.process.runtime import runtime
 from tests.lines.test_errors import line_of
@@ -89,7 +89,7 @@ def test_a_rate_of_zero_samples_nothing_and_too_few_samples_are_said_to_be_too_f
     assert histostore.flush(30)
     report = metrics.profile("job")
     assert (report.samples, report.places, report.has_enough_samples) == (0, (), False)
-    assert "Too few samples" in CliRunner().invoke(profile, "job").output
+    assert "Too few samples" in CliRunner().invoke(commands, "profile job").output
 
 
 OLD = "def export(wait):\n    wait('orders')\n    wait('lines')\n    wait('upload')\n"

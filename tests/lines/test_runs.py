@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import histostore
 import webui
-from histostore.cli.runs import runs
+from histostore.cli.main import commands
 from histostore.journal.unsent import Unsent
 from histostore.storage.schema.lines import FAILED_RUNS, PLACES
 from histostore.storage.write.batches import Row
@@ -77,7 +77,7 @@ def test_an_id_that_is_not_kept_is_not_said_to_have_not_run(metrics):
 
     for text in (
         client.get("/runs?job_id=quick").text,
-        CliRunner().invoke(runs, "--id quick").output,
+        CliRunner().invoke(commands, "runs --id quick").output,
     ):
         assert "is not among the runs that are kept" in text and "Kept are" in text
     page = client.get("/runs?job_id=<slow>").text

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import histostore
-from histostore.cli import now as now_command
+from histostore.cli.main import commands
 from histostore.detect.problems.tenants import tenant_sentence
 from histostore.storage.connection import Connection
 from histostore.storage.schema.tenants import TENANTS, tally
@@ -182,6 +182,6 @@ def test_now_names_the_tenant_of_a_running_job(metrics_with):
     metrics_with(flush_interval=0.2)
     with histostore.track("export", tenant="acme"):
         wait_until(
-            lambda: "export for acme" in CliRunner().invoke(now_command.now).output,
+            lambda: "export for acme" in CliRunner().invoke(commands, "now").output,
             "the running job",
         )

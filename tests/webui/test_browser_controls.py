@@ -5,6 +5,7 @@ import re
 from playwright.sync_api import expect
 
 import histostore
+from tests.support.waiting import wait_until
 from tests.webui import scenes
 from tests.webui.test_browser import rows
 
@@ -127,3 +128,14 @@ def test_first_jobs_that_hang_are_shown(configure, visit):
         scenes.flush()
         page = visit()
         expect(page.locator("#welcome")).to_contain_text("Import, started")
+
+
+def test_a_refresh_brings_the_count_of_problems_to_any_page(configure, visit):
+    configure()
+    page = visit("/errors")
+    expect(page.locator("#problem-count")).to_have_count(0)
+    for _ in range(30):
+        histostore.record("Sync", 1.0, outcome="failure")
+    scenes.flush()
+    count = page.locator("#problem-count", has_text="1 problem")
+    wait_until(lambda: page.keyboard.press("r") or count.is_visible(), "the count", timeout=120)

@@ -1,5 +1,6 @@
 import html
 import re
+import time
 
 import flask
 import plotly.graph_objects as go
@@ -344,3 +345,10 @@ def test_the_heading_states_the_range_that_was_counted(client):
     times = re.findall(r'<time datetime="(.*?)"', client.get(f"/fleet?end={end - 45}").text)
     counted = client.get(f"/api/series?period=24h&end={end - 45}").json
     assert times[:2] == [counted["start"], counted["end"]]
+
+
+def test_an_age_is_rounded_as_in_sentences_and_counts_from_rediss_clock(client, monkeypatch):
+    histostore.record("Sync", 1, outcome="failure", at=time.time() - 3.4 * 3600)
+    scenes.flush()
+    monkeypatch.setattr(time, "time", lambda true_time=time.time: true_time() + 86_400)
+    assert "last seen 3.5 h ago" in text_of(client.get("/errors?period=8h"))

@@ -1,8 +1,6 @@
 // The server speaks UTC. This turns its instants into the reader's zone, and names the zone.
 import { parameter, preference, setParameter, setPreference } from "./state.js";
 
-const AGE_UNITS = [["d", 86400], ["h", 3600], ["min", 60]];
-
 function usesUtc() {
   return (parameter("tz") ?? preference("tz"))?.toLowerCase() === "utc";
 }
@@ -42,11 +40,6 @@ export function wallClock(referenceSeconds) {
 export const toField = (seconds) => wallClock(seconds).text(seconds).slice(0, 16).replace(" ", "T");
 export const fromField = (text) => Date.parse(usesUtc() ? `${text}Z` : text) / 1000;
 
-function age(seconds) {
-  const unit = AGE_UNITS.find(([, length]) => seconds >= (length > 60 ? 2 : 1) * length);
-  return unit ? `${Math.floor(seconds / unit[1])} ${unit[0]} ago` : "just now";
-}
-
 export function localiseTimes(root) {
   const minute = { hour: "2-digit", minute: "2-digit" };
   const day = { month: "short", day: "numeric" };
@@ -55,12 +48,9 @@ export function localiseTimes(root) {
     zoned: formatter({ ...day, ...minute, timeZoneName: "short" }),
     second: formatter({ ...day, ...minute, second: "2-digit", timeZoneName: "short" }),
   };
-  // Ages are counted from the server's clock, so that a wrong clock here cannot distort them.
-  const now = new Date(root.querySelector("#updated").dateTime);
   for (const element of root.querySelectorAll("time")) {
     const date = new Date(element.dateTime);
-    const style = element.dataset.style;
-    element.textContent = style === "age" ? age((now - date) / 1000) : styles[style].format(date);
+    if (element.dataset.style !== "age") element.textContent = styles[element.dataset.style].format(date);
     element.title = styles.second.format(date);
   }
 }

@@ -27,7 +27,7 @@ function show(page) {
   localiseTimes(page);
   document.title = page.title;
   const focused = document.activeElement;
-  for (const part of [".tabs", "main", "footer"]) morph(document.querySelector(part), page.querySelector(part));
+  for (const part of [".tabs", "#status", "main", "footer"]) morph(document.querySelector(part), page.querySelector(part));
   if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // its row has moved
   showTrouble(null);
   drawCharts();
