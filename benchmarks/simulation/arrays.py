@@ -56,7 +56,7 @@ class Arrays:
         store = SimpleNamespace(now=now, settings=self._settings)
         store.kept_since = lambda tier: now - tier.retention_seconds(self._settings)
         source = Source(store)
-        source.read = self._read
+        source.read = source.read_whole = self._read
         step = int(now - self._start_at) // 60
         latest = np.array([each[:, step] for each in self._latest]).T
         instants = np.where(latest > 0, self._start_at + latest * 60.0 - [30, 29, 1], 0).tolist()

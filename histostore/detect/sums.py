@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, SLOW_BUCKETS
-from histostore.detect.numbers import TAIL_FACTOR
+from histostore.detect.numbers import FEW_CLASSES, TAIL_FACTOR
 from histostore.query.summaries import JOB_CLASS, errors_in, number_names
-from histostore.storage.connection import batched
+from histostore.storage.connection import Connection, batched
 from histostore.storage.read.attachments import LastRuns, last_runs
 from histostore.storage.read.index import Named
 from histostore.storage.read.rows import Rows
@@ -27,6 +28,16 @@ Floats = NDArray[np.floating[Any]]
 
 # So many classes' pasts are in memory at once, however many there are.
 _CLASSES_PER_PART = 100
+# Runs seldom arrive an hour late, so a reader keeps older steps, for ten minutes at most.
+_SETTLED_SECONDS, _KEPT_SECONDS = 3600, 600
+# About so many classes fit. A read of more would only take the room of those that are read often.
+_KEPT_BYTES, _KEPT_CLASSES = 16_000_000, 600
+
+COLUMNS = (
+    *("successes", "seconds", "logs", "squares", "tail"),
+    *("errors", "failures", "expected", "polls", "skipped", "logged", "watched"),
+    *("cpu_runs", "cpu_seconds", "wait_runs", "wait_seconds"),
+)
 
 _EDGES = np.log(FINE_EDGES_SECONDS)
 _LOGS = np.array([_EDGES[0] - 0.2, *(_EDGES[1:] + _EDGES[:-1]) / 2, _EDGES[-1] + 0.2], np.float32)
@@ -71,6 +82,24 @@ class Sums:
         """Return one class, whose columns have one dimension."""
         columns = {name: values[row] for name, values in self.columns.items()}
         return Sums([self.names[row]], self.edges, columns)
+
+
+class _Past(NamedTuple):
+    """One class's sums in a stretch, for those `columns` that are not all zero."""
+
+    stretch: Stretch
+    columns: NDArray[np.intp]
+    values: Floats
+
+
+@dataclass
+class _Pasts:
+    version: object
+    by_class: dict[tuple[int, str], _Past] = field(default_factory=dict)  # and length of step
+    size_bytes: int = 0
+
+
+_pasts_by_reader: WeakKeyDictionary[Connection, _Pasts] = WeakKeyDictionary()
 
 
 @dataclass
@@ -126,34 +155,87 @@ class Source:
         return [Stretch(tier, int(a), int(b)) for tier, a, b in stretches if a < b]
 
     def parts(self, plan: Plan, names: Sequence[str]) -> Iterator[Sums]:
-        return (self.read(plan, some) for some in batched(names, _CLASSES_PER_PART))
+        read = self.read_whole if len(names) <= _KEPT_CLASSES else self.read
+        return (read(plan, some) for some in batched(names, _CLASSES_PER_PART))
 
     def read(self, plan: Plan, names: Sequence[str], *, is_fine: bool = True) -> Sums:
         """Add up each class's queues. The finer buckets of very short and long runs cost more."""
-        edges = edges_of(plan)
-        numbers = {name: number for number, name in enumerate(names)}
-        shape = len(names), len(edges) - 1
-        columns: dict[str, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
+        return self._as_sums(self._from_rows(plan, plan, names, is_fine), plan, names)
+
+    def read_whole(self, plan: Plan, names: Sequence[str]) -> Sums:
+        """Likewise for a plan with the whole past, which the reader keeps for its next reads."""
+        if len(self.last_run_at) <= FEW_CLASSES:
+            return self.read(plan, names)
+        version = self.store.now // _KEPT_SECONDS, self.store.state.first_at
+        pasts = _pasts_by_reader.get(self.store.connection)
+        if not pasts or pasts.version != version:
+            pasts = _pasts_by_reader[self.store.connection] = _Pasts(version)
+        settled = int(self.store.now - _SETTLED_SECONDS) // 600 * 600
+        old = [each for each in within(plan, 0, settled) if each.tier is not MINUTES]
+        fresh = [each for each in plan if each.tier is MINUTES]
+        fresh += [each for each in within(plan, settled) if each.tier is not MINUTES]
+        values, edges = self._from_rows(plan, fresh, names), edges_of(plan)
+        for tier, start, stop in old:
+            # Each deploy's plan ends elsewhere, so all settled steps of ten minutes are read.
+            whole = Stretch(tier, start, stop if tier is HOURS else settled)
+            first, count = edges.searchsorted(start), (stop - start) // tier.step_seconds
+            for row, past in enumerate(self._recall(pasts, whole, stop, names)):
+                skipped = (start - past.stretch.start) // tier.step_seconds
+                own = past.values[:, skipped : skipped + count]
+                values[past.columns, row, first : first + count] = own
+        return self._as_sums(values, plan, names)
+
+    def _recall(
+        self, pasts: _Pasts, whole: Stretch, stop: int, names: Sequence[str]
+    ) -> list[_Past]:
+        """Return each class's past from the stretch's start until `stop` at least."""
+        step, found = whole.tier.step_seconds, {}
+        for name in names:
+            past = pasts.by_class.get((step, name))
+            if past and past.stretch.start <= whole.start and stop <= past.stretch.stop:
+                found[name] = past
+        missing = [name for name in names if name not in found]
+        values = self._from_rows([whole], [whole], missing)
+        for row, name in enumerate(missing):
+            columns = np.flatnonzero(values[:, row].any(axis=1))
+            found[name] = past = _Past(whole, columns, values[columns, row])
+            # What has a warning is read again, so that the warning is given again.
+            if pasts.size_bytes < _KEPT_BYTES and not self.warnings:
+                pasts.by_class[step, name] = past
+                pasts.size_bytes += past.values.nbytes
+        return [found[name] for name in names]
+
+    def _from_rows(
+        self, plan: Plan, stretches: Plan, names: Sequence[str], is_fine: bool = True
+    ) -> Floats:
+        """Return the plan's sums by column, class and step, with only these stretches filled."""
+        edges, numbers = edges_of(plan), {name: number for number, name in enumerate(names)}
+        values = np.zeros((len(COLUMNS), len(names), len(edges) - 1), np.float32)
 
         def add(rows: Rows, sums: dict[str, NDArray[Any]]) -> None:
-            cells = number_names(rows, JOB_CLASS, numbers) * shape[1] + edges.searchsorted(rows.at)
-            for name, values in sums.items():
-                if values.any():
-                    np.add.at(columns[name].ravel(), cells, values.astype(np.float32))
+            cells = number_names(rows, JOB_CLASS, numbers) * values.shape[2]
+            cells += edges.searchsorted(rows.at)
+            for name, own in sums.items():
+                if own.any():
+                    np.add.at(values[COLUMNS.index(name)].ravel(), cells, own.astype(np.float32))
             self.warnings.update(dict.fromkeys(rows.warnings))
 
         select, details = Named(names), (EXPECTED, LOGGED, *(FAST, SLOW) * is_fine)
-        for tier, start, stop in plan if names else ():
+        for tier, start, stop in stretches if names else ():
             for rows in self.store.read_parts(JOBS, tier, start, stop - 1, select, details):
                 add(rows, _sums(rows))
             if self.store.index(SKIPS, start, select):
                 rows = self.store.read(SKIPS, tier, start, stop - 1, select)
                 add(rows, {"skipped": rows.column("skipped")})
+        return values
+
+    def _as_sums(self, values: Floats, plan: Plan, names: Sequence[str]) -> Sums:
+        columns, edges = dict(zip(COLUMNS, values, strict=True)), edges_of(plan)
         # Released workers do not notice what is logged, so their steps tell nothing of it.
-        is_watched = edges[:-1] > self.store.state.released_write_at
-        columns["watched"] = columns["successes"] * is_watched
-        columns["logged"] *= is_watched
-        return Sums(names, edges, {name: columns[name] for name in COLUMNS})
+        first = edges.searchsorted(self.store.state.released_write_at, "right")
+        columns["watched"][:, first:] = columns["successes"][:, first:]
+        columns["logged"][:, :first] = 0
+        return Sums(names, edges, columns)
 
 
 def within(plan: Plan, start: float, stop: float = math.inf) -> list[Stretch]:
@@ -172,13 +254,6 @@ def edges_of(plan: Plan) -> Floats:
 
 def _up(at: float, step_seconds: int) -> int:
     return math.ceil(at / step_seconds) * step_seconds
-
-
-COLUMNS = (
-    *("successes", "seconds", "logs", "squares", "tail"),
-    *("errors", "failures", "expected", "polls", "skipped", "logged", "watched"),
-    *("cpu_runs", "cpu_seconds", "wait_runs", "wait_seconds"),
-)
 
 
 def _sums(rows: Rows) -> dict[str, NDArray[Any]]:

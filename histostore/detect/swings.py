@@ -23,7 +23,8 @@ def read_swings(
     """
     busy = np.minimum(recent["successes"], numbers.FEWEST_RUNS).sum(axis=1)
     panel = [recent.names[row] for row in np.argsort(-busy, kind="stable")[:_PANEL_CLASSES]]
-    track = Track.read(TIME, source.read(plan, panel * (len(panel) >= numbers.FEWEST_CLASSES)))
+    panel *= len(panel) >= numbers.FEWEST_CLASSES
+    track = Track.read(TIME, source.read_whole(plan, panel))
     variances = track.variance / track.counts.clip(1e-9) + (2 * numbers.PRECISION) ** 2
     is_known = track.counts >= 3
     is_known &= is_known.sum(axis=0) >= numbers.FEWEST_CLASSES

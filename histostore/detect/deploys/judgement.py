@@ -64,8 +64,8 @@ class Judgement:
         near = source.read(within(self.plan, at - HOUR_SECONDS, stop), names)
         self._offset = self._step_at(near.edges[0])
         before, after = np.split(near.runs, [self._before - self._offset], axis=1)
-        is_quiet = np.minimum(before.sum(axis=1) / 2, after.sum(axis=1)) < numbers.FEWEST_RUNS
-        self._quiet = {names[row] for row in np.flatnonzero(is_quiet)}
+        runs = np.minimum(before.sum(axis=1) / 2, after.sum(axis=1))
+        self._quiet = {names[row] for row in np.flatnonzero(runs < numbers.FEWEST_RUNS)}
         chance = numbers.DEPLOY_CHANCE / max(len(names), 1)
         self._needed = max(-NormalDist().inv_cdf(chance), numbers.LEAST_DEPLOY_SCORE)
 
@@ -74,8 +74,9 @@ class Judgement:
         for signal in self._signals:
             track = Track.read(signal, near, swings[self._offset :][: len(near.edges) - 1])
             wanted.update(names[row] for row in self._propose(track, self._offset))
-        for sums in source.parts(self.plan, sorted(wanted)):
-            self._judge(sums, swings)
+        for is_quiet, some in ((False, wanted - self._quiet), (True, wanted & self._quiet)):
+            for sums in source.parts(self.plan, sorted(some)):
+                self._judge(sums, swings, is_quiet)
         self._note_warm_up(near)
         self._judge_stopped(bool(after[:, after.shape[1] // 2 :].any()))
 
@@ -142,18 +143,18 @@ class Judgement:
             self.doubts.add("Most classes are slower since this deploy, but that may be chance.")
         return shift
 
-    def _judge(self, sums: Sums, swings: Floats) -> None:
+    def _judge(self, sums: Sums, swings: Floats, is_quiet: bool) -> None:
         tracks = [Track.read(signal, sums, swings) for signal in self._signals]
-        busy, quiet = ([self._propose(each, 0, flag) for each in tracks] for flag in (False, True))
+        proposals = [self._propose(each, 0, is_quiet) for each in tracks]
         for row, name in enumerate(sums.names):
             runs, told = sums.runs[row], set[tuple[str, bool]]()
             if runs[self._own :].any() and not runs[: self._before].any():
                 self._new.append(name)
-            for track, proposed in zip(tracks, quiet if name in self._quiet else busy, strict=True):
+            for track, proposed in zip(tracks, proposals, strict=True):
                 signal, shift = track.signal, None
                 if row in proposed:
                     shift = self._certain(track.of(row), proposed[row], name, self._needed)
-                is_outcome = name in self._quiet and signal in (ERRORS, FAILURES, SKIPPED)
+                is_outcome = is_quiet and signal in (ERRORS, FAILURES, SKIPPED)
                 if not shift and is_outcome and track.amounts[row, self._own :].any():
                     shift = self._always_wrong(track.of(row))
                 if not shift or not changes.adds_time(sums.of(row), shift):

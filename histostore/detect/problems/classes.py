@@ -17,12 +17,14 @@ from histostore.detect.silence import judge_silence
 from histostore.detect.sums import Floats, Source, Sums, within
 from histostore.detect.swings import read_swings
 from histostore.query.formats import span
+from histostore.query.incidents import Evidence
 from histostore.query.window import HOUR_SECONDS, WEEK_SECONDS
 from histostore.storage.read.attachments import LastRuns
 
 _KINDS: tuple[Kind, ...] = ("failing", "slow", "stopped")
 _WATCHED = {each.name: each for each in SIGNALS if each.problem or each.notice == "expected"}
-_SWEEP_SECONDS, _ALWAYS_SWEPT_CLASSES = 600, 100
+# With more than so many classes, all their pasts are judged only once in so many seconds.
+_SWEEP_SECONDS = {100: 600, numbers.FEW_CLASSES: 60}
 # Random arrivals leave one gap in 250 that is this many times their median.
 _QUIET_GAPS = 8
 _LATEST_STEPS = np.array([15, 10, 7, 5])
@@ -36,6 +38,8 @@ class Sweep:
     first_run_at: dict[str, float] = field(default_factory=dict)
     troubled: frozenset[str] = frozenset()
     on_schedule: frozenset[str] = frozenset()
+    # By a problem's key and beginning: its evidence, and what is said of a tenant.
+    causes: dict[object, tuple[Evidence, str | None]] = field(default_factory=dict)
 
 
 # The rises that were found and have not ended, by class and by signal.
@@ -43,7 +47,7 @@ Rises = dict[str, dict[str, Rise]]
 
 
 class Classes:
-    """In a large store, reads all histories once in ten minutes, and between only suspects'.
+    """A sweep judges every class. Checks between two sweeps judge only the suspects.
 
     `unsure` has the problems that were last seen to hold, in classes that have gone quiet since.
     Those that are `scheduled` are never `stopped`, unless they have a limit of their own.
@@ -64,7 +68,8 @@ class Classes:
         recent = source.read(within(plan, self._now - numbers.SPAN_SECONDS), names, is_fine=False)
         lately = self._now - numbers.SHORTEST_SECONDS
         swings = read_swings(source, plan, recent, lately, self._shared_change)
-        if len(names) <= _ALWAYS_SWEPT_CLASSES or not 0 <= self._now - sweep.at < _SWEEP_SECONDS:
+        seconds = next((own for count, own in _SWEEP_SECONDS.items() if len(names) > count), 0)
+        if not 0 <= self._now - sweep.at < seconds:
             sweep = Sweep(self._now)
         else:
             suspects = {*self._suspects(recent, swings), *sweep.troubled, *self.rises}
@@ -77,7 +82,9 @@ class Classes:
             first_run_at.update(zip(sums.names, firsts.tolist(), strict=True))
             self._judge(sums, swings)
         troubled = frozenset(each.subject for each in (*self.problems, *self.notices, *self.unsure))
-        self.sweep = Sweep(sweep.at, first_run_at, troubled, frozenset(self._on_schedule))
+        self.sweep = Sweep(
+            sweep.at, first_run_at, troubled, frozenset(self._on_schedule), sweep.causes
+        )
 
     def _shared_change(self, track: Track) -> Shift | None:
         return lasting.lasting(track.of(0), lasting.propose(track, self._now).get(0, []), Limit(0))

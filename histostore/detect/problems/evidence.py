@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from histostore.alerts import matches_pattern
 from histostore.detect.deploys.marks import as_deploy
+from histostore.detect.problems.classes import Sweep
 from histostore.detect.problems.results import CLASS_KINDS, Problem
 from histostore.detect.problems.tenants import tenant_sentence
 from histostore.detect.signals import LOGGED
@@ -17,36 +18,32 @@ from histostore.query.window import window_between
 from histostore.storage.checks import StoredMute
 from histostore.storage.read.snapshot import Snapshot
 
-# In a storm the others get no error or place, which takes a read for each.
-_ERRORS_READ = 20
+# In a storm the others get no error, place or tenant, which take several reads for each.
+_CAUSES_READ = 20
 # A mark may be made just after the roll-out that it stands for.
 _MARK_BEFORE_SECONDS, _MARK_AFTER_SECONDS = 1800, 120
 
 
 def with_evidence(
-    problems: Sequence[Problem], source: Source, mutes: Sequence[StoredMute]
+    problems: Sequence[Problem], source: Source, sweep: Sweep, mutes: Sequence[StoredMute]
 ) -> tuple[Problem, ...]:
     if not problems:
         return ()
     store, completed = source.store, []
     oldest = min(each.since for each in problems).timestamp()
     marks = store.deploys(oldest - _MARK_BEFORE_SECONDS, store.now)
-    of_runs = [each for each in problems if each.kind in ("failing", "slow")]
-    with_error = {each.subject for each in sorted(of_runs, key=lambda p: p.since)[-_ERRORS_READ:]}
-    with_tenant = {each.key for each in of_runs[:_ERRORS_READ]}
+    of_runs = (each for each in problems if each.kind in ("failing", "slow"))
+    for each in sorted(of_runs, key=lambda each: each.since)[-_CAUSES_READ:]:
+        if (each.key, each.since) not in sweep.causes:
+            sweep.causes[each.key, each.since] = _cause(store, each)
     for each in problems:
-        since, evidence = each.since.timestamp(), each.evidence
-        if each.kind == "failing" and each.subject in with_error:
-            is_logged = LOGGED.change.format("") in each.text
-            evidence = _commonest_error(store, each.subject, since, is_logged)
-        elif each.kind == "slow" and each.subject in with_error:
-            evidence = Evidence(place=grown_place(store, each.subject, since))
+        since = each.since.timestamp()
+        evidence, tenant = sweep.causes.get((each.key, each.since), (each.evidence, None))
         near = [m for m in marks if -_MARK_AFTER_SECONDS <= since - m[0] <= _MARK_BEFORE_SECONDS]
         if near and each.kind not in ("store", "broker"):
             evidence = replace(evidence, deploy=as_deploy(near[-1]))
         ends = [m.until for m in mutes if matches_pattern(m.pattern, each.kind, each.subject)]
         own_queues = source.queues_of[each.subject] if each.kind in CLASS_KINDS else ()
-        tenant = each.key in with_tenant and tenant_sentence(store, each.kind, each.subject, since)
         completed.append(
             replace(
                 each,
@@ -57,6 +54,15 @@ def with_evidence(
             )
         )
     return tuple(completed)
+
+
+def _cause(store: Snapshot, problem: Problem) -> tuple[Evidence, str | None]:
+    name, since = problem.subject, problem.since.timestamp()
+    if problem.kind == "slow":
+        evidence = Evidence(place=grown_place(store, name, since))
+    else:
+        evidence = _commonest_error(store, name, since, LOGGED.change.format("") in problem.text)
+    return evidence, tenant_sentence(store, problem.kind, name, since)
 
 
 def _commonest_error(store: Snapshot, job_class: str, since: float, is_logged: bool) -> Evidence:

@@ -103,8 +103,8 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     notices.sort(key=lambda each: (each.since, each.subject), reverse=True)
     return ProblemsReport(
         at=instant(store.now),
-        problems=with_evidence(listed, source, mutes),
-        notices=with_evidence(notices, source, ()),
+        problems=with_evidence(listed, source, classes.sweep, mutes),
+        notices=with_evidence(notices, source, classes.sweep, ()),
         checked=Checked(classes=len(source.last_run_at), queues=len(queues), workers=live.workers),
         has_recent_data=is_recent and not (is_blind or live.refusal or live.report.store_outage),
         last_run_at=instant(int(last_run_at)) if last_run_at else None,

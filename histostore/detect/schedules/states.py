@@ -1,12 +1,10 @@
 """Each schedule's state, from its due times and their runs."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, takewhile
-from typing import get_args
 from weakref import WeakKeyDictionary
 
 from histostore.detect.schedules.results import DueTime, Schedule, SchedulesReport, State
@@ -14,7 +12,7 @@ from histostore.detect.schedules.timetable import Due, Job, jobs_of, timetable
 from histostore.detect.schedules.unlogged import add_runs_from_rows
 from histostore.query.formats import span
 from histostore.query.results import instant, make, optional_instant
-from histostore.storage.connection import Connection
+from histostore.storage.connection import Connection, batched
 from histostore.storage.read.schedules import unpack
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.replies import load_json
@@ -45,7 +43,7 @@ def read_schedules(snapshot: Snapshot) -> SchedulesReport:
     packed = snapshot.schedules.packed().values()
     declared = list(filter(None, map(unpack, packed)))
     schedules = _Judge(snapshot).judge(declared, SCHEDULE_RUNS.latest)
-    schedules.sort(key=lambda each: (min(get_args(State).index(each.state), 2), each.name))
+    schedules.sort(key=lambda each: (each.state != "missed", each.state != "failed", each.name))
     damaged = len(packed) - len(declared)
     warnings = (f"Schedules that are damaged and left out: {damaged:,}.",) if damaged else ()
     return SchedulesReport(at=instant(snapshot.now), schedules=tuple(schedules), warnings=warnings)
@@ -61,7 +59,7 @@ def current_states(snapshot: Snapshot) -> list[Schedule]:
         elif stored := unpack(packed):
             stale[packed] = stored
     judge, others, doubtful = _Judge(snapshot), [], []
-    for packed, each in zip(stale, judge.judge([*stale.values()], _FEW_EVENTS), strict=True):
+    for packed, each in zip(stale, judge.judge(stale.values(), _FEW_EVENTS), strict=True):
         outcomes = [due.outcome for due in each.recent]
         if each._doubled:
             doubtful.append(stale[packed])
@@ -92,7 +90,11 @@ class _Judge:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._now = snapshot, snapshot.now
 
-    def judge(self, declared: Sequence[StoredSchedule], count: int) -> list[Schedule]:
+    def judge(self, declared: Iterable[StoredSchedule], count: int) -> list[Schedule]:
+        """Read `count` events of each. A few at a time, or the garbage collector takes a third."""
+        return [each for some in batched(declared, 50) for each in self._judge(some, count)]
+
+    def _judge(self, declared: Sequence[StoredSchedule], count: int) -> list[Schedule]:
         names = [each.definition.name for each in declared]
         events = self._snapshot.latest_events(SCHEDULE_RUNS, names, count)
         records = [self._record(each, events[each.definition.name], count) for each in declared]
@@ -113,9 +115,11 @@ class _Judge:
         self, stored: StoredSchedule, events: list[tuple[float, str]], count: int
     ) -> _Record:
         runs = []
-        for event in events:
-            with suppress(TypeError, ValueError):
-                runs.append(ScheduledRun.from_event(*event, load_json))
+        for at, text in events:
+            try:
+                runs.append(ScheduledRun.from_event(at, text, load_json))
+            except (TypeError, ValueError):
+                continue
         limit = self._snapshot.settings.alerts.limit("missed", stored.definition.name)
         # Turning the problem off does not change what happened.
         seconds = limit.value if 0 < limit.value < math.inf else DEFAULT_LIMIT_SECONDS
