@@ -107,6 +107,12 @@ def test_it_has_a_bad_worker_and_a_line_that_a_deploy_slowed(demo):
     assert slow["evidence"]["place"]["location"]["function"] == "render_invoice"
 
 
+def test_it_has_a_notice_and_skipped_jobs(demo):
+    notices = [(each["kind"], each["subject"]) for each in demo.api("problems")["notices"]]
+    assert ("slow", "accounts.touch_session") in notices
+    assert demo.api("job?job_class=search.reindex_product")["skipped"] > 10
+
+
 def test_it_has_tenants_and_a_nightly_job_that_was_missed(demo):
     assert "shop-17" in fetch(f"{demo.url}/job?job_class=webhooks.deliver")[1]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 MEGABYTE = 1_000_000
+ERRORS = "failure", "retry"
 RECYCLE_AFTER_GROWTH_BYTES = 24 * MEGABYTE
 RECYCLE_AFTER_JOBS = 900
 # Since a few minutes before the start, the first of a supervisor's workers fails at this class.
@@ -27,6 +28,7 @@ class JobClass:
     early_return_rate: float = 0.0
     failure_rate: float = 0.0
     retry_rate: float = 0.0
+    skip_rate: float = 0.0
     hangs: bool = False
     # Queued at the start, so that nobody has to wait minutes to see a restart.
     opening_runs: int = 1
@@ -40,11 +42,13 @@ class JobClass:
         roll = dice.random()
         if roll < self.failure_rate:
             return "failure"
-        return "retry" if roll < self.failure_rate + self.retry_rate else "success"
+        if roll < self.failure_rate + self.retry_rate:
+            return "retry"
+        return "skipped" if roll >= 1 - self.skip_rate else "success"
 
     def draw_tenant(self, dice: random.Random, outcome: str) -> str:
         """A few shops send most of the work, and one of them has most of the trouble."""
-        is_troubled = outcome != "success" and dice.random() < 0.7
+        is_troubled = outcome in ERRORS and dice.random() < 0.7
         return f"shop-{17 if is_troubled else int(dice.paretovariate(0.8))}"
 
     def draw_error(self, dice: random.Random, on_broken_host: bool) -> BaseException | None:
@@ -71,7 +75,7 @@ def _read_response() -> None:
 JOB_CLASSES = (
     JobClass("accounts.touch_session", "default", 70, 0.004, cpu_share=0.6, opening_runs=5),
     JobClass("billing.render_invoice", "default", 24, 0.9, cpu_share=0.08),
-    JobClass("search.reindex_product", "default", 36, 0.35, early_return_rate=0.45),
+    JobClass("search.reindex_product", "default", 36, 0.35, early_return_rate=0.45, skip_rate=0.02),
     JobClass("webhooks.deliver", "default", 30, 0.22, 0.6, failure_rate=0.06, retry_rate=0.14),
     JobClass("mail.send_receipt", "mailers", 20, 0.45, cpu_share=0.02, retry_rate=0.01),
     JobClass("mail.send_digest", "mailers", 6, 1.3, 0.4, working_bytes=8 * MEGABYTE),
@@ -139,6 +143,8 @@ CHANGES = (
             "webhooks.deliver": {"failure_rate": 0.005, "retry_rate": 0.015},
         },
     ),
+    # It adds too little to hurt anyone, so it is only a notice.
+    Change(70, None, {"accounts.touch_session": {"median_seconds": 0.0015}}),
     Change(
         190,
         "9a03f5d Cache the search analyzers",

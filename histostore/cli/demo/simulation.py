@@ -78,7 +78,7 @@ class SimulatedPool:
         outcome = "failure" if is_broken else job_class.draw_outcome(dice)
         is_killed = outcome == "failure" and job_class.name == scenario.KILLING_CLASS
         error = None
-        if outcome != "success":
+        if outcome in scenario.ERRORS:
             error = WorkerLost() if is_killed else job_class.draw_error(dice, is_broken)
         if job_class.name == scenario.PROFILED_CLASS:
             self._sample(job_class, seconds, ended_at)

@@ -100,7 +100,8 @@ def work(queue: socket.socket, has_broken_host: bool) -> str:
             job_id=uuid.uuid4(),
             tenant=job_class.draw_tenant(dice, outcome),
         ) as run:
-            _perform(job_class, dice, stop, is_killed)
+            if outcome != "skipped":
+                _perform(job_class, dice, stop, is_killed)
             run.outcome, run.error = outcome, job_class.draw_error(dice, is_broken)
         jobs_done += 1
         if sum(map(len, _LEAKED)) >= scenario.RECYCLE_AFTER_GROWTH_BYTES:
