@@ -79,20 +79,13 @@ class Alerts:
 
     def limit(self, kind: Kind, subject: str, default: float = 0) -> Limit:
         """An exact name beats a pattern, a longer pattern a shorter, and any the whole kind."""
-        found, rank = Limit(default), -1.0
+        found, best_rank = Limit(default), 0.0
         for rule in self.rules:
-            if rule.kind != kind:
-                continue
-            if rule.subject is None:
-                own_rank = 0.0
-            elif rule.subject == subject:
-                own_rank = math.inf
-            elif rule.matches(subject):
-                own_rank = len(rule.subject)
-            else:
-                continue
-            if own_rank >= rank:
-                found, rank = Limit(rule.limit, rule.subject is not None), own_rank
+            is_exact = rule.subject == subject
+            if rule.kind == kind and (is_exact or rule.matches(subject)):
+                rank = math.inf if is_exact else len(rule.subject or "")
+                if rank >= best_rank:
+                    found, best_rank = Limit(rule.limit, rule.subject is not None), rank
         return found
 
     def unmatched(self, kinds: Collection[Kind], subjects: Collection[str]) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """The checker. Any number may run, and the one that holds the lock writes the incidents."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math
@@ -10,7 +8,7 @@ from dataclasses import replace
 
 from histostore.alerting import tracking
 from histostore.alerting.tracking import CheckerState, Tracked
-from histostore.detect.problems.results import Checked, ProblemsReport, problem
+from histostore.detect.problems.results import ProblemsReport, problem
 from histostore.errors import StoreError
 from histostore.metrics import Metrics
 from histostore.query.formats import span
@@ -94,10 +92,9 @@ class Checker:
 
     def _with_unsaved(self, stored: CheckerState) -> dict[str, Tracked]:
         """What another checker has stored since outranks what only this one knows."""
-        is_unchanged = stored.checked_at == self.state.checked_at
-        return (
-            stored.incidents | self._unsaved if is_unchanged else self._unsaved | stored.incidents
-        )
+        if stored.checked_at == self.state.checked_at:
+            return stored.incidents | self._unsaved
+        return self._unsaved | stored.incidents
 
     def _judge(self, report: ProblemsReport) -> None:
         settings, earlier = self._metrics.settings, self.state
@@ -113,20 +110,13 @@ class Checker:
         self.state = replace(earlier, incidents=incidents)
 
     def _save(self, token: str, stored: CheckerState, now: float) -> None:
-        covered = (
-            max(3 * self._every_seconds, 90)
-            if self._every_seconds
-            else _SINGLE_CHECK_COVERS_SECONDS
-        )
+        every = self._every_seconds
+        covered = max(3 * every, 90) if every else _SINGLE_CHECK_COVERS_SECONDS
         state = replace(self.state, checked_at=now, next_check_by=now + covered)
         changed = [
-            (
-                key,
-                each.incident.ended_at.timestamp() if each.incident.ended_at else None,
-                each.incident.to_dict(),
-            )
-            for key, each in state.incidents.items()
-            if key not in stored.incidents or stored.incidents[key].incident != each.incident
+            (new.id, new.ended_at.timestamp() if new.ended_at else None, new.to_dict())
+            for new in (each.incident for each in state.incidents.values())
+            if new.id not in stored.incidents or stored.incidents[new.id].incident != new
         ]
         unchecked = (stored.checked_at, now) if now > stored.next_check_by else None
         is_saved = self.store.save_check(token, state.to_dict(), changed, unchecked, now)
@@ -145,12 +135,5 @@ class Checker:
         usual = min(self._sure_seconds, _UNREACHABLE_SECONDS) or math.inf
         if now - since >= settings.alerts.limit("store", settings.namespace, usual).value:
             text = f"nothing has been checked for {span(max(now - since, 1))}. {error}"
-            self._judge(
-                ProblemsReport(
-                    at=instant(now),
-                    problems=(problem("store", settings.namespace, since, text),),
-                    checked=Checked(classes=0, queues=0, workers=0),
-                    has_recent_data=False,
-                    last_run_at=None,
-                )
-            )
+            found = problem("store", settings.namespace, since, text)
+            self._judge(ProblemsReport(at=instant(now), problems=(found,)))

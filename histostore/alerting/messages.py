@@ -1,16 +1,12 @@
 """What a message says, within a service's limit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from histostore.names import printable
 from histostore.query import formats
+from histostore.query.incidents import Incident
 from histostore.settings import Settings
-
-if TYPE_CHECKING:
-    from histostore.query.incidents import Incident
 
 # Chat services read these as mentions, links or markup, whatever format is asked for.
 _LOOKALIKES = str.maketrans("@<>&[]`*~|\\", "＠‹›＆［］ˋ∗∼∣∖")
@@ -39,10 +35,8 @@ def title_of(messages: Sequence[Message], settings: Settings) -> str:
     summary = f"{messages[0].word}, {messages[0].incident.subject}"
     if len(messages) > 1:
         begun = sum(each.event == "began" for each in messages)
-        parts = (
-            (begun, f"{begun:,} problem{'s' * (begun > 1)}"),
-            (len(messages) - begun, f"{len(messages) - begun:,} ended"),
-        )
+        ended = len(messages) - begun
+        parts = (begun, formats.counted(begun, "problem")), (ended, f"{ended:,} ended")
         summary = ", ".join(text for count, text in parts if count)
     return plain(f"histostore ({settings.namespace}): {summary}", 120)
 
@@ -76,13 +70,11 @@ def link_to(incident: Incident, settings: Settings) -> str | None:
 def _lines(message: Message) -> list[str]:
     incident, evidence = message.incident, message.incident.evidence
     if message.event == "ended":
-        lasted = formats.span(
-            max(((incident.ended_at or incident.began_at) - incident.began_at).total_seconds(), 1)
-        )
+        lasted = formats.between(incident.began_at, incident.ended_at or incident.began_at)
         why = _WHY_CLOSED.get(incident.ending or "")
         what = f"{incident.subject}: {incident.kind.replace('_', ' ')}, for {lasted}"
         return [f"{message.word}: {what}{f'; {why}' if why else ''}"]
-    lines = [f"{message.word}: {incident.text}", f"Since {incident.began_at:%b %d, %H:%M} UTC"]
+    lines = [f"{message.word}: {incident.text}", f"Since {formats.moment(incident.began_at)}"]
     if error := evidence.error:
         place = f" at {formats.location(error.location)}" if error.location else ""
         lines.append(f"Error: {error.error_type}{place}")

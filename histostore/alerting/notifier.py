@@ -23,6 +23,8 @@ log = logging.getLogger("histostore")
 _TRIES = 5
 _BACKOFF = 4
 _LONGEST_WAIT_SECONDS = 300
+# An incident that was told, and that the checker's state has lacked for this long, is gone.
+_UNKNOWN_SECONDS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,60 +103,45 @@ class Notifier:
     def _begin(self, state: CheckerState, now: float) -> None:
         """Store since when a new target is told, even if a killed checker still has its lock."""
         self._deliveries = Deliveries(since=now)
-        first = Deliveries(since=now, incidents=self._delivered_in_format_1(state, now))
         with contextlib.suppress(StoreError):
-            self._store.save_if_new(self._name, first.to_dict())
+            if not self._store.load(self._name):
+                first = Deliveries(since=now, incidents=self._delivered_in_format_1(state, now))
+                self._store.save(self._name, first.to_dict(), if_new=True)
 
     def _delivered_in_format_1(self, state: CheckerState, now: float) -> dict[str, Delivery]:
         """Release 1.0.0 stored the problems that it had announced, so they are not sent again."""
-        with contextlib.suppress(StoreError):
-            stored = self._store.load(identify(self._target.url).digest)
-            if stored and not (stored.get("unsent") or self._target.is_idempotent):
-                return {
-                    key: Delivery(incident=tracked.incident, event="began", at=now)
-                    for key, tracked in state.incidents.items()
-                    if any(
-                        each.replace(":", " ", 1) in stored.get("open", ())
-                        for each in tracked.members
-                    )
-                }
-        return {}
+        stored = self._store.load(identify(self._target.url).digest)
+        told = () if stored.get("unsent") or self._target.is_idempotent else stored.get("open", ())
+        return {
+            key: Delivery(incident=tracked.incident, event="began", at=now)
+            for key, tracked in state.incidents.items()
+            if any(each.replace(":", " ", 1) in told for each in tracked.members)
+        }
 
     def _due_messages(self, state: CheckerState, now: float) -> Iterator[Message]:
         deliveries = self._deliveries.incidents
-        for key, tracked in state.incidents.items():
-            incident, delivery = (
-                tracked.incident,
-                deliveries.get(key) or Delivery(incident=tracked.incident),
-            )
+        for key in state.incidents | deliveries:
+            tracked = state.incidents.get(key)
+            delivery = deliveries.get(key) or Delivery(incident=state.incidents[key].incident)
             if delivery.event == "ended" or now < delivery.at + self._wait_seconds(delivery):
                 continue
+            if tracked is None:
+                if delivery.event and delivery.at < state.checked_at - _UNKNOWN_SECONDS:
+                    ended = replace(delivery.incident, ending="removed", ended_at=instant(int(now)))
+                    yield Message("ended", ended)
+                continue
+            incident, is_new = tracked.incident, delivery.event is None
             is_wanted = not tracked.is_muted and self._is_wanted(incident.queues)
             if incident.ended_at is None:
-                is_due = (
-                    delivery.event is None
-                    or delivery.failures
-                    or now - delivery.at >= self._remind_seconds
-                )
+                is_due = is_new or delivery.failures or now - delivery.at >= self._remind_seconds
                 if is_wanted and is_due and tracked.clear_since is None:
-                    yield Message("began", incident, is_reminder=delivery.event is not None)
-            elif delivery.event == "began":
+                    yield Message("began", incident, is_reminder=not is_new)
+            elif not is_new:
                 yield Message("ended", incident)  # muted or not, since that closes its page
             elif is_wanted and (
                 key in deliveries or incident.ended_at.timestamp() >= self._deliveries.since
             ):
                 yield from (Message("began", incident), Message("ended", incident))
-        for key, delivery in deliveries.items():
-            is_forgotten = key not in state.incidents and delivery.at < state.checked_at - 600
-            if (
-                is_forgotten
-                and delivery.event == "began"
-                and now >= delivery.at + self._wait_seconds(delivery)
-            ):
-                yield Message(
-                    "ended",
-                    replace(delivery.incident, ending="removed", ended_at=instant(int(now))),
-                )
 
     def _wait_seconds(self, delivery: Delivery) -> float:
         if not delivery.failures:
@@ -173,7 +160,7 @@ class Notifier:
             for key, delivery in self._deliveries.incidents.items()
             if key in state.incidents
             or delivery.event == "began"
-            or delivery.at > state.checked_at - 600
+            or delivery.at > state.checked_at - _UNKNOWN_SECONDS
         }
         is_given_up = False
         for event, incident, _ in messages:
@@ -181,20 +168,14 @@ class Notifier:
             is_last_try = delivery.failures + 1 >= _TRIES and not self._target.is_idempotent
             is_given_up |= is_last_try
             brief = replace(incident, evidence=Evidence(), symptoms=(), job_classes=(), queues=())
-            if is_sent or is_last_try:
-                incidents[incident.id] = Delivery(incident=brief, event=event, at=now)
-            else:
-                incidents[incident.id] = Delivery(
-                    incident=brief, event=delivery.event, at=now, failures=delivery.failures + 1
-                )
-        self._remember(replace(self._deliveries, incidents=incidents))
+            told = Delivery(incident=brief, event=event, at=now)
+            failed = replace(told, event=delivery.event, failures=delivery.failures + 1)
+            incidents[incident.id] = told if is_sent or is_last_try else failed
+        self._deliveries = replace(self._deliveries, incidents=incidents)
+        with contextlib.suppress(StoreError):
+            self._store.save(self._name, self._deliveries.to_dict())
         self.has_failed = not is_sent
         if not is_sent:
             after = "It is given up." if is_given_up else "It will be tried again."
             log.warning("A message to %s was not delivered. %s", self._target.name, after)
         return is_sent
-
-    def _remember(self, deliveries: Deliveries) -> None:
-        self._deliveries = deliveries
-        with contextlib.suppress(StoreError):
-            self._store.save(self._name, self._deliveries.to_dict())

@@ -9,13 +9,15 @@ import logging
 import re
 import sys
 import urllib.request
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from histostore.alerting.messages import Message, body_of, link_to, plain, title_of
 from histostore.errors import QueryError
 from histostore.settings import Settings
+
+T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 30
 # By Apprise's module: the options that open a page under a key, and those that close it.
@@ -26,6 +28,7 @@ _PAGING = {
     "jira": ("action=new&alias={}", None),
 }
 _OLDEST_APPRISE = (2, 4)
+_KINDS = {"Recovered": "success", "Closed": "warning"}
 # Apprise sends these plain text, which they show as Markdown.
 _MARKDOWN_ANYWAY = ("mattermost", "discord", "guilded", "rocketchat", "zulip")
 
@@ -45,6 +48,12 @@ def split_urls(texts: Sequence[str]) -> list[str]:
     """A comma or a space parts two URLs only before a scheme: one may list its recipients."""
     parted = (re.split(r"[\s,;]+(?=\w+://)", text.strip(" ,;\n")) for text in texts)
     return list(dict.fromkeys(url for urls in parted for url in urls if url))
+
+
+def targets_for(
+    kind: Callable[[str, int, Settings], T], texts: Sequence[str], settings: Settings
+) -> list[T]:
+    return [kind(url, place, settings) for place, url in enumerate(split_urls(texts), 1)]
 
 
 class AppriseTarget:
@@ -81,14 +90,8 @@ class AppriseTarget:
         body = body_of(messages, self._settings, room, escapes_underscores=escapes)
         if options is None:
             return self._close_by_alias(service, incident.id, body)
-        words = {each.word for each in messages}
-        kind = (
-            "success"
-            if words == {"Recovered"}
-            else "warning"
-            if words <= {"Recovered", "Closed"}
-            else "failure"
-        )
+        kinds = {_KINDS.get(each.word, "failure") for each in messages}
+        kind = min(kinds, key=["failure", "warning", "success"].index)
         return bool(self._apprise.Apprise(service).notify(body, title, kind, body_format="text"))
 
     def send_lines(self, title: str, lines: Sequence[str], link: str | None) -> bool:
@@ -115,10 +118,9 @@ class AppriseTarget:
 
     def _close_by_alias(self, service: Any, alias: str, note: str) -> bool:
         """Apprise closes only what the same object has opened, and otherwise claims success."""
-        address = getattr(self._module, f"{self._service_name.upper()}_API_LOOKUP")[
-            service.region_name
-        ]
-        request = f"{address}/{alias}/close", {"note": note}, {"identifierType": "alias"}
+        addresses = getattr(self._module, f"{self._service_name.upper()}_API_LOOKUP")
+        url = f"{addresses[service.region_name]}/{alias}/close"
+        request = url, {"note": note}, {"identifierType": "alias"}
         return bool(service._fetch(self._module.requests.post, *request)[0])
 
 
@@ -131,10 +133,7 @@ class Webhook:
 
     def send(self, messages: Sequence[Message]) -> bool:
         [(event, incident, is_reminder)] = messages
-        about = {
-            "namespace": self._settings.namespace,
-            "url": link_to(incident, self._settings),
-        }
+        about = {"namespace": self._settings.namespace, "url": link_to(incident, self._settings)}
         document = {"event": event, "is_reminder": is_reminder, **about, **incident.to_dict()}
         return request(self.url, json.dumps(document).encode())
 

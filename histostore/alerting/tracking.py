@@ -26,7 +26,10 @@ _ENDED_KEPT, _NAMES_KEPT, _SYMPTOMS_KEPT = 200, 50, 10
 
 @dataclass(frozen=True, kw_only=True)
 class Member(Document):
-    """One problem of an incident. `limit` is what `alerts` said of it when it was last found."""
+    """One problem of an incident, as it was last found.
+
+    `limit` is what `alerts` said of it, and `cause` the key of the problem that explained it.
+    """
 
     kind: str
     subject: str
@@ -34,6 +37,7 @@ class Member(Document):
     since: float
     seen_at: float
     limit: str
+    cause: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,19 +72,19 @@ def update(
         if _ended_within(each, now, DAY_SECONDS)
     ]
     listed = {problem.key for problem in report.problems}
-    incidents = {
-        key: _without_disproved(each, listed)
-        for key, each in state.incidents.items()
-        if not each.incident.ending
-    }
+    incidents = {}
+    for name, tracked in state.incidents.items():
+        if not tracked.incident.ending:
+            # A problem that is listed beside its cause is no longer explained by it.
+            members = {k: m for k, m in tracked.members.items() if not {k, m.cause} <= listed}
+            incidents[name] = replace(tracked, members=members)
     returning = {key for each in ended for key in each.members}
     owners = {key: name for name, tracked in incidents.items() for key in tracked.members}
     found: dict[str, list[Problem]] = defaultdict(list)
     unowned: dict[str, list[Problem]] = defaultdict(list)
     for problem in report.problems:
-        (found[owners[problem.key]] if problem.key in owners else unowned[problem.kind]).append(
-            problem
-        )
+        owner = owners.get(problem.key)
+        (found[owner] if owner else unowned[problem.kind]).append(problem)
     for kind, problems in unowned.items():
         young = [
             each
@@ -108,15 +112,6 @@ def update(
         else:
             incidents[name] = _end_if_clear(tracked, report, explained, alerts, quiet_seconds)
     return {each.incident.id: each for each in ended[-_ENDED_KEPT:]} | incidents
-
-
-def _without_disproved(tracked: Tracked, listed: set[str]) -> Tracked:
-    """A class that is listed beside the worker that seemed to explain it has a cause of its own."""
-    workers = {key for key, each in tracked.members.items() if each.kind == "worker"}
-    if tracked.incident.kind != "worker" or workers.isdisjoint(listed):
-        return tracked
-    kept = {key: each for key, each in tracked.members.items() if key not in listed - workers}
-    return replace(tracked, members=kept)
 
 
 def _ended_within(tracked: Tracked, now: float, seconds: float) -> bool:
@@ -181,6 +176,7 @@ def _continue(tracked: Tracked, problems: list[Problem], alerts: Alerts, now: fl
                 since=each.since.timestamp(),
                 seen_at=now,
                 limit=_limit(alerts, each.kind, each.subject),
+                cause=None if each is problem else problem.key,
             )
     known = {name: value for name, value in vars(evidence).items() if value is not None}
     classes = {each.subject for each in members.values() if each.kind in CLASS_KINDS} - {MANY}

@@ -1,43 +1,33 @@
 """``histostore check``: what is wrong right now."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from histostore.cli import options
+from histostore.cli.options import JSON, command, open_metrics, option
 
 
-def _url_option(name: str, text: str) -> Callable[[options.Command], options.Command]:
+def _url_option(name: str, text: str) -> click.Option:
     variable = f"HISTOSTORE_{name.upper()}"
     text += f"  [default: {variable}, where ps does not show it]"
-    return click.option(f"--{name}", metavar="URL", envvar=variable, help=text, multiple=True)
+    return option(f"--{name}", "URL", text, envvar=variable, multiple=True)
 
 
-@click.command()
-@click.option("--every", metavar="DURATION", help="Keep checking at this interval, such as 30s.")
-@click.option(
-    "--queue",
-    "patterns",
-    metavar="PATTERN",
-    multiple=True,
-    help="Only these queues' problems, and those of none.",
-)
-@_url_option("notify", "An Apprise URL to tell when an incident begins and ends.")
-@_url_option("webhook", "A URL to post each incident to, as JSON.")
-@_url_option("heartbeat", "A URL to request after each check that could tell.")
-@click.option(
-    "--remind",
-    metavar="DURATION",
-    default="24h",
-    show_default=True,
-    help="Tell of an open incident again this often.",
+@command(
+    open_metrics,
+    option("--every", "DURATION", "Keep checking at this interval, such as 30s."),
+    option("--queue patterns", "PATTERN", "Only the problems of these, or of none.", multiple=True),
+    _url_option("notify", "An Apprise URL to tell when an incident begins and ends."),
+    _url_option("webhook", "A URL to post each incident to, as JSON."),
+    _url_option("heartbeat", "A URL to request after each check that could tell."),
+    option(
+        "--remind", "DURATION", "Tell of an open incident again.  [default: 24h]", default="24h"
+    ),
+    JSON,
 )
 @click.option("--test", "is_test", is_flag=True, help="Send a trial incident, and check nothing.")
 @click.argument("stray", nargs=-1, metavar="")
-@options.json_option
-@options.metrics_options
-def check(stray: tuple[str, ...], **arguments: Any) -> None:
+def check(metrics: Any, stray: tuple[str, ...], **arguments: Any) -> None:
     """Say what is wrong right now, and write down the incidents.
 
     Exits 0 with no problem, 1 with any that is not muted, and 2 when it cannot tell.
@@ -46,4 +36,4 @@ def check(stray: tuple[str, ...], **arguments: Any) -> None:
         raise click.UsageError("check takes no arguments; give each URL its own --notify.")
     from histostore.cli.checking import run_checks
 
-    run_checks(**arguments)
+    run_checks(metrics, **arguments)

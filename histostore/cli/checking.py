@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import logging
-import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from threading import Thread
 
 import click
 
@@ -16,16 +16,12 @@ from histostore.alerting import targets as urls
 from histostore.alerting.checker import Checker
 from histostore.alerting.messages import Message
 from histostore.alerting.notifier import Notifier
-from histostore.alerting.targets import AppriseTarget, Target, Webhook
+from histostore.alerting.targets import AppriseTarget, Target, Webhook, targets_for
 from histostore.alerts import matches
 from histostore.cli.stopping import StopRequest
-from histostore.cli.terminal import (
-    print_json,
-    say,
-    warn,
-)
+from histostore.cli.terminal import print_json, say, warn
 from histostore.detect.problems.results import ProblemsReport
-from histostore.query.formats import span
+from histostore.query.formats import between, moment
 from histostore.query.incidents import Evidence, Incident
 from histostore.query.results import instant
 from histostore.settings import parse_duration
@@ -51,11 +47,8 @@ def run_checks(
 ) -> None:
     seconds = 0 if every is None else parse_duration(every, "--every")
     remind_seconds = parse_duration(remind, "--remind")
-    targets: list[Target] = [
-        kind(url, place, metrics.settings)
-        for kind, given in ((AppriseTarget, notify), (Webhook, webhook))
-        for place, url in enumerate(urls.split_urls(given), 1)
-    ]
+    targets: list[Target] = [*targets_for(AppriseTarget, notify, metrics.settings)]
+    targets += targets_for(Webhook, webhook, metrics.settings)
     heartbeats = [urls.check_http_url(url, "--heartbeat") for url in urls.split_urls(heartbeat)]
     if is_test:
         return _send_trial(targets)
@@ -66,7 +59,7 @@ def run_checks(
         Notifier(each, checker.store, is_wanted=is_wanted, scope=repr(patterns), **pace)
         for each in targets
     ]
-    beats: list[threading.Thread] = []
+    beats: list[Thread] = []
 
     def check_once() -> ProblemsReport:
         try:
@@ -76,8 +69,7 @@ def run_checks(
                 each.offer(checker.state, checker.now())
         if report.has_recent_data:
             beats[:] = [
-                threading.Thread(target=_beat, args=(checker, url), daemon=True)
-                for url in heartbeats
+                Thread(target=_beat, args=(checker, url), daemon=True) for url in heartbeats
             ]
             for beat in beats:
                 beat.start()
@@ -91,7 +83,7 @@ def run_checks(
         if seconds:
             return _keep_checking(check_once, seconds, as_json)
         report = check_once()
-        _print(report, as_json, indent=2)
+        _print(report, as_json)
     finally:
         for wait in [each.wait for each in notifiers] + [each.join for each in beats]:
             wait(_LAST_DELIVERY_SECONDS if seconds else None)
@@ -111,8 +103,8 @@ def _is_wanted(patterns: Sequence[str], queues: Collection[str]) -> bool:
 
 def _beat(checker: Checker, url: str) -> None:
     with contextlib.suppress(StoreError):
-        is_due = checker.store.is_first_in(f"heartbeat:{identify(url).digest}", _HEARTBEAT_SECONDS)
-        if is_due and not urls.request(url):
+        name = f"heartbeat:{identify(url).digest}"
+        if checker.store.save(name, 1, _HEARTBEAT_SECONDS, if_new=True) and not urls.request(url):
             log.warning("The request to --heartbeat failed.")
 
 
@@ -131,15 +123,12 @@ def _send_trial(targets: Sequence[Target]) -> None:
         began_at=now,
     )
     ending = Message("ended", replace(trial, ended_at=now, ending="recovered"))
-    failed = [
-        each.name
-        for each in targets
-        if not (
-            each.send([Message("began", trial)])
-            and (not each.takes_one_at_a_time or each.send([ending]))
-        )
-    ]
-    if failed:
+
+    def reaches(target: Target) -> bool:
+        is_sent = target.send([Message("began", trial)])
+        return is_sent and (not target.takes_one_at_a_time or target.send([ending]))
+
+    if failed := [each.name for each in targets if not reaches(each)]:
         raise click.ClickException(f"The trial message did not reach {', '.join(failed)}.")
     click.echo("Sent a trial message to each target.")
 
@@ -156,21 +145,19 @@ def _keep_checking(check_once: Callable[[], ProblemsReport], seconds: float, as_
                 warn(str(error))
             shown = StoreError
         else:
-            state = (
-                [(each.key, each.muted_until) for each in report.problems],
-                report.has_recent_data,
-            )
-            if as_json or state != shown:
-                if not as_json:
-                    click.echo(f"{report.at:%Y-%m-%d %H:%M:%S} UTC")
+            state = report.has_recent_data, [(p.key, p.muted_until) for p in report.problems]
+            if as_json:
                 _print(report, as_json, indent=None)
-                if not as_json and not report.problems and not report.has_recent_data:
+            elif state != shown:
+                click.echo(f"{report.at:%Y-%m-%d %H:%M:%S} UTC")
+                _print(report, as_json)
+                if not (report.problems or report.has_recent_data):
                     click.echo(report.text)
             shown = state
         stop.wait(started + seconds - time.monotonic())
 
 
-def _print(report: ProblemsReport, as_json: bool, indent: int | None) -> None:
+def _print(report: ProblemsReport, as_json: bool, indent: int | None = 2) -> None:
     warn(*report.warnings)
     if as_json:
         return print_json(report, indent=indent)
@@ -178,6 +165,6 @@ def _print(report: ProblemsReport, as_json: bool, indent: int | None) -> None:
         say(report.text)
     listed = [(each, each.kind, "bold red") for each in report.problems]
     for each, kind, style in listed + [(each, "notice", "yellow") for each in report.notices]:
-        lasted = span(max((report.at - each.since).total_seconds(), 1))
-        muted = f" (muted until {each.muted_until:%b %d, %H:%M} UTC)" if each.muted_until else ""
+        lasted = between(each.since, report.at)
+        muted = f" (muted until {moment(each.muted_until)})" if each.muted_until else ""
         say((f"{kind:<11}", "dim" if muted else style), f"{lasted:>8}  {each.text}{muted}")

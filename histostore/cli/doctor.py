@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 
 import click
 
-from histostore.cli.options import connection_options
+from histostore.cli.options import command
 from histostore.cost import measurable
 from histostore.errors import StoreError
 from histostore.names import printable
 from histostore.query import formats
 from histostore.query.results import instant, iso
-from histostore.settings import Settings
+from histostore.settings import Settings, for_reader
 from histostore.storage.read import health
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
@@ -41,8 +41,7 @@ class Finding(NamedTuple):
     text: str
 
 
-@click.command()
-@connection_options
+@command(for_reader)
 def doctor(settings: Settings) -> None:
     """Check the server, the stored data and what this platform can measure.
 
@@ -160,7 +159,7 @@ def _settings(snapshot: Snapshot) -> Iterator[Finding]:
     if len({each.stated[1:] for each in statements}) > 1:
         for each in sorted(statements, key=lambda each: each.stated[1:], reverse=True):
             who = "a worker of an earlier release" if not each.host else each.host
-            when = f"{instant(each.last_at):%b %d, %H:%M} UTC"
+            when = formats.moment(instant(each.last_at))
             yield Finding("note", "Stated", f"{_limits(each.stated)}, last by {who} at {when}")
 
 
@@ -187,10 +186,7 @@ def _last_write(at: float | None, server_now: float) -> Finding:
 def _unstamped(snapshot: Snapshot) -> Iterator[Finding]:
     now = snapshot.now
     if events := sorted(snapshot.events(UNSTAMPED, now - 3600, now + 3600), reverse=True):
-        classes = list(dict.fromkeys(job_class for _, job_class in events))
-        named = ", ".join(classes[:CLASSES_NAMED])
-        if len(classes) > CLASSES_NAMED:
-            named += f" and {len(classes) - CLASSES_NAMED} more"
+        named = formats.listed([*dict.fromkeys(name for _, name in events)], CLASSES_NAMED)
         yield Finding(
             "warning",
             "Queue wait",

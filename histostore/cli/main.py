@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 import traceback
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import click
 
@@ -16,45 +16,41 @@ from histostore.errors import NotFoundError, QueryError, StoreError
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 
-# What each does is said here, so that ``--help`` imports none of them.
-_SUMMARIES = {
-    "demo": "Try it out, with real workers and a private Redis.",
-    "web": "Serve the charts, the JSON API and /metrics.",
-    "now": "Show the queues, running jobs and workers.",
-    "check": "Say what is wrong right now.",
-    "incidents": "List what has gone wrong, newest first.",
-    "mute": "Keep problems from paging, for a while.",
-    "unmute": "End a mute.",
-    "top": "List job classes, the busiest first.",
-    "job": "Show one class's figures and histogram.",
-    "errors": "List failures by exception and place.",
-    "tenants": "List the customers that take most time, or fail most.",
-    "report": "Say what changed this week.",
-    "profile": "Show the lines at which a class spends its time.",
-    "runs": "Find a job by its id, or list the runs that are kept.",
-    "schedules": "List the schedules, and how their latest due times went.",
-    "run": "Run a crontab line's command, and record it.",
-    "mark-deploy": "Mark a deploy on every chart.",
-    "deploys": "List the deploys and their verdicts.",
-    "compare": "Say what a deploy changed.",
-    "watch": "Report a supervisor's worker memory, CPU and restarts.",
-    "probe": "Measure the queues, for a fleet that scales to zero.",
-    "doctor": "Check the server, the stored data and this platform.",
-    "clear": "Delete a namespace's data.",
+# Each module's commands. What each does is said here, so that ``--help`` imports none of them.
+_COMMANDS = {
+    "demo.command": {"demo": "Try it out, with real workers and a private Redis."},
+    "web": {"web": "Serve the charts, the JSON API and /metrics."},
+    "check": {"check": "Say what is wrong right now."},
+    "status": {
+        "now": "Show the queues, running jobs and workers.",
+        "incidents": "List what has gone wrong, newest first.",
+        "schedules": "List the schedules, and how their latest due times went.",
+    },
+    "top": {"top": "List job classes, the busiest first."},
+    "classes": {
+        "job": "Show one class's figures and histogram.",
+        "errors": "List failures by exception and place.",
+        "tenants": "List the customers that take most time, or fail most.",
+        "profile": "Show the lines at which a class spends its time.",
+        "runs": "Find a job by its id, or list the runs that are kept.",
+    },
+    "changes": {
+        "report": "Say what changed this week.",
+        "deploys": "List the deploys and their verdicts.",
+        "compare": "Say what a deploy changed.",
+    },
+    "edits": {
+        "mark-deploy": "Mark a deploy on every chart.",
+        "mute": "Keep problems from paging, for a while.",
+        "unmute": "End a mute.",
+        "clear": "Delete a namespace's data.",
+    },
+    "run": {"run": "Run a crontab line's command, and record it."},
+    "watch": {"watch": "Report a supervisor's worker memory, CPU and restarts."},
+    "probe": {"probe": "Measure the queues, for a fleet that scales to zero."},
+    "doctor": {"doctor": "Check the server, the stored data and this platform."},
 }
-_MODULES = {"demo": "demo.command", "unmute": "mute"}
-# What a worker's image may leave out, by the names of the modules.
-_READING_PACKAGES = (
-    "cachetools",
-    "cattrs",
-    "flask",
-    "gunicorn",
-    "numpy",
-    "orjson",
-    "plotly",
-    "rich",
-    "werkzeug",
-)
+_MODULES = {name: module for module, own in _COMMANDS.items() for name in own}
 
 
 class _Commands(click.Group):
@@ -64,19 +60,17 @@ class _Commands(click.Group):
     """
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_SUMMARIES)
+        return list(_MODULES)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(_SUMMARIES.items()))
+            formatter.write_dl([each for own in _COMMANDS.values() for each in own.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name.replace("_", "-") not in _SUMMARIES:
-            return None
-        name = cmd_name.replace("-", "_")
-        module = importlib.import_module(f"histostore.cli.{_MODULES.get(name, name)}")
-        command: click.Command = getattr(module, name)
-        return command
+        if module := _MODULES.get(cmd_name.replace("_", "-")):
+            found = importlib.import_module(f"histostore.cli.{module}")
+            return cast(click.Command, getattr(found, cmd_name.replace("-", "_")))
+        return None
 
 
 @click.group(
@@ -107,15 +101,13 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         complain(f"{error.format_message()} See '{command_path} --help'.")
     except (click.ClickException, StoreError, QueryError, NotFoundError, OSError) as error:
         complain(str(error))
-    except Exception as error:
-        package = isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0]
-        if package in _READING_PACKAGES:
-            complain(
-                f"This command needs {package}, which a worker's image leaves out. Install "
-                "histostore with its dependencies: pip install PATH_OF_ITS_CLONE."
-            )
-        else:
-            # Left to Python it would exit 1, which reads as a regression.
-            traceback.print_exc()
-            complain("This is a fault in histostore, not in what you typed; see above.")
+    except ModuleNotFoundError as error:
+        complain(
+            f"This command needs {str(error.name).partition('.')[0]}. If a worker's image has left "
+            "out histostore's dependencies, install them: pip install PATH_OF_ITS_CLONE."
+        )
+    except Exception:
+        # Left to Python it would exit 1, which reads as a regression.
+        traceback.print_exc()
+        complain("This is a fault in histostore, not in what you typed; see above.")
     sys.exit(EXIT_ERROR)

@@ -8,33 +8,28 @@ from typing import Any
 
 import click
 
-from histostore import settings
-from histostore.cli.reachable import warn_if_unreachable
+from histostore.cli.options import DESTINATION, configure_writer
 from histostore.cli.stopping import StopRequest
-from histostore.cli.terminal import format_destination
+from histostore.cli.terminal import format_destination, warn_if_unreachable
 from histostore.process.live import Broker
 from histostore.process.queue_sampler import QueueSampler
-from histostore.process.runtime import restart, runtime
+from histostore.process.runtime import runtime
 
 
-@click.command()
+@click.command(params=[*DESTINATION])
 @click.argument("target", metavar="MODULE:OBJECT")
-@click.option(
-    "--url", metavar="URL", help="Redis URL.  [default: the application's, or HISTOSTORE_URL]"
-)
-@click.option("--namespace", metavar="NAME", help="Prefix of every key.  [default: likewise]")
 def probe(target: str, url: str | None, namespace: str | None) -> None:
     """Measure the queues, for a fleet that scales to zero.
 
     OBJECT is what `instrument` is given: a Celery app, a Dramatiq or taskiq broker, a Huey
     instance or arq's WorkerSettings. For RQ it is the Redis connection or a queue, and for
-    Django's tasks django-tasks-db's backend. Runs until Ctrl-C or SIGTERM.
+    Django's tasks django-tasks-db's backend. A configure() in MODULE outranks the environment.
+    Runs until Ctrl-C or SIGTERM.
     """
     stop = StopRequest()
     broker = _broker_of(_load(target), target)
     # After the import, since the application may call configure().
-    settings.set_current(settings.for_writer(url=url, namespace=namespace))
-    restart()
+    configure_writer(url, namespace)
     own = runtime()
     if not (own.settings.enabled and own.settings.live):
         raise click.ClickException("HISTOSTORE_ENABLED or HISTOSTORE_LIVE is off; turn it on.")

@@ -6,16 +6,16 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
 import histostore
-from histostore import settings
+from histostore.cli.options import DESTINATION, configure_writer
 from histostore.cli.terminal import complain, warn
 from histostore.journal.processes import MAXRSS_UNIT_BYTES, peak_bytes
 from histostore.process.live import WorkerInfo, default_name
-from histostore.process.runtime import restart, runtime
+from histostore.process.runtime import runtime
 from histostore.recording.run import Run
 from histostore.recording.schedules import add_schedule
 
@@ -26,22 +26,19 @@ _EXIT_CANNOT_RUN, _EXIT_NOT_FOUND = 126, 127
 _PEAK_ERROR_BYTES = 1_000_000
 
 
-@click.command(options_metavar="")
+@click.command(options_metavar="", params=[*DESTINATION])
 @click.argument("name", metavar="NAME [OPTIONS]")
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option("--schedule", metavar="CRON", help="When it is due, as in the crontab line.")
 @click.option("--timezone", metavar="ZONE", default="UTC", show_default=True, help="That of CRON.")
 @click.option("--queue", metavar="NAME", default="default", help="The queue to file it under.")
-@click.option("--url", metavar="URL", help="Redis URL.  [default: HISTOSTORE_URL]")
-@click.option("--namespace", metavar="NAME", help="Prefix of every key.")
 def run(
     name: str,
     command: tuple[str, ...],
     schedule: str | None,
     timezone: str,
     queue: str,
-    url: str | None,
-    namespace: str | None,
+    **where: Any,
 ) -> NoReturn:
     """Run COMMAND, and record it as a run of the class NAME.
 
@@ -49,9 +46,8 @@ def run(
     """
     recorded = None
     try:
-        settings.set_current(settings.for_writer(url, namespace))
         # It takes no jobs from its queue, and must not pass for one of its workers.
-        restart(worker=WorkerInfo(default_name(), queues=list, slots=lambda: None))
+        configure_writer(**where, worker=WorkerInfo(default_name(), list, slots=lambda: None))
         if schedule is not None:
             try:
                 add_schedule(name, schedule, timezone, source="run")

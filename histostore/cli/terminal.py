@@ -10,14 +10,17 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import click
 
-from histostore.errors import shortened
+from histostore.errors import StoreError, shortened
 from histostore.names import printable
 from histostore.settings import Settings
+from histostore.storage.connection import Connection
 
 if TYPE_CHECKING:
     from rich.console import Console, JustifyMethod
@@ -36,12 +39,19 @@ _UNLIMITED_WIDTH = 10_000
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]*:|\bpassword=)(?:\S+(?=@)|(?<==)[^\s&'\")]+)")
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     """What ``--json``, ``--csv`` and ``--table`` ask for."""
 
     is_json: bool
     is_csv: bool
     table: str | None
+
+    def __post_init__(self) -> None:
+        if self.is_json and self.is_csv:
+            raise click.UsageError("Give --json or --csv, not both.")
+        if self.table and not self.is_csv:
+            raise click.UsageError("--table needs --csv.")
 
     @property
     def is_data(self) -> bool:
@@ -80,6 +90,11 @@ def say(*spans: Span) -> None:
     console().print(_text(spans), soft_wrap=True)
 
 
+def tell(line: str) -> None:
+    """Likewise without styles, and so without rich."""
+    click.echo(printable(line))
+
+
 def print_table(headings: str, rows: Sequence[Iterable[Cell]], limit: int | None = None) -> None:
     """Commas part the headings, and one that begins with ">" is of numbers."""
     from rich.table import Table
@@ -109,6 +124,15 @@ def complain(message: str) -> None:
 def warn(*messages: str) -> None:
     for message in messages:
         _write_to_stderr(f"warning: {message}")
+
+
+def warn_if_unreachable(settings: Settings) -> None:
+    """Show a wrong URL at once, yet do not fail: Redis may only be starting later than we are."""
+    try:
+        with closing(Connection(settings)) as connection, connection.explaining_errors():
+            connection.client.ping()
+    except StoreError as error:
+        warn(str(error))
 
 
 def _write_to_stderr(message: str) -> None:

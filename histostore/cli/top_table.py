@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import click
@@ -11,6 +12,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from histostore import Metrics
 from histostore.cli.stopping import StopRequest
 from histostore.cli.terminal import console, format_window, no_runs, print_json, warn
 from histostore.errors import QueryError, StoreError
@@ -26,19 +28,18 @@ _NAME_WIDTH_WORTH_KEEPING = 36
 _COLUMN_GAP = 2
 
 
-@dataclass(frozen=True)
 class Listing:
-    """Which list of a report is shown, and how."""
+    """Which list is read, and how it is shown. The arguments are the command's."""
 
-    by_queue: bool
-    insights: bool
-    sort_column: Column | None  # None sorts by name
-    reverse: bool
-    limit: int | None
-
-    @property
-    def _list_key(self) -> str:
-        return "queues" if self.by_queue else "jobs"
+    def __init__(self, metrics: Metrics, by_queue: bool, sort: str, **given: Any) -> None:
+        when = {name: given[name] for name in ("period", "start", "end")}
+        self.read: Callable[[], Report] = partial(metrics.queues, **when)
+        if not by_queue:
+            self.read = partial(metrics.jobs, q=given["text"], queue=given["queue"], **when)
+        self.by_queue, self.reverse, self.limit = by_queue, given["reverse"], given["limit"]
+        self.insights = metrics.contents(**when).insights
+        self.sort_column = _column_named(sort, self.insights, by_queue)  # None sorts by name
+        self._list_key, self._output = "queues" if by_queue else "jobs", console()
 
     def _name_of(self, row: Any) -> str:
         return str(row.queue if self.by_queue else row.job_class)
@@ -54,7 +55,7 @@ class Listing:
         rows: dict[str, Any] = {self._list_key: tuple(self._rows(report))}
         return replace(report, **rows)
 
-    def render(self, report: Report, width: int) -> RenderableType:
+    def _render(self, report: Report) -> RenderableType:
         if not (rows := self._rows(report)):
             remedy = "" if report.kept_since else "Try a longer --period."
             return Text(no_runs(report, "runs", remedy))
@@ -66,7 +67,7 @@ class Listing:
             wanted.append(self.sort_column)
         cells = {c: [c.short, *(c.text(row, "-") for row in rows)] for c in wanted}
         widths = {column: _COLUMN_GAP + max(map(len, own)) for column, own in cells.items()}
-        longest_name = max(map(cell_len, names))
+        width, longest_name = self._output.width, max(map(cell_len, names))
         others = [column for column in wanted if column is not self.sort_column]
         for column in sorted(others, key=lambda each: _FIRST_TO_HIDE.index(each.short)):
             if sum(widths.values()) > width - min(longest_name, _NAME_WIDTH_WORTH_KEEPING):
@@ -87,8 +88,42 @@ class Listing:
             footer += f"\nToo narrow for: {', '.join(hidden)}"
         return Group(heading, Text("\n".join(lines[1:]), no_wrap=True), Text(footer, style="dim"))
 
+    def print(self, report: Report) -> None:
+        self._output.print(self._render(report))
 
-def column_named(typed: str, insights: bool, by_queue: bool) -> Column | None:
+    def keep_showing(self, interval_seconds: float, as_json: bool) -> NoReturn:
+        """Redraw a terminal in place; append to anything else."""
+        in_place = self._output.is_terminal and not self._output.is_dumb_terminal and not as_json
+        report = self.read()  # A wrong URL fails at once. Only later outages are waited out.
+        screen = Live(console=self._output, screen=True, auto_refresh=False)
+        trouble: list[str] = []
+        stop = StopRequest()  # A KeyboardInterrupt is lost if it falls into a finalizer.
+        try:
+            while True:
+                if in_place:
+                    lines = [
+                        Text(printable(each), "yellow") for each in (*trouble, *report.warnings)
+                    ]
+                    screen.start()
+                    screen.update(Group(*lines, self._render(report)), refresh=True)
+                elif trouble:
+                    warn(*trouble)
+                elif as_json:
+                    print_json(self.arranged(report), indent=None)
+                else:
+                    warn(*report.warnings)
+                    self._output.print(self._render(report), "")
+                if stop.wait(interval_seconds):
+                    raise click.Abort
+                try:
+                    report, trouble = self.read(), []
+                except StoreError as error:
+                    trouble = [str(error)]
+        finally:
+            screen.stop()
+
+
+def _column_named(typed: str, insights: bool, by_queue: bool) -> Column | None:
     """Accept a column's heading, here or on the page, or its JSON key."""
     wanted = typed.strip().lower().replace("-", "_").replace(" ", "_")
     if wanted in ("name", "job_class", "class", "queue"):
@@ -103,37 +138,3 @@ def column_named(typed: str, insights: bool, by_queue: bool) -> Column | None:
             return column
     headings = ", ".join(column.short for column in class_columns(insights))
     raise QueryError(f"There is no column {typed!r}. Sort by one of: name, {headings}.")
-
-
-def keep_showing(
-    read: Callable[[], Report], listing: Listing, interval_seconds: float, as_json: bool
-) -> NoReturn:
-    """Redraw a terminal in place; append to anything else."""
-    output = console()
-    in_place = output.is_terminal and not output.is_dumb_terminal and not as_json
-    report = read()  # A wrong URL fails at once. Only later outages are waited out.
-    screen = Live(console=output, screen=True, auto_refresh=False)
-    trouble: list[str] = []
-    stop = StopRequest()  # A KeyboardInterrupt is lost if it falls into a finalizer.
-    try:
-        while True:
-            if in_place:
-                notices = [*trouble, *report.warnings]
-                lines = [Text(printable(notice), style="yellow") for notice in notices]
-                screen.start()
-                screen.update(Group(*lines, listing.render(report, output.width)), refresh=True)
-            elif trouble:
-                warn(trouble[0])
-            elif as_json:
-                print_json(listing.arranged(report), indent=None)
-            else:
-                warn(*report.warnings)
-                output.print(listing.render(report, output.width), "")
-            if stop.wait(interval_seconds):
-                raise click.Abort
-            try:
-                report, trouble = read(), []
-            except StoreError as error:
-                trouble = [str(error)]
-    finally:
-        screen.stop()

@@ -2,42 +2,24 @@
 
 import click
 
-from histostore.cli import options
-from histostore.cli.reachable import warn_if_unreachable
+from histostore.cli.options import command, configure_writer
 from histostore.cli.stopping import StopRequest
-from histostore.cli.terminal import format_destination, warn
+from histostore.cli.terminal import format_destination, tell, warn, warn_if_unreachable
 from histostore.fleet import Reporter
-from histostore.names import printable
 from histostore.settings import Settings
 
 _CHECK_SECONDS = 0.5
 
 
-@click.command()
-@click.option(
-    "--pid",
-    type=int,
-    metavar="PID",
-    required=True,
-    help="The supervisor, as this machine or container sees it. Its children are the workers.",
-)
-@click.option(
-    "--supervisor",
-    metavar="NAME",
-    required=True,
-    help="Its name on the charts; the same on every host and after every deploy.",
-)
-@click.option(
-    "--queues",
-    metavar="A,B",
-    multiple=True,
-    help="The queues that it serves, to label its restarts.",
-)
-@options.writer_options
+@command(configure_writer)
+@click.option("--pid", type=int, metavar="PID", required=True, help="The supervisor's process id.")
+@click.option("--supervisor", metavar="NAME", required=True, help="Its name on the charts.")
+@click.option("--queues", metavar="A,B", multiple=True, help="Its queues, to label its restarts.")
 def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]) -> None:
     """Report a supervisor's worker memory, CPU and restarts.
 
-    Runs until the supervisor ends, or until Ctrl-C or SIGTERM.
+    PID is as this machine or container sees it, and its children are the workers. Give the same
+    NAME on every host and after every deploy. Runs until PID ends, or until Ctrl-C or SIGTERM.
     """
     stop = StopRequest()
     try:
@@ -52,10 +34,7 @@ def watch(settings: Settings, pid: int, supervisor: str, queues: tuple[str, ...]
         switch = "HISTOSTORE_ENABLED" if settings.insights else "HISTOSTORE_INSIGHTS"
         warn(f"Nothing is reported until {switch}=true is set, here and for the workers.")
     with reporter:
-        click.echo(
-            f"Watching process {pid} as {printable(supervisor)}, "
-            f"for {format_destination(settings)}."
-        )
+        tell(f"Watching process {pid} as {supervisor}, for {format_destination(settings)}.")
         while not stop.wait(_CHECK_SECONDS) and not reporter.wait(0):
             pass
     if not stop.made:

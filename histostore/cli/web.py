@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING
 import click
 from gunicorn.app.base import BaseApplication
 
-from histostore.cli import options
 from histostore.cli.listener import browser_url, listen
-from histostore.cli.reachable import warn_if_unreachable
-from histostore.cli.terminal import format_destination, warn
+from histostore.cli.options import BIND, command, open_metrics
+from histostore.cli.terminal import format_destination, warn, warn_if_unreachable
 from histostore.errors import QueryError
 
 if TYPE_CHECKING:
@@ -90,15 +89,9 @@ def _read_prefix(text: str) -> str:
     return path and f"/{path}"
 
 
-@click.command()
-@options.bind_option
+@command(open_metrics, BIND)
 @click.option("--no-auth", is_flag=True, help="Ask for no token: something else guards it.")
-@click.option(
-    "--workers",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="Server processes.  [default: 2]",
-)
+@click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Processes.  [default: 2]")
 @click.option(
     "--prefix",
     metavar="PATH",
@@ -106,7 +99,6 @@ def _read_prefix(text: str) -> str:
     envvar="SCRIPT_NAME",
     help="The path at which a proxy shows the UI, such as /jobs.",
 )
-@options.metrics_options
 def web(metrics: Metrics, bind: str, no_auth: bool, workers: int | None, prefix: str) -> None:
     """Serve the charts, the JSON API and /metrics.
 

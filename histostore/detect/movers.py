@@ -1,7 +1,7 @@
 """Which classes got slower or failed more, from one period to the next or within one."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -17,6 +17,7 @@ _LEAST_RATIO = {"mean_seconds": numbers.DEPLOY_FACTOR, "failure_rate": 1.5}
 # The last part of a period is short, so it has to move further.
 _LEAST_LATE_RATIO = 1.5
 _LEAST_WEIGHT = 0.005
+_NO_RUNS = Summary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,48 +44,61 @@ class Parts(NamedTuple):
 
 def find_movers(parts: Parts) -> tuple[Mover, ...]:
     """Those that got worse come first, each kind by weight."""
-    weighed = _weighed([move for name in parts.after for move in _moves(name, parts)], parts)
-    return tuple(sorted(weighed, key=lambda m: (m.weight < 0, -abs(m.weight), m.job_class)))
+    both = parts.before.values(), parts.after.values()
+    busy_seconds = max(sum(each.busy_seconds for each in side) for side in both) or 1
+    # Where errors are very rare, a handful would outweigh everything else.
+    errors = max(sum(_unexpected(each) + each.executions / 100 for each in side) for side in both)
+    wholes: dict[Figure, float] = {"mean_seconds": busy_seconds, "failure_rate": errors}
+    found = (_mover(name, *each, parts) for name in parts.after for each in wholes.items())
+    movers = filter(None, found)
+    return tuple(sorted(movers, key=lambda m: (m.weight < 0, -abs(m.weight), m.job_class)))
 
 
-class _Move(NamedTuple):
-    job_class: str
-    figure: Figure
-    before: float
-    after: float
-    latest: float | None
-    is_within: bool
+def _mover(name: str, figure: Figure, whole: float, parts: Parts) -> Mover | None:
+    """Its weight is the share of the `whole`, all work or all errors, that it adds in a period."""
+    before, after, like_last, last = (each.get(name, _NO_RUNS) for each in parts)
+    base = before if before.executions else like_last
+    old, new, latest = (_value(each, figure) for each in (base, after, last))
+    # The same hours of the earlier period rule out a class that is always slow on Sundays.
+    if not all(_move(own, last, figure, _LEAST_LATE_RATIO) > 0 for own in (base, like_last)):
+        latest = None
+    if not before.executions:
+        new, latest = latest, None
+    elif not (new and latest and latest > _LEAST_RATIO[figure] * new):
+        is_moved = _move(before, after, figure, _LEAST_RATIO[figure])
+        new, latest = new if is_moved else None, None
+    if old is None or new is None:
+        return None
+    change, is_time = (latest or new) - old, figure == "mean_seconds"
+    added = change * _runs(after, figure)
+    weight = max(-1.0, min(added / whole, 1.0))
+    # A rare job matters to its owner, however small it is beside the others.
+    if abs(weight) < _LEAST_WEIGHT and change < (1 if is_time else 0.05):
+        return None
+    show = formats.duration if is_time else formats.share
+    text = f"{'mean' if is_time else 'errors'} {show(old)} → {show(new)}"
+    if latest is not None:
+        text += f", lately {show(latest)}"
+    elif not before.executions:
+        text += " within this period"
+    else:
+        amount = formats.span(abs(added)) if is_time else f"{abs(added):,.0f}"
+        text += f" ({amount} {'more' if added > 0 else 'less'} in all)"
+    figures = {"before": old, "after": new, "weight": weight}
+    return Mover(job_class=name, figure=figure, latest=latest, text=text, **figures)
 
 
-def _moves(name: str, parts: Parts) -> Iterator[_Move]:
-    before, after, like_last, last = (each.get(name, Summary()) for each in parts)
-    for figure in ("mean_seconds", "failure_rate"):
-        base = before if before.executions else like_last
-        old, new, latest = (_value(each, figure) for each in (base, after, last))
-        if old is None or new is None:
-            continue
-        # The same hours of the earlier period rule out a class that is always slow on Sundays.
-        is_late = all(_move(own, last, figure, _LEAST_LATE_RATIO) > 0 for own in (base, like_last))
-        if base is like_last:
-            if is_late and latest is not None:
-                yield _Move(name, figure, old, latest, None, is_within=True)
-        elif is_late and latest is not None and latest > _LEAST_RATIO[figure] * new:
-            yield _Move(name, figure, old, new, latest, is_within=False)
-        elif _move(before, after, figure, _LEAST_RATIO[figure]):
-            yield _Move(name, figure, old, new, None, is_within=False)
-
-
-def unexpected(summary: Summary) -> int:
+def _unexpected(summary: Summary) -> int:
     expected = summary.expected_failures + summary.expected_retries
     return summary.failures + summary.retries - expected
 
 
 def _runs(summary: Summary, figure: Figure) -> int:
-    return summary.successes + (unexpected(summary) if figure == "failure_rate" else 0)
+    return summary.successes + (_unexpected(summary) if figure == "failure_rate" else 0)
 
 
 def _value(summary: Summary, figure: Figure) -> float | None:
-    amount = unexpected(summary) if figure == "failure_rate" else summary.total_seconds
+    amount = _unexpected(summary) if figure == "failure_rate" else summary.total_seconds
     return amount / runs if (runs := _runs(summary, figure)) else None
 
 
@@ -107,30 +121,3 @@ def _move(before: Summary, after: Summary, figure: Figure, ratio: float) -> int:
         spread = max(math.log(tail) / 1.645, numbers.UNKNOWN_MOVEMENT)  # of the logarithms
         is_clear = high > low * max(math.exp(noise * spread), 1.15)
     return (1 if new > old else -1) * is_clear
-
-
-def _weighed(moves: list[_Move], parts: Parts) -> Iterator[Mover]:
-    """A weight is the share of all work, or of all errors, that a change adds over a period."""
-    both = parts.before.values(), parts.after.values()
-    busy_seconds = max(sum(each.busy_seconds for each in side) for side in both) or 1
-    # Where errors are very rare, a handful would outweigh everything else.
-    errors = max(sum(unexpected(each) + each.executions / 100 for each in side) for side in both)
-    wholes = {"mean_seconds": busy_seconds, "failure_rate": errors}
-    for name, figure, before, after, latest, is_within in moves:
-        change = (latest or after) - before
-        added = change * _runs(parts.after[name], figure)
-        weight = max(-1.0, min(added / wholes[figure], 1.0))
-        # A rare job matters to its owner, however small it is beside the others.
-        if abs(weight) < _LEAST_WEIGHT and change < (1 if figure == "mean_seconds" else 0.05):
-            continue
-        show = formats.duration if figure == "mean_seconds" else formats.share
-        text = f"{'mean' if figure == 'mean_seconds' else 'errors'} {show(before)} → {show(after)}"
-        if latest is not None:
-            text += f", lately {show(latest)}"
-        elif is_within:
-            text += " within this period"
-        else:
-            amount = formats.span(abs(added)) if show is formats.duration else f"{abs(added):,.0f}"
-            text += f" ({amount} {'more' if added > 0 else 'less'} in all)"
-        figures = {"before": before, "after": after, "weight": weight}
-        yield Mover(job_class=name, figure=figure, latest=latest, text=text, **figures)

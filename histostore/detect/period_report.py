@@ -9,7 +9,6 @@ from typing import NamedTuple
 from histostore.detect.deploys.history import DeployHistory
 from histostore.detect.deploys.results import DeployVerdict
 from histostore.detect.movers import Classes, Mover, Parts, find_movers
-from histostore.detect.problems.results import counted
 from histostore.detect.schedules.states import read_schedules
 from histostore.query import formats
 from histostore.query.incidents import Incident, read_incidents
@@ -19,7 +18,6 @@ from histostore.query.window import WEEK_SECONDS, Window, resolve
 from histostore.storage.read.snapshot import Snapshot
 
 _PARTS = 7
-_NAMED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +84,7 @@ class PeriodReport(Report):
             incidents.append(Line(f"nobody was checking for {unchecked}"))
         yield "Incidents", incidents or [Line("none")]
         bad = [each for each in self.deploys if each.verdict == "regressed"]
-        count = f"{counted(len(self.deploys), 'deploy')}, {len(bad):,} regressed"
+        count = f"{formats.counted(len(self.deploys), 'deploy')}, {len(bad):,} regressed"
         if unjudged := sum(each.verdict in (None, "not_enough_data") for each in self.deploys):
             count += f", {unjudged:,} without a verdict"
         yield "Deploys", [Line(count, "deploys"), *first(map(_regression, bad), most - 2)]
@@ -105,13 +103,12 @@ def _describe(total: Total) -> str:
 
 
 def _names(names: Sequence[str], page: str | None = None) -> list[Line]:
-    rest = f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
-    return [Line(", ".join(names[:_NAMED]) + rest, page)] if names else []
+    return [Line(formats.listed(names), page)] if names else []
 
 
 def _incident(incident: Incident) -> Line:
-    lasted = incident.ended_at and max((incident.ended_at - incident.began_at).total_seconds(), 1)
-    when = f"{incident.began_at:%b %d, %H:%M}, {formats.span(lasted) if lasted else 'still open'}"
+    lasted = incident.ended_at and formats.between(incident.began_at, incident.ended_at)
+    when = f"{incident.began_at:%b %d, %H:%M}, {lasted or 'still open'}"
     what = f"{incident.subject}: {incident.kind.replace('_', ' ')}"
     return Line(f"{what} ({when})", "incident", {"id": incident.id})
 
@@ -178,7 +175,7 @@ def read_report(snapshot: Snapshot, asked: Window, history: DeployHistory) -> Pe
 
 def _not_kept(kept_since: float, has_some: bool) -> str:
     if has_some:
-        since = f"{instant(kept_since):%b %d, %H:%M} UTC"
+        since = formats.moment(instant(kept_since))
         return f"The earlier period is not kept before {since}, so totals are not compared."
     return "The earlier period is not kept, so this period's end is compared with its start."
 

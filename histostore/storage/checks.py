@@ -35,15 +35,12 @@ class CheckStore:
     def load(self, name: str) -> dict[str, Any]:
         return _document(*self._fetch([("GET", self._key(name))])) or {}
 
-    def save(self, name: str, document: object, seconds: int = KEPT_SECONDS) -> None:
-        self._fetch([("SET", self._key(name), json.dumps(document), "EX", seconds)])
-
-    def save_if_new(self, name: str, document: object) -> None:
-        self._fetch([("SET", self._key(name), json.dumps(document), "NX", "EX", KEPT_SECONDS)])
-
-    def is_first_in(self, name: str, seconds: int) -> bool:
-        """Return True to one of all those who ask within so many seconds."""
-        return bool(*self._fetch([("SET", self._key(name), 1, "NX", "EX", seconds)]))
+    def save(
+        self, name: str, document: object, seconds: int = KEPT_SECONDS, *, if_new: bool = False
+    ) -> bool:
+        """Say whether it was stored."""
+        options = "EX", seconds, *["NX"] * if_new
+        return bool(*self._fetch([("SET", self._key(name), json.dumps(document), *options)]))
 
     @contextlib.contextmanager
     def lock(self, name: str) -> Iterator[str | None]:

@@ -23,3 +23,10 @@ def test_a_class_gets_its_own_incident_once_the_bad_worker_no_longer_explains_it
     assert subjects_after(metrics, explained, (WORKER, FAILING)) == ["web-7", "mail"]
     # Its failure rate takes minutes to fall after the worker has been stopped.
     assert subjects_after(metrics, explained, (FAILING,)) == ["web-7"]
+
+
+def test_any_effect_that_is_listed_beside_its_cause_gets_its_own_incident(metrics):
+    beat = Problem(kind="missed", subject="celery-beat", since=instant(0), text="not running")
+    digest = replace(beat, subject="digest")
+    explained = (replace(beat, _explains=(digest,)),)
+    assert subjects_after(metrics, explained, (beat, digest)) == ["celery-beat", "digest"]

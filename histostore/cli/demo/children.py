@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,8 +18,18 @@ import click
 
 import histostore
 
-_GRACE_SECONDS = 10
+_START_SECONDS, _GRACE_SECONDS = 30, 10
 _PR_SET_PDEATHSIG = 1
+
+
+def find_redis() -> str:
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    if program is None:
+        raise click.ClickException(
+            "The demo needs redis-server or valkey-server on PATH. Install one "
+            "(apt install redis-server, brew install redis), or run scripts/demo in a checkout."
+        )
+    return str(Path(program).absolute())
 
 
 class Children:
@@ -43,13 +56,32 @@ class Children:
             preexec_fn=_end_with_parent() if sys.platform == "linux" else None,
         )
         self._names[process] = name
-        self._stack.enter_context(_stopped_on_exit(process))
+        self._stack.enter_context(process)
+        self._stack.callback(_stop, process)
         return process
 
     def start_module(
         self, name: str, module: str, *arguments: str, stdout: int = subprocess.DEVNULL
     ) -> subprocess.Popen[str]:
         return self.start(name, [sys.executable, "-m", module, *arguments], stdout)
+
+    def start_redis(self, program: str, directory: Path) -> str:
+        """Return the URL of a private server, on loopback and in memory, once it listens."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        options = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", str(directory)]
+        with (log := directory / "redis.log").open("w") as output:
+            server = self.start("Redis server", [program, *options], stdout=output)
+        # Its log is the proof. An answer on the port could come from some other server.
+        deadline = time.monotonic() + _START_SECONDS
+        while "ready to accept connections" not in log.read_text().lower():
+            if server.poll() is not None or time.monotonic() > deadline:
+                last_words = log.read_text().strip().rpartition("\n")[2] or "no output"
+                raise click.ClickException(
+                    f"{program} did not start ({last_words}). Check that it runs by itself."
+                )
+            time.sleep(0.02)
+        return f"redis://127.0.0.1:{port}/0"
 
     def check(self, may_finish: subprocess.Popen[str] | None = None) -> None:
         """Raise if a child has ended."""
@@ -66,14 +98,9 @@ def _end_with_parent() -> functools.partial[int]:
     return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
-@contextlib.contextmanager
-def _stopped_on_exit(process: subprocess.Popen[str]) -> Iterator[None]:
-    with process:
-        try:
-            yield
-        finally:
-            process.terminate()
-            try:
-                process.wait(_GRACE_SECONDS)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
+def _stop(process: subprocess.Popen[str]) -> None:
+    process.terminate()
+    try:
+        process.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)

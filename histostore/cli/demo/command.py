@@ -10,23 +10,21 @@ from pathlib import Path
 
 import click
 
-from histostore.cli import options
-from histostore.cli.demo import private_redis
-from histostore.cli.demo.children import Children
+from histostore.cli.demo.children import Children, find_redis
 from histostore.cli.demo.scenario import SUPERVISORS
 from histostore.cli.listener import listen
+from histostore.cli.options import BIND
 from histostore.cli.stopping import StopRequest
 
 
-@click.command()
-@options.bind_option
+@click.command(params=[BIND])
 @click.option("--no-auth", is_flag=True, help="Allow an address other than loopback.")
 def demo(bind: str, no_auth: bool) -> None:
     """Try it out, with real workers and a private Redis.
 
     Your own Redis and HISTOSTORE_* settings are not used, and nothing is left behind.
     """
-    redis_program = private_redis.find_server()
+    redis_program = find_redis()
     # A wrong address should fail before anything has started.
     refusal = "The demo has no password. Pass --no-auth to open it to them all the same."
     listen(bind, remedy_if_public=None if no_auth else refusal).close()
@@ -35,7 +33,7 @@ def demo(bind: str, no_auth: bool) -> None:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="histostore-demo-"))
         started_at = time.time()
         children = Children(stack, _environment(directory, started_at))
-        redis_url = private_redis.start_server(redis_program, children, Path(directory))
+        redis_url = children.start_redis(redis_program, Path(directory))
         children.environment["HISTOSTORE_URL"] = redis_url
 
         history = children.start_module(

@@ -155,7 +155,7 @@ def _change(shift: Shift, start: float, old: Summary, new: Summary) -> Change:
         name, runs = _TIME_FIGURES.get(metric, "CPU"), new.successes
         text = f"{name} {formats.percentile(was)} → {formats.percentile(now)}"
     if signal is not TRAFFIC:
-        text += f" over {runs:,.0f} run{'s' * bool(runs != 1)}"
+        text += f" over {formats.counted(round(runs), 'run')}"
     if signal is TIME and not shift.is_rise and changes.undoes(shift):
         text += ": back to its usual time"
     return Change(

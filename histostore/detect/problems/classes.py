@@ -11,12 +11,12 @@ from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift
 from histostore.detect.problems import lasting
 from histostore.detect.problems.lasting import Rise
-from histostore.detect.problems.results import Problem, counted, problem
+from histostore.detect.problems.results import Problem, problem
 from histostore.detect.signals import FAILURES, LOGGED, SIGNALS, SKIPPED, Track
 from histostore.detect.silence import judge_silence
 from histostore.detect.sums import Floats, Source, Sums, within
 from histostore.detect.swings import read_swings
-from histostore.query.formats import span
+from histostore.query.formats import counted, span
 from histostore.query.incidents import Evidence
 from histostore.query.window import HOUR_SECONDS, WEEK_SECONDS
 from histostore.storage.read.attachments import LastRuns

@@ -11,11 +11,11 @@ import numpy as np
 from histostore.alerts import Kind, Limit
 from histostore.detect import changes, numbers
 from histostore.detect.changes import Shift, Steps, adds_time
-from histostore.detect.problems.results import Problem, counted, problem
+from histostore.detect.problems.results import Problem, problem
 from histostore.detect.signals import ERRORS, FAILURES, LOGGED, TIME, Size, Track
 from histostore.detect.sums import Floats, Sums
 from histostore.query import formats
-from histostore.query.formats import span
+from histostore.query.formats import counted, span
 from histostore.query.window import HOUR_SECONDS
 
 # The best onset is sought within each of these, so that an old incident hides no new one.

@@ -11,12 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from histostore.alerts import Kind, Limit
-from histostore.detect.problems.causes import cause_of_backlog, has_free_slots
-from histostore.detect.problems.results import MANY, Problem, counted, problem
+from histostore.detect.problems.results import MANY, Problem, problem
 from histostore.detect.sums import Source
-from histostore.query.formats import span
+from histostore.query.formats import counted, span
 from histostore.query.incidents import Evidence
-from histostore.query.now import QueueNow, drain_seconds, read_now, read_vanished
+from histostore.query.now import NowReport, QueueNow, drain_seconds, read_now, read_vanished
 from histostore.query.summaries import QUEUE, errors_in, number_names, successes_in
 from histostore.query.window import DAY_SECONDS
 from histostore.reasons import CRASHED
@@ -178,7 +177,7 @@ class Live:
         limited = {each.rpartition(" (")[0] for each in queue.rate_limits}
         others = {*queue.waiting_classes, *self._classes[queue.queue]} - limited
         has_more = (queue.depth or 0) > sum(queue.rate_limits.values())
-        return bool(limited and others and has_more and has_free_slots(queue))
+        return bool(limited and others and has_more and _has_free_slots(queue))
 
     def _stranded(self, queue: QueueNow, limit_seconds: float) -> Problem | None:
         dead = [each for each in queue.holders if each.state == "silent"]
@@ -208,7 +207,7 @@ class Live:
             is_over = self._now - since >= limit_seconds
         if not is_over:
             return None
-        cause, worker = cause_of_backlog(queue, self.report)
+        cause, worker = _cause_of_backlog(queue, self.report)
         text = f"{_waiting(queue.depth)}, {detail}{cause}"
         return _of_queue("backlog", name, since, text, worker)
 
@@ -267,3 +266,32 @@ def _is_shrinking(trend: list[tuple[float, int]], least_seconds: float) -> bool:
 
 def _waiting(depth: int) -> str:
     return counted(depth, "job waits", "jobs wait")
+
+
+def _has_free_slots(queue: QueueNow) -> bool:
+    return queue.busy is not None and queue.busy < (queue.slots or 0)
+
+
+def _cause_of_backlog(queue: QueueNow, report: NowReport) -> tuple[str, str | None]:
+    """Return the end of the problem's sentence, and the worker that it names."""
+    if queue.rate_limits and _has_free_slots(queue):
+        limit, jobs = max(queue.rate_limits.items(), key=lambda each: each[1])
+        return f"; slots are free, but the rate limit on {limit} holds back {jobs:,}", None
+    alive = [each for each in queue.holders if each.state == "alive"]
+    if alive and queue.workers > 1 and (age := alive[0].oldest_age_seconds):
+        holder = alive[0]
+        runs = [run for run in report.running if run.worker == holder.worker]
+        # It has started nothing for long, while its peers have room or have only younger jobs.
+        is_hung = runs and runs[-1].age_seconds > age / 2
+        peers_age = min((each.oldest_age_seconds or 0 for each in alive[1:]), default=0)
+        if is_hung and (_has_free_slots(queue) or peers_age < age / 2):
+            return (
+                f"; {holder.worker} has prefetched {holder.jobs:,}, and has been running "
+                f"{runs[0].job_class} for {span(runs[0].age_seconds)}",
+                holder.worker,
+            )
+    if not queue.busy_classes:
+        return "; its workers are idle" if queue.workers and queue.busy == 0 else "", None
+    job_class, busy = max(queue.busy_classes.items(), key=lambda each: each[1])
+    slots = max(queue.slots or 0, queue.busy or 0)
+    return f"; {busy:,} of {slots:,} slots are held by {job_class}", None

@@ -9,20 +9,19 @@ from weakref import WeakKeyDictionary
 from histostore.alerts import KINDS
 from histostore.detect import numbers
 from histostore.detect.problems.classes import Classes, Rises, Sweep
-from histostore.detect.problems.duplicates import duplicate_runs, duplicate_schedules
 from histostore.detect.problems.endings import Endings
 from histostore.detect.problems.evidence import with_evidence
 from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.live import Live
 from histostore.detect.problems.results import MANY, Checked, Mute, Problem, ProblemsReport
-from histostore.detect.problems.schedules import schedule_problems
-from histostore.detect.problems.stuck import stuck
+from histostore.detect.problems.running import duplicate_runs, stuck
+from histostore.detect.problems.schedules import duplicate_schedules, schedule_problems
 from histostore.detect.problems.workers import Workers
 from histostore.detect.renames import describe_renames, renames
 from histostore.detect.schedules.states import current_states
 from histostore.detect.sums import Source
 from histostore.errors import StoreError
-from histostore.query.formats import span
+from histostore.query import formats
 from histostore.query.results import instant
 from histostore.query.window import HOUR_SECONDS
 from histostore.storage.connection import Connection
@@ -97,8 +96,8 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     if live.report.store_outage:
         warnings.append("Redis has not been taking writes, so silence tells nothing.")
     if unmeasured:
-        names_shown = ", ".join(unmeasured[:3]) + (", …" if unmeasured[3:] else "")
-        warnings.append(f"No worker serves these queues, and nobody measures them: {names_shown}.")
+        named = formats.listed(unmeasured)
+        warnings.append(f"No worker serves these queues, and nobody measures them: {named}.")
     listed.sort(key=lambda each: (KINDS.index(each.kind), each.since, each.subject))
     notices.sort(key=lambda each: (each.since, each.subject), reverse=True)
     return ProblemsReport(
@@ -226,7 +225,7 @@ def _with_stopped_as_one(found: list[Problem], source: Source) -> list[Problem]:
         return found
     since = sorted(each.since for each in stopped)[len(stopped) // 2]
     names = ", ".join(sorted(each.subject for each in stopped)[:3])
-    silence = span(now - since.timestamp())
+    silence = formats.span(now - since.timestamp())
     text = f"{len(stopped):,} classes have not run for about {silence}, among them {names}"
     whole = Problem(kind="stopped", subject=MANY, since=since, text=text, _explains=tuple(stopped))
     return [*(each for each in found if each.kind != "stopped"), whole]

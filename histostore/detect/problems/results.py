@@ -7,7 +7,7 @@ from typing import Any, Literal
 from urllib.parse import urlencode
 
 from histostore.alerts import Kind
-from histostore.query.formats import span
+from histostore.query.formats import between, counted
 from histostore.query.incidents import Ending, Evidence
 from histostore.query.results import Document, instant
 
@@ -77,9 +77,9 @@ class ProblemsReport(Document):
 
     at: datetime
     problems: tuple[Problem, ...]
-    checked: Checked
-    has_recent_data: bool
-    last_run_at: datetime | None
+    checked: Checked = Checked(classes=0, queues=0, workers=0)
+    has_recent_data: bool = False
+    last_run_at: datetime | None = None
     notices: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
     mutes: tuple[Mute, ...] = ()
@@ -95,13 +95,9 @@ class ProblemsReport(Document):
         if not self.has_recent_data:
             if self._blind_because:
                 return self._blind_because
-            last = self.last_run_at and (self.at - self.last_run_at).total_seconds()
-            runs = f"the last run ended {span(last)} ago" if last else "no run is recorded"
+            ago = self.last_run_at and between(self.last_run_at, self.at)
+            runs = f"the last run ended {ago} ago" if ago else "no run is recorded"
             return f"No recent data: no worker is reporting, and {runs}."
         classes = counted(self.checked.classes, "class", "classes")
         workers = counted(self.checked.workers, "live worker")
         return f"No problems in {classes}, {counted(self.checked.queues, 'queue')} and {workers}."
-
-
-def counted(number: int, singular: str, many: str | None = None) -> str:
-    return f"{number:,} {singular if number == 1 else many or singular + 's'}"

@@ -1,16 +1,14 @@
-"""`missed`, and `failing` for a run that was due."""
+"""`missed`, `failing` for a run that was due, and `duplicate` for a schedule that fires twice."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from histostore.alerts import Kind
-from histostore.detect.problems.results import Problem, counted, problem
+from histostore.detect.problems.results import Problem, problem
 from histostore.detect.schedules.results import Schedule
-from histostore.query.formats import span
+from histostore.query.formats import counted, listed, span
 from histostore.storage.read.snapshot import Snapshot
-
-_NAMED = 3
 
 
 def schedule_problems(snapshot: Snapshot, schedules: Sequence[Schedule]) -> list[Problem]:
@@ -38,9 +36,16 @@ def schedule_problems(snapshot: Snapshot, schedules: Sequence[Schedule]) -> list
     for scheduler, own in by_scheduler.items():
         since, names = own[0].since.timestamp(), [each.subject for each in own]
         text = f"not running, so {counted(len(names), 'schedule')} missed runs in the last "
-        text += f"{span(snapshot.now - since)}: {', '.join(names[:_NAMED])}"
-        text += ", …" * (len(names) > _NAMED)
+        text += f"{span(snapshot.now - since)}: {listed(names)}"
         served = tuple(sorted({queue for each in own for queue in each.queues}))
         whole = problem("missed", scheduler, since, text, queues=served, _explains=tuple(own))
         found["missed", scheduler] = whole
     return [each for key, each in found.items() if is_wanted(*key)]
+
+
+def duplicate_schedules(schedules: Sequence[Schedule]) -> Iterator[Problem]:
+    for each in schedules:
+        if len(each._doubled) > 1:
+            text = "fires more than once for each due time; are two schedulers running?"
+            text += "" if each.name == each.job_class else f" (schedule {each.name})"
+            yield problem("duplicate", each.job_class, each._doubled[-1], text)

@@ -14,8 +14,8 @@ import numpy as np
 
 from histostore.alerts import Alerts
 from histostore.detect import numbers
-from histostore.detect.problems.results import Problem, counted, problem
-from histostore.query.formats import share, span
+from histostore.detect.problems.results import Problem, problem
+from histostore.query.formats import counted, share, span
 from histostore.query.incidents import Evidence
 from histostore.storage.schema.live import WorkerStatus
 from histostore.storage.schema.work import RECENT_MINUTES, WORK_MINUTES, WorkSummary, series_key

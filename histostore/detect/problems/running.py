@@ -1,4 +1,4 @@
-"""`stuck`: a run that has taken far longer than its class's runs do."""
+"""Running jobs that are `stuck`, or that run twice at once: the notice `duplicate`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,8 @@ from statistics import NormalDist
 import numpy as np
 
 from histostore.detect import numbers
-from histostore.detect.problems.results import Problem, counted, problem
-from histostore.query.formats import span
+from histostore.detect.problems.results import Problem, problem
+from histostore.query.formats import counted, span
 from histostore.query.incidents import Evidence
 from histostore.query.now import Running
 from histostore.query.summaries import JOB_CLASS, Groups, group, number_names
@@ -16,7 +16,11 @@ from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 from histostore.storage.read.index import Named
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.job_tables import FAST, SLOW
+from histostore.storage.schema.live import WorkerStatus
 from histostore.storage.schema.tables import HOURS, JOBS
+
+# A status takes a moment to reach Redis, which dates it.
+_OVERLAP_SECONDS = 1.0
 
 
 def stuck(store: Snapshot, running: Sequence[Running]) -> Iterator[Problem]:
@@ -61,3 +65,23 @@ def _longest_usual_seconds(pasts: Groups, key: int, habit: float) -> tuple[float
     high, share = (p99, 0.99) if pasts.histograms[key].sum() >= 1000 else (p90, 0.9)
     tail = p50 * (high / p50) ** (numbers.PROBLEM_SCORE / NormalDist().inv_cdf(share))
     return max(numbers.LARGE_FACTOR * max(high, habit), min(tail, HOUR_SECONDS)), p99
+
+
+def duplicate_runs(statuses: Sequence[WorkerStatus]) -> Iterator[Problem]:
+    """A retry may begin while its last attempt is still listed, so both must be seen to overlap."""
+    by_id = defaultdict(list)
+    for status in statuses:
+        for job_class, queue, job_id, _, age_seconds, *_ in status.running:
+            if job_id is not None:
+                facts = status.seen_at - age_seconds, status.seen_at, status.name, queue
+                by_id[job_class, job_id].append(facts)
+    told = set()
+    for (job_class, job_id), runs in by_id.items():
+        if len(runs) > 1 and job_class not in told:
+            (_, seen_at, first, queue), (since, later_seen_at, second, _) = sorted(runs)[-2:]
+            if min(seen_at, later_seen_at) - since >= _OVERLAP_SECONDS:
+                told.add(job_class)
+                workers = " and ".join(sorted({first, second}))
+                text = f"the job {job_id} runs twice at once, on {workers}; does it take longer "
+                text += "than the broker waits for an acknowledgement?"
+                yield problem("duplicate", job_class, since, text, queues=(queue,))

@@ -1,4 +1,4 @@
-"""``histostore now``: queues, running jobs and workers."""
+"""The commands that say how things stand: ``now``, ``schedules`` and ``incidents``."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from histostore.cli import options
+from histostore.cli.options import query, window
 from histostore.cli.terminal import (
     NEW_LINE,
     Cell,
     Form,
     format_destination,
+    format_instant,
     print_table,
     say,
 )
@@ -22,15 +23,22 @@ if TYPE_CHECKING:
     from histostore import Metrics
     from histostore.query.now import NowReport, QueueNow, Running, Worker
 
-_LISTED = 20
+_LISTED, _SCHEDULES_LISTED = 20, 200
 _QUEUE_HEADINGS = "Queue, >Waiting, >Oldest, >Drains, >Busy, >Workers, >Scheduled, Measured"
 _RUN_HEADINGS = "Running, >Age, Queue, Id, Worker, Line"
 _WORKER_HEADINGS = "Worker, State, >Busy, >Runs in 10 min, >Failed, >Mean, Queues, Release"
+# A character for each outcome, so that the strip reads without colour too.
+_LETTERS = {
+    "success": (".", "green"),
+    "failure": ("F", "bold red"),
+    "missed": ("M", "bold red"),
+    "skipped": ("S", "yellow"),
+    "unknown": ("?", "dim"),
+}
 
 
-@click.command()
+@query()
 @click.option("--stack", is_flag=True, help="Show each running job's stack.")
-@options.query_options
 def now(metrics: Metrics, stack: bool, form: Form) -> None:
     """Show queues, running jobs and workers, as they are now."""
     report = metrics.now()
@@ -60,8 +68,7 @@ def _busy(busy: int | None, slots: int | None) -> str:
 
 
 def _queue_row(queue: QueueNow, report: NowReport) -> list[Cell]:
-    age_seconds = (report.at - queue.measured_at).total_seconds() if queue.measured_at else None
-    is_fresh = age_seconds is not None and not queue.is_stale
+    age = _known(queue.measured_at, lambda at: f"{formats.between(at, report.at)} ago")
     return [
         queue.queue,
         _known(queue.depth, formats.count),
@@ -70,7 +77,7 @@ def _queue_row(queue: QueueNow, report: NowReport) -> list[Cell]:
         _busy(queue.busy, queue.slots),
         formats.count(queue.workers),
         _known(queue.scheduled, formats.count),
-        "now" if is_fresh else _known(age_seconds, lambda age: f"{formats.duration(age)} ago"),
+        "now" if age and not queue.is_stale else age,
     ]
 
 
@@ -85,7 +92,7 @@ def _run_row(run: Running, with_stack: bool) -> list[Cell]:
 def _worker_row(worker: Worker, report: NowReport) -> list[Cell]:
     state = "alive"
     if worker.state != "alive":
-        state = f"silent for {formats.duration((report.at - worker.seen_at).total_seconds())}"
+        state = f"silent for {formats.between(worker.seen_at, report.at)}"
         if classes := sorted({run.job_class for run in worker.last_running}):
             state += f", last seen in {', '.join(classes)}"
     failed = None if worker.failures is None else worker.failures + (worker.retries or 0)
@@ -98,3 +105,53 @@ def _worker_row(worker: Worker, report: NowReport) -> list[Cell]:
         ", ".join(worker.queues),
         worker.release,
     ]
+
+
+@query()
+@click.option("--forget", metavar="NAME", help="Remove a schedule that nothing declares any more.")
+def schedules(metrics: Metrics, forget: str | None, form: Form) -> None:
+    """List the schedules, and how their latest due times went.
+
+    Recent has the oldest first: . success, F failure, M missed, S skipped, ? unknown, > under way.
+    """
+    if forget is not None:
+        metrics.forget_schedule(forget)
+        return say(f'Forgot "{forget}". It returns if a process declares it again.')
+    report = metrics.schedules()
+    if form.print(report):
+        return
+    if not report.schedules:
+        say(f"No schedule is declared in {format_destination(metrics.settings)}.")
+    rows: list[list[Cell]] = [
+        [
+            each.name,
+            (each.state, "bold red" if each.trouble else ""),
+            " ".join(filter(None, [each.schedule, each.timezone and f"({each.timezone})"])),
+            *(_known(at, format_instant) for at in (each.last_success_at, each.next_due_at)),
+            [_LETTERS.get(due.outcome, ">") for due in reversed(each.recent)],
+        ]
+        for each in report.schedules
+    ]
+    print_table("Name, State, Schedule, Last success, Next due, Recent", rows, _SCHEDULES_LISTED)
+
+
+@query(*window("24h"))
+def incidents(metrics: Metrics, form: Form, **when: str | None) -> None:
+    """List what has gone wrong, newest first."""
+    report = metrics.incidents(**when)
+    if form.print(report):
+        return
+    rows: list[list[Cell]] = [
+        [
+            f"{each.began_at:%b %d, %H:%M}",
+            formats.between(each.began_at, each.ended_at or report.end),
+            each.ending or ("open", "bold red"),
+            *(each.kind, each.text, each.id),
+        ]
+        for each in report.incidents
+    ]
+    print_table("Began (UTC), Lasted, Ending, Kind, What, Id", rows)
+    if not rows:
+        say("No incident is recorded in this period.")
+    for gap in report.unchecked[-5:]:
+        say(f"Nobody was checking from {gap.start:%b %d, %H:%M} to {formats.moment(gap.end)}.")
