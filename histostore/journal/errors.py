@@ -50,7 +50,7 @@ class _File(NamedTuple):
 
 
 _files: dict[str, _File] = {}
-_job_codes: dict[str, CodeType | None] = {}
+JOB_CODES: dict[str, CodeType | None] = {}
 _ways: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
@@ -121,12 +121,12 @@ def describe_logged(
 
 def note_function(job_class: str, function: Any) -> None:
     """Remember which function is a class's own, unless a decorator hides it."""
-    if job_class not in _job_codes and len(_job_codes) < _FILES_REMEMBERED:
-        _job_codes[job_class] = None
+    if job_class not in JOB_CODES and len(JOB_CODES) < _FILES_REMEMBERED:
+        JOB_CODES[job_class] = None
         with suppress(AttributeError, ValueError):
             code = inspect.unwrap(function).__code__
             if code.co_flags & _TAKES_ANYTHING != _TAKES_ANYTHING:
-                _job_codes[job_class] = code
+                JOB_CODES[job_class] = code
 
 
 def job_position(frames: Sequence[FrameType], job_class: str) -> int | None:
@@ -135,7 +135,7 @@ def job_position(frames: Sequence[FrameType], job_class: str) -> int | None:
     Its place is the first of the application's from where the run began, apart from decorators.
     """
     name, start, candidates = job_class.rpartition(".")[2], None, []
-    code = _job_codes.get(job_class)
+    code = JOB_CODES.get(job_class)
     for position, frame in enumerate(frames):
         own, file = frame.f_code, file_of(frame)
         if own is code or (

@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from operator import length_hint
 from typing import TYPE_CHECKING
 
 from histostore.journal import layout, records, rows
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("histostore")
 
 MAX_SERIES = 2000
+_ENTRIES = tuple(reversed(range(layout.ENTRY_COUNT)))
 # With this much waiting, the sender is woken. With twice as much, the recording thread sums it up.
 _WAKE_BYTES = 4 << 20
 # Only the GIL makes ``mmap.write`` one step for other threads.
@@ -51,8 +51,7 @@ class Journal:
         self.work = Work()
         # The runs in progress, without those that are steps of another. See Run._key.
         self.running: dict[object, Run] = {}
-        self.free_entries: list[int] = []
-        self.new_entries = iter(range(layout.SPARE_ENTRY))
+        self.free_entries = [*_ENTRIES]
         self.wake_sender: Callable[[], None] = lambda: None
         self._use(JournalFile())
         self._names: dict[int, Names] = {}
@@ -125,18 +124,16 @@ class Journal:
 
     def describe_entry(
         self, entry: int, wait_seconds: float | None, job_id: str | None, tenant: str | None
-    ) -> int:
-        """Write a running job's details. Return what to add to the number in its entry."""
-        if entry >= layout.DETAIL_COUNT:
-            return 0
-        layout.DETAIL.pack_into(
-            self.file.map,
-            layout.DETAILS + entry * layout.DETAIL.size,
-            -1.0 if wait_seconds is None else wait_seconds,
-            job_id.encode() if job_id else b"",
-            tenant.encode() if tenant else b"",
-        )
-        return layout.DETAILED
+    ) -> None:
+        if entry < layout.DETAIL_COUNT:
+            layout.DETAIL.pack_into(
+                self.file.map,
+                layout.DETAILS + entry * layout.DETAIL.size,
+                -1.0 if wait_seconds is None else wait_seconds,
+                job_id.encode() if job_id else b"",
+                tenant.encode() if tenant else b"",
+            )
+            self.file.numbers[entry] |= layout.DETAILED
 
     def names_of_run_at(self, clock: float) -> tuple[str, str] | None:
         """Name a run that has just ended, and was in progress at this instant."""
@@ -180,7 +177,7 @@ class Journal:
             items = [self.items.popleft() for _ in range(len(self.items))]
         self.work.forget_old()
         # A thread may have written its run, and not yet have cleared its entry.
-        starts = {*self.file.starts[: layout.SPARE_ENTRY - length_hint(self.new_entries)]}
+        starts = {*self.file.starts}
         ending = starts - {0, *(run.started for run in self.running.copy().values())}
         self._ended = [
             started

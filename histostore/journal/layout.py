@@ -46,7 +46,6 @@ LOST_OUTCOMES = ("failure", "retry", None)
 
 # Each running job has an entry: its start by the monotonic clock, or 0, and its name's number.
 ENTRY_COUNT = 2048
-SPARE_ENTRY = ENTRY_COUNT - 1  # written when all others are taken, and never read
 STARTS = HEADER_BYTES
 NUMBERS = STARTS + 8 * ENTRY_COUNT
 IGNORED, DETAILED = 1 << 15, 1 << 14  # added to that number

@@ -194,7 +194,7 @@ def frames_in(tail: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _jobs(mapped: bytes, names: Mapping[int, Names]) -> Iterator[Job]:
     starts = memoryview(mapped)[layout.STARTS : layout.NUMBERS].cast("d")
     numbers = memoryview(mapped)[layout.NUMBERS : layout.DETAILS].cast("H")
-    used = len(mapped[layout.STARTS : layout.NUMBERS - layout.CELL.size].rstrip(b"\0"))
+    used = len(mapped[layout.STARTS : layout.NUMBERS].rstrip(b"\0"))
     for entry, started in enumerate(starts[: -(-used // layout.CELL.size)]):
         if started:
             number, wait_seconds, job_id, tenant = numbers[entry], -1, b"", b""

@@ -259,7 +259,7 @@ def _add_plain(parts: list[memoryview], minutes: dict[float, dict[int, _Runs]]) 
             continue
         # Backwards, so that only the first run that is met of a series needs its end read.
         times, numbers = times_by_minute[minute], reversed(heads.cast("H")[::16].tolist())
-        for number, seconds in zip(numbers, doubles[-2::-4].tolist(), strict=True):
+        for number, seconds in zip(numbers, doubles[-2::-4], strict=False):
             try:
                 times[number].append(seconds)
             except KeyError:

@@ -7,7 +7,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from operator import add
+from operator import add, mul
 from typing import Any
 
 from histostore.storage.schema.work import (
@@ -38,9 +38,10 @@ class Work:
         step = len(times) // _QUANTILES or 1
         logs = [math.log(seconds + 1e-4) for seconds in times[step // 2 :: step]]
         weight = len(times) / (len(logs) or 1)
-        moments = weight * sum(logs), weight * sum(each * each for each in logs)
+        moments = weight * sum(logs), weight * sum(map(mul, logs, logs))
         amounts = len(times), failures, retries, errors, sum(times), *moments
-        self.absorb({"last_run_at": at, "rows": [(int(at // 60), key, *amounts)]})
+        self.last_run_at = max(self.last_run_at, at)
+        _add_to(self._amounts, (int(at // 60), key), amounts)
 
     def absorb(self, dumped: dict[str, Any] | None) -> None:
         """Add what another has dumped."""

@@ -190,12 +190,14 @@ class Runtime:
         self,
         job_class: str,
         queue: str,
-        times: tuple[float, float, float],
+        started: float,
+        seconds: float,
+        at: float,
         details: records.Details,
         schedule: str | None = None,
     ) -> None:
         """Record a run, given its start by the monotonic clock, its seconds and its end."""
-        journal, (started, seconds, at) = self.journal, times
+        journal = self.journal
         try:
             number = journal.numbers[queue][job_class] if schedule is None else 0
         except KeyError:
@@ -211,7 +213,7 @@ class Runtime:
             self.on_run(job_class, queue, details[0], seconds)
 
     def add_samples(self, job_class: str, queue: str, at: float, tally: Tally) -> None:
-        self.add_run(job_class, queue, (0, 0, at), (*[None] * 10, tally))
+        self.add_run(job_class, queue, 0, 0, at, (*[None] * 10, tally))
 
     def add_row(
         self, table: Table, names: tuple[str, ...], at: float, values: dict[str, int]
@@ -324,7 +326,7 @@ class Runtime:
         def add_growth(job_class: str, queue: str, growth_bytes: int) -> None:
             if job_class in self.measured:  # unlike a class that is ignored
                 details = None, None, None, None, growth_bytes, None, None, False, None, None
-                self.add_run(job_class, queue, (0, 0, time.time()), details)
+                self.add_run(job_class, queue, 0, 0, time.time(), details)
 
         def write_largest(job_class: str, queue: str, size_bytes: int) -> None:
             self.journal.file.cells[layout.LEAKER] = self.number_of(job_class, queue)

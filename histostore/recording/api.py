@@ -107,7 +107,7 @@ def record(
     job_class, queue = check_names(job_class, queue)
     failure = own.describe(job_class, outcome, error)
     details = outcome, wait, cpu, peak, growth, job_id, failure, False, tenant, None
-    own.add_run(job_class, queue, (0.0, seconds, ended_at), details)
+    own.add_run(job_class, queue, 0.0, seconds, ended_at, details)
 
 
 def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = None) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 from histostore.errors import NotRegistered
 from histostore.journal import reader
 from histostore.journal.checks import LONGEST_SECONDS, check_job_id, check_tenant
-from histostore.journal.errors import clean, note_function
+from histostore.journal.errors import JOB_CODES, clean, note_function
 from histostore.journal.records import details_of
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.process.runtime import PROCESS, runtime
-from histostore.recording.run import Run, UnrecordedRun, begin_scheduled, current
+from histostore.recording.run import Extras, Run, UnrecordedRun, current
 from histostore.storage.schema.job_tables import UNSTAMPED
 from histostore.storage.schema.tables import Event
 
@@ -129,17 +129,17 @@ class Attempts:
             job_class, tenant = self._name_and_tenant(job_class, arguments)
         if due_at is None:
             self._note_unstamped(job_class)
-        if is_ignored := self._ignored is not None and self.is_ignored(job_class):
-            schedule = None
-        name, queue = job_class[:MAX_NAME_LENGTH], (queue or UNKNOWN)[:MAX_NAME_LENGTH]
-        run = begin_scheduled(name, queue, _wait_seconds(due_at, time()), job_id, tenant, schedule)
-        if is_ignored:
-            run.ignore()
-        else:
-            run.tracked_as = job_class, function
-            if function is not None:
-                note_function(name, function)
-        return run
+        run, job_id = Run(), None if job_id is None else check_job_id(job_id)
+        run.job_class, run.queue = job_class[:MAX_NAME_LENGTH], (queue or UNKNOWN)[:MAX_NAME_LENGTH]
+        wait = _wait_seconds(due_at, time())
+        if self._ignored is not None and self.is_ignored(job_class):
+            run._extras = Extras(wait, job_id, tenant, ())
+            run._start().ignore()
+            return run
+        if function is not None and job_class not in JOB_CODES:
+            note_function(run.job_class, function)
+        run._extras = Extras(wait, job_id, tenant, (job_class, function), schedule)
+        return run._start()
 
     def begin_inline(
         self, job_class: str, queue: str | None, arguments: Arguments | None
@@ -185,7 +185,7 @@ class Attempts:
             wait = _wait_seconds(due_at, time() - seconds)
             failure = own.describe(job.job_class, outcome, error)
             details = details_of(outcome, wait, job.job_id, failure, job.tenant)
-            own.add_run(job.job_class, job.queue, (0.0, seconds, time()), details, schedule)
+            own.add_run(job.job_class, job.queue, 0.0, seconds, time(), details, schedule)
 
     def record_unregistered(
         self,
@@ -232,12 +232,15 @@ def finish_attempt(run: Run, outcome: str, error: BaseException | None, signals:
     """
     if error is not None and isinstance(error, signals):
         error = error.__context__ or error
-    run.is_expected = outcome == "retry" and isinstance(error, signals)
+    run.extras.is_expected = outcome == "retry" and isinstance(error, signals)
     run.finish(outcome, error=error)
 
 
 def _wait_seconds(due_at: float | None, started_at: float) -> float | None:
     """An absurd stamp costs a run only its wait."""
-    if due_at is None or not abs(started_at - due_at) <= LONGEST_SECONDS:
+    if (
+        due_at is None
+        or not -LONGEST_SECONDS <= (seconds := started_at - due_at) <= LONGEST_SECONDS
+    ):
         return None
-    return max(started_at - due_at, 0.0)
+    return seconds if seconds > 0.0 else 0.0

@@ -5,10 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
-from histostore.journal.checks import check_job_id, check_tenant, check_wait
 from histostore.journal.errors import note_function
 from histostore.names import CHECKED, check_name, check_names
-from histostore.recording.run import TRACKED_AS, Run
+from histostore.recording.run import NO_EXTRAS, TRACKED_AS, Extras, Run
 
 Job = TypeVar("Job", bound=Callable[..., Any])
 
@@ -51,7 +50,7 @@ class TrackedRun(Run):
         named = target if hasattr(target, "__qualname__") else type(target)
         job_class = self.job_class or f"{named.__module__}.{named.__qualname__}"
         note_function(check_name(job_class, "job_class"), target)
-        queue, wait, job_id, tenant = self.queue, self._wait, self.job_id, self._tenant
+        queue, wait, job_id, tenant = self.queue, self._extras.wait, self.job_id, self.tenant
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with track(job_class, queue=queue, wait_seconds=wait, job_id=job_id, tenant=tenant):
@@ -111,7 +110,8 @@ def track(
         names = check_names(*("default" if each is None else each for each in (job_class, queue)))
         run.job_class = "" if job_class is None else names[0]
         run.queue = None if queue is None else names[1]
-    run.job_id = None if job_id is None else check_job_id(job_id)
-    run._wait = None if wait_seconds is None else check_wait(wait_seconds)
-    run._tenant = None if tenant is None else check_tenant(tenant)
+    if wait_seconds is None and job_id is None and tenant is None:
+        run._extras = NO_EXTRAS
+    else:
+        run._extras = Extras.checked(wait_seconds, job_id, tenant)
     return run

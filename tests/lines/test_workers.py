@@ -28,7 +28,7 @@ def fleet(metrics):
             for at in [time.time() - 60 * minute for minute in minutes] * count:
                 failure = own.describe(job_class, outcome, error)
                 details = outcome, None, None, None, None, None, failure, False, None, None
-                own.add_run(job_class, "default", (0, seconds, at), details)
+                own.add_run(job_class, "default", 0, seconds, at, details)
         own.start()
         assert own.flush(30)
 

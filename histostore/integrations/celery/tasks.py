@@ -172,7 +172,7 @@ class TaskHooks:
             error = None if outcome == "success" else _cause(retval, attempt.retry_cause)
             if error is not None:
                 is_signal = runs_again and error is retval and isinstance(error, Retry | Reject)
-                attempt.run.is_expected = is_signal or isinstance(error, tuple(task.throws))
+                attempt.run.extras.is_expected = is_signal or isinstance(error, tuple(task.throws))
             attempt.run.finish(outcome, error=error)
 
 

@@ -39,8 +39,8 @@ class TaskHooks:
             return
         # A backend on RQ, Celery or Huey sends these signals inside that framework's run.
         if outer := current():
-            if outer.tracked_as:
-                outer.tracked_as += (task.func,)
+            if outer.extras.tracked_as:
+                outer.extras.tracked_as += (task.func,)
             return
         # The times tell of the first attempt only.
         due = due_at(task_result.enqueued_at, task.run_after)

@@ -22,7 +22,7 @@ options = json.loads(os.environ["TEST_OPTIONS"])
 if "configure" in options:
     histostore.configure(**options["configure"])
 if options.get("faulty"):
-    attempts.begin_scheduled = lambda *_, **__: 1 / 0
+    attempts.Run = lambda *_, **__: 1 / 0
 
 broker = make_broker(options["broker"])
 if not options.get("without_asyncio"):
