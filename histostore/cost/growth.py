@@ -32,6 +32,14 @@ class ClassGrowth:
         # Of fixed size, so that taking a sample does not itself grow the heap.
         self._recent = array("q", [0] * _RECENT_SAMPLES)
         self._median_bytes = self._largest_bytes = self._covered_runs = 0
+        self.refuted_bytes = 0.0  # what was cut from it, because the heap had not grown as much
+        self._variance = 0  # of summed_bytes, from the luck of which runs were sampled
+
+    @property
+    def overlooked_bytes(self) -> float:
+        """How much more than `summed_bytes` an irregular leak may be: two standard errors."""
+        is_seen = self.summed_bytes >= _LARGE_BYTES / 2
+        return min(2 * math.sqrt(self._variance), self.summed_bytes) if is_seen else 0
 
     @property
     def noise_bytes(self) -> int:
@@ -47,6 +55,9 @@ class ClassGrowth:
         median_bytes = ordered[(len(ordered) - 1) // 2]
         if median_bytes < (_LARGE_BYTES if is_new else 0):
             median_bytes = 0
+        if median_bytes > 10 * _WARM_UP_BYTES:
+            # A leak in most runs has the same median as one in all.
+            median_bytes = median_bytes * sum(each > 0 for each in ordered) // len(ordered)
         if self.sample_count <= 2 * _RECENT_SAMPLES:
             # The first medians rest on few samples, so each is revised by the next.
             revision_bytes = (median_bytes - self._median_bytes) * self._covered_runs
@@ -75,6 +86,7 @@ class ClassGrowth:
     def _cover_runs(self, sample_bytes: int) -> None:
         self.steady_bytes += self._median_bytes * self.runs
         self.summed_bytes += sample_bytes * self.runs
+        self._variance += (sample_bytes - self._median_bytes) ** 2 * self.runs * (self.runs - 1)
         self._covered_runs += self.runs
         self.runs = 0
 
@@ -154,17 +166,22 @@ class Growth:
         for job in sorted(jobs, key=lambda job: job.steady_bytes):
             job.steady_bytes = min(job.steady_bytes, left_bytes)
             left_bytes -= job.steady_bytes
-        for job in sorted(jobs, key=lambda job: job.summed_bytes - job.steady_bytes):
-            job.summed_bytes = min(job.summed_bytes, job.steady_bytes + left_bytes)
+        for job in sorted(jobs, key=lambda j: j.summed_bytes + j.refuted_bytes - j.steady_bytes):
+            excess_bytes = max(job.summed_bytes - job.steady_bytes - left_bytes, 0)
+            job.summed_bytes -= excess_bytes
+            job.refuted_bytes += excess_bytes
             left_bytes -= max(job.summed_bytes - job.steady_bytes, 0)
+        # Luck that was too good is cut off above, so luck that was bad is made up for here.
+        overlooked_share = _share(left_bytes, sum(job.overlooked_bytes for job in jobs))
+        left_bytes -= overlooked_share * sum(job.overlooked_bytes for job in jobs)
         # A full collection spares what the running job is using, which may be garbage by now.
         left_bytes -= max(heap_bytes - self._confirmed_bytes, 0) + 2 * self._most_garbage_bytes
-        unconfirmed_bytes = sum(job.unconfirmed_bytes for job in jobs)
-        confirmed_share = min(max(left_bytes, 0) / unconfirmed_bytes, 1) if unconfirmed_bytes else 0
+        confirmed_share = _share(left_bytes, sum(job.unconfirmed_bytes for job in jobs))
         for (job_class, queue), job in self.classes.items():
+            irregular_bytes = job.summed_bytes + job.overlooked_bytes * overlooked_share
             # Irregular growth is easily mimicked, as by large arguments, so it takes a lot.
-            is_irregular = job.summed_bytes - job.steady_bytes >= _LARGE_BYTES
-            certain_bytes = job.summed_bytes if is_irregular else job.steady_bytes
+            is_irregular = irregular_bytes - job.steady_bytes >= _LARGE_BYTES
+            certain_bytes = irregular_bytes if is_irregular else job.steady_bytes
             total_bytes = round(certain_bytes + job.unconfirmed_bytes * confirmed_share)
             if total_bytes != job.reported_bytes or job is sampled:
                 change_bytes, job.reported_bytes = total_bytes - job.reported_bytes, total_bytes
@@ -173,3 +190,7 @@ class Growth:
         totals = [(j.reported_bytes + j.first_run_bytes, n) for n, j in self.classes.items()]
         largest_bytes, names = max(totals)
         self._on_largest(*names, largest_bytes)
+
+
+def _share(left_bytes: float, claimed_bytes: float) -> float:
+    return min(max(left_bytes, 0) / claimed_bytes, 1) if claimed_bytes else 0

@@ -1,5 +1,9 @@
 """Heap growth names the class that leaks, and no other. Each test runs a real worker."""
 
+import random
+import statistics
+from collections import Counter
+
 import pytest
 
 import histostore
@@ -236,6 +240,37 @@ def test_a_leak_in_one_run_of_five_is_found(run_jobs):
     )
 
     assert growth(jobs["sometimes"]) == pytest.approx(100 * 50_000, rel=0.3)
+
+
+def estimates_over_truth(seed, leaks):
+    """Each class has the chance of a leak in a run, and its size. One run in ten is sampled."""
+    chance, charged, kept = random.Random(seed), Counter(), Counter()
+    estimates = Growth(
+        lambda name, _, size: charged.update({name: size}), lambda *_: None, skip_first_runs=False
+    )
+    for name in chance.choices([*leaks, "innocent"], k=4000):
+        job, before = estimates.add_class(name, "default"), kept.total()
+        job.runs += 1
+        share, size_bytes = leaks.get(name, (0, 0))
+        kept[name] += size_bytes * (chance.random() < share)
+        if job.needs_samples or chance.random() < 0.1:
+            estimates.add_sample((job, False), before, kept.total(), False)
+    assert charged["innocent"] == 0 and charged.total() <= kept.total() + len(leaks)
+    return [charged[name] / kept[name] for name in leaks]
+
+
+@pytest.mark.parametrize(
+    "leaks",
+    [
+        {"rare": (0.05, 200_000)},
+        {"some": (0.2, 50_000), "all": (1, 10_000)},
+        {"some": (0.2, 50_000), "most": (0.7, 20_000)},
+    ],
+    ids="+".join,
+)
+def test_a_leak_in_only_some_runs_reads_neither_low_nor_high(leaks):
+    by_class = zip(*(estimates_over_truth(seed, leaks) for seed in range(15)), strict=True)
+    assert [*map(statistics.median, by_class)] == pytest.approx([1] * len(leaks), abs=0.1)
 
 
 @pytest.mark.parametrize(("is_kept", "least", "most"), [(True, 100, 220), (False, 0, 1)])
