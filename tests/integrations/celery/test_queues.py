@@ -59,9 +59,7 @@ def test_a_killed_workers_tasks_are_stranded_until_the_broker_hands_them_out(sit
     site.send("ok", times=24)
     for count in range(25, 31):
         site.send("ok", countdown=900)
-        worker.wait_for_log(
-            "Task ok[", count
-        )  # on RabbitMQ it may leave the rest of a burst unread
+        worker.wait_for_log("Task ok[", count)
 
     def has_told_of_all():
         # Its own status, since a queue's figures do not tell which delayed tasks a worker holds.
