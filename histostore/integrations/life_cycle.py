@@ -187,8 +187,8 @@ def command_pid() -> int:
     return starter_pid() if multiprocessing.parent_process() else os.getpid()
 
 
-def worker_name(framework: str, pid: int) -> str:
-    return f"{framework}@{socket.gethostname()}:{pid}"
+def worker_name(framework: str, pid: int | None = None) -> str:
+    return f"{framework}@{socket.gethostname()}:{pid or os.getpid()}"
 
 
 def _is_named_for(path: str, child_pid: int) -> bool:

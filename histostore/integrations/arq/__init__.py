@@ -1,7 +1,7 @@
 """arq: ``instrument(WorkerSettings)`` below the settings, or as their decorator."""
 
-import inspect
 from collections.abc import Iterable
+from traceback import walk_stack
 from typing import Any, TypeVar
 
 from arq.worker import Worker
@@ -62,15 +62,8 @@ class _OnStartup:
     @if_supported("arq")
     def _start(self) -> None:
         """arq tells its hooks neither a job's name nor its outcome, nor which worker calls them."""
-        from histostore.integrations.arq.worker import WorkerHooks
+        from histostore.integrations.arq.worker import follow_worker
 
-        frame = inspect.currentframe()
-        while frame is not None and not isinstance(frame.f_locals.get("self"), Worker):
-            frame = frame.f_back
-        if frame is not None:
-            worker = frame.f_locals["self"]
-            if not isinstance(
-                worker.on_shutdown, WorkerHooks
-            ):  # with --watch, it starts many times
-                worker.on_shutdown = WorkerHooks(worker, self.attempts)
-            worker.on_shutdown.start()
+        for frame, _ in walk_stack(None):
+            if isinstance(worker := frame.f_locals.get("self"), Worker):
+                return follow_worker(worker, self.attempts)

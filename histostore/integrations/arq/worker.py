@@ -1,46 +1,65 @@
-"""Translates the hooks of an arq worker, which is one process with no supervisor."""
+"""The life of an arq worker: one process with no supervisor, which sends cron jobs to itself."""
 
-import os
+import functools
 import signal
+from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
+
+from arq.cron import next_cron
 
 from histostore.integrations.arq.broker import ArqBroker
 from histostore.integrations.arq.jobs import JobHooks
-from histostore.integrations.arq.schedules import follow_worker
 from histostore.integrations.life_cycle import LifeCycle, worker_name
+from histostore.process.declarer import Declared, in_words, start_declaring
 from histostore.process.live import WorkerInfo
 from histostore.recording.attempts import Attempts
+from histostore.storage.schema.schedules import Definition
+
+_CRON_FIELDS = ("month", "day", "weekday", "hour", "minute", "second")
 
 
-class WorkerHooks:
-    """It takes the place of the worker's ``on_shutdown``."""
+def follow_worker(worker: Any, attempts: Attempts) -> None:
+    if not hasattr(worker, "_histostore_life"):  # with --watch, it starts many times
+        worker._histostore_life = _connect(worker, attempts)
+    queue, broker = worker.queue_name, ArqBroker(vars(worker))
+    info = WorkerInfo(worker_name("arq"), lambda: [queue], lambda: worker.max_jobs, broker=broker)
+    worker._histostore_life.start(info)
 
-    def __init__(self, worker: Any, attempts: Attempts) -> None:
-        self._worker = worker
-        self._on_shutdown = worker.on_shutdown
-        self._attempts = attempts
-        self._life = LifeCycle("arq", attempts)
-        JobHooks(worker, attempts)
-        # The loop handles a signal only once a job lets it, and that may be never.
-        for number in (signal.SIGINT, signal.SIGTERM) if worker._handle_signals else ():
-            if callable(handler := signal.getsignal(number)):
-                signal.signal(number, self._life.before(handler))
-                signal.siginterrupt(number, False)  # as the loop had it
+    def declared(job: Any) -> Declared:
+        fields = {name: getattr(job, name) for name in _CRON_FIELDS}
+        text = in_words({**fields, "second": job.second or None})
+        job_class, zone = attempts.name_of(job.name, ((), {})), worker.timezone
+        definition = Definition(job.name, job_class, queue, "arq", text, str(zone))
+        return Declared(definition, functools.partial(_due_after, fields, zone))
 
-    def start(self) -> None:
-        worker = self._worker
-        info = WorkerInfo(
-            worker_name("arq", os.getpid()),
-            queues=lambda: [worker.queue_name],
-            slots=lambda: worker.max_jobs,
-            broker=ArqBroker(vars(worker)),
-        )
-        self._life.start(info)
-        follow_worker(worker, self._attempts)
+    scheduler = f"arq-cron:{queue}"
+    schedules = [declared(job) for job in worker.cron_jobs if not attempts.is_ignored(job.name)]
+    start_declaring(scheduler, lambda: {scheduler: schedules}, of_scheduler=True)
 
-    async def __call__(self, ctx: dict[Any, Any]) -> None:
+
+def _connect(worker: Any, attempts: Attempts) -> LifeCycle:
+    life, on_shutdown = LifeCycle("arq", attempts), worker.on_shutdown
+
+    async def shut_down(ctx: dict[Any, Any]) -> None:
         try:
-            if self._on_shutdown is not None:
-                await self._on_shutdown(ctx)
+            if on_shutdown is not None:
+                await on_shutdown(ctx)
         finally:
-            self._life.stop()
+            life.stop()
+
+    JobHooks(worker, attempts)
+    worker.on_shutdown = shut_down
+    # The loop handles a signal only once a job lets it, and that may be never.
+    for number in (signal.SIGINT, signal.SIGTERM) if worker._handle_signals else ():
+        if callable(handler := signal.getsignal(number)):
+            signal.signal(number, life.before(handler))
+            signal.siginterrupt(number, False)  # as the loop had it
+    return life
+
+
+def _due_after(fields: dict[str, Any], zone: Any, at: float) -> Iterator[float]:
+    moment = datetime.fromtimestamp(int(at), zone)
+    while True:
+        moment = next_cron(moment, **fields, microsecond=0)
+        yield moment.timestamp()

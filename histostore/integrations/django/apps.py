@@ -25,14 +25,13 @@ class HistostoreConfig(AppConfig):  # type: ignore[misc]
 @functools.cache  # a test that changes INSTALLED_APPS makes every app ready again
 def _follow_tasks() -> None:
     hooks = TaskHooks(project.task_options())
-    hooks.connect()
+
+    @if_supported("django-tasks-db")
+    def follow_db_workers() -> None:
+        # Imported here, since it needs that package and its models.
+        from histostore.integrations.django.db_worker import follow_workers
+
+        follow_workers(hooks)
+
     if apps.is_installed("django_tasks_db"):
-        _follow_db_workers(hooks)
-
-
-@if_supported("django-tasks-db")
-def _follow_db_workers(hooks: TaskHooks) -> None:
-    # Imported here, since it needs that package and its models.
-    from histostore.integrations.django.db_worker import follow_workers
-
-    follow_workers(hooks)
+        follow_db_workers()

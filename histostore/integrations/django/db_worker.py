@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from django_tasks_db.management.commands.db_worker import Worker
-from django_tasks_db.models import get_date_max
+from django_tasks_db.models import DBTaskResult, get_date_max
 
 from histostore.errors import NotRegistered
 from histostore.integrations.common import between_jobs, call_around, call_before, guarded
@@ -28,19 +28,20 @@ def follow_workers(hooks: TaskHooks) -> None:
         finally:
             life.stop(_exit_reason(worker) or SHUTDOWN)
 
-    def notice_failure(exc: BaseException) -> None:
+    def notice_failure(row: Any, exc: BaseException) -> None:
         for run in hooks.running.values():
             run.error = exc  # or the database's would take its place, if that is down too
 
     def run_and_count(run_task: Any, worker: Any, row: Any) -> Any:
         between_jobs()
-        hooks.last_started_id = None
-        call_before(row, "set_failed", notice_failure)
+        hooks.has_started = False
         try:
             return run_task(worker, row)
         finally:
-            _count_unannounced(row, hooks)
+            if hooks.running or not hooks.has_started:
+                _count_unannounced(row, hooks)
 
+    call_before(DBTaskResult, "set_failed", notice_failure)
     call_around(Worker, "run", run_as_worker)
     call_around(Worker, "run_task", run_and_count)
     Worker.shutdown = life.before(Worker.shutdown)
@@ -71,7 +72,7 @@ def _count_unannounced(row: Any, hooks: TaskHooks) -> None:
     """The worker sends no signal for a task that it cannot load, or whose end it cannot store."""
     while hooks.running:
         hooks.running.popitem()[1].finish("failure", error=sys.exc_info()[1])
-    if hooks.last_started_id is None:
+    if not hooks.has_started:
         is_unknown = row.exception_class_path.endswith(_NO_SUCH_TASK)
         due = due_at(row.enqueued_at, None if row.run_after == get_date_max() else row.run_after)
         error = NotRegistered() if is_unknown else sys.exc_info()[1]

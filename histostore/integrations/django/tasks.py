@@ -21,10 +21,7 @@ class TaskHooks:
     def __init__(self, attempts: Attempts) -> None:
         self.attempts = attempts
         self.running: dict[str, Run] = {}
-        self._inline: dict[str, Run] = {}
-        self.last_started_id: str | None = None
-
-    def connect(self) -> None:
+        self.has_started = False
         for package in filter(find_spec, _PACKAGES):
             signals = importlib.import_module(f"{package}.signals")
             signals.task_started.connect(self._start, weak=False)
@@ -32,10 +29,10 @@ class TaskHooks:
 
     @guarded
     def _start(self, sender: Any, task_result: Any, **_: Any) -> None:
-        task, self.last_started_id = task_result.task, task_result.id
+        task, self.has_started = task_result.task, True
         if _is_immediate(sender if isinstance(sender, type) else type(sender)):
             if inline := self.attempts.begin_inline(task.module_path, task.queue_name, None):
-                self._inline[task_result.id] = inline
+                self.running[task_result.id] = inline
             return
         # A backend on RQ, Celery or Huey sends these signals inside that framework's run.
         if outer := current():
@@ -53,7 +50,7 @@ class TaskHooks:
 
     @guarded
     def _finish(self, task_result: Any, **_: Any) -> None:
-        if run := self.running.pop(task_result.id, None) or self._inline.pop(task_result.id, None):
+        if run := self.running.pop(task_result.id, None):
             status = task_result.status
             outcome = outcome_of(failed=status == "FAILED", runs_again=status == "READY")
             # Backends send the signal while they handle the task's exception.

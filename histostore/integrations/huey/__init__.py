@@ -31,10 +31,6 @@ def instrument(
     """
     if not isinstance(huey, Huey):
         raise TypeError(f"instrument takes a Huey instance, not {type(huey).__name__}")
-    from histostore.integrations.huey.instance import Instrumented
+    from histostore.integrations.huey.instance import connect
 
-    if not isinstance(huey, Instrumented):
-        # A subclass, so that what other tools patch into Huey is called, whenever they patch it.
-        huey.__class__ = type(type(huey).__name__, (Instrumented, type(huey)), {})
-        huey._connect_histostore()
-    huey._histostore_tasks.attempts.set_options(supervisor, ignore, name, tenant)
+    connect(huey).attempts.set_options(supervisor, ignore, name, tenant)

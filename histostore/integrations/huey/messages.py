@@ -8,7 +8,6 @@ without it.
 import itertools
 import struct
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
@@ -16,7 +15,6 @@ from typing import Any
 
 from huey.serializer import Serializer
 
-from histostore.integrations.common import holding
 from histostore.integrations.heads import pickled_values, text_field
 
 _MOST_INFLATED_BYTES = 2**16
@@ -25,18 +23,18 @@ _LABEL = b"histostore"
 _STAMP = struct.Struct(f">d{len(_LABEL)}s")
 
 # Huey gives a serializer only the message, and takes only the message back.
-_to_write: ContextVar[float | None] = ContextVar("histostore_stamp_to_write", default=None)
-_last_read: ContextVar[float | None] = ContextVar("histostore_stamp_read", default=None)
+to_write: ContextVar[float | None] = ContextVar("histostore_stamp_to_write", default=None)
+last_read: ContextVar[float | None] = ContextVar("histostore_stamp_read", default=None)
 
 
 class _Stamping(Serializer):  # type: ignore[misc]
     def _serialize(self, data: Any) -> Any:
-        pickled, sent_at = super()._serialize(data), _to_write.get()
+        pickled, sent_at = super()._serialize(data), to_write.get()
         return pickled if sent_at is None else pickled + _STAMP.pack(sent_at, _LABEL)
 
     def _deserialize(self, data: Any) -> Any:
         if data[-len(_LABEL) :] == _LABEL:
-            _last_read.set(_STAMP.unpack(data[-_STAMP.size :])[0])
+            last_read.set(_STAMP.unpack(data[-_STAMP.size :])[0])
         return super()._deserialize(data)
 
 
@@ -46,18 +44,6 @@ def add_stamping(serializer: Any) -> None:
     if isinstance(serializer, Serializer) and not issubclass(kind, _Stamping):
         bases = (_Stamping,) if kind is Serializer else (kind, _Stamping)
         serializer.__class__ = type(kind.__name__, bases, {})
-
-
-def write(serialize: Callable[[Any], Any], task: Any, sent_at: float | None) -> Any:
-    with holding(_to_write, sent_at):
-        return serialize(task)
-
-
-def read(huey: Any, deserialize: Callable[[Any], Any], data: Any) -> tuple[Any, float | None]:
-    """Return the task or the message, and when it was due."""
-    _last_read.set(None)
-    task = deserialize(data)
-    return task, _due_at(huey, _last_read.get(), getattr(task, "eta", None))
 
 
 def peek(huey: Any, data: bytes) -> tuple[str | None, float | None]:
@@ -79,10 +65,10 @@ def peek(huey: Any, data: bytes) -> tuple[str | None, float | None]:
                 name, head = text_field(data, "name"), data.partition(b'"args":')[0]
                 if text := text_field(head.partition(b'"eta":')[2], "value"):
                     eta = datetime.fromisoformat(text)
-    return name if isinstance(name, str) else None, _due_at(huey, sent_at, eta)
+    return name if isinstance(name, str) else None, due_at(huey, sent_at, eta)
 
 
-def _due_at(huey: Any, sent_at: float | None, eta: object) -> float | None:
+def due_at(huey: Any, sent_at: float | None, eta: object) -> float | None:
     if not isinstance(eta, datetime):
         return sent_at
     return max(sent_at or 0, (eta.replace(tzinfo=timezone.utc) if huey.utc else eta).timestamp())

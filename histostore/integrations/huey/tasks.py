@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 from huey import exceptions, signals
@@ -11,11 +10,12 @@ from huey import exceptions, signals
 from histostore.errors import WorkerLost
 from histostore.integrations.common import guarded
 from histostore.integrations.huey import messages
-from histostore.integrations.huey.schedules import ID_ENDING
 from histostore.recording.attempts import UNKNOWN, Attempts, Facts, finish_attempt, outcome_of
 from histostore.recording.run import Run
 
-DUE_AT = "_histostore_due_at"  # an attribute of a task
+# The id of a task that the scheduler sends ends with this. Nothing else in a message outlasts a
+# delayed retry.
+SCHEDULED_ID_ENDING = "5c4ed01e"
 
 # These keep a task from doing its work. Huey 2 has no rate limits.
 _HELD_BACK = exceptions.TaskLockedException, getattr(exceptions, "RateLimitExceeded", ())
@@ -24,7 +24,6 @@ _SIGNALS = exceptions.RetryTask, exceptions.CancelExecution
 _DJANGO_TASK = "huey.contrib.djhuey.tasks_backend.djtasks.run"
 
 
-@dataclass
 class _Attempt:
     task: Any
     run: Run
@@ -35,14 +34,25 @@ class _Attempt:
 class TaskHooks:
     def __init__(self, huey: Any) -> None:
         self.attempts = Attempts()
+        self.has_exited = False  # a task has raised SystemExit
         self._huey = huey
         # By identity: two tasks with one id are equal, and may run at once.
         self._running: dict[int, _Attempt] = {}
-        huey.signal(signals.SIGNAL_EXECUTING)(self._start)
         huey.signal(signals.SIGNAL_EXPIRED, signals.SIGNAL_REVOKED)(self._skip)
         cuts = signals.SIGNAL_CANCELED, signals.SIGNAL_INTERRUPTED, signals.SIGNAL_ERROR
         huey.signal(*cuts)(self._notice_cut)
         huey.post_execute("histostore")(self._notice_result)
+
+    @guarded
+    def start(self, task: Any) -> None:
+        facts, attempt = self._facts_of(task), _Attempt()
+        # In immediate mode a task is a function call: it has no queue, and is its caller's time.
+        if self._huey.immediate:
+            run = self.attempts.begin_inline(facts[0], facts[1], facts[5])
+        else:
+            run = self.attempts.begin(*facts, _function_of(task.__class__))
+        if run is not None:
+            attempt.task, attempt.run, self._running[id(task)] = task, run, attempt
 
     def notice_sending(self, task: Any) -> None:
         """Huey retries by sending the same object, as do handlers for interrupted tasks."""
@@ -52,13 +62,12 @@ class TaskHooks:
     @guarded
     def finish(self, task: Any, escaped: BaseException | None = None) -> None:
         """``escaped`` is what Huey let through: a SystemExit, or the storage's own error."""
-        attempt = self._running.pop(id(task), None)
-        if attempt is None:
+        if (attempt := self._running.pop(id(task), None)) is None:
             return
         error, runs_again = attempt.error, attempt.was_sent_again and not escaped
         if error is None and escaped is None and not runs_again:
-            attempt.run.finish()
-            return
+            return attempt.run.finish()
+        self.has_exited |= isinstance(escaped, SystemExit)
         if error is None or (escaped and isinstance(error, (_HELD_BACK, _SIGNALS))):
             error = escaped  # otherwise it would hide the task's own
         outcome = outcome_of(failed=error is not None, runs_again=runs_again)
@@ -80,21 +89,12 @@ class TaskHooks:
         """Count a message that a consumer has taken and could not make a task of."""
         huey = self._huey
         if isinstance(error, exceptions.HueyException):
-            message, due_at = messages.read(huey, huey.serializer.deserialize, data)
+            message = huey.serializer.deserialize(data)
+            due_at = messages.due_at(huey, messages.last_read.get(), message.eta)
             self.attempts.record_unregistered(message.name, huey.name, message.id, due_at)
         else:
             name, due_at = messages.peek(huey, bytes(data))
             self.attempts.record_ended(name or UNKNOWN, huey.name, None, due_at, error=error)
-
-    @guarded
-    def _start(self, signal: str, task: Any) -> None:
-        facts, attempts = self._facts_of(task), self.attempts
-        # In immediate mode a task is a function call: it has no queue, and is its caller's time.
-        if not self._huey.immediate:
-            run = attempts.begin(*facts, _function_of(task.__class__))
-            self._running[id(task)] = _Attempt(task, run)
-        elif inline := attempts.begin_inline(facts[0], facts[1], facts[5]):
-            self._running[id(task)] = _Attempt(task, inline)
 
     @guarded
     def _skip(self, signal: str | None, task: Any) -> None:
@@ -113,11 +113,18 @@ class TaskHooks:
             attempt.error = error
 
     def _facts_of(self, task: Any) -> Facts:
-        name, arguments = f"{type(task).__module__}.{task.name}", (task.args, task.kwargs)
-        schedule = name if str(task.id).endswith(ID_ENDING) else None
+        name, arguments = name_of(task), (task.args, task.kwargs)
+        schedule = name if str(task.id).endswith(SCHEDULED_ID_ENDING) else None
         if name == _DJANGO_TASK:
             name, arguments = task.args[0], task.args[1:3]
-        return name, self._huey.name, task.id, getattr(task, DUE_AT, None), schedule, arguments
+        due_at = getattr(task, "_histostore_sent_at", None)
+        if task.eta is not None:
+            due_at = messages.due_at(self._huey, due_at, task.eta)
+        return name, self._huey.name, task.id, due_at, schedule, arguments
+
+
+def name_of(task: Any) -> str:
+    return f"{type(task).__module__}.{task.name}"
 
 
 @functools.cache

@@ -1,11 +1,9 @@
 """Work horses. A forked one writes into a journal that its worker has made, and opens nothing."""
 
-from __future__ import annotations
-
 import json
 import os
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import rq.worker
 from rq.job import Job, JobStatus
@@ -21,9 +19,6 @@ from histostore.process.runtime import runtime
 from histostore.reasons import CRASHED, SHUTDOWN
 from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 
-if TYPE_CHECKING:
-    from resource import struct_rusage
-
 # A spawned horse is a new interpreter: the environment is all that it shares with its worker.
 _WORKER_VARIABLE = "HISTOSTORE_RQ_WORKER"
 _HORSE_SETTINGS = ("insights", "live", "error_messages", "flush_interval", "expected_errors")
@@ -31,23 +26,16 @@ _HORSE_SETTINGS = ("insights", "live", "error_messages", "flush_interval", "expe
 _SPAWNED_HORSES_ARE_SILENT = VERSION.startswith("2.")
 
 
-@dataclass
-class _Horse:
-    job: Job
-    pid: int = 0  # once it has ended
-    wait_status: int = 0
-    peak_bytes: int = 0
-    killed_reason: str | None = None
-
-
 class Horses:
     """The worker's side of its horses, of which there is one at a time."""
 
     def __init__(self, worker: rq.worker.Worker, attempts: Attempts, life: LifeCycle) -> None:
+        # Once the horse has ended: its pid, wait status and usage, and why RQ says it was killed.
+        self.ending: tuple[Any, ...] | None = None
+        self.killed_reason: str | None = None
         self._worker = worker
         self._attempts = attempts
         self._life = life
-        self._horse: _Horse | None = None
         self._lender = Lender()
         self._spawns = isinstance(worker, getattr(rq.worker, "SpawnWorker", ()))
         self._is_silent = _SPAWNED_HORSES_ARE_SILENT and self._spawns
@@ -57,8 +45,8 @@ class Horses:
         return [pid] if (pid := self._worker.horse_pid) and not self._is_silent else []
 
     @guarded
-    def expect(self, job: Job) -> None:
-        self._horse = _Horse(job)
+    def expect(self) -> None:
+        self.ending = self.killed_reason = None
         if not self._spawns:
             self._lender.lend()
         elif not self._is_silent:
@@ -79,52 +67,38 @@ class Horses:
         runtime().prepare_for_runs()
         return True
 
-    def note_end(self, pid: int | None, status: int | None, usage: struct_rusage | None) -> None:
-        if self._horse is not None:
-            self._horse.pid = pid or self._worker.horse_pid
-            if status is not None and usage is not None:
-                self._horse.wait_status = status
-                self._horse.peak_bytes = usage.ru_maxrss * MAXRSS_UNIT_BYTES
-
-    def note_killed(self, *, by_timeout: bool) -> None:
-        if self._horse is not None:
-            self._horse.killed_reason = "timeout" if by_timeout else CRASHED
-
     @guarded
-    def settle(self) -> None:
+    def settle(self, job: Job) -> None:
         """Say how the horse ended, unless it has recorded its job and left in good order."""
         if self._spawns:
             os.environ.pop(_WORKER_VARIABLE, None)
-        horse, self._horse = self._horse, None
-        if horse is None or not horse.pid:
+        if self.ending is None:
             self._lender.let_go()  # the worker quits on an error; the horse will record the job
-        elif not (self._lender.take_back() or (self._is_silent and self._count_silent(horse))):
-            self._tell(horse)
+        elif not (self._lender.take_back() or (self._is_silent and self._count_silent(job))):
+            self._tell(job, *self.ending)
             self._lender.let_go()
 
-    def _tell(self, horse: _Horse) -> None:
-        job, reason = horse.job, horse.killed_reason
+    def _tell(self, job: Job, pid: int, wait_status: int, usage: Any) -> None:
         # The status is the worker's own only if RQ has handled the horse's death.
-        status = job.get_status(refresh=False)
+        status, reason = job.get_status(refresh=False), self.killed_reason
         # Naming the job would unpickle it, and so import its modules into every later horse.
         facts: Any = facts_of(job) if self._is_silent else (UNKNOWN, job.origin, job.id)
-        is_clean = not (horse.wait_status or reason or self._is_silent)
+        is_clean = not (wait_status or reason or self._is_silent)
         self._life.child_ended(
-            horse.pid,
+            pid,
             # A job that calls os._exit(0) looks like a normal end to RQ, but is still running.
             reason or (SHUTDOWN if status == JobStatus.STOPPED else None if is_clean else CRASHED),
             job=None if is_clean else self._attempts.job(*facts),
             outcome=outcome_of(failed=True, runs_again=bool(reason) and runs_again(status)),
-            signal=os.WTERMSIG(horse.wait_status) if os.WIFSIGNALED(horse.wait_status) else 0,
-            memory_bytes=horse.peak_bytes,
+            signal=os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else 0,
+            memory_bytes=usage.ru_maxrss * MAXRSS_UNIT_BYTES if usage else 0,
         )
 
-    def _count_silent(self, horse: _Horse) -> bool:
+    def _count_silent(self, job: Job) -> bool:
         """Record what the horse added to RQ's counters for this worker, in one round trip.
 
         The job's own record will not do: it may be deleted at once, or be running elsewhere again.
         """
-        job = horse.job
         with self._worker.connection.pipeline(transaction=False) as pipeline:
             pipeline.hmget(
                 self._worker.key, ["successful_job_count", "failed_job_count", "total_working_time"]
@@ -134,7 +108,7 @@ class Horses:
         before, self._worker_counters = self._worker_counters, [float(n or 0) for n in counters]
         now = self._worker_counters
         succeeded = now[0] > before[0]
-        if horse.killed_reason or not (succeeded or now[1] > before[1]):
+        if self.killed_reason or not (succeeded or now[1] > before[1]):
             return False
         again = not succeeded and status not in (None, b"failed", b"stopped")
         outcome = outcome_of(failed=not succeeded, runs_again=again)

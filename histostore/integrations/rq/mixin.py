@@ -1,18 +1,18 @@
 """Translates the hooks of an RQ worker, which are its own methods."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import redis
 import rq.worker
 from rq.job import Job
 
-from histostore.integrations.common import between_jobs, guarded
+from histostore.integrations.common import between_jobs, call_around, guarded
 from histostore.integrations.life_cycle import LifeCycle, stop_child
 from histostore.integrations.rq.broker import RqBroker
 from histostore.integrations.rq.horses import Horses
@@ -20,6 +20,7 @@ from histostore.integrations.rq.jobs import Attempt
 from histostore.integrations.rq.schedules import RqSchedules
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import runtime
+from histostore.reasons import CRASHED, SHUTDOWN
 from histostore.recording.attempts import UNKNOWN, Attempts, TenantFinder
 from histostore.recording.run import UnrecordedRun, watch_logged_errors
 
@@ -54,29 +55,22 @@ class WorkerMixin(_Base):
         tenant: TenantFinder | None = None,
         **kwargs: Any,
     ) -> None:
-        if supervisor is not None:
-            self.supervisor = supervisor
-        if ignore is not None:
-            self.ignore = ignore
         namer: Any = kwargs.pop("name") if callable(kwargs.get("name")) else None
         # Read now, before RQ puts the worker's name in its place.
-        namer = namer or getattr(self, "name", None)
+        own: Any = getattr(self, "name", None)
         # Mangled names, since this object also belongs to RQ and to the application's subclass.
-        self.__attempts = Attempts()
-        self.__attempts.set_options(
-            self.supervisor,
-            self.ignore,
-            namer if callable(namer) else None,
-            tenant or type(self).tenant,
-        )
+        self.__attempts = attempts = Attempts()
+        attempts.set_options(self.supervisor, self.ignore, own if callable(own) else None)
+        attempts.set_options(supervisor, ignore, namer, tenant or type(self).tenant)
         self.__attempt: Attempt | None = None
-        self.__life = LifeCycle("rq", self.__attempts)
-        self.__horses = Horses(self, self.__attempts, self.__life)
-        self.__schedules = RqSchedules(self, self.__attempts)
-        self.__is_recording = False
-        self.__has_lost_connection = False
-        self.__jobs_left: int | None = None
+        self.__life = LifeCycle("rq", attempts)
+        self.__horses = Horses(self, attempts, self.__life)
+        self.__schedules = RqSchedules(self, attempts)
+        self.__is_recording = self.__has_lost_connection = False
+        self.__jobs_left = math.inf
         super().__init__(*args, **kwargs)
+        for method in ("dequeue_job_and_maintain_ttl", "heartbeat", "execute_job"):
+            call_around(self, method, self.__notice_lost_connection)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -109,40 +103,32 @@ class WorkerMixin(_Base):
         self.__life.stopping()
         super().handle_warm_shutdown_request()  # type: ignore[no-untyped-call]
 
-    def dequeue_job_and_maintain_ttl(self, *args: Any, **kwargs: Any) -> Any:
-        with self.__noting_lost_connection():
-            return super().dequeue_job_and_maintain_ttl(*args, **kwargs)
-
-    def heartbeat(self, *args: Any, **kwargs: Any) -> None:
-        with self.__noting_lost_connection():
-            super().heartbeat(*args, **kwargs)
-
     def execute_job(self, *args: Any, **kwargs: Any) -> None:
-        with self.__noting_lost_connection():
-            super().execute_job(*args, **kwargs)
-        if self.__jobs_left is not None:
-            self.__jobs_left -= 1
+        super().execute_job(*args, **kwargs)
+        self.__jobs_left -= 1
 
-    def fork_work_horse(self, job: Job, *args: Any, **kwargs: Any) -> None:
+    def fork_work_horse(self, *args: Any, **kwargs: Any) -> None:
         if self.__is_recording:
             self.__schedules.refresh()
-            self.__horses.expect(job)
-        super().fork_work_horse(job, *args, **kwargs)
+            self.__horses.expect()
+        super().fork_work_horse(*args, **kwargs)
 
-    def monitor_work_horse(self, *args: Any, **kwargs: Any) -> None:
+    def monitor_work_horse(self, job: Job, *args: Any, **kwargs: Any) -> None:
         try:
-            super().monitor_work_horse(*args, **kwargs)
+            super().monitor_work_horse(job, *args, **kwargs)
         finally:  # a cold shutdown leaves through here
-            self.__horses.settle()
+            if self.__is_recording:
+                self.__horses.settle(job)
 
     def wait_for_horse(self) -> Any:
-        ending = super().wait_for_horse()
-        self.__horses.note_end(*ending)
+        pid, status, usage = ending = super().wait_for_horse()
+        if pid := pid or self.horse_pid:
+            self.__horses.ending = pid, status or 0, usage
         return ending
 
     def handle_work_horse_killed(self, job: Job, retpid: Any, *args: Any, **kwargs: Any) -> None:
         # RQ passes no pid when it has killed the horse itself, for outliving the job's timeout.
-        self.__horses.note_killed(by_timeout=retpid is None)
+        self.__horses.killed_reason = "timeout" if retpid is None else CRASHED
         super().handle_work_horse_killed(job, retpid, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
@@ -168,40 +154,30 @@ class WorkerMixin(_Base):
             self.__attempt.error = self.__attempt.error or exc_info[1]
         super().handle_exception(job, *exc_info)
 
-    @contextlib.contextmanager
-    def __noting_lost_connection(self) -> Iterator[None]:
+    def __notice_lost_connection(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         """RQ's loop logs such an error and quits as if all were well, unless it gets over it."""
+        self.__has_lost_connection = False
         try:
-            yield
+            return method(*args, **kwargs)
         except (redis.ConnectionError, redis.TimeoutError):
             self.__has_lost_connection = True
             raise
-        self.__has_lost_connection = False
 
     @guarded
     def __start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not runtime().settings.enabled:
             return
-        self.__is_recording = True
-        self.__has_lost_connection = False
+        self.__is_recording, self.__has_lost_connection = True, False
         broker = RqBroker(self.connection, self.queue_names, self.queue_class, self.job_class)
-        info = WorkerInfo(
-            self.name,
-            self.queue_names,
-            slots=lambda: 1,
-            broker=broker,
-            children=self.__horses.pids,
-            has_pool=False,
-        )
-        self.__life.start(info)
+        info = WorkerInfo(self.name, self.queue_names, lambda: 1, broker=broker)
+        self.__life.start(replace(info, children=self.__horses.pids, has_pool=False))
         watch_logged_errors()  # or each horse would have to
         self.__schedules.start(broker.redis)
         given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
-        self.__jobs_left = given.arguments.get("max_jobs")
+        self.__jobs_left = given.arguments.get("max_jobs") or math.inf
 
     def __finish(self) -> None:
         if self.__is_recording and not self.is_horse:
             self.__is_recording = False
-            is_used_up = self.__jobs_left is not None and self.__jobs_left <= 0
-            reason = "max_jobs" if is_used_up else "shutdown"
+            reason = "max_jobs" if self.__jobs_left <= 0 else SHUTDOWN
             self.__life.stop("lost_connection" if self.__has_lost_connection else reason)

@@ -31,15 +31,9 @@ def instrument(
     """
     if not isinstance(broker, AsyncBroker):
         raise TypeError(f"instrument takes a taskiq broker, not {type(broker).__name__}")
-    from histostore.integrations.taskiq.middleware import (
-        Histostore,
-        follow_receivers,
-        follow_schedulers,
-    )
+    from histostore.integrations.taskiq.middleware import connect
 
-    middleware = Histostore.of(broker) or Histostore()
+    middleware = connect(broker)
     middleware.attempts.set_options(supervisor, ignore, name, tenant)
     if middleware not in broker.middlewares:
         broker.add_middlewares(middleware)
-    follow_receivers()
-    follow_schedulers()

@@ -15,8 +15,7 @@ def stamp(message: Any) -> None:
 
 
 def facts_of(broker: Any, message: Any) -> Facts:
-    # Copies, since the receiver goes on to convert the arguments in place.
-    labels, arguments = message.labels, ([*message.args], {**message.kwargs})
+    labels, arguments = message.labels, (message.args, message.kwargs)
     try:
         sent_at, delay = float(labels[SENT_AT]), labels.get("delay")
         # The retry middleware asks every broker for a delay, and those on Redis do not heed it.

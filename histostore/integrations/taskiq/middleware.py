@@ -9,8 +9,9 @@ from typing import Any
 
 from taskiq import AsyncBroker, TaskiqMessage, TaskiqMiddleware, TaskiqScheduler
 from taskiq.receiver import Receiver
+from taskiq.result_backends.dummy import DummyResultBackend
 
-from histostore.integrations.common import call_before, guarded
+from histostore.integrations.common import call_around, call_before, guarded
 from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
 from histostore.integrations.taskiq.broker import TaskiqBroker, place_in_batch, rest_of_batch
 from histostore.integrations.taskiq.messages import served_queues, stamp
@@ -23,16 +24,26 @@ from histostore.integrations.taskiq.tasks import (
     notice_storing,
 )
 from histostore.process.live import WorkerInfo, waiting_by_queue
-from histostore.reasons import SHUTDOWN
+from histostore.reasons import CRASHED, SHUTDOWN
 from histostore.recording.attempts import UNKNOWN, Attempts
 from histostore.storage.schema.live import Waiting
 
 
+def connect(broker: AsyncBroker) -> Histostore:
+    _follow_taskiq()
+    return Histostore.of(broker) or Histostore()
+
+
 class Histostore(TaskiqMiddleware):
+    """Translates the hooks of a worker process. The manager never imports the application."""
+
     def __init__(self) -> None:
         super().__init__()
         self.attempts = Attempts()
-        self.process = WorkerProcess(self.attempts)
+        self._life = LifeCycle("taskiq", self.attempts)
+        self._exit_reason = SHUTDOWN
+        self._tasks: TaskHooks | None = None  # a producer has none
+        self._batch: tuple[Any, ...] = b"", (), None
 
     @classmethod
     def of(cls, broker: AsyncBroker) -> Histostore | None:
@@ -47,65 +58,57 @@ class Histostore(TaskiqMiddleware):
             attempt.error = exception
 
     def shutdown(self) -> None:
-        if current_attempt.get() is None:  # and not a task that ends an `async with broker`
-            self.process.finish()
+        # A task that ends an `async with broker` comes here too.
+        if self._tasks is not None and current_attempt.get() is None:
+            self._tasks.finish_all()
+            self._life.stop(self._exit_reason)
 
-
-class WorkerProcess:
-    """Translates the hooks of a worker process. The manager never imports the application."""
-
-    def __init__(self, attempts: Attempts) -> None:
-        self.life = LifeCycle("taskiq", attempts)
-        self.exit_reason = SHUTDOWN
-        self._attempts = attempts
-        self._tasks: TaskHooks | None = None
-        self._slots: int | None = None
-        self._batch: tuple[Any, ...] = b"", (), None
+    async def listen(self, listen: Any, receiver: Receiver, finish_event: Any) -> None:
+        self._follow(receiver)
+        # The command's signal handler sets this event, even while a task blocks the loop.
+        finish_event.set = self._life.before(finish_event.set)
+        self._exit_reason = SHUTDOWN
+        try:
+            await listen(receiver, finish_event)
+        except Exception:
+            self._exit_reason = CRASHED
+            raise
+        if receiver.max_tasks_to_execute and not finish_event.is_set():
+            self._exit_reason = "max_jobs"
 
     @guarded
-    def follow(self, receiver: Any) -> None:
+    def _follow(self, receiver: Any) -> None:
         """A receiver inside an application is followed by a new one after each broker error."""
-        is_first, self.exit_reason = self._tasks is None, SHUTDOWN
-        self._tasks = TaskHooks(receiver, self._attempts)
-        self._slots = receiver.sem and receiver.sem._value  # the limit is kept nowhere else
-        if is_first:
-            self._start(receiver.broker)
-
-    @guarded
-    def finish(self) -> None:
-        if self._tasks is None:
-            return  # a producer
-        self._tasks.finish_all()
-        self.life.stop(self.exit_reason)
-
-    def _start(self, broker: Any) -> None:
+        earlier, self._tasks = self._tasks, TaskHooks(receiver, self.attempts)
+        if earlier is not None:
+            return
+        broker, main_pid = receiver.broker, command_pid()
         call_before(broker.formatter, "dumps", notice_sending)
-        backend = broker.result_backend
-        backend.set_result = functools.partial(notice_storing, backend.set_result)
-        listen, queues = broker.listen, served_queues(broker)
-
-        async def listen_and_count() -> AsyncIterator[Any]:
-            async with aclosing(listen()) as listening:
-                code = getattr(listening, "ag_code", None)
-                reads_batches = code and "msg_list" in code.co_varnames
-                async for message in listening:
-                    if reads_batches:
-                        self._batch = place_in_batch(listening)
-                    if self._tasks is not None:
-                        self._tasks.prefetched += 1
-                    yield message
-
-        broker.listen = listen_and_count
-        main_pid = command_pid()
+        call_around(broker, "listen", self._listen_and_count)
+        if not isinstance(broker.result_backend, DummyResultBackend):
+            call_around(broker.result_backend, "set_result", notice_storing)
+        queues = served_queues(broker)
+        slots = receiver.sem and receiver.sem._value  # the limit is kept nowhere else
         info = WorkerInfo(
             worker_name("taskiq", main_pid),
             queues=lambda: queues,
-            slots=lambda: self._slots,
+            slots=lambda: slots,
             held=guarded(lambda: self._held(queues[0] if queues else UNKNOWN)),
             broker=TaskiqBroker(broker),
             main_pid=main_pid,
         )
-        self.life.start(info)
+        self._life.start(info)
+
+    async def _listen_and_count(self, listen: Any) -> AsyncIterator[Any]:
+        async with aclosing(listen()) as listening:
+            code = getattr(listening, "ag_code", None)
+            reads_batches = code and "msg_list" in code.co_varnames
+            async for message in listening:
+                if reads_batches:
+                    self._batch = place_in_batch(listening)
+                if self._tasks is not None:
+                    self._tasks.prefetched += 1
+                yield message
 
     def _held(self, own_queue: str) -> dict[str, Waiting]:
         """Count what this process has taken and not started, also for want of a thread."""
@@ -120,39 +123,18 @@ class WorkerProcess:
 
 
 @functools.cache
-def follow_receivers() -> None:
-    """No hook is given the receiver. One that listens is a worker; InMemoryBroker's never does."""
-    listen = Receiver.listen
+def _follow_taskiq() -> None:
+    """No hook is given the receiver or the scheduler. A receiver that listens is a worker."""
 
-    @functools.wraps(listen)
-    async def listen_and_record(self: Receiver, finish_event: Any) -> None:
-        middleware = Histostore.of(self.broker)
-        if middleware is None:
-            return await listen(self, finish_event)
-        process = middleware.process
-        process.follow(self)
-        # The command's signal handler sets this event, even while a task blocks the loop.
-        finish_event.set = process.life.before(finish_event.set)
-        try:
-            await listen(self, finish_event)
-        except Exception:
-            process.exit_reason = "crashed"
-            raise
-        if self.max_tasks_to_execute and not finish_event.is_set():
-            process.exit_reason = "max_jobs"
+    def listen(method: Any, receiver: Receiver, finish_event: Any) -> Any:
+        if middleware := Histostore.of(receiver.broker):
+            return middleware.listen(method, receiver, finish_event)
+        return method(receiver, finish_event)
 
-    Receiver.listen = listen_and_record  # type: ignore[method-assign]
+    async def start_scheduler(method: Any, scheduler: TaskiqScheduler) -> None:
+        await method(scheduler)
+        if middleware := Histostore.of(scheduler.broker):
+            guarded(Schedules(scheduler, middleware.attempts).follow)()
 
-
-@functools.cache
-def follow_schedulers() -> None:
-    """No hook is given the scheduler either."""
-    startup = TaskiqScheduler.startup
-
-    @functools.wraps(startup)
-    async def start_and_follow(self: TaskiqScheduler) -> None:
-        await startup(self)
-        if middleware := Histostore.of(self.broker):
-            guarded(Schedules(self, middleware.attempts).follow)()
-
-    TaskiqScheduler.startup = start_and_follow  # type: ignore[method-assign]
+    call_around(Receiver, "listen", listen)
+    call_around(TaskiqScheduler, "startup", start_scheduler)

@@ -24,10 +24,8 @@ from histostore.recording.run import TRACKED_AS, Run
 class Attempt:
     """One delivery. It has a ``job_id`` once it has reached its task."""
 
-    is_over: bool = False
     job_id: str | None = None
     facts: Facts
-    function: Any = None
     run: Run | None = None
     is_on_thread: bool = False
     error: BaseException | None = None
@@ -43,17 +41,16 @@ class TaskHooks:
     def __init__(self, receiver: Any, attempts: Attempts) -> None:
         self.prefetched = 0
         self.unfinished: set[Attempt] = set()
-        self._receiver = receiver
         self._broker = receiver.broker
         self._attempts = attempts
+        self._has_process_pool = isinstance(receiver.executor, ProcessPoolExecutor)
         self._is_async: dict[str, bool] = {}  # by task
         self._callback, self._run_task = receiver.callback, receiver.run_task
         receiver.callback, receiver.run_task = self.callback, self.run_task
 
     async def callback(self, message: Any, *args: Any, **kwargs: Any) -> None:
         self.prefetched -= 1
-        attempt = Attempt()
-        current_attempt.set(attempt)
+        current_attempt.set(attempt := Attempt())
         try:
             await self._callback(message, *args, **kwargs)
         except Exception as error:
@@ -63,76 +60,47 @@ class TaskHooks:
             if attempt.job_id is None:
                 self._record_not_run(message, attempt.later_error)
             else:
-                self.finish(attempt, attempt.left)
+                self._finish(attempt)
 
     async def run_task(self, target: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
-        attempt = current_attempt.get() or Attempt()
+        attempt = (delivery := current_attempt.get()) or Attempt()
         target = self._prepare(attempt, target, message) or target
         running = self._run_task(target, message, *args, **kwargs)
         try:
             result = await (running if attempt.run is None else attempt.run.drive(running))
         except BaseException as error:  # from a dependency's teardown, or from a middleware
-            self.finish(attempt, attempt.error or error)
+            attempt.left = attempt.error or error
+            self._finish(attempt)
             raise
         attempt.left = result.error
-        if attempt is current_attempt.get():
-            self._stop_clock(attempt)  # the result has yet to be stored
+        # A time limit may have left it on its thread, or waiting for one that could yet begin it.
+        if delivery is None or attempt.run is None or (attempt.is_on_thread and result.error):
+            self._finish(attempt)
         else:
-            self.finish(attempt, result.error)
+            attempt.run.stop_clock()  # the result has yet to be stored
         return result
-
-    @guarded
-    def _stop_clock(self, attempt: Attempt) -> None:
-        if attempt.run is None:
-            self.finish(attempt, attempt.left)  # before a thread can begin it after all
-        else:
-            if attempt.is_on_thread:
-                attempt.run.leave_out_cpu()  # a time limit has left it running there
-            attempt.run.stop_clock()
-
-    @guarded
-    def finish(self, attempt: Attempt, left: BaseException | None) -> None:
-        """``left`` is the error that the middleware has left in the result."""
-        if attempt.is_over:
-            return
-        attempt.is_over = True
-        self.unfinished.discard(attempt)
-        error = attempt.error or left or attempt.later_error
-        # Its author wants no result stored. A retry middleware puts that in place of the error.
-        is_deliberate = isinstance(error, NoResultError)
-        runs_again = attempt.was_sent_again or (
-            isinstance(left, NoResultError) and left is not error
-        )
-        outcome = outcome_of(failed=error is not None and not is_deliberate, runs_again=runs_again)
-        if is_deliberate and error is not None:
-            error = error.__context__ if runs_again else None
-        attempt.error = attempt.left = attempt.later_error = None
-        if attempt.run is None:  # it failed before it got a thread
-            self._attempts.record_ended(*attempt.facts, outcome=outcome, error=error)
-            return
-        if attempt.is_on_thread:
-            attempt.run.leave_out_cpu()  # a time limit has left it running there
-        attempt.run.finish(outcome, error=error)
 
     def finish_all(self) -> None:
         """For the tasks that a shutdown has stopped waiting for."""
         for attempt in list(self.unfinished):
-            self.finish(attempt, WorkerLost())
+            attempt.left = WorkerLost()
+            self._finish(attempt)
 
     @guarded
     def _prepare(self, attempt: Attempt, target: Any, message: Any) -> Any:
         """Begin the run, or return a function for the thread pool that will."""
-        attempt.job_id, attempt.function = message.task_id, target
-        attempt.facts, name = facts_of(self._broker, message), message.task_name
+        attempt.job_id, name = message.task_id, message.task_name
+        attempt.facts = facts = facts_of(self._broker, message)
         message.labels.pop(SENT_AT, None)  # or it would be in the result, and in a later schedule
         self.unfinished.add(attempt)
         if name not in self._is_async:
             self._is_async[name] = inspect.iscoroutinefunction(target)
-        if self._is_async[name]:
-            self._begin(attempt)
-        elif not isinstance(self._receiver.executor, ProcessPoolExecutor):
+        if not (self._is_async[name] or self._has_process_pool):
+            # Copies, since the receiver goes on to convert the arguments in place.
+            attempt.facts = *facts[:5], ([*message.args], {**message.kwargs})
             return self._on_thread(attempt, target)
-        elif run := self._begin(attempt):
+        attempt.run = run = self._attempts.begin(*facts, target)
+        if not self._is_async[name]:
             run.leave_out_cost()
             if hasattr(target, TRACKED_AS):
                 run.ignore()  # the other process records it
@@ -142,24 +110,42 @@ class TaskHooks:
         @functools.wraps(target)
         def call(*args: Any, **kwargs: Any) -> Any:
             attempt.is_on_thread, result = True, None
-            run = self._begin(attempt)
-            if run is not None and attempt.is_over:
+            attempt.run = run = guarded(self._attempts.begin)(*attempt.facts, target)
+            if run is not None and attempt not in self.unfinished:
                 run.discard()  # its time limit ran out this very moment
             try:
                 result = target(*args, **kwargs)
                 return result
             finally:
                 # taskiq awaits what a plain function returns, and that is the job's time too.
-                if run is not None and not attempt.is_over and not inspect.isawaitable(result):
+                if run and attempt in self.unfinished and not inspect.isawaitable(result):
                     run.stop_clock()
                     attempt.is_on_thread = False
 
         return call
 
     @guarded
-    def _begin(self, attempt: Attempt) -> Run:
-        attempt.run = self._attempts.begin(*attempt.facts, attempt.function)
-        return attempt.run
+    def _finish(self, attempt: Attempt) -> None:
+        if attempt not in self.unfinished:
+            return
+        self.unfinished.remove(attempt)
+        run, left = attempt.run, attempt.left
+        error = attempt.error or left or attempt.later_error
+        if run is not None and attempt.is_on_thread:
+            run.leave_out_cpu()
+        if run is not None and error is None and not attempt.was_sent_again:
+            return run.finish()
+        attempt.error = attempt.left = attempt.later_error = None
+        # A retry middleware puts NoResultError in place of the task's error.
+        is_replaced = isinstance(left, NoResultError) and left is not error
+        runs_again = attempt.was_sent_again or is_replaced
+        if isinstance(error, NoResultError):  # its author wants no result stored
+            error = error.__context__ if runs_again else None
+        outcome = outcome_of(failed=error is not None, runs_again=runs_again)
+        if run is None:  # it failed before it got a thread
+            self._attempts.record_ended(*attempt.facts, outcome=outcome, error=error)
+        else:
+            run.finish(outcome, error=error)
 
     @guarded
     def _record_not_run(self, delivery: Any, error: BaseException | None) -> None:

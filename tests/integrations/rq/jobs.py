@@ -174,7 +174,7 @@ class Faulty(integration.Worker):
     """Meets a fault in the integration on every job."""
 
     def work(self, **options):
-        sys.modules["histostore.integrations.rq.horses"]._Horse = bad_record
+        sys.modules["histostore.integrations.rq.horses"].Lender.lend = bad_record
         return super().work(**options)
 
 
