@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 import sys
+import weakref
 from contextlib import suppress
 
 from histostore.journal.processes import WAIT_STATUS, stat_field
@@ -20,37 +21,21 @@ class ExitStatus:
     """Holds on to a living process, in order to learn how it ends."""
 
     def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._pidfd = _open_pidfd(pid)
+        self._pid, self._pidfd = pid, -1
+        if sys.platform == "linux":
+            with suppress(ImportError, OSError):
+                from ctypes import CDLL, c_long  # here, since Python can be built without it
+
+                self._pidfd = CDLL(None).syscall(*map(c_long, (_PIDFD_OPEN_SYSCALL, pid, 0)))
+        if self._pidfd >= 0:
+            weakref.finalize(self, os.close, self._pidfd).atexit = False
 
     def exit_code(self, *, is_zombie: bool) -> int | None:
         """Return the exit code, minus the signal that ended the process, or None if unknown."""
         status = stat_field(self._pid, WAIT_STATUS) if is_zombie else None
-        if status is None:
-            status = self._reaped_status()
-        return None if status is None else os.waitstatus_to_exitcode(status)
-
-    def close(self) -> None:
-        if self._pidfd is not None:
-            os.close(self._pidfd)
-            self._pidfd = None
-
-    def _reaped_status(self) -> int | None:
-        if self._pidfd is not None:
+        if status is None and self._pidfd >= 0:
             with suppress(OSError):
                 question = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
-                mask, status = _PIDFD_INFO.unpack(
-                    fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, question)
-                )
-                return int(status) if mask & _PIDFD_INFO_EXIT else None
-        return None
-
-
-def _open_pidfd(pid: int) -> int | None:
-    if sys.platform == "linux":
-        with suppress(ImportError, OSError):
-            from ctypes import CDLL, c_long  # here, since Python can be built without it
-
-            pidfd: int = CDLL(None).syscall(c_long(_PIDFD_OPEN_SYSCALL), c_long(pid), c_long(0))
-            return pidfd if pidfd >= 0 else None
-    return None
+                mask, kept = _PIDFD_INFO.unpack(fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, question))
+                status = kept if mask & _PIDFD_INFO_EXIT else None
+        return None if status is None else os.waitstatus_to_exitcode(status)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import get_args
 
 import psutil
@@ -16,11 +17,11 @@ import psutil
 from histostore.fleet.deaths import Crashes, Deaths, Worker
 from histostore.fleet.processes import ProcessTree, Workers, has_ended
 from histostore.fleet.usage import UsageMean, UsageWriter
-from histostore.journal import endings, files, format_1
+from histostore.journal import endings, files, format_1, layout
 from histostore.journal.layout import Supervisor
 from histostore.journal.processes import signal_name
+from histostore.journal.reader import Job, Status
 from histostore.names import check_name, printable
-from histostore.process.role import Duty
 from histostore.process.runtime import runtime, take_on
 from histostore.reasons import RESTART_REASONS, SHUTDOWN
 from histostore.storage.schema.fleet_tables import Usage
@@ -105,7 +106,7 @@ class Reporter:
 
     def stop(self) -> None:
         """Take a last reading and stop. The next flush, or the exit hook, sends the rest."""
-        if not self._is_running:
+        if not self._is_running:  # as in a fork, which may have inherited the lock while held
             return
         self._stopping.set()
         with self._lock:
@@ -117,6 +118,7 @@ class Reporter:
             mean = self._mean if is_long_enough else UsageMean()
             self._writer.add_sample(mean, is_last=True)
             self._cleanup.close()
+            self._deaths = None
         atexit.unregister(self.stop)
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -148,18 +150,11 @@ class Reporter:
             reasons = ", ".join((*RESTART_REASONS, SHUTDOWN))
             raise ValueError(f"reason must be one of {reasons}, not {reason!r}")
         job_class = None if job_class is None else check_name(job_class, "job_class")
-        if not self._is_running:
-            return
-        with self._lock:
-            deaths = None if pid is None else self._deaths
-            worker = deaths.find(pid) if deaths and pid else Worker(pid or 0)
-            worker.told_job_class = job_class
-            worker.told_signal = signal_name(signal) if isinstance(signal, int) else signal
-            worker.told_bytes = None if memory_bytes is None else int(memory_bytes)
-            if deaths is not None:
-                deaths.record_end(worker, reason)
-            else:
-                self._add_restart(worker, reason)
+        if self._is_running:
+            with self._lock:
+                worker = self._deaths.find(pid) if self._deaths and pid else Worker(0)
+                name = signal_name(signal) if isinstance(signal, int) else signal
+                self._record_end(worker, reason, job_class, name, memory_bytes)
 
     def __enter__(self) -> Reporter:
         self.start()
@@ -176,34 +171,38 @@ class Reporter:
         pid, own = self._supervisor.pid, runtime()
         duty = own.duty._replace(supervisor=own.duty.supervisor or self._names)
         if self._workers != "self":
-            self._deaths = Deaths(
-                pid,
-                self._folders,
-                self._crashes,
-                on_restart=self._add_restart,
-                count_failures=self._count_failures,
-            )
             self._announce()
-            self._cleanup.callback(self._deaths.close)
-            if self._crashes == "replaced":
-                self._deaths.pass_over_earlier_deaths()
+            self._deaths = Deaths(
+                pid, self._folders, self._crashes, self._record_end, self._count_failures
+            )
             duty = duty._replace(watched_pid=pid)
         elif pid == os.getpid():
             duty = duty._replace(is_worker=True, counts_lost_jobs=self._count_failures)
         # With these names in its journal, a crash that kills the reporter too is still recorded.
-        self._cleanup.callback(self._hand_back, own.duty)
+        self._cleanup.callback(take_on, own.duty)
+        self._cleanup.callback(lambda: runtime().record_announced_end())
         take_on(duty)
         own.collector.folders.update(self._folders)
         for folder in self._folders:
             own.add_item(*format_1.take_crashes(folder, own.collector.key, self._names))
 
-    def _hand_back(self, earlier: Duty) -> None:
-        runtime().record_announced_end()
-        take_on(earlier)
-
-    def _add_restart(self, worker: Worker, reason: str) -> None:
-        own, ending = runtime(), worker.ending()
-        if items := endings.restart(self._names, reason, [ending], worker.told_signal):
+    def _record_end(
+        self,
+        worker: Worker,
+        reason: str,
+        job_class: str | None = None,
+        signal: str | None = None,
+        memory_bytes: int | None = None,
+    ) -> None:
+        """The end of an integration's worker is recorded by whoever collects its journal."""
+        own, status = runtime(), worker.status or Status()
+        if worker.is_recorded or status.identity.is_worker:
+            return
+        worker.is_recorded = True
+        told = {layout.MEMORY_BYTES: int(memory_bytes)} if memory_bytes else {}
+        cells = {**status.cells, **worker.seen_cells(status), **told}
+        ending = replace(status, cells=cells, jobs=(Job(job_class),) if job_class else status.jobs)
+        if items := endings.restart(self._names, worker.reason or reason, [ending], signal):
             own.add_item(*items)
             if own.settings.live and ending.identity.worker_id:  # it has not merely vanished
                 command = own.live.commands.explain(f"{ending.identity.worker_id:x}")

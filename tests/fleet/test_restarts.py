@@ -2,6 +2,7 @@ import os
 import platform
 import re
 import signal
+import threading
 from collections import Counter
 
 import psutil
@@ -101,6 +102,24 @@ def test_workers_too_short_lived_to_be_sampled_are_all_counted(supervisor, watch
     assert stored.reasons() == {"crashed": 12}
     assert stored.failures() == {"poison": 12}
     assert len(stored.restarts().recent) == 12
+
+
+def test_workers_that_come_and_go_in_mid_reading_are_counted(
+    supervisor, watch, stored, monkeypatch
+):
+    first = supervisor.spawn_ready(in_job("poison"), in_job("poison", KILL_SELF), IDLE)
+    reporter, list_journals, pending = watch(), deaths.reader.journals_in, [first]
+
+    def list_late(folder, **options):
+        if pending and threading.current_thread().name == "histostore-reporter":
+            end(pending.pop())
+            supervisor.wait_for_ready_workers(2)
+        return list_journals(folder, **options)
+
+    monkeypatch.setattr(deaths.reader, "journals_in", list_late)
+    supervisor.wait_for_ready_workers(2)
+    reporter.stop()
+    assert stored.reasons() == {"crashed": 2}
 
 
 def test_jobs_in_several_threads_all_fail_and_none_is_blamed(supervisor, watch, stored):

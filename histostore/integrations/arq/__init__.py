@@ -22,17 +22,13 @@ def instrument(
     name: Namer | None = None,
     tenant: TenantFinder | None = None,
 ) -> Settings:
-    """Record a worker's jobs, and with insights on its memory, CPU and crashes.
+    """Record a worker's jobs, and return `settings`: its class or dictionary, or the ``Worker``.
 
-    Producers need nothing. A second call only updates the options it names.
+    Its ``on_startup`` is wrapped, so set that first. Producers need nothing.
 
-    Args:
-        settings: The class or the dictionary of settings, or a ``Worker`` that has yet to run.
-            It is returned. Its ``on_startup`` is wrapped, so set that first.
-        supervisor: The name on the fleet charts. By default, ``arq:`` and the queue.
-        ignore: Shell-style patterns of function names that are not recorded.
-        name: Given a job's usual name, args and kwargs, returns another name for it, or None.
-        tenant: Given the same, returns the customer or account that the work is for, or None.
+    `supervisor` names the worker on the fleet charts, and `ignore` has shell-style patterns of jobs
+    to leave out. `name` and `tenant` are given a job's usual name, args and kwargs, and return
+    another name, or whom the job is for, or None. A second call changes only what it gives.
     """
     if not isinstance(settings, type | dict | Worker):
         kind = type(settings).__name__

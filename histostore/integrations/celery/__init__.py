@@ -19,13 +19,11 @@ def instrument(
     name: Namer | None = None,
     tenant: TenantFinder | None = None,
 ) -> None:
-    """Record this app's tasks, its workers' restarts, and with insights on their memory and CPU.
+    """Record this app's tasks and workers. Producers need the call too, for queue wait.
 
-    `supervisor` names the worker in the fleet charts; the default is ``celery:`` and its queues.
-    `ignore` holds shell-style patterns of task names to leave out. `name` is given a task's usual
-    name, args and kwargs, and returns another name or None; `tenant` likewise returns whom the
-    task is for. A second call changes only the options that it gives. In a producer the call
-    stamps each message with the time it is sent, and opens no connection.
+    `supervisor` names the worker on the fleet charts, and `ignore` has shell-style patterns of jobs
+    to leave out. `name` and `tenant` are given a job's usual name, args and kwargs, and return
+    another name, or whom the job is for, or None. A second call changes only what it gives.
     """
     if not isinstance(app, Celery):
         raise TypeError(f"instrument takes a Celery app, not {type(app).__name__}")

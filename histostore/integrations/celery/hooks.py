@@ -1,24 +1,19 @@
 """Connects to Celery's signals and boot steps, in producers and in workers."""
 
-from __future__ import annotations
-
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery import Celery, bootsteps, current_app, signals
 from celery.utils.log import current_process_index
 
 from histostore.integrations.celery.beat import follow_beat, follow_configuration
-from histostore.integrations.celery.child import PoolChild
+from histostore.integrations.celery.child import follow_child
 from histostore.integrations.celery.messages import stamp
 from histostore.integrations.celery.tasks import TaskHooks
 from histostore.integrations.common import guarded
+from histostore.integrations.life_cycle import LifeCycle
 from histostore.process.runtime import runtime
 from histostore.recording.attempts import Attempts
-
-if TYPE_CHECKING:
-    from histostore.integrations.celery.main import MainProcess
-
 
 _attempts_by_app: weakref.WeakKeyDictionary[Celery, Attempts] = weakref.WeakKeyDictionary()
 _hooks = TaskHooks()
@@ -40,7 +35,7 @@ class _Histostore(bootsteps.StartStopStep):  # type: ignore[misc]
     """The worker's boot step. Runs begin only once it exists, so that producers record nothing."""
 
     requires = ("celery.worker.components:Pool",)
-    main: MainProcess | None = None
+    life: LifeCycle | None = None
 
     @guarded
     def create(self, worker: Any) -> None:
@@ -52,14 +47,14 @@ class _Histostore(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, worker: Any) -> None:
         if _hooks.app is not None:
             # Imported here to keep psutil and the worker's modules out of producers.
-            from histostore.integrations.celery.main import MainProcess
+            from histostore.integrations.celery.main import follow_worker
 
-            self.main = MainProcess(worker, _hooks)
+            self.life = follow_worker(worker, _hooks)
             follow_configuration(worker.app, _hooks.attempts)
 
     def close(self, worker: Any) -> None:
-        if self.main is not None:
-            self.main.life.stopping()
+        if self.life is not None:
+            self.life.stopping()
 
 
 @guarded
@@ -88,4 +83,4 @@ def _start_child(**_: Any) -> None:
         if _hooks.app is None and app.main == current_app.main and runtime().settings.enabled:
             _record_tasks(current_app, attempts)
     if _hooks.app is not None:
-        PoolChild()
+        follow_child()

@@ -56,21 +56,21 @@ class TaskHooks:
     def __init__(self) -> None:
         self.app: Any = None
         self.attempts = Attempts()
+        self.undo = ExitStack()  # what ends with the worker
         self._running: dict[object, _Attempt] = {}
-        self._undo = ExitStack()
 
     def connect_start(self, app: Any, attempts: Attempts) -> None:
         self.app, self.attempts = app, attempts
-        connect(signals.task_prerun, self._start, self._undo)
-        connect(signals.after_task_publish, self._notice_retry, self._undo)
-        call_before(Task, "update_state", self._notice_state, self._undo)
-        call_before(Backend, "mark_as_failure", self._notice_failure, self._undo)
-        call_around(Backend, "_call_task_errbacks", self._call_errbacks, self._undo)
-        call_around(Signature, "__call__", self._call_signature, self._undo)
-        self._never_run = NeverRun(app, attempts, self._undo)
+        connect(signals.task_prerun, self._start, self.undo)
+        connect(signals.after_task_publish, self._notice_retry, self.undo)
+        call_before(Task, "update_state", self._notice_state, self.undo)
+        call_before(Backend, "mark_as_failure", self._notice_failure, self.undo)
+        call_around(Backend, "_call_task_errbacks", self._call_errbacks, self.undo)
+        call_around(Signature, "__call__", self._call_signature, self.undo)
+        self._never_run = NeverRun(app, attempts, self.undo)
 
     def disconnect_start(self) -> None:
-        self._undo.close()
+        self.undo.close()
         self.app = None
 
     def start_inline(self, task: Any, attempts: Attempts) -> None:
@@ -159,6 +159,8 @@ class TaskHooks:
             attempt.run.finish("failure", error=attempt.stated_error or error)
 
     def _record(self, task: Any, attempt: _Attempt, state: str | None, retval: Any) -> None:
+        if state == states.SUCCESS and not attempt.was_sent_again:
+            return attempt.run.finish()
         is_requeued = state == states.REJECTED and retval.requeue
         runs_again = is_requeued or state == states.RETRY or attempt.was_sent_again
         if state == states.RETRY and task.name == "celery.chord_unlock" and retval.exc is None:

@@ -19,15 +19,11 @@ def instrument(
     name: Namer | None = None,
     tenant: TenantFinder | None = None,
 ) -> None:
-    """Record this broker's tasks, and with insights on its workers' memory, CPU and restarts.
+    """Record this broker's tasks and workers. Producers need the call too, for queue wait.
 
-    Producers need the call too, for queue wait. A second call only updates the options it names.
-
-    Args:
-        supervisor: The name on the fleet charts. By default, ``taskiq:`` and the queues.
-        ignore: Shell-style patterns of task names that are not recorded.
-        name: Given a task's usual name, args and kwargs, returns another name for it, or None.
-        tenant: Given the same, returns the customer or account that the work is for, or None.
+    `supervisor` names the worker on the fleet charts, and `ignore` has shell-style patterns of jobs
+    to leave out. `name` and `tenant` are given a job's usual name, args and kwargs, and return
+    another name, or whom the job is for, or None. A second call changes only what it gives.
     """
     if not isinstance(broker, AsyncBroker):
         raise TypeError(f"instrument takes a taskiq broker, not {type(broker).__name__}")
