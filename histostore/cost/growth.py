@@ -55,7 +55,7 @@ class ClassGrowth:
         median_bytes = ordered[(len(ordered) - 1) // 2]
         if median_bytes < (_LARGE_BYTES if is_new else 0):
             median_bytes = 0
-        if median_bytes > 10 * _WARM_UP_BYTES:
+        if median_bytes > 10 * _WARM_UP_BYTES and self.sample_count > _RECENT_SAMPLES:
             # A leak in most runs has the same median as one in all.
             median_bytes = median_bytes * sum(each > 0 for each in ordered) // len(ordered)
         if self.sample_count <= 2 * _RECENT_SAMPLES:
@@ -125,6 +125,9 @@ class Growth:
     ) -> None:
         job, is_first_run = run
         if self.is_ending:
+            if job.sample_count and min(before_bytes, after_bytes) < self._heap_bytes:
+                self.report(after_bytes)
+                return
             before_bytes = max(before_bytes, self._heap_bytes)
             after_bytes = max(after_bytes, before_bytes)
         sample_bytes = after_bytes - before_bytes

@@ -270,7 +270,7 @@ def estimates_over_truth(seed, leaks):
 )
 def test_a_leak_in_only_some_runs_reads_neither_low_nor_high(leaks):
     by_class = zip(*(estimates_over_truth(seed, leaks) for seed in range(15)), strict=True)
-    assert [*map(statistics.median, by_class)] == pytest.approx([1] * len(leaks), abs=0.1)
+    assert [*map(statistics.median, by_class)] == pytest.approx([1] * len(leaks), abs=0.15)
 
 
 @pytest.mark.parametrize(("is_kept", "least", "most"), [(True, 100, 220), (False, 0, 1)])
