@@ -118,8 +118,11 @@ class Collector:
             if owner.identity.supervisor is not None:
                 unsent.add_all(endings.restart(owner.identity.supervisor, reason, statuses))
             if self._settings.live:  # so that the worker is not also listed as vanished
-                ids = {f"{status.identity.worker_id:x}" for status in statuses}
-                unsent.commands += map(LiveCommands(self._settings).explain, ids)
+                explain = LiveCommands(self._settings).explain
+                for status in statuses:
+                    jobs = [(*job[:2], job.job_id) for job in status.jobs if not job.is_ignored]
+                    worker_id = f"{status.identity.worker_id:x}"
+                    unsent.commands.append(explain(worker_id, jobs[: layout.DETAIL_COUNT]))
         return taken, dropped_runs
 
     def _add_runs(self, status: Status, unsent: Unsent) -> int:

@@ -210,7 +210,8 @@ def _cut_off(reader: LiveReader, statuses: list[WorkerStatus], now: float) -> se
 
 def _worker(status: WorkerStatus, now: float) -> Worker:
     is_alive, work = status.silent_at > now, WorkSummary.of(status.work)
-    last_runs = () if is_alive else status.running
+    last_runs = status.running if status.last_runs is None else status.last_runs
+    last_runs = () if is_alive else last_runs
     idle_seconds = work and work.idle_seconds
     facts = {
         "name": status.name,

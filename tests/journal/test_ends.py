@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from tests.support.now import now_when
+
 ENDINGS = {
     "SIGKILL": "os.kill(os.getpid(), signal.SIGKILL)",
     "SIGTERM": "os.kill(os.getpid(), signal.SIGTERM)",
@@ -83,6 +85,22 @@ def test_each_dead_worker_s_crash_and_job_are_its_own_and_dated_when_it_died(hos
     # The host's clock was behind then, and is right for the process that sends them.
     for each in (*crashes, *(error.example for error in errors)):
         assert 235 < time.time() - each.at.timestamp() < 300
+
+
+def test_a_dead_worker_was_last_seen_in_the_job_that_its_journal_names(host):
+    source = """
+import histostore.storage.write.live
+histostore.storage.write.live._MISSING_BEATS = 0  # so that it is soon silent
+with histostore.track("before", job_id=1):
+    assert histostore.flush(30)
+with histostore.track("fatal", job_id=2):
+    os.kill(os.getpid(), 9)
+    """
+    host.run(WORKER.format("web") + source)
+    host.collect()
+
+    [worker] = now_when(lambda now: now.workers[0].state == "silent", "silence").workers
+    assert [(run.job_class, run.job_id) for run in worker.last_running] == [("fatal", "2")]
 
 
 def test_a_kill_after_a_request_to_stop_is_no_crash_and_names_the_job(host):

@@ -44,7 +44,10 @@ class LiveReader:
         for (worker_id, silent_at), stored in zip(listed, replies, strict=True):
             try:
                 seen_at, _, document = stored.partition(b" ")
+                document, *ends = document.split(b"\n")
                 worker = WorkerStatus(*loads(document))
+                if ends:
+                    worker.last_runs = [run for line in ends for run in loads(line)]
                 worker.id, worker.silent_at = worker_id, silent_at
                 worker.seen_at, worker.is_explained = float(seen_at.lstrip(b"!")), b"!" in seen_at
             except (AttributeError, TypeError, ValueError):

@@ -65,7 +65,7 @@ NO_SUCH_QUEUE = Waiting(0, scheduled=0)
 
 @dataclass
 class WorkerStatus:
-    """As its worker sends it. A reader gets the last four fields too."""
+    """As its worker sends it. A reader gets the last five fields too."""
 
     name: str
     host: str
@@ -87,6 +87,8 @@ class WorkerStatus:
     seen_at: float = 0.0
     silent_at: float = 0.0
     is_explained: bool = False  # its end is recorded as a restart
+    # The jobs that died with it, if its journals were found. `running` may be seconds older.
+    last_runs: Sequence[Sequence[Any]] | None = None
 
 
 class BrokerFailure(NamedTuple):

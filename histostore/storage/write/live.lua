@@ -39,10 +39,11 @@ if action == 'join' then
     redis.call('SET', entry, (now - cut_off_seconds) .. ' ' .. now_text, 'EX', keep_seconds)
   end
 elseif action == 'explain' then
-  -- The worker's next status, if there is one, replaces the "!".
-  local stored = redis.pcall('GET', entry)
-  if type(stored) == 'string' and stored:sub(1, 1) ~= '!' then
-    redis.call('SET', entry, '!' .. stored, 'KEEPTTL')
+  -- The worker's next status, if there is one, replaces the "!" and the lines that are added.
+  local stored, line = redis.pcall('GET', entry), ARGV[3]
+  if type(stored) == 'string' then
+    if not stored:find(line, 1, true) then stored = stored .. line end
+    redis.call('SET', entry, stored:sub(1, 1) == '!' and stored or '!' .. stored, 'KEEPTTL')
   end
 elseif action == 'queue' then
   local document, keep_seconds, index_seconds, depth, trend_seconds, trend_length, limit = unpack(ARGV, 3)

@@ -42,7 +42,7 @@ class LiveCommands:
         """``cut_off_seconds`` is how long the worker has been unable to write, or 0."""
         silence_seconds = _MISSING_BEATS * self._settings.flush_interval + _LATENESS_SECONDS
         listed = math.ceil(silence_seconds) + SILENT_LISTED_SECONDS
-        index, document = self._key("workers"), _dumps([*vars(status).values()][:-4])
+        index, document = self._key("workers"), _dumps([*vars(status).values()][:-5])
         commands: list[Command] = []
         if is_new or cut_off_seconds:
             seconds = _STATUS_SECONDS, math.ceil(cut_off_seconds)
@@ -64,8 +64,10 @@ class LiveCommands:
             ("ZREM", self._key("workers"), worker_id),
         ]
 
-    def explain(self, worker_id: str) -> Command:
-        return self._run(("workers", f"worker:{worker_id}"), "explain", worker_id)
+    def explain(self, worker_id: str, last_runs: Sequence[Sequence[Any]] | None = None) -> Command:
+        """`last_runs` are the class, queue and id of the jobs that a journal shows to have died."""
+        line = "" if last_runs is None else f"\n{_dumps(last_runs)}"
+        return self._run(("workers", f"worker:{worker_id}"), "explain", worker_id, line)
 
     def reading(self, queue: str, waiting: Waiting) -> Command:
         digest, interval = identify(queue).digest, math.ceil(self._settings.sample_interval)
