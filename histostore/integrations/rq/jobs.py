@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Callable
 from datetime import datetime, timezone
 from traceback import walk_tb
 from typing import Any
@@ -57,12 +56,10 @@ def runs_again(status: JobStatus | None) -> bool:
     return status not in (JobStatus.FAILED, JobStatus.STOPPED, JobStatus.STARTED, None)
 
 
-def _is_missing(error: BaseException | None) -> bool:
+def _is_missing(error: BaseException) -> bool:
     """RQ raises a plain error when a job's function is not there, from its own import."""
-    codes = [frame.f_code for frame, _ in walk_tb(getattr(error, "__traceback__", None))]
-    if not codes or codes[-1] is not import_attribute.__code__:
-        return False
-    return any(code is Job.func.fget.__code__ for code in codes)  # type: ignore[attr-defined]
+    codes = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+    return codes[-1:] == [import_attribute.__code__] and Job.func.fget.__code__ in codes  # type: ignore[attr-defined]
 
 
 class Attempt:
@@ -72,54 +69,46 @@ class Attempt:
     callback that raises fails the job.
     """
 
+    error: BaseException | None = None
+    _run: Run | None = None
+    _has_asked_for_retry = False
+
     def __init__(self, job: Job, attempts: Attempts, schedule: str | None) -> None:
-        self.error: BaseException | None = None
-        self._job = job
-        self._attempts = attempts
-        self._schedule = schedule
-        self._run: Run | None = None
-        self._has_asked_for_retry = False
-
-    def run(self, perform_job: Callable[[], bool]) -> bool:
+        self._job, self._attempts, self._schedule = job, attempts, schedule
         # On the instance, so that the application keeps its choice of job class.
-        vars(self._job)["perform"] = functools.partial(self._time, self._job.perform)
-        outcome = "failure"
-        try:
-            went_well = perform_job()
-            failed = not went_well or self._has_asked_for_retry
-            again = failed and runs_again(self._job.get_status(refresh=False))
-            outcome = outcome_of(failed=failed, runs_again=again)
-            return went_well
-        except BaseException as error:
-            self.error = self.error or error
-            raise
-        finally:
-            del vars(self._job)["perform"]
-            self._finish(outcome)
+        self._perform, vars(job)["perform"] = job.perform, self._time
 
-    def _time(self, perform: Callable[[], Any]) -> Any:
-        self._begin()
+    def _time(self, *args: Any, **kwargs: Any) -> Any:
+        run = self._begin()
         try:
-            result = perform()
+            result = self._perform(*args, **kwargs)
         except BaseException as error:
             self.error = error  # RQ would put a failure callback's error in its place
             raise
         finally:
-            if self._run is not None:
-                self._run.stop_clock()
+            if run is not None:
+                run.stop_clock()
         self._has_asked_for_retry = isinstance(result, Retry)
         return result
 
     @_guarded_in_job
-    def _begin(self) -> None:
+    def _begin(self) -> Run:
         self._run = self._attempts.begin(*facts_of(self._job, self._schedule))
+        return self._run
 
     @_guarded_in_job
-    def _finish(self, outcome: str) -> None:
-        if self._run is None:
-            self._begin()  # RQ failed before it called the function
-        if self._run is not None:
-            error = NotRegistered() if _is_missing(self.error) else self.error
-            cause = error.__cause__ if isinstance(error, DeserializationError) else None
-            self._run.finish(outcome, error=cause or error)
-        self.error = None
+    def finish(self, went_well: bool | None) -> None:
+        """`went_well` is what ``perform_job`` returned, or None if it raised."""
+        del vars(self._job)["perform"]
+        # RQ may have failed before it called the function.
+        if (run := self._run or self._begin()) is None:
+            return
+        if went_well and not self._has_asked_for_retry:
+            return run.finish()
+        error, self.error = self.error, None
+        if isinstance(error, DeserializationError):
+            error = error.__cause__ or error
+        elif error is not None and _is_missing(error):
+            error = NotRegistered()
+        again = went_well is not None and runs_again(self._job.get_status(refresh=False))
+        run.finish(outcome_of(failed=True, runs_again=again), error=error)

@@ -1,7 +1,6 @@
 """Translates the hooks of an RQ worker, which are its own methods."""
 
 import contextlib
-import functools
 import inspect
 import math
 from collections.abc import Iterable
@@ -104,12 +103,13 @@ class WorkerMixin(_Base):
         super().handle_warm_shutdown_request()  # type: ignore[no-untyped-call]
 
     def execute_job(self, *args: Any, **kwargs: Any) -> None:
+        if self.__is_recording:
+            self.__schedules.refresh()
         super().execute_job(*args, **kwargs)
         self.__jobs_left -= 1
 
     def fork_work_horse(self, *args: Any, **kwargs: Any) -> None:
         if self.__is_recording:
-            self.__schedules.refresh()
             self.__horses.expect()
         super().fork_work_horse(*args, **kwargs)
 
@@ -132,20 +132,24 @@ class WorkerMixin(_Base):
         super().handle_work_horse_killed(job, retpid, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
-        perform_job = functools.partial(super().perform_job, job, *args, **kwargs)
         if not (self.__horses.become_horse() if self.is_horse else self.__is_recording):
             unrecorded = UnrecordedRun(UNKNOWN, job.origin)
             try:
-                return perform_job()
+                return super().perform_job(job, *args, **kwargs)
             finally:
                 unrecorded.discard()
         if not self.is_horse:
             between_jobs()  # RQ's time limit has not started yet
-        self.__attempt = Attempt(job, self.__attempts, self.__schedules.schedule_of(job))
+        attempt = self.__attempt = Attempt(job, self.__attempts, self.__schedules.schedule_of(job))
+        went_well = None
         try:
-            return self.__attempt.run(perform_job)
+            return (went_well := super().perform_job(job, *args, **kwargs))
+        except BaseException as error:
+            attempt.error = attempt.error or error
+            raise
         finally:
             self.__attempt = None
+            attempt.finish(went_well)
             if self.is_horse:
                 stop_child()
 

@@ -46,7 +46,7 @@ class RqSchedules:
 
     @guarded
     def refresh(self) -> None:
-        """Called before a fork too, so that each horse need not."""
+        """Call it before each job, and before its fork, so that each horse need not."""
         if time.monotonic() > self._cron_jobs_read_at + _CRON_JOBS_FRESH_SECONDS:
             self._cron_jobs_read_at = time.monotonic()
             crons = _crons(self._worker.connection)
@@ -54,9 +54,10 @@ class RqSchedules:
 
     @guarded
     def schedule_of(self, job: Job) -> str | None:
-        if _repeats(job.meta):
+        if job.meta and _repeats(job.meta):
             return job.func_name
-        self.refresh()
+        if self._cron_jobs_read_at == -math.inf:  # a spawned horse inherits nothing
+            self.refresh()
         # RQ describes such a job as a call of its function.
         called = (job.description or "").partition("(")[0]
         for each in self._cron_jobs:
