@@ -15,7 +15,7 @@ STARTS = {
     "django-tasks-db": f"{DJANGO}; django.setup()",
     "rq": "import os, redis; from histostore.integrations.rq import Worker\n"
     "client = redis.Redis.from_url(os.environ['BROKER_URL'])\n"
-    "Worker(['shop'], connection=client, ignore='ping')",
+    "Worker(['shop'], connection=client, ignore='ping', tenant=print)",
 }
 MOVED = {
     "celery": "import billiard.compat; del billiard.compat.mem_rss",

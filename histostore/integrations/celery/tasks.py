@@ -22,6 +22,7 @@ from histostore.integrations.celery.messages import (
 )
 from histostore.integrations.celery.never_run import NeverRun
 from histostore.integrations.common import call_around, call_before, guarded, holding
+from histostore.journal.errors import note_function
 from histostore.process.runtime import runtime
 from histostore.recording.attempts import Attempts, outcome_of
 from histostore.recording.run import Run
@@ -86,7 +87,8 @@ class TaskHooks:
         if not request.is_eager:
             sent = None if request.delivery_info else _first_of_batch(args)
             facts = facts_of(task.name, request, self.app, self.attempts, sent)
-            run = self.attempts.begin(*facts, task.run)
+            run = self.attempts.begin(*facts)
+            note_function(run.job_class, task.run)  # a track of another name on it is a step
             self._running[request] = _Attempt(run, sys.exc_info()[1])
         else:
             self.start_inline(task, self.attempts)

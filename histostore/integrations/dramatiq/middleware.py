@@ -19,6 +19,7 @@ from histostore.integrations.common import call_around, guarded, has_insights
 from histostore.integrations.dramatiq.broker import DUE_AT, DramatiqBroker, due_at, held_messages
 from histostore.integrations.heads import text_field
 from histostore.integrations.life_cycle import LifeCycle, command_pid, worker_name
+from histostore.journal.errors import note_function
 from histostore.process.live import WorkerInfo
 from histostore.recording.attempts import UNKNOWN, Attempts, Facts, finish_attempt, outcome_of
 from histostore.recording.run import Run
@@ -113,7 +114,8 @@ class Histostore(Middleware):
     @guarded
     def before_process_message(self, broker: Broker, message: Any) -> None:
         function = broker.get_actor(message.actor_name).fn
-        run = self.attempts.begin(*_facts_of(message), function)
+        run = self.attempts.begin(*_facts_of(message))
+        note_function(run.job_class, function)  # a track of another name on it is a step
         _attempt.set(_Attempt(message.message_id, run))
         if _is_async(function):
             run.leave_out_cpu()  # it is spent on the event loop's thread

@@ -16,7 +16,9 @@ else:
     class WorkerMixin:
         """Takes the same options, and records nothing."""
 
-        def __init__(self, *args: Any, supervisor=None, ignore=None, **kwargs: Any) -> None:
+        def __init__(
+            self, *args: Any, supervisor=None, ignore=None, tenant=None, **kwargs: Any
+        ) -> None:
             if callable(kwargs.get("name")):
                 del kwargs["name"]
             super().__init__(*args, **kwargs)

@@ -59,8 +59,10 @@ class WorkerMixin(_Base):
         own: Any = getattr(self, "name", None)
         # Mangled names, since this object also belongs to RQ and to the application's subclass.
         self.__attempts = attempts = Attempts()
-        attempts.set_options(self.supervisor, self.ignore, own if callable(own) else None)
-        attempts.set_options(supervisor, ignore, namer, tenant or type(self).tenant)
+        attempts.set_options(
+            self.supervisor, self.ignore, own if callable(own) else None, self.tenant
+        )
+        attempts.set_options(supervisor, ignore, namer, tenant)
         self.__attempt: Attempt | None = None
         self.__life = LifeCycle("rq", attempts)
         self.__horses = Horses(self, attempts, self.__life)

@@ -161,6 +161,12 @@ def unstorable(self):
 
 
 @task()
+@histostore.track("an earlier name")
+def tracked(self):
+    pass
+
+
+@task()
 def outer(self):
     hold_memory(100)
     ok.apply()

@@ -272,6 +272,14 @@ def test_a_retry_that_does_not_raise_is_a_retry(site):
     assert site.counts() == {"retry_quietly": (0, 1, 1)}
 
 
+def test_a_track_of_another_name_on_a_task_stays_a_class_of_its_own(site):
+    site.start(pool="solo")
+    site.send("tracked")
+    site.wait_for_executions(2)
+
+    assert site.counts("celery") == {"tracked": (1, 0, 0), "an earlier name": (1, 0, 0)}
+
+
 def test_a_nested_header_as_sentry_adds_does_not_hide_the_wait(site):
     site.start()
     site.send("ok", headers={"headers": {"sentry-trace": "1"}})

@@ -112,6 +112,12 @@ def die():
 
 
 @dramatiq.actor
+@histostore.track("an earlier name")
+def tracked():
+    pass
+
+
+@dramatiq.actor
 def touch(path):
     open(path, "w").close()
 

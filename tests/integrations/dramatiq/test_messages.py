@@ -76,6 +76,15 @@ def test_the_name_option_tells_wrapped_jobs_apart(send, start, figures):
     assert figures.counts() == dict.fromkeys(["nap 0", "nap 0.01", "nap"], (1, 0, 0))
 
 
+def test_a_track_of_another_name_on_an_actor_stays_a_class_of_its_own(send, start, figures):
+    send("tracked")
+
+    start()
+    figures.wait_for_executions(2)
+
+    assert figures.counts() == {"tracked": (1, 0, 0), "an earlier name": (1, 0, 0)}
+
+
 def test_an_exception_is_a_failure_where_nothing_retries(producer, start, figures):
     producer.enqueue(message("fail_every_time"))
 

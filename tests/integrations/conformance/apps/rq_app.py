@@ -14,7 +14,9 @@ globals().update(jobs.plain_jobs(tracked_as=f"{__name__}.tracked"))
 class Options:
     supervisor, ignore = jobs.OPTIONS["supervisor"], jobs.OPTIONS["ignore"]
     name = staticmethod(jobs.name_of)
-    tenant = staticmethod(jobs.tenant_of)
+
+    def tenant(self, job_class, args, kwargs):
+        return jobs.tenant_of(job_class, args, kwargs)
 
 
 class Worker(Options, integration.Worker):
