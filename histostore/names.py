@@ -25,9 +25,10 @@ def check_name(value: object, what: str) -> str:
         raise QueryError(f"{what} must not be empty")
     try:
         # The round trip also turns a str subclass, such as an enum member, into its text.
-        return value.encode().decode()
+        text = value.encode().decode()
     except UnicodeEncodeError:
         raise QueryError(f"{what} is not valid Unicode: {value!a}") from None
+    return value if type(value) is str else text  # a dict finds the very same object sooner
 
 
 def check_names(job_class: object, queue: object) -> tuple[str, str]:
