@@ -16,13 +16,11 @@ def _url_option(name: str, text: str) -> click.Option:
 @command(
     open_metrics,
     option("--every", "DURATION", "Keep checking at this interval, such as 30s."),
-    option("--queue patterns", "PATTERN", "Only the problems of these, or of none.", multiple=True),
+    option("--queue patterns", "PATTERN", "Leave out the problems of other queues.", multiple=True),
     _url_option("notify", "An Apprise URL to tell when an incident begins and ends."),
     _url_option("webhook", "A URL to post each incident to, as JSON."),
     _url_option("heartbeat", "A URL to request after each check that could tell."),
-    option(
-        "--remind", "DURATION", "Tell of an open incident again.  [default: 24h]", default="24h"
-    ),
+    option("--remind", "DURATION", "How often to remind.", default="24h", show_default=True),
     JSON,
 )
 @click.option("--test", "is_test", is_flag=True, help="Send a trial incident, and check nothing.")

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 _LISTED = 20
 _MAX_BAR_WIDTH = 50
 _WIDTH_BESIDE_BARS = 32
-_MAX_SUGGESTIONS = 3
 
 
 @query(*window(), QUEUE)
@@ -69,23 +68,11 @@ def job(metrics: Metrics, form: Form, name: str, queue: str | None, **when: str 
 def _remedy(name: str, queue: str | None, known: Sequence[str]) -> str:
     if name in known:
         return f"It ran, but not in queue {queue!r}: leave out --queue."
-    if near := _near_names(name, known):
-        return f"Did you mean {' or '.join(map(repr, near))}?"
+    # People skip the module, so the last part of a name stands for it too.
+    spellings = {s.casefold(): each for each in known for s in (re.split("[.:/]", each)[-1], each)}
+    if near := difflib.get_close_matches(name.strip().casefold(), spellings, 1):
+        return f"Did you mean {spellings[near[0]]!r}?"
     return "Try a longer --period, or list the classes with 'histostore top'."
-
-
-def _near_names(typed: str, known: Sequence[str]) -> list[str]:
-    """Rank by likeness to the whole name or to its last part, since people skip the module."""
-    wanted = typed.strip().casefold()
-
-    def likeness(name: str) -> float:
-        whole = name.casefold()
-        last_part = re.split(r"[.:/]", whole)[-1]
-        ratio = max(difflib.SequenceMatcher(None, wanted, s).ratio() for s in (whole, last_part))
-        return max(ratio, 0.8) if wanted in whole else ratio
-
-    ranked = sorted(((likeness(name), name) for name in known), reverse=True)[:_MAX_SUGGESTIONS]
-    return [name for score, name in ranked if score >= max(0.6, ranked[0][0] - 0.1)]
 
 
 def _print_histogram(counts: Sequence[int]) -> None:

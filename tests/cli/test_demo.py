@@ -92,14 +92,14 @@ def test_its_jobs_are_fast_two_humped_failing_and_slower_after_a_deploy(demo):
 
 
 def test_it_has_a_bad_worker_and_a_line_that_a_deploy_slowed(demo):
-    def with_a_worker():
+    def with_both():
         listed = demo.api("problems")["problems"]
-        return any(each["kind"] == "worker" for each in listed) and listed
+        return {"worker", "slow"} <= {each["kind"] for each in listed} and listed
 
     def of_kind(kind):
         return [each for each in problems if each["kind"] == kind]
 
-    problems = wait_until(with_a_worker, "the bad worker", timeout=120)
+    problems = wait_until(with_both, "the bad worker and the slow class", timeout=120)
     [worker] = of_kind("worker")
     assert worker["subject"].startswith("storefront")
     assert "mail.send_receipt" not in [each["subject"] for each in of_kind("failing")]
@@ -108,8 +108,10 @@ def test_it_has_a_bad_worker_and_a_line_that_a_deploy_slowed(demo):
 
 
 def test_it_has_a_notice_and_skipped_jobs(demo):
-    notices = [(each["kind"], each["subject"]) for each in demo.api("problems")["notices"]]
-    assert ("slow", "accounts.touch_session") in notices
+    def notices():
+        return [(each["kind"], each["subject"]) for each in demo.api("problems")["notices"]]
+
+    wait_until(lambda: ("slow", "accounts.touch_session") in notices(), "the notice", timeout=120)
     assert demo.api("job?job_class=search.reindex_product")["skipped"] > 10
 
 

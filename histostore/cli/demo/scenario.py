@@ -144,7 +144,7 @@ CHANGES = (
         },
     ),
     # It adds too little to hurt anyone, so it is only a notice.
-    Change(70, None, {"accounts.touch_session": {"median_seconds": 0.0015}}),
+    Change(70, None, {"accounts.touch_session": {"median_seconds": 0.001}}),
     Change(
         190,
         "9a03f5d Cache the search analyzers",
