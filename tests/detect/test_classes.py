@@ -26,6 +26,13 @@ def test_a_problem_is_found_in_five_minutes_outlasts_its_past_and_ends(play, kin
         assert problems_at(2011) == []
 
 
+@pytest.mark.parametrize(("step", "later"), [(1, 120), (6, 5 * DAY)], ids=["ten minutes", "hour"])
+def test_a_first_check_finds_an_old_slowdown_wherever_in_its_step_it_began(play, step, later):
+    for at in range(600 + 4 * step, 600 + 8 * step, step):
+        with play([BUSY], at + later, Fault("busy", at, at + later, factor=3.5)) as problems_at:
+            assert problems_at(at + later) == [("slow", "busy")]
+
+
 def test_a_class_that_triples_while_all_swing_faster_is_slow(play):
     classes = [replace(BUSY, name=f"job{number}") for number in range(8)]
     faults = [Fault(each.name, 180, 190, factor=0.62) for each in classes]
@@ -62,6 +69,19 @@ def test_a_few_gaps_that_are_roughly_alike_are_no_schedule(redis_url):
     with Player(redis_url, [BUSY], [counted], 0) as player:
         player.play_to(240)
         assert player.metrics.problems().problems == ()
+
+
+def test_failures_that_the_latest_runs_no_longer_show_are_no_new_problem(play):
+    quiet = replace(BUSY, runs=2, failure_rate=0)
+    with play([quiet], 700, Fault("busy", 600, 680, failure_rate=0.15)) as problems_at:
+        assert problems_at(692) == []
+
+
+def test_a_lasting_problem_is_never_worded_by_a_few_lucky_runs(play):
+    quiet = replace(BUSY, runs=2, failure_rate=0)
+    with play([quiet], 700, Fault("busy", 600, 680, failure_rate=0.15)) as problems_at:
+        assert problems_at(680) == problems_at(692) == [("failing", "busy")]
+        assert "→ 0%" not in problems_at.report.problems[0].text
 
 
 def test_a_class_that_has_only_ever_failed_is_failing(play):

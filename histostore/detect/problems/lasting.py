@@ -81,9 +81,14 @@ def lasting(track: Track, starts: list[int], limit: Limit) -> Shift | None:
         is_brief = changes.minutes_with_runs(track, steps) * 60 < numbers.SHORTEST_SECONDS
         if is_brief or track.counts[steps].sum() < numbers.FEWEST_RUNS:
             continue
-        shift = changes.find(track, steps, _size(track, limit), is_problem=True)
+        # The rise may have begun within the step before. A long one would pass for the baseline.
+        is_long = track.edges[start] - track.edges[start - 1] > 60
+        before = start - bool(is_long and track.counts[: start - 1].any())
+        shift = changes.find(track, steps, _size(track, limit), before=before, is_problem=True)
         if not shift or not shift.is_rise or shift.score < numbers.PROBLEM_SCORE or shift.ended_at:
             continue
+        if track.mean(_latest_runs(track, shift.began_at)) <= shift.before:
+            continue  # Too few runs have followed to prove its end, but none shows that it goes on.
         # Failures that come often, at no set time, are still failures.
         is_excused = track.signal.problem != "failing" and changes.is_frequent(shift)
         if not is_excused and not changes.is_seasonal(shift):
@@ -108,10 +113,16 @@ def lately(counts: Floats, edges: Floats, since: float = 0, fewest: int = 0) -> 
     return slice(int(max(first, edges.searchsorted(since), 0)), len(counts))
 
 
+def _latest_runs(track: Track, since: float) -> slice:
+    return lately(track.counts, track.edges, since, numbers.FEWEST_RUNS)
+
+
 def describe(sums: Sums, track: Track, rise: Rise, limit: Limit) -> Problem | None:
     """Word a rise by its latest runs. Return None if they are under the limit of its kind."""
     signal, [name], (since, before, _) = track.signal, sums.names, rise
-    steps = lately(track.counts, track.edges, since, numbers.FEWEST_RUNS)
+    steps = _latest_runs(track, since)
+    if track.mean(steps) <= before and not limit.value:  # A few lucky runs would not show it.
+        steps = slice(track.step_at(since), None)
     runs, now = float(track.counts[steps].sum()), track.mean(steps)
     if (sums.mean_seconds(steps) if signal.problem == "slow" else now) < limit.value:
         return None
