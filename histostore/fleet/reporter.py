@@ -205,7 +205,9 @@ class Reporter:
         if items := endings.restart(self._names, worker.reason or reason, [ending], signal):
             own.add_item(*items)
             if own.settings.live and ending.identity.worker_id:  # it has not merely vanished
-                command = own.live.commands.explain(f"{ending.identity.worker_id:x}")
+                runs = [(*job[:2], job.job_id) for job in status.jobs if not job.is_ignored]
+                worker_id = f"{status.identity.worker_id:x}"
+                command = own.live.commands.explain(worker_id, runs[: layout.DETAIL_COUNT])
                 own.sender.delivery.add_clean_up([command])
 
     def _announce(self) -> None:

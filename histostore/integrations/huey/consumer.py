@@ -40,7 +40,6 @@ def follow_consumer(consumer: Any, tasks: TaskHooks) -> None:
     def end(notify_interrupted_tasks: Any) -> None:
         """A consumer's last step. On SIGHUP it then replaces itself, without atexit."""
         notify_interrupted_tasks()
-        tasks.finish_all()
         life.stop()
 
     def worker_pids() -> list[int]:

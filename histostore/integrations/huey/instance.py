@@ -38,6 +38,10 @@ class _Instrumented(Huey):  # type: ignore[misc]
         call_before(consumer, "start", lambda: follow_consumer(consumer, self._histostore))
         return consumer
 
+    def notify_interrupted_tasks(self) -> None:
+        super().notify_interrupted_tasks()
+        self._histostore.finish_all()
+
     def _execute(self, task: Any, timestamp: Any) -> Any:
         self._histostore.start(task)
         try:
