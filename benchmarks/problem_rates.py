@@ -18,6 +18,7 @@ from benchmarks.simulation.player import Player
 from benchmarks.simulation.week import DAY, Fault
 from histostore.alerts import KINDS
 from histostore.detect.problems.report import _earlier
+from histostore.detect.sums import _pasts_by_reader
 from tests.support.servers import RedisServer
 
 BUSY_RUNS_A_MINUTE = 60
@@ -147,7 +148,7 @@ def cost(server):
         check, overview, sweep = best_seconds(
             lambda: metrics.problems().to_dict(),
             lambda: metrics.jobs(period="8h").to_dict(),
-            lambda: _earlier.clear() or metrics.problems(),
+            lambda: _earlier.clear() or _pasts_by_reader.clear() or metrics.problems(),
             repeats=3,
         )
     work = "check of 2,000 classes, against their 8-hour overview, process CPU"

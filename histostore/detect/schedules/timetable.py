@@ -4,11 +4,10 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import islice
 
 from histostore import cron
-from histostore.storage.schema.schedules import ScheduledRun, StoredSchedule
+from histostore.storage.schema.schedules import MAX_SCHEDULES, ScheduledRun, StoredSchedule
 
 # How early a scheduler whose clock is fast may send, and how far apart two may send the same.
 _CLOCK_SKEW_SECONDS = 30
@@ -16,8 +15,10 @@ _SAME_SENDING_SECONDS = 60
 # The two events of an attempt may be dated by different processes.
 _SAME_START_SECONDS = 1
 
+_known_times: dict[tuple[str, str, int], list[float]] = {}
 
-@dataclass
+
+@dataclass(slots=True)
 class Job:
     """What one sending caused. `last` is its latest attempt."""
 
@@ -25,7 +26,7 @@ class Job:
     last: ScheduledRun
 
 
-@dataclass
+@dataclass(slots=True)
 class Due:
     at: float
     jobs: list[Job] = field(default_factory=list)
@@ -87,7 +88,7 @@ def _due_times(
 ) -> Sequence[float]:
     definition = stored.definition
     if definition.cron:
-        return _cron_times(definition.cron, definition.timezone, now // 60 * 60, count)
+        return _cron_times(definition.cron, definition.timezone or "UTC", now, count)
     if not (interval := definition.interval_seconds):
         return stored.due_times
     # An interval counts from its last send. A scheduler that forgets that does miss runs.
@@ -102,7 +103,13 @@ def _due_times(
     return [at for at in instants if at < (definition.ends_at or math.inf)]
 
 
-@lru_cache(maxsize=1024)
-def _cron_times(text: str, timezone: str, at: float, count: int) -> list[float]:
-    past = islice(cron.due_times(text, timezone, at, reverse=True), count)
-    return sorted([*past, *islice(cron.due_times(text, timezone, at), 2)])
+def _cron_times(text: str, timezone: str, now: float, count: int) -> list[float]:
+    """Return `count` past due times and two more. They hold until the first of those has passed."""
+    times = _known_times.get((text, timezone, count), [])
+    if bisect_right(times, now) != len(times) - 2:
+        past = islice(cron.due_times(text, timezone, now, reverse=True), count)
+        times = sorted([*past, *islice(cron.due_times(text, timezone, now), 2)])
+        if len(_known_times) > MAX_SCHEDULES:
+            _known_times.clear()
+        _known_times[text, timezone, count] = times
+    return times
