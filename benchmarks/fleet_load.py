@@ -21,6 +21,7 @@ from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure
 from histostore import settings
 from histostore.journal.files import directory
+from histostore.journal.records import details_of
 from histostore.process.live import WorkerInfo
 from histostore.process.runtime import Role, Runtime
 from histostore.storage.schema.live import Waiting
@@ -175,5 +176,5 @@ def _record(runtime, run, chance):
     error = chance.choice(workload.ERRORS) if run.outcome == "failure" else None
     failure = runtime.describe(run.job_class, run.outcome, error)
     wait, job_id = workload.run_seconds(chance), str(uuid.uuid4())
-    details = run.outcome, wait, None, None, None, job_id, failure, False, None, None
-    runtime.add_run(run.job_class, "default", (0, run.seconds, run.at), details)
+    details = details_of(wait, job_id, error=failure)
+    runtime.add_run(run.job_class, "default", run.outcome, 0, run.seconds, run.at, details)

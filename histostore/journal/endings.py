@@ -36,8 +36,8 @@ def lost_jobs(status: Status, work: Work | None = None) -> list[Row | Event]:
     for number, job in enumerate(lost, 1):
         seconds = min(max(at - status.time_of(job.started), 0), LONGEST_SECONDS)
         failure = errors.describe(error, job.job_class)
-        details = records.details_of(outcome, job.wait_seconds, job.job_id, failure, job.tenant)
-        chunks.append(records.pack(number, 0, seconds if job.started else 0, at, details))
+        details = records.details_of(job.wait_seconds, job.job_id, job.tenant, failure)
+        chunks.append(records.pack(number, outcome, 0, seconds if job.started else 0, at, details))
     return rows.summarise(chunks, names, status.identity.worker_name, work)
 
 

@@ -196,7 +196,7 @@ class Journal:
             file, chunk = self.file, b"".join(self._chunks)
             frames = self._essentials() + _json_frame(layout.ENDED, self._ended)
             more = frame(layout.UNSENT, unsent) + _json_frame(layout.ADOPTED, adopted)
-            more += frame(layout.RUNS, layout.CELL.pack(-1) + chunk)
+            more += frame(layout.RUNS, layout.CELL.pack(-1), chunk)
             if not file.replace_tail(frames + more):
                 unsaved_runs = self._summed_runs + count_runs() + records.count(chunk)
                 file.cells[layout.UNSAVED_RUNS], file.cells[layout.TAIL] = unsaved_runs, 0
@@ -245,15 +245,15 @@ class Journal:
         """A time limit's signal may raise on any line. The next call then does this again."""
         mapped, cells = self.file.map, self.file.cells
         end = layout.MAPPED_BYTES - len(mapped.read())  # from here on, every write is refused
-        chunk, number = mapped[layout.RING : end] + record, cells[layout.RING_NUMBER]
+        ring, number = mapped[layout.RING : end], cells[layout.RING_NUMBER]
         has_room = not self._summed_runs  # or else the tail is as long as it may get
         is_saved = has_room and self.file.append(
-            frame(layout.RUNS, layout.CELL.pack(number) + chunk)
+            frame(layout.RUNS, layout.CELL.pack(number), ring, record)
         )
-        unsaved_runs = 0 if is_saved or self.file.path is None else records.count(chunk)
-        zeros, size_bytes = bytes(end - layout.RING), len(chunk)
+        unsaved_runs = 0 if is_saved or self.file.path is None else records.count(ring + record)
+        zeros, size_bytes = bytes(end - layout.RING), len(ring) + len(record)
         # No call and no `if` in these five: those are where CPython runs a signal handler.
-        self._chunks += (chunk,)
+        self._chunks += ring, record
         self._chunk_bytes += size_bytes
         cells[layout.UNSAVED_RUNS] += unsaved_runs
         mapped[layout.RING : end] = zeros

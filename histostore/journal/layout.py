@@ -106,8 +106,8 @@ class Identity(NamedTuple):
     watched_pid: int = 0
 
 
-def frame(kind: bytes, data: bytes) -> bytes:
-    return FRAME.pack(kind, len(data)) + data
+def frame(kind: bytes, *parts: bytes) -> bytes:
+    return b"".join([FRAME.pack(kind, sum(map(len, parts))), *parts])
 
 
 def reason_cell(reason: str) -> int:

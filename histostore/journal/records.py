@@ -7,56 +7,77 @@ from mmap import mmap
 from typing import Any
 from zlib import adler32
 
-# The name's number; the details' length in heads, whether there are any, and their checksum; the
-# start by the monotonic clock, or 0; the seconds; the end in epoch seconds.
-HEAD = struct.Struct("=HH?xHddd")
+from histostore.journal.checks import OUTCOMES
+from histostore.storage.schema.tallies import Tally
+
+# The name's number; the details' length in heads, whether there are any, the outcome's position in
+# _OUTCOMES, and the details' checksum; the start by the monotonic clock, or 0; the seconds; the end
+# in epoch seconds.
+HEAD = struct.Struct("=HH?BHddd")
 HEAD_BYTES = HEAD.size
 _HAS_DETAILS_AT = 4
 _MARSHAL_VERSION = 2
+# A record with no outcome is no run. It only carries heap growth or sampled places.
+_OUTCOMES = (*OUTCOMES, None)
+_POSITIONS = {outcome: position for position, outcome in enumerate(_OUTCOMES)}
 
-# Outcome, wait, CPU seconds, peak bytes, heap growth, job id, failure, whether the run is a step of
-# another, tenant, and the error that a success logged. An outcome of None is no run, and only
-# carries growth or, in one more field, a tally of places. New fields go last.
+# In the order of the arguments of `details_of`. It is a plain tuple, which marshal can write.
 Details = tuple[Any, ...]
+# The name's number, the outcome, the seconds, the end and the details.
+Detailed = tuple[int, Any, float, float, Details]
 
-_pack_all, _unpack_end = HEAD.pack, struct.Struct("=HH12xdd").unpack_from
+_pack_all, _unpack_end = HEAD.pack, struct.Struct("=HHxB10xdd").unpack_from
 # For a record with no details, and for one that has no start either.
 pack_head = struct.Struct("=H6xddd").pack
 pack_end = struct.Struct("=H14xdd").pack
 
 
 def details_of(
-    outcome: str, wait: float | None, job_id: str | None, failure: object, tenant: str | None
+    wait: float | None = None,
+    job_id: str | None = None,
+    tenant: str | None = None,
+    error: object = None,  # a Failure: the run's own or, of a success, the one that it logged
+    cpu: float | None = None,
+    peak: float | None = None,
+    is_step: bool = False,
+    growth: float | None = None,
+    places: Tally | None = None,
 ) -> Details:
-    """For a run that another process had, and whose cost is unknown."""
-    return outcome, wait, None, None, None, job_id, failure, False, tenant, None
+    return wait, job_id, tenant, error, cpu, peak, is_step, growth, places
 
 
-def pack(number: int, started: float, seconds: float, at: float, details: Details) -> bytes:
+def pack(
+    number: int, outcome: str | None, started: float, seconds: float, at: float, details: Details
+) -> bytes:
     data = dumps(details, _MARSHAL_VERSION)
     length = len(data) // HEAD_BYTES + 1
     data = data.ljust(length * HEAD_BYTES, b"\0")
-    return _pack_all(number, length, True, adler32(data) >> 16, started, seconds, at or 1e-3) + data
+    position, checksum = _POSITIONS[outcome], adler32(data) >> 16
+    return _pack_all(number, length, True, position, checksum, started, seconds, at or 1e-3) + data
 
 
-def unpack(chunk: bytes) -> tuple[bytes, list[tuple[int, float, float, Details]]]:
-    """Return the heads with no details, and each other's number, seconds, end and details."""
-    flags, plain, detailed, position, end = chunk[_HAS_DETAILS_AT::HEAD_BYTES], [], [], 0, 0
-    while (found := flags.find(1, position)) >= 0:
-        start = found * HEAD_BYTES
-        if start > end:
-            plain.append(chunk[end:start])
-        number, length, seconds, at = _unpack_end(chunk, start)
-        position = found + 1 + length
-        end = position * HEAD_BYTES
-        detailed.append((number, seconds, at, loads(chunk[start + HEAD_BYTES : end])))
-    return b"".join([*plain, chunk[end:]]), detailed
+def unpack(chunk: bytes) -> tuple[bytes, list[Detailed]]:
+    """Return the heads with no details, and the other records."""
+    # The last flag ends the search.
+    flags, plain, detailed = chunk[_HAS_DETAILS_AT::HEAD_BYTES] + b"\1", [], []
+    position, start, size = 0, 0, len(chunk)
+    while start < size:
+        if flags[position]:
+            number, length, outcome, seconds, at = _unpack_end(chunk, start)
+            position += 1 + length
+            details = loads(chunk[start + HEAD_BYTES : position * HEAD_BYTES])
+            detailed.append((number, _OUTCOMES[outcome], seconds, at, details))
+        else:
+            position = flags.index(1, position)
+            plain.append(chunk[start : position * HEAD_BYTES])
+        start = position * HEAD_BYTES
+    return b"".join(plain), detailed
 
 
 def whole_records(ring: bytes | mmap, offset: int = 0) -> Iterator[int]:
     """Yield where each record ends, up to the first that a kill tore or that was never written."""
     while offset < len(ring):
-        number, length, _, checksum, _, _, at = HEAD.unpack_from(ring, offset)
+        number, length, *_, checksum, _, _, at = HEAD.unpack_from(ring, offset)
         start = offset + HEAD_BYTES
         offset = start + length * HEAD_BYTES
         if not number or not at or adler32(ring[start:offset]) >> 16 != checksum:

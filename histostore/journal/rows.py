@@ -1,6 +1,7 @@
 """Sums up a journal's records, into rows for each series and minute."""
 
 import math
+from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -82,7 +83,8 @@ class _Runs:
 
     def __init__(self, stacks: dict[int, bytes]) -> None:
         self.stacks = stacks
-        self.times: list[float] = []
+        # An array, since a list's floats would be scattered over memory, and slow to sort.
+        self.times = array("d")
         self.last_success_at = 0.0
         self.last_failure_at = 0.0
         # Failures and retries: all of them, and those that are expected.
@@ -97,8 +99,8 @@ class _Runs:
         self.of_tenants: list[tuple[str, str, float]] = []
         self.cpu_count, self.cpu_seconds, self.cpu_run_seconds, self.peak_bytes = 0, 0.0, 0.0, -1
 
-    def add(self, seconds: float, at: float, details: Details) -> None:
-        outcome, wait, cpu, peak, growth, job_id, failure, is_step, tenant, logged = details[:10]
+    def add(self, outcome: Any, seconds: float, at: float, details: Details) -> None:
+        wait, job_id, tenant, error, cpu, peak, is_step, growth, places = details
         if growth is not None:
             self.sums[JOBS, "heap_bytes"] += growth
             self.sums[JOBS, "heap_measured"] = 1
@@ -112,31 +114,31 @@ class _Runs:
                 self.cpu_run_seconds += seconds
             if peak is not None and peak > self.peak_bytes:
                 self.peak_bytes = peak
-            if logged is not None:
-                self._add_error(LOGGED, seconds, at, (job_id, logged, tenant))
-        elif failure is not None:
-            self._add_error(ERRORS, seconds, at, (job_id, failure, tenant))
+            if error is not None:
+                self._add_error(LOGGED, seconds, at, (job_id, error, tenant))
+                error = None
+        elif error is not None:
+            self._add_error(ERRORS, seconds, at, (job_id, error, tenant))
             self.failed[outcome] += 1
-            if failure[4]:
+            if error[4]:
                 self.expected[outcome] += 1
             elif outcome == "failure" and at > self.last_failure_at:
                 self.last_failure_at = at
-            self.latest.append((at, seconds, outcome, job_id or "", failure[0][0], tenant or ""))
+            self.latest.append((at, seconds, outcome, job_id or "", error[0][0], tenant or ""))
             if len(self.latest) > 1.5 * MAX_FAILED_RUNS:
                 self.latest = sorted(self.latest)[-MAX_FAILED_RUNS:]
         else:
             if outcome == "skipped":
                 self.sums[SKIPS, "skipped"] += 1
-            elif len(details) > 10:
-                add_tally(self.places, details[10])
+            add_tally(self.places, places or {})
             return
         if wait is not None:
             self.waits.append(wait)
         if tenant is not None:
             self.of_tenants.append((tenant, outcome, seconds))
         if is_step:
-            self.sums[NESTED, "failed_us" if failure else "total_us"] += seconds * 1e6
-        if (job_id is not None or failure) and (not self.slowest or seconds > self.slowest[0]):
+            self.sums[NESTED, "failed_us" if error else "total_us"] += seconds * 1e6
+        if (job_id is not None or error) and (not self.slowest or seconds > self.slowest[0]):
             self.slowest = seconds, at, outcome, job_id or "", tenant
 
     def _add_error(self, table: Table, seconds: float, at: float, run: tuple[Any, ...]) -> None:
@@ -152,12 +154,17 @@ class _Runs:
         if at >= own.last_at:
             own.last_at, own.latest = at, run
 
-    def rows(self, worker_name: str) -> Rows:
+    def rows(self, worker_name: str, work: Work, key: int) -> Rows:
+        """Also count the runs in `work`, under this key."""
         rows: Rows = defaultdict(dict)
-        if self.times:
-            _add_successes(rows, self.times, self.last_success_at)
+        if times := self.times.tolist():
+            times.sort()
+            _add_successes(rows, times, self.last_success_at)
         if self.latest:
             self._add_failures(rows, worker_name)
+        if at := max(self.last_success_at, self.latest[-1][0] if self.latest else 0):
+            errors = sum(self.failed.values()) - sum(self.expected.values())
+            work.add(key, at, times, self.failed["failure"], self.failed["retry"], errors)
         for table, kinds in self.errors.items():
             for kind, own in kinds.items():
                 rows[table, kind] = own.row(table, worker_name, self.stacks)
@@ -195,13 +202,6 @@ class _Runs:
         ]
         rows[FAILED_RUNS, ()] = {1: latest}
 
-    def count_in(self, work: Work, job_class: str, queue: str) -> None:
-        """Call it after `rows`, which sorts the runs."""
-        if at := max(self.last_success_at, self.latest[-1][0] if self.latest else 0):
-            errors = sum(self.failed.values()) - sum(self.expected.values())
-            counts = self.failed["failure"], self.failed["retry"], errors
-            work.add(series_key(job_class, queue), at, self.times, *counts)
-
 
 def summarise(
     chunks: Iterable[bytes], names: Mapping[int, Names], worker_name: str, work: Work | None = None
@@ -214,40 +214,39 @@ def summarise(
     worker_name, plain, start, end = clean(worker_name), [], 0.0, 0.0
     for heads, detailed in map(unpack, chunks):
         plain.append(memoryview(heads))
-        for number, seconds, at, details in detailed:
+        for number, outcome, seconds, at, details in detailed:
             if at >= end or at < start:
                 start, by_number = at // 60 * 60, minutes[at // 60]
                 end = start + 60
-            by_number[number].add(seconds, at, details)
-            if number in scheduled and details[0]:
-                items.append(_end_of(scheduled[number], seconds, at, details))
+            by_number[number].add(outcome, seconds, at, details)
+            if number in scheduled and outcome:
+                items.append(_end_of(scheduled[number], outcome, seconds, at, details))
     _add_plain(plain, minutes)
     for minute, by_number in minutes.items():
         by_number.pop(0, None)  # the part of a ring that was never written
         at = int(minute) * 60
         for number, runs in by_number.items():
             job_class, queue, _ = names.get(number, (OTHER, OTHER, None))
+            rows = runs.rows(worker_name, work or Work(), series_key(job_class, queue))
             own = [
                 Row(table, (queue,) if table is WAITS else (job_class, queue, *more), at, values)
-                for (table, more), values in runs.rows(worker_name).items()
+                for (table, more), values in rows.items()
             ]
-            if work is not None:
-                runs.count_in(work, job_class, queue)
             items += own if number in names else [drop_row(runs_in(own), at)]
         if any(runs.slowest for runs in by_number.values()):
             items.append(Event(WORKER_NAMES, at, worker_name))
     return items
 
 
-def _end_of(names: Names, seconds: float, at: float, details: Details) -> Event:
-    outcome, wait, _, _, _, job_id, failure = details[:7]
-    facts = at - seconds, wait, job_id, outcome, seconds, bool(failure and failure[4])
+def _end_of(names: Names, outcome: str, seconds: float, at: float, details: Details) -> Event:
+    wait, job_id, _, error = details[:4]
+    facts = at - seconds, wait, job_id, outcome, seconds, bool(error and error[4])
     return ScheduledRun(*facts, job_class=names[0]).to_event(names[2] or "")
 
 
 def _add_plain(parts: list[memoryview], minutes: dict[float, dict[int, _Runs]]) -> None:
     """Add records that have no details, by columns. They are in the order of their ends."""
-    times_by_minute: dict[float, dict[int, list[float]]] = defaultdict(dict)
+    times_by_minute: dict[float, dict[int, array[float]]] = defaultdict(dict)
     while parts:
         if not (heads := parts.pop()):
             continue
@@ -303,7 +302,6 @@ def _row(table: Table, **values: Any) -> SparseRow:
 
 
 def _add_successes(rows: Rows, seconds: list[float], last_at: float) -> None:
-    seconds.sort()
     rows[JOBS, ()] = row = _histogram(seconds, ROUNDING_EDGES_SECONDS)
     if fast_runs := row.get(0):
         rows[FAST, ()] = _histogram(seconds[:fast_runs], _FAST_EDGES)

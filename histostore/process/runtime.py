@@ -175,7 +175,7 @@ class Runtime:
     def describe(
         self, job_class: str, outcome: str, error: BaseException | None, is_expected: bool = False
     ) -> object:
-        """Return the ``failure`` of a run's details. A retry that no error caused is expected."""
+        """Return the ``error`` of a run's details. A retry that no error caused is expected."""
         if outcome not in ("failure", "retry"):
             return None
         settings, is_expected = self.settings, is_expected or (error is None and outcome == "retry")
@@ -190,6 +190,7 @@ class Runtime:
         self,
         job_class: str,
         queue: str,
+        outcome: str | None,
         started: float,
         seconds: float,
         at: float,
@@ -203,17 +204,17 @@ class Runtime:
         except KeyError:
             number = 0
         if number or (number := self.number_of(job_class, queue, schedule)):
-            record = records.pack(number, started, seconds, at, details)
+            record = records.pack(number, outcome, started, seconds, at, details)
             try:
                 write = journal.write
                 write(record)
             except ValueError:
                 journal.add_to_full_ring(record)
-        elif self.on_run is not None:
-            self.on_run(job_class, queue, details[0], seconds)
+        elif self.on_run is not None and outcome is not None:
+            self.on_run(job_class, queue, outcome, seconds)
 
     def add_samples(self, job_class: str, queue: str, at: float, tally: Tally) -> None:
-        self.add_run(job_class, queue, 0, 0, at, (*[None] * 10, tally))
+        self.add_run(job_class, queue, None, 0, 0, at, records.details_of(places=tally))
 
     def add_row(
         self, table: Table, names: tuple[str, ...], at: float, values: dict[str, int]
@@ -325,8 +326,8 @@ class Runtime:
     def _make_heap_sampler(self) -> HeapSampler | None:
         def add_growth(job_class: str, queue: str, growth_bytes: int) -> None:
             if job_class in self.measured:  # unlike a class that is ignored
-                details = None, None, None, None, growth_bytes, None, None, False, None, None
-                self.add_run(job_class, queue, 0, 0, time.time(), details)
+                details = records.details_of(growth=growth_bytes)
+                self.add_run(job_class, queue, None, 0, 0, time.time(), details)
 
         def write_largest(job_class: str, queue: str, size_bytes: int) -> None:
             self.journal.file.cells[layout.LEAKER] = self.number_of(job_class, queue)

@@ -18,7 +18,7 @@ from histostore.journal.checks import (
     check_wait,
 )
 from histostore.journal.journal import MAX_SERIES
-from histostore.journal.records import pack_end
+from histostore.journal.records import details_of, pack_end
 from histostore.names import check_name, check_names
 from histostore.process.runtime import PROCESS, restart, runtime
 from histostore.reasons import EXIT_REASONS
@@ -106,8 +106,8 @@ def record(
     own = runtime()
     job_class, queue = check_names(job_class, queue)
     failure = own.describe(job_class, outcome, error)
-    details = outcome, wait, cpu, peak, growth, job_id, failure, False, tenant, None
-    own.add_run(job_class, queue, 0.0, seconds, ended_at, details)
+    details = details_of(wait, job_id, tenant, failure, cpu, peak, False, growth)
+    own.add_run(job_class, queue, outcome, 0.0, seconds, ended_at, details)
 
 
 def record_queue(queue: str, depth: int, *, oldest_age_seconds: float | None = None) -> None:

@@ -184,8 +184,8 @@ class Attempts:
             own, seconds = runtime(), min(max(seconds, 0.0), LONGEST_SECONDS)
             wait = _wait_seconds(due_at, time() - seconds)
             failure = own.describe(job.job_class, outcome, error)
-            details = details_of(outcome, wait, job.job_id, failure, job.tenant)
-            own.add_run(job.job_class, job.queue, 0.0, seconds, time(), details, schedule)
+            details = details_of(wait, job.job_id, job.tenant, failure)
+            own.add_run(job.job_class, job.queue, outcome, 0.0, seconds, time(), details, schedule)
 
     def record_unregistered(
         self,

@@ -320,7 +320,7 @@ class Run:
     def _record(self, error: BaseException | None) -> None:
         own = self.extras if self._extras is NO_EXTRAS else self._extras
         seconds, cost = own.seconds, own.cost
-        cpu = peak = failure = None
+        cpu = peak = None
         if seconds is None:
             seconds = (now := perf_counter()) - self.started
             if cost is not None:
@@ -342,22 +342,19 @@ class Run:
             if cpu is not None and cpu > seconds and cpu < seconds + _CPU_READING_SECONDS:
                 cpu = seconds
             runtime.measured.add(self.job_class)
+        failure: object = own.logged
         if outcome != "success":
             failure = runtime.describe(self.job_class, outcome, error, own.is_expected)
-        details = (
-            outcome,
-            own.wait,
-            cpu,
-            peak,
-            None,
-            own.job_id,
-            failure,
-            is_step,
-            own.tenant,
-            own.logged,
-        )
+        details = own.wait, own.job_id, own.tenant, failure, cpu, peak, is_step, None, None
         runtime.add_run(
-            self.job_class, self.queue, self.started, seconds, time(), details, own.schedule
+            self.job_class,
+            self.queue,
+            outcome,
+            self.started,
+            seconds,
+            time(),
+            details,
+            own.schedule,
         )
 
 

@@ -18,17 +18,16 @@ STACK = marshal.dumps((("app.py", 2, "send"), ("mail.py", 7, "connect")), 2)
 PLACE = "app.py\n2\nsend\napp.py\n2\nsend\nsmtplib\nabcd"
 
 
-def record(number, started, seconds, at, *details):
+def record(number, started, seconds, at, outcome=0, *details):
     data = marshal.dumps(details, 2) if details else b""
     data += bytes(-len(data) % 32)
-    counts = number, len(data) // 32, bool(data), zlib.adler32(data) >> 16
-    return struct.pack("=HH?xHddd", *counts, started, seconds, at) + data
+    counts = number, len(data) // 32, bool(data), outcome, zlib.adler32(data) >> 16
+    return struct.pack("=HH?BHddd", *counts, started, seconds, at) + data
 
 
 def failure(at, job_id, stack):
     error = ("KeyError", "mail.py", "connect"), "no host", 7, stack, False, 2
-    details = "failure", None, None, None, None, job_id, error, False, None, None
-    return record(1, 0, 0.125, at, *details)
+    return record(1, 0, 0.125, at, 1, None, job_id, None, error, None, None, False, None, None)
 
 
 def frame(kind, data):
@@ -49,16 +48,16 @@ def unsent(minute):
 def journal(minute, adopted):
     names = [[1, SEND, "mail", None], [2, EXPORT, "slow", "nightly"]]
     logged = ("shop", "app.py", "send"), None, 2, STACK, False, None
-    measured = "success", 1.5, 0.25, 90_000_000, None, "id-1", None, False, "acme", logged
+    measured = 0, 1.5, "id-1", "acme", logged, 0.25, 90_000_000, False, None, None
     former_ring = record(1, 0, 0.5, minute + 1, *measured) + failure(minute + 2, "id-2", STACK)
     tail = frame(b"I", ["web-a", 77, 4_000_000, ["mailers", "mail"], True, 0])
     tail += frame(b"N", names[:1]) + frame(b"E", [480.0])
     tail += frame(b"B", unsent(minute)) + frame(b"A", [adopted])
     tail += frame(b"R", struct.pack("=d", 0) + former_ring) + frame(b"N", names[1:])
     ring = record(1, 490.0, 0.25, minute + 3) + failure(minute + 4, "id-3", zlib.crc32(STACK))
-    ring += record(1, 0, 0, minute + 5, "skipped", *[None] * 6, False, None, None)
-    ring += record(1, 0, 0, minute + 5, *[None] * 4, 4096, None, None, False, None, None)
-    ring += record(1, 0, 0, minute + 5, *[None] * 10, {PLACE: [3, 600]})
+    ring += record(1, 0, 0, minute + 5, 3, *[None] * 6, False, None, None)
+    ring += record(1, 0, 0, minute + 5, 4, *[None] * 6, False, 4096, None)
+    ring += record(1, 0, 0, minute + 5, 4, *[None] * 6, False, None, {PLACE: [3, 600]})
     ring += failure(minute + 6, "torn by the kill", STACK)[:-64]
 
     mapped = bytearray(120_320)

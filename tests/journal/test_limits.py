@@ -114,8 +114,8 @@ def test_more_jobs_at_once_than_entries_do_no_harm(host):
 
 @pytest.mark.parametrize("is_plain", [True, False])
 def test_a_record_with_any_part_unwritten_is_left_out(is_plain):
-    details = "success", 1.0, 0.5, None, None, "a job's id" * 9, None, False
-    whole = records.pack_head(1, 0, 0.1, 9e8) if is_plain else records.pack(1, 0, 0.1, 9e8, details)
+    detailed = records.pack(1, "success", 0, 0.1, 9e8, records.details_of(1.0, "a job's id" * 9))
+    whole = records.pack_head(1, 0, 0.1, 9e8) if is_plain else detailed
     for start in range(0, len(whole), 16):
         torn = whole[:start] + bytes(16) + whole[start + 16 :]
         assert records.count(whole + torn + bytes(64)) == (2 if torn == whole else 1)

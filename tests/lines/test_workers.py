@@ -7,6 +7,7 @@ import histostore
 import webui
 from benchmarks import odd_workers
 from histostore import settings
+from histostore.journal.records import details_of
 from histostore.process.live import WorkerInfo
 from histostore.process.role import Role
 from histostore.process.runtime import Runtime
@@ -27,8 +28,8 @@ def fleet(metrics):
             outcome = "failure" if error else "success"
             for at in [time.time() - 60 * minute for minute in minutes] * count:
                 failure = own.describe(job_class, outcome, error)
-                details = outcome, None, None, None, None, None, failure, False, None, None
-                own.add_run(job_class, "default", 0, seconds, at, details)
+                details = details_of(error=failure)
+                own.add_run(job_class, "default", outcome, 0, seconds, at, details)
         own.start()
         assert own.flush(30)
 

@@ -9,8 +9,8 @@ def rows_of(runs, queue="default"):
     numbers, chunk = {}, []
     for name, seconds, outcome, at in runs:
         failure = None if outcome == "success" else errors.describe(None, name)
-        details = outcome, 1.0, None, None, None, "id", failure, False, None, None
+        details = records.details_of(1.0, "id", error=failure)
         number = numbers.setdefault(name, len(numbers) + 1)
-        chunk.append(records.pack(number, 0, seconds, at, details))
+        chunk.append(records.pack(number, outcome, 0, seconds, at, details))
     names = {number: (name, queue, None) for name, number in numbers.items()}
     return [each for each in rows.summarise(chunk, names, "worker") if isinstance(each, Row)]
