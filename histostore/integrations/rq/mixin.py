@@ -105,13 +105,12 @@ class WorkerMixin(_Base):
         super().handle_warm_shutdown_request()  # type: ignore[no-untyped-call]
 
     def execute_job(self, *args: Any, **kwargs: Any) -> None:
-        if self.__is_recording:
-            self.__schedules.refresh()
         super().execute_job(*args, **kwargs)
         self.__jobs_left -= 1
 
     def fork_work_horse(self, *args: Any, **kwargs: Any) -> None:
         if self.__is_recording:
+            self.__schedules.refresh()
             self.__horses.expect()
         super().fork_work_horse(*args, **kwargs)
 
@@ -141,6 +140,7 @@ class WorkerMixin(_Base):
             finally:
                 unrecorded.discard()
         if not self.is_horse:
+            self.__schedules.refresh()
             between_jobs()  # RQ's time limit has not started yet
         attempt = self.__attempt = Attempt(job, self.__attempts, self.__schedules.schedule_of(job))
         went_well = None

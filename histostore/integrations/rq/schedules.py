@@ -46,7 +46,7 @@ class RqSchedules:
 
     @guarded
     def refresh(self) -> None:
-        """Call it before each job, and before its fork, so that each horse need not."""
+        """Call it before each job's fork, once the worker is busy: until then a stop raises."""
         if time.monotonic() > self._cron_jobs_read_at + _CRON_JOBS_FRESH_SECONDS:
             self._cron_jobs_read_at = time.monotonic()
             crons = _crons(self._worker.connection)
