@@ -17,31 +17,31 @@ def no_op():
     pass
 
 
-def mark():
+def note_time():
     """The first and the last job of a burst. All processes share the monotonic clock."""
-    client.rpush("marks", time.monotonic())
+    client.rpush("times", time.monotonic())
 
 
 async def async_no_op(*context):
     pass
 
 
-async def async_mark(*context):
-    mark()
+async def async_note_time(*context):
+    note_time()
 
 
 if FRAMEWORK == "celery":
     from celery import Celery
 
     app = Celery("benchmark", broker=BROKER_URL)
-    send = {job: app.task(job, name=job.__name__).delay for job in (no_op, mark)}
+    send = {job: app.task(job, name=job.__name__).delay for job in (no_op, note_time)}
 elif FRAMEWORK == "rq":
     import rq
 
     app, queue = None, rq.Queue(connection=client)
     send = {
         job: lambda name=job.__name__: queue.enqueue(f"benchmarks.no_op_app.{name}")
-        for job in (no_op, mark)
+        for job in (no_op, note_time)
     }
 elif FRAMEWORK == "dramatiq":
     import dramatiq
@@ -49,26 +49,26 @@ elif FRAMEWORK == "dramatiq":
 
     app = RedisBroker(url=BROKER_URL)
     dramatiq.set_broker(app)
-    send = {job: dramatiq.actor(job).send for job in (no_op, mark)}
+    send = {job: dramatiq.actor(job).send for job in (no_op, note_time)}
 elif FRAMEWORK == "huey":
     from huey import RedisHuey
 
     app = RedisHuey(url=BROKER_URL)
-    send = {job: app.task()(job) for job in (no_op, mark)}
+    send = {job: app.task()(job) for job in (no_op, note_time)}
 elif FRAMEWORK == "arq":
     from arq.connections import ArqRedis, RedisSettings
 
     LOGGING_OFF = {"version": 1}
     # One poll takes a whole burst, or the pause between polls would set the rate.
-    app = {"functions": [async_no_op, async_mark], "max_jobs": 1000, "poll_delay": 0.25}
+    app = {"functions": [async_no_op, async_note_time], "max_jobs": 1000, "poll_delay": 0.25}
     app["redis_settings"], pool = RedisSettings.from_dsn(BROKER_URL), ArqRedis.from_url(BROKER_URL)
     send = {no_op: lambda: pool.enqueue_job("async_no_op")}
-    send[mark] = lambda: pool.enqueue_job("async_mark")
+    send[note_time] = lambda: pool.enqueue_job("async_note_time")
 elif FRAMEWORK == "taskiq":
     from taskiq_redis import ListQueueBroker
 
     app = ListQueueBroker(BROKER_URL, socket_timeout=None)
-    send = {no_op: app.task(async_no_op).kiq, mark: app.task(async_mark).kiq}
+    send = {no_op: app.task(async_no_op).kiq, note_time: app.task(async_note_time).kiq}
 else:
     import django
     from django.core.management import call_command
@@ -81,8 +81,8 @@ else:
     _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["BENCHMARK_DATABASE"]}
     DATABASES = {"default": _database | {"OPTIONS": _options}}
     tasks = importlib.import_module("django.tasks" if django.VERSION >= (6,) else "django_tasks")
-    app, (no_op, mark) = None, map(tasks.task, (no_op, mark))
-    send = {job: job.enqueue for job in (no_op, mark)}
+    app, (no_op, note_time) = None, map(tasks.task, (no_op, note_time))
+    send = {job: job.enqueue for job in (no_op, note_time)}
 
 if IS_INSTRUMENTED and app is not None:
     importlib.import_module(f"histostore.integrations.{FRAMEWORK}").instrument(app)
@@ -93,7 +93,7 @@ def send_burst(size):
         django.setup()
         call_command("migrate", verbosity=0)
     loop = asyncio.new_event_loop()
-    for job in (mark, *[no_op] * (size - 2), mark):
+    for job in (note_time, *[no_op] * (size - 2), note_time):
         time.sleep(0.001)  # arq orders its queue by the millisecond
         if asyncio.iscoroutine(sending := send[job]()):
             loop.run_until_complete(sending)

@@ -90,14 +90,14 @@ class Worker(contextlib.ExitStack):
 
     def wait_for_burst(self):
         """Return the seconds from its first job to its last, without an idle worker's polling."""
-        marks = []
-        while len(marks) < 2:
-            if popped := self._client.blpop("marks", timeout=2):
-                marks.append(float(popped[1]))
+        times = []
+        while len(times) < 2:
+            if popped := self._client.blpop("times", timeout=2):
+                times.append(float(popped[1]))
             elif self._process.poll() is not None:
                 self._log.seek(0)
                 raise RuntimeError(f"the worker ended:\n{self._log.read()}")
-        return marks[1] - marks[0]
+        return times[1] - times[0]
 
     def _cpu_seconds(self):
         """With that of the children that have ended, such as RQ's horses."""
