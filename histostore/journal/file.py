@@ -40,10 +40,7 @@ class JournalFile:
     def _view(self, mapped: mmap.mmap) -> None:
         self.map = mapped
         mapped.seek(layout.RING)
-        whole = memoryview(mapped)
-        self.cells = whole[: layout.HEADER_BYTES].cast("d")
-        self.starts = whole[layout.STARTS : layout.NUMBERS].cast("d")
-        self.numbers = whole[layout.NUMBERS : layout.DETAILS].cast("H")
+        self.cells = memoryview(mapped)[: layout.HEADER_BYTES].cast("d")
 
     def note_life(self) -> None:
         if self.path is not None and not self._has_descriptor():

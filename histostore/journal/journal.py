@@ -67,6 +67,8 @@ class Journal:
 
     def _use(self, file: JournalFile) -> None:
         self.file = file
+        self.entry_starts = memoryview(file.map)[layout.STARTS : layout.NUMBERS].cast("d")
+        self.entry_numbers = memoryview(file.map)[layout.NUMBERS : layout.DETAILS].cast("H")
         self.write: Callable[[bytes], int] = file.map.write if _HAS_GIL else self._write_locked
 
     @locked
@@ -133,7 +135,7 @@ class Journal:
                 job_id.encode() if job_id else b"",
                 tenant.encode() if tenant else b"",
             )
-            self.file.numbers[entry] |= layout.DETAILED
+            self.entry_numbers[entry] |= layout.DETAILED
 
     def names_of_run_at(self, clock: float) -> tuple[str, str] | None:
         """Name a run that has just ended, and was in progress at this instant."""
@@ -155,7 +157,7 @@ class Journal:
         cells[layout.LAST_RISE_BYTES] = max(peak - (at_start_bytes or resident_bytes()), 0)
         was_over_before = limit_bytes and (at_start_bytes or 0) > limit_bytes
         if self.free_entries and not was_over_before:
-            cells[layout.LAST_JOB] = self.file.numbers[self.free_entries[-1]] % layout.DETAILED
+            cells[layout.LAST_JOB] = self.entry_numbers[self.free_entries[-1]] % layout.DETAILED
 
     def add_to_full_ring(self, record: bytes) -> None:
         """For a record that ``write`` has refused with ValueError. It never waits for Redis."""
@@ -177,7 +179,7 @@ class Journal:
             items = [self.items.popleft() for _ in range(len(self.items))]
         self.work.forget_old()
         # A thread may have written its run, and not yet have cleared its entry.
-        starts = {*self.file.starts}
+        starts = {*self.entry_starts}
         ending = starts - {0, *(run.started for run in self.running.copy().values())}
         self._ended = [
             started

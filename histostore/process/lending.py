@@ -48,7 +48,7 @@ class Lender:
     def take_back(self) -> bool:
         """Call it once the child has ended. False if it may have left its job unfinished."""
         journal = self._lent and self._lent.journal
-        if not journal or not journal.file.cells[layout.IS_CLOSED] or journal.file.starts[0]:
+        if not journal or not journal.file.cells[layout.IS_CLOSED] or journal.entry_starts[0]:
             return False
         is_used_up = time.monotonic() > self._used_until or journal.file.cells[layout.REASON]
         if is_used_up or not journal.catch_up_with_child():

@@ -167,7 +167,7 @@ class Run:
         """Record nothing, even if the process dies. The run still occupies it until it ends."""
         self.extras.outcome = _DISCARDED
         if self._runtime is not None and self._entry is not None:
-            self._runtime.journal.file.numbers[self._entry] |= IGNORED
+            self._runtime.journal.entry_numbers[self._entry] |= IGNORED
 
     def stop_clock(self) -> None:
         """End the timing now, for a framework that learns the outcome later."""
@@ -238,13 +238,12 @@ class Run:
                 self._entry = entry = journal.free_entries.pop()
             except IndexError:
                 return self
-            file = journal.file
-            file.numbers[entry] = self._number
-            if (own := self._extras) is not NO_EXTRAS and (
-                own.wait is not None or own.job_id or own.tenant
-            ):
-                journal.describe_entry(entry, own.wait, own.job_id, own.tenant)
-            file.starts[entry] = started
+            journal.entry_numbers[entry] = self._number
+            if self._extras is not NO_EXTRAS:
+                own = self._extras
+                if own.wait is not None or own.job_id or own.tenant:
+                    journal.describe_entry(entry, own.wait, own.job_id, own.tenant)
+            journal.entry_starts[entry] = started
             return self
         except BaseException:
             # A time limit's signal raises on any line. Left in, the run would never end.
@@ -255,6 +254,8 @@ class Run:
     def _prepare(self, runtime: Runtime) -> bool:
         """Return whether it is a step of another run, and so no job of its own to list."""
         own = self._extras
+        if own.outcome is not None:  # a block that is entered again
+            own.outcome = own.error = own.logged = own.seconds = own.cost = None
         if not self._number or own.schedule is not None:
             self._look_up(runtime)
         if (loop := _get_running_loop()) is not None:
@@ -299,7 +300,10 @@ class Run:
         self._runtime = None
         journal = runtime.journal
         try:
-            journal.running.pop(self._key, None)
+            try:  # noqa: SIM105 - suppress() and pop() cost more
+                del journal.running[self._key]
+            except KeyError:
+                pass  # it is a step
             # The job may have forked, or called configure().
             if error is None and self._extras is NO_EXTRAS and runtime.is_current:
                 write = journal.write
@@ -314,7 +318,7 @@ class Run:
             # Last, so that a kill finds the run either running or recorded.
             self.task = None
             if (entry := self._entry) is not None:
-                journal.file.starts[entry] = 0.0
+                journal.entry_starts[entry] = 0.0
                 journal.free_entries.append(entry)
 
     def _record(self, error: BaseException | None) -> None:

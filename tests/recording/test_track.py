@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -54,6 +55,17 @@ def test_an_outcome_that_is_set_holds_however_the_block_ends(recorded, outcome, 
         pass
 
     assert counts(recorded()["job"]) == expected
+
+
+def test_a_block_that_is_entered_again_is_a_new_run(recorded):
+    block = track("job", wait_seconds=2)
+    for raises in (False, True, False):
+        with suppress(LookupError), block:
+            if raises:
+                raise LookupError
+
+    job = recorded()["job"]
+    assert (counts(job), job.mean_wait_seconds) == ((2, 1, 0), 2)
 
 
 def test_a_discarded_run_leaves_nothing(recorded):
