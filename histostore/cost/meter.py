@@ -7,11 +7,11 @@ import resource
 import types
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context
 from sys import modules
 from time import perf_counter, thread_time
 from typing import Any
 
-from histostore.cost.cpu import LoopMarker, greenlets_share_thread, trio_shares_thread
 from histostore.cost.heap import Heap
 from histostore.cost.peak import PeakMemory
 from histostore.cost.sampler import HeapSampler
@@ -23,7 +23,7 @@ class Measurement:
     """One job's readings. After `stop`, a figure that could not be measured is None."""
 
     __slots__ = (
-        *("_children", "_cpu_started", "_loop_marker", "_meter", "_peak", "_step_seconds"),
+        *("_children", "_cpu_started", "_idle_loop", "_meter", "_peak", "_step_seconds"),
         *("_outermost", "cpu_seconds", "peak_bytes"),
     )
     cpu_seconds: float | None
@@ -33,7 +33,7 @@ class Measurement:
     _cpu_started: float | None  # None if the thread's clock says nothing about this job
     _children: float | None  # the CPU time of ended child processes, while this job runs alone
     _step_seconds: float | None  # the CPU time of a coroutine's own steps
-    _loop_marker: LoopMarker | None
+    _idle_loop: set[AbstractEventLoop] | None  # emptied once its event loop runs other tasks
     _peak: PeakMemory | None  # it covers the whole process, so an overlapping job clears this
 
     def stop(self, now: float) -> None:
@@ -44,9 +44,9 @@ class Measurement:
                 seconds = self._step_seconds
                 if seconds is None and (
                     (seconds := thread_time() - started) < 0.0  # it ended on another thread
-                    or (self._loop_marker is not None and not self._loop_marker.waiting_for)
-                    or ("greenlet" in modules and greenlets_share_thread())
-                    or ("trio" in modules and trio_shares_thread())
+                    or (self._idle_loop is not None and not self._idle_loop)
+                    or ("greenlet" in modules and _greenlets_share_thread())
+                    or ("trio" in modules and _trio_shares_thread())
                 ):
                     seconds = None
             if seconds is not None and self._children is not None:
@@ -100,7 +100,7 @@ class Meter:
         self._children = self._children_stale_at = 0.0
         # The outermost jobs in progress, oldest first. Only the oldest can have run alone.
         self._running: list[Measurement] = []
-        self._loop_marker: LoopMarker | None = None
+        self._idle_loop: set[AbstractEventLoop] = set()
         self._peak: PeakMemory | None = None
         self._sampler = sampler
         try:
@@ -115,7 +115,11 @@ class Meter:
         job = Measurement()
         job._meter = self
         job._step_seconds = job._children = job._peak = job._cpu_started = job._outermost = None
-        job._loop_marker = None if loop is None else self._mark(loop)
+        job._idle_loop = None if loop is None else self._idle_loop
+        if loop is not None and loop not in (job._idle_loop or ()):
+            # Shared, or jobs that never yield would pile their callbacks up in the loop's queue.
+            self._idle_loop = job._idle_loop = {loop}
+            loop.call_soon(job._idle_loop.clear, context=Context())
         running = self._running
         if outer is not None and (outer := outer._outermost or outer) in running:
             job._outermost = outer  # to which the peak and the heap belong
@@ -183,12 +187,23 @@ class Meter:
         self._children = usage.ru_utime + usage.ru_stime
         self._children_stale_at = perf_counter() + 0.001
 
-    def _mark(self, loop: AbstractEventLoop) -> LoopMarker:
-        # Shared, or jobs that never yield would pile their markers up in the loop's queue.
-        marker = self._loop_marker
-        if marker is None or loop not in marker.waiting_for:
-            marker = self._loop_marker = LoopMarker(loop)
-        return marker
+
+def _greenlets_share_thread() -> bool:
+    # Looked up with care, since another thread may be half-way through importing the module.
+    get_current = getattr(modules["greenlet"], "getcurrent", None)
+    if get_current is not None and get_current().parent is not None:
+        return True
+    # The main greenlet yields to others only through a hub, which its first wait creates.
+    get_hub = getattr(modules.get("gevent._hub_local"), "get_hub_if_exists", None)
+    return get_hub is not None and get_hub() is not None
+
+
+def _trio_shares_thread() -> bool:
+    try:
+        modules["trio"].lowlevel.current_task()
+    except (AttributeError, RuntimeError):
+        return False
+    return True
 
 
 def measurable() -> dict[str, str | None]:

@@ -51,7 +51,7 @@ class HeapSampler:
         on_obstacle: Callable[[str], None],
     ) -> None:
         self.growth = growth
-        self._has_overlapped = self._is_urgent = False
+        self._has_overlapped = False
         self._heap = Heap()
         self._share = share
         self._buffered_bytes, self._is_sending = buffered_bytes, is_sending
@@ -59,6 +59,7 @@ class HeapSampler:
         self._obstacles_told_at: dict[str, float] = {}
         self._reads_at_start = True
         self._due_at = 0.0  # when half the credit is there
+        self._reserve_seconds = 0.0  # what the latest run's class may use of the other half
         self._promoted_garbage_bytes = self._blurred_in_a_row = 0
         self._collections = self._full_collections = 0
         self._usual_thresholds = gc.get_threshold()
@@ -69,9 +70,9 @@ class HeapSampler:
 
     def start_run(self, job_class: str, queue: str) -> None:
         job = self.growth.classes.get((job_class, queue))
-        self._is_urgent = is_urgent = job is None or job.needs_samples
-        if self._reads_at_start and (is_urgent or self._readings or perf_counter() >= self._due_at):
-            self._step(self._opens_at())
+        self._reserve_seconds = _MAX_CREDIT_SECONDS / 2 if job is None or job.needs_samples else 0
+        if self._reads_at_start:
+            self._step(self._due_at - self._reserve_seconds / self._share)
         is_first_run = job is None
         job = job or self.growth.add_class(job_class, queue)
         job.runs += 1
@@ -83,7 +84,7 @@ class HeapSampler:
     def between_jobs(self) -> None:
         self._reads_at_start = False
         if len(self._runs) == self._readings:
-            self._step(self._opens_at())
+            self._step(self._due_at - self._reserve_seconds / self._share)
 
     def finish(self) -> None:
         self.growth.is_ending = True
@@ -110,17 +111,15 @@ class HeapSampler:
         if self._readings:
             self._restore_thresholds()
 
-    def _opens_at(self) -> float:
-        reserve_seconds = _MAX_CREDIT_SECONDS / 2 if self._is_urgent else 0
-        return self._due_at - reserve_seconds / self._share
-
     def _restore_thresholds(self) -> None:
         if gc.get_threshold()[:2] == (_MAX_YOUNG_OBJECTS, 0):  # or else the application set its own
             gc.set_threshold(*self._usual_thresholds)
 
     def _step(self, opens_at: float) -> None:
         """Take the open sample's next reading. Open another, if it is time."""
-        started, cpu_started = perf_counter(), thread_time()
+        if (started := perf_counter()) < opens_at and not self._readings:
+            return
+        cpu_started = thread_time()
         if self._has_overlapped:
             self._has_overlapped = False
             self._tell(_OVERLAP)
@@ -128,8 +127,6 @@ class HeapSampler:
         if not gc.isenabled() or not gc.get_threshold()[0]:
             self._tell(_NO_COLLECTOR)
             self.abandon()
-            return
-        if not self._readings and started < opens_at:
             return
         gc.disable()  # or our own allocations could start a full collection
         try:
@@ -143,7 +140,7 @@ class HeapSampler:
                     self.growth.note_full_collection(self._after_bytes)
             elif self._readings == 2:
                 self._close(was_collected, opens_next=started >= opens_at)
-            elif self._can_open():
+            elif started >= opens_at and self._can_open():
                 self._open(self._read(generation=1))
             self._automatic_collections()
         except SlowHeapError as error:

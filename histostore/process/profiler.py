@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import _thread
 import logging
+import math
 import resource
 import sys
 import time
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 
 from histostore.journal.journal import Journal
 from histostore.process.places import UNPLACED, place_of
+from histostore.process.signal_safe_queue import SignalSafeQueue
 from histostore.process.stacks import frames_of, thread_frames
 from histostore.storage.schema.tallies import Tally
 
@@ -53,23 +55,18 @@ class Profiler:
         self._rate, self._journal, self._on_idle = rate, journal, on_idle
         # Changed in place and kept, or the heap's growth by each sample would be taken for a job's.
         self._sums: dict[tuple[Names, str], array[int]] = defaultdict(lambda: array("q", (0, 0)))
-        self._alarm, self._ended = self._held_lock(), self._held_lock()
+        self._alarm = SignalSafeQueue[None](_original("allocate_lock"))
+        self._ended = SignalSafeQueue[None](_original("allocate_lock"))
         self._is_started = self._has_thread = self._is_stopped = self._has_failed = False
         self._due = 0.0
         self._home_thread = self._idle_samples = 0
         self._cpu_seconds: dict[int, float] = {}
         self._positions: dict[int, int] = {}
 
-    @staticmethod
-    def _held_lock() -> Any:
-        lock = _original("allocate_lock")()
-        lock.acquire()
-        return lock
-
     def wake(self) -> None:
         self._idle_samples = 0
         if self._is_started:
-            self._ring()
+            self._alarm.put(None)
         else:
             _CHANCE.seed()  # forks would share its state
             self.draw_first()
@@ -93,9 +90,9 @@ class Profiler:
 
     def stop(self, *, waits: bool = False) -> None:
         was_stopped, self._is_stopped = self._is_stopped, True
-        self._ring()
+        self._alarm.put(None)
         if waits and self._has_thread and not was_stopped:
-            self._ended.acquire(timeout=_STOP_SECONDS)
+            self._ended.take(_STOP_SECONDS)
 
     def take(self) -> Mapping[Names, Tally]:
         """Remove and return each series' samples and milliseconds, by place."""
@@ -121,20 +118,16 @@ class Profiler:
             _original("start_new_thread")(self._run, ())
             self._has_thread = True
 
-    def _ring(self) -> None:
-        with suppress(RuntimeError):  # the thread has yet to wake for an earlier one
-            self._alarm.release()
-
     def _run(self) -> None:
         while not self._is_stopped:
-            self._step(lambda seconds: not self._alarm.acquire(timeout=seconds))
+            self._step(lambda seconds: not self._alarm.take(seconds))
             # A sample early, so that a run which is starting now is either seen or wakes it.
             if self._idle_samples == _IDLE_SAMPLES:
                 self._on_idle()
             elif self._idle_samples > _IDLE_SAMPLES:
-                self._alarm.acquire()
+                self._alarm.take(math.inf)
                 self._draw()
-        self._ended.release()
+        self._ended.put(None)
 
     def _step(self, wait: Callable[[float], bool]) -> None:
         due, switches = self._due, _switches()

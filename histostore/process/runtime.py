@@ -1,4 +1,4 @@
-"""The process's one runtime: made on first use, replaced after a fork, finished at exit."""
+"""The process's one runtime: made on first use, and replaced when its settings or role change."""
 
 import logging
 import os
@@ -6,15 +6,16 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from histostore import settings as _settings
 from histostore.cost import Meter
 from histostore.cost.growth import Growth
 from histostore.cost.sampler import HeapSampler
-from histostore.journal import endings, errors, files, layout, reader, records
+from histostore.journal import endings, errors, files, layout, records
 from histostore.journal.collector import Collector
 from histostore.journal.journal import Journal
 from histostore.journal.layout import Identity
@@ -38,14 +39,14 @@ from histostore.storage.write.writer import store_key
 
 log = logging.getLogger("histostore")
 
-_NO_DUTY = Duty()
+NO_DUTY = Duty()
 _FLUSHES_PER_SAMPLES = 12
 
 
 class Runtime:
     """All that histostore holds in one process. Making one starts and opens nothing."""
 
-    def __init__(self, settings: Settings, role: Role, duty: Duty = _NO_DUTY) -> None:
+    def __init__(self, settings: Settings, role: Role, duty: Duty = NO_DUTY) -> None:
         self.settings = settings
         self.role = role
         self.duty = duty
@@ -107,7 +108,7 @@ class Runtime:
             return
         self._is_started = True
         self.open_journal()
-        exits.call_at_child_exit(_at_exit, self)
+        exits.cover_this_child(self)
         self.sender.start(is_exiting=is_exiting)
         if self.live.is_on and self.live.info and self.live.info.broker:
             broker = self.live.info.broker
@@ -126,7 +127,7 @@ class Runtime:
     def start_in_child(self) -> None:
         """Become the runtime of a fork that runs one job. Its parent has opened the journal."""
         PROCESS["runtime"] = self
-        _lasting.role, _lasting.duty = self.role, self.duty
+        LASTING.role, LASTING.duty = self.role, self.duty
         self.journal.file.cells[layout.PID] = os.getpid()
         if not self.is_prepared:
             self.prepare_for_runs()
@@ -296,7 +297,7 @@ class Runtime:
         """Send what is held and stop, since another runtime takes this one's place."""
         # A schedule at the top of a module comes before configure(), and belongs to the next store.
         self.sender.declares = False
-        file, self.duty, self.is_current = self.journal.file, _NO_DUTY, False
+        file, self.duty, self.is_current = self.journal.file, NO_DUTY, False
         for cell in (layout.IS_CLOSED, layout.IS_END_RECORDED, layout.IS_SEEN_BY_REPORTER):
             file.cells[cell] = 1
         file.cells[layout.AWAITS_PARENT] = 0
@@ -349,44 +350,37 @@ class Runtime:
             return None
 
 
-@dataclass
-class _Lasting:
-    """What outlasts ``configure()``."""
-
-    role: Role = field(default_factory=Role)
-    duty: Duty = _NO_DUTY
-
-
 # The runtime, under the key "runtime". A plain dict is quick to read for each run, and
 # ``setdefault`` settles a race with no lock for a fork or a signal handler to find taken.
 PROCESS: dict[str, Runtime] = {}
-_lasting = _Lasting()
+# What outlasts ``configure()``.
+LASTING = SimpleNamespace(role=Role(), duty=NO_DUTY)
 
 
 def runtime() -> Runtime:
     if existing := PROCESS.get("runtime"):
         return existing
-    made = Runtime(_settings.for_worker(), _lasting.role, _lasting.duty)
+    made = Runtime(_settings.for_worker(), LASTING.role, LASTING.duty)
     return PROCESS.setdefault("runtime", made)
 
 
 def restart(duty: Duty | None = None, **role: Any) -> None:
     """Send what the runtime holds, and let the next use make a new one, with these changes."""
-    _lasting.role, _lasting.duty = replace(_lasting.role, **role), duty or _lasting.duty
+    LASTING.role, LASTING.duty = replace(LASTING.role, **role), duty or LASTING.duty
     if old := PROCESS.pop("runtime", None):
         old.close()
-    if _lasting.role.declarations:
+    if LASTING.role.declarations:
         runtime().start()
 
 
 def take_on(duty: Duty) -> None:
-    _lasting.duty = duty
+    LASTING.duty = duty
     runtime().take_on(duty)
 
 
 def follow_schedule(job_class: str) -> None:
     """From now on, count each run of this class for the schedule of the same name."""
-    _lasting.role.scheduled_classes.add(job_class)
+    LASTING.role.scheduled_classes.add(job_class)
     if current := PROCESS.get("runtime"):
         for numbers in current.journal.numbers.copy().values():
             numbers.pop(job_class, None)
@@ -394,29 +388,5 @@ def follow_schedule(job_class: str) -> None:
 
 def declare(write: Callable[[Connection, str], object]) -> None:
     """Have this called with the namespace at each flush, until it has raised no StoreError."""
-    _lasting.role.declarations[write] = set()
+    LASTING.role.declarations[write] = set()
     runtime().start()
-
-
-def _at_exit() -> None:
-    # A script may have recorded nothing itself, and have children that were terminated.
-    has_children = reader.journals_in(files.directory(), of_parent=os.getpid())
-    has_declarations = _lasting.role.declarations and runtime().sender.undeclared
-    if has_declarations or (has_children and runtime().collector.has_work(is_thorough=False)):
-        runtime().start(is_exiting=True)
-    if current := PROCESS.get("runtime"):
-        current.exit()
-
-
-def _after_fork_in_child() -> None:
-    # The parent still sends its own runs. The child shares no lock, socket or writer id with it.
-    _lasting.duty = _NO_DUTY
-    if inherited := PROCESS.pop("runtime", None):
-        if inherited.is_prepared:
-            inherited.detach()
-        else:
-            inherited.journal.file.close()  # it has no runs in flight, and a fork is dear enough
-
-
-exits.call_at_exit(_at_exit)
-os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -3,7 +3,8 @@
 import contextlib
 import threading
 from collections import deque
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 
@@ -15,9 +16,9 @@ class SignalSafeQueue(Generic[Item]):
     ends before it has begun to wait.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, make_lock: Callable[[], Any] | None = None) -> None:
         self._items: deque[Item] = deque()
-        self._nothing_new = threading.Lock()
+        self._nothing_new = (make_lock or threading.Lock)()
         self._nothing_new.acquire()
 
     def put(self, item: Item) -> None:

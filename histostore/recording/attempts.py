@@ -15,7 +15,8 @@ from histostore.journal.errors import JOB_CODES, clean, note_function
 from histostore.journal.records import details_of
 from histostore.names import MAX_NAME_LENGTH, check_name
 from histostore.process.runtime import PROCESS, runtime
-from histostore.recording.run import Extras, Run, UnrecordedRun, current
+from histostore.recording.extras import Extras
+from histostore.recording.run import Run, UnrecordedRun, current
 from histostore.storage.schema.job_tables import UNSTAMPED
 from histostore.storage.schema.tables import Event
 

@@ -6,7 +6,6 @@ import logging
 from asyncio import _get_running_loop, current_task
 from collections.abc import Awaitable, Coroutine
 from contextvars import ContextVar
-from dataclasses import dataclass
 from sys import modules
 from threading import get_ident
 from time import perf_counter, time
@@ -16,17 +15,16 @@ from typing import Any, cast
 from histostore.cost import Measurement
 from histostore.journal.checks import (
     check_error,
-    check_job_id,
     check_outcome,
     check_tenant,
-    check_wait,
 )
-from histostore.journal.errors import Failure, describe_logged
+from histostore.journal.errors import describe_logged
 from histostore.journal.layout import IGNORED
 from histostore.journal.records import pack_head
 from histostore.names import check_names
 from histostore.process.runtime import PROCESS, Runtime
 from histostore.process.runtime import runtime as make_runtime
+from histostore.recording.extras import NO_EXTRAS, Extras
 from histostore.recording.logged import watch_logging
 from histostore.storage.schema.schedules import ScheduledRun
 
@@ -39,37 +37,6 @@ _CPU_READING_SECONDS = 0.0005
 
 # The innermost run of this task or greenlet, or of a thread that has several. It may have ended.
 _current: ContextVar[Run | None] = ContextVar("histostore_run", default=None)
-
-
-@dataclass(slots=True)
-class Extras:
-    """What a run has beside its names and its time."""
-
-    wait: float | None = None
-    job_id: str | None = None
-    tenant: str | None = None
-    # None for a block. A block inside this run that has such a name or function is this run.
-    tracked_as: tuple[object, ...] | None = None
-    schedule: str | None = None  # the name of the one that sent it
-    outcome: str | None = None
-    error: BaseException | None = None
-    is_expected: bool = False  # its framework says that the error is no fault
-    logged: Failure | None = None  # the first error that was logged during it
-    seconds: float | None = None  # once its clock has stopped
-    cost: Measurement | None = None
-    outer: Run | None = None
-
-    @classmethod
-    def checked(cls, wait_seconds: object, job_id: object, tenant: object) -> Extras:
-        return cls(
-            None if wait_seconds is None else check_wait(wait_seconds),
-            None if job_id is None else check_job_id(job_id),
-            None if tenant is None else check_tenant(tenant),
-        )
-
-
-# Shared by the blocks that need none, which are far cheaper to record. It is never changed.
-NO_EXTRAS = Extras()
 
 
 class Run:

@@ -7,7 +7,8 @@ from typing import Any, TypeVar, cast, overload
 
 from histostore.journal.errors import note_function
 from histostore.names import CHECKED, check_name, check_names
-from histostore.recording.run import NO_EXTRAS, TRACKED_AS, Extras, Run
+from histostore.recording.extras import NO_EXTRAS, Extras
+from histostore.recording.run import TRACKED_AS, Run
 
 Job = TypeVar("Job", bound=Callable[..., Any])
 
