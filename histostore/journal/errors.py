@@ -166,16 +166,10 @@ def describe_frames(
     own_package = job_class.partition(".")[0]
     stack: list[Frame] = []
     location = None
-    path = None
     for frame, line in frames:
-        code = frame.f_code
-        if code.co_filename is not path:  # neighbouring frames mostly share their file
-            path = code.co_filename
-            name, package, is_library, is_ours = file_of(frame)
-            is_application = not is_library or package == own_package
-        if not is_ours:
-            stack.append((name, line or 0, code.co_name))
-            if is_application:
+        if not (file := file_of(frame)).is_ours:
+            stack.append((file.name, line or 0, frame.f_code.co_name))
+            if not file.is_library or file.package == own_package:
                 location = stack[-1]
     kept = stack[-MAX_FRAMES:]
     if location is not None and location not in kept:

@@ -1,7 +1,6 @@
 """What /proc says of this process. Workers read it here, since they must not import psutil."""
 
 import hashlib
-import mmap
 import os
 import signal
 import socket
@@ -56,19 +55,17 @@ def stat_field(pid: int, position: int) -> int | None:
 
 
 def peak_bytes() -> int:
-    try:
-        with open("/proc/self/status", "rb") as status:
-            return int(status.read().partition(b"\nVmHWM:")[2].partition(b"kB")[0]) * 1024
-    except (OSError, ValueError):
-        return 0
+    return _status_bytes(b"\nVmHWM:")
 
 
 def resident_bytes() -> int:
-    try:
-        with open("/proc/self/statm", "rb") as pages:
-            return int(pages.read().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return 0
+    return _status_bytes(b"\nVmRSS:")
+
+
+def _status_bytes(label: bytes) -> int:
+    with suppress(OSError, ValueError), open("/proc/self/status", "rb") as status:
+        return int(status.read().partition(label)[2].partition(b"kB")[0]) * 1024
+    return 0
 
 
 def signal_name(number: int) -> str:

@@ -107,11 +107,13 @@ def read(path: str, *, whole_if_alive: bool = True, take: bool = False) -> Statu
 
 
 def read_all(paths: Iterable[str], *, whole_if_alive: bool = True) -> list[Status]:
-    """Leave out what cannot be read, as when its process has just rewritten it. Oldest first."""
+    """Leave out what cannot be read. Oldest first."""
     statuses = []
     for path in paths:
-        with suppress(*DAMAGE):
-            statuses.append(read(path, whole_if_alive=whole_if_alive))
+        for _ in range(2):  # its process may have been rewriting it
+            with suppress(*DAMAGE):
+                statuses.append(read(path, whole_if_alive=whole_if_alive))
+                break
     return sorted(filter(None, statuses), key=lambda status: status.ended_at)
 
 

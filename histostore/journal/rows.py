@@ -52,6 +52,8 @@ _FIELD = JOBS.positions
 _FAST_EDGES = FINE_ROUNDING_EDGES_SECONDS[: FAST_BUCKETS[-1]]
 _SLOW_EDGES = FINE_ROUNDING_EDGES_SECONDS[SLOW_BUCKETS[0] :]
 _OTHER_KIND = (OTHER, "", "")
+_COUNTED_IN = {"failure": "failures", "retry": "retries"}
+_FAILED = [(table, field) for table in (JOBS, EXPECTED) for field in _COUNTED_IN.values()]
 
 
 class _Errors:
@@ -87,8 +89,6 @@ class _Runs:
         self.times = array("d")
         self.last_success_at = 0.0
         self.last_failure_at = 0.0
-        # Failures and retries: all of them, and those that are expected.
-        self.failed, self.expected = {"failure": 0, "retry": 0}, {"failure": 0, "retry": 0}
         # The end, seconds, outcome, job id, error's type and tenant of the latest of them.
         self.latest: list[tuple[float, float, str, str, str, str]] = []
         self.errors: dict[Table, dict[Kind, _Errors]] = {ERRORS: {}, LOGGED: {}}
@@ -119,9 +119,9 @@ class _Runs:
                 error = None
         elif error is not None:
             self._add_error(ERRORS, seconds, at, (job_id, error, tenant))
-            self.failed[outcome] += 1
+            self.sums[JOBS, _COUNTED_IN[outcome]] += 1
             if error[4]:
-                self.expected[outcome] += 1
+                self.sums[EXPECTED, _COUNTED_IN[outcome]] += 1
             elif outcome == "failure" and at > self.last_failure_at:
                 self.last_failure_at = at
             self.latest.append((at, seconds, outcome, job_id or "", error[0][0], tenant or ""))
@@ -163,8 +163,8 @@ class _Runs:
         if self.latest:
             self._add_failures(rows, worker_name)
         if at := max(self.last_success_at, self.latest[-1][0] if self.latest else 0):
-            errors = sum(self.failed.values()) - sum(self.expected.values())
-            work.add(key, at, times, self.failed["failure"], self.failed["retry"], errors)
+            failures, retries, *expected = (int(self.sums.get(each, 0)) for each in _FAILED)
+            work.add(key, at, times, failures, retries, failures + retries - sum(expected))
         for table, kinds in self.errors.items():
             for kind, own in kinds.items():
                 rows[table, kind] = own.row(table, worker_name, self.stacks)
@@ -190,9 +190,6 @@ class _Runs:
         return rows
 
     def _add_failures(self, rows: Rows, worker_name: str) -> None:
-        for table, counts in (JOBS, self.failed), (EXPECTED, self.expected):
-            if any(counts.values()):
-                rows[table, ()] |= _row(table, failures=counts["failure"], retries=counts["retry"])
         if self.last_failure_at:
             rows[JOBS, ()] |= _row(JOBS, last_failure=pack_instant(self.last_failure_at))
         self.latest.sort()
@@ -279,7 +276,7 @@ def runs_in(items: Iterable[Row | Event]) -> int:
 
 
 def drop_row(runs: int, at: float) -> Row:
-    return Row(DROPS, (), int(at // 60) * 60, _row(DROPS, runs=runs))
+    return row_at(DROPS, (), at, {"runs": runs})
 
 
 def row_at(table: Table, names: tuple[str, ...], at: float, values: Mapping[str, int]) -> Row:

@@ -5,9 +5,10 @@ import time
 import zlib
 from collections import deque
 from itertools import chain
+from operator import attrgetter
 
 from histostore.journal.rows import drop_row, runs_in
-from histostore.storage.connection import Command
+from histostore.storage.connection import Command, batched
 from histostore.storage.schema.job_tables import WORKER_NAMES
 from histostore.storage.schema.lines import FAILED_RUNS, PLACES
 from histostore.storage.schema.tables import DROPS, Event, Stream, Table
@@ -19,6 +20,7 @@ from histostore.storage.write.writer import GUARD_SECONDS, Call
 LIMIT_ROWS = 25_000
 _EVENTS_PER_STREAM = 500
 _LIMIT_COMMANDS = 2000
+_ROWS_PER_LINE = 500
 # A series needs only one row of these for so many seconds, so they leave the room to the runs.
 _SHARED_SECONDS: dict[Table, int] = {PLACES: PLACES.step_seconds, FAILED_RUNS: 2**40}
 
@@ -31,14 +33,13 @@ class Unsent:
         self.calls: list[Call] = []
         # Clean-up that is safe to repeat or to leave undone.
         self.commands: deque[Command] = deque(maxlen=_LIMIT_COMMANDS)
-        self._minutes: dict[int, dict[tuple[Table, tuple[str, ...]], dict[int, int]]] = {}
+        self._rows: dict[tuple[Table, tuple[str, ...], int], Row] = {}
         self._events: dict[tuple[Stream, str], deque[Event]] = {}
-        self._shared_at: dict[tuple[Table, tuple[str, ...]], int] = {}
         self._unreported_drops = 0
         self._named: tuple[float, str] | None = None  # a worker's name is stored once an hour
 
     def __bool__(self) -> bool:
-        return any((self.calls, self.commands, self._minutes, self._events, self._unreported_drops))
+        return any((self.calls, self.commands, self._rows, self._events, self._unreported_drops))
 
     def add(self, item: Row | Event) -> None:
         if isinstance(item, Event):
@@ -49,23 +50,10 @@ class Unsent:
             events = deque[Event](maxlen=item.stream.latest or _EVENTS_PER_STREAM)
             self._events.setdefault((item.stream, item.name), events).append(item)
             return
-        if seconds := _SHARED_SECONDS.get(item.table):
-            item = self._with_earlier(item, seconds)
-        rows = self._minutes.setdefault(item.at, {})
-        held = rows.setdefault((item.table, item.names), item.values)
-        if held is not item.values:
-            item.table.merge(held, item.values)
-
-    def _with_earlier(self, row: Row, seconds: int) -> Row:
-        series = row.table, row.names
-        at = self._shared_at.get(series, row.at)
-        if at // seconds == row.at // seconds and (
-            held := self._minutes.get(at, {}).pop(series, None)
-        ):
-            row.table.merge(held, row.values)
-            row = row._replace(at=max(at, row.at), values=held)
-        self._shared_at[series] = row.at
-        return row
+        if held := self._rows.get(key := _key_of(item)):
+            item.table.merge(held.values, item.values)
+            item = held if held.at >= item.at else held._replace(at=item.at)
+        self._rows[key] = item
 
     def take(self, row_count: int) -> tuple[list[Row], list[Event]]:
         """Remove the oldest rows and all events, to be numbered and sent."""
@@ -78,21 +66,13 @@ class Unsent:
         return rows, events
 
     def _take_oldest(self, row_count: int) -> list[Row]:
-        taken: list[Row] = []
-        for minute in sorted(self._minutes):
-            rows = self._minutes[minute]
-            while rows and len(taken) < row_count:
-                (table, names), values = rows.popitem()
-                taken.append(Row(table, names, minute, values))
-            if rows:
-                break
-            del self._minutes[minute]
-        return taken
+        ordered = sorted(self._rows.values(), key=attrgetter("at")) if row_count > 0 else []
+        return [self._rows.pop(_key_of(row)) for row in ordered[:row_count]]
 
     def trim(self, limit_rows: float | None = None) -> int:
         """Drop stale calls, and the oldest rows past the limit. Return the runs dropped."""
         self.calls = [call for call in self.calls if not call.is_confirmed]
-        excess = sum(map(len, self._minutes.values())) + sum(len(c.batch.rows) for c in self.calls)
+        excess = len(self._rows) + sum(len(call.batch.rows) for call in self.calls)
         excess = int(max(excess - (LIMIT_ROWS if limit_rows is None else limit_rows), 0))
         dropped = 0
         for call in self.calls:
@@ -117,13 +97,10 @@ class Unsent:
 
     def count_runs(self) -> int:
         calls = [call.batch.rows for call in self.calls if not call.is_confirmed]
-        return sum(map(runs_in, chain(calls, map(self._rows_of, self._minutes))))
-
-    def _rows_of(self, minute: int) -> list[Row]:
-        return [Row(*series, minute, values) for series, values in self._minutes[minute].items()]
+        return runs_in(chain(self._rows.values(), *calls))
 
     def dump(self) -> bytes:
-        """Return all of it, compressed: a line for each minute, so that none is large."""
+        """Return all of it, compressed, in lines of which none is large."""
         events = [event for events in self._events.values() for event in events]
         calls = [
             (call.writer_id, call.sequence, call.sealed_at, dump_batch(call.batch))
@@ -136,7 +113,8 @@ class Unsent:
             "commands": list(self.commands),
             "drops": self._unreported_drops,
         }
-        rest = ({"unnumbered": dump_batch(Batch(self._rows_of(at), []))} for at in self._minutes)
+        parts = batched(self._rows.values(), _ROWS_PER_LINE)
+        rest = ({"unnumbered": dump_batch(Batch(part, []))} for part in parts)
         stream = zlib.compressobj(1)
         lines = (json.dumps(each, separators=(",", ":")) + "\n" for each in chain([first], rest))
         return b"".join([*(stream.compress(line.encode()) for line in lines), stream.flush()])
@@ -159,3 +137,7 @@ class Unsent:
         for item in items:
             self.add(item)
         return 0
+
+
+def _key_of(row: Row) -> tuple[Table, tuple[str, ...], int]:
+    return row.table, row.names, row.at // _SHARED_SECONDS.get(row.table, 60)

@@ -45,11 +45,8 @@ class Sender:
     def __init__(self, owner: "Runtime") -> None:
         settings, role, collector = owner.settings, owner.role, owner.collector
         self._settings, self._role, self._collector = settings, role, collector
-        self._journal, self._live, self._take_samples = (
-            owner.journal,
-            owner.live,
-            owner.take_samples,
-        )
+        self._journal, self._live = owner.journal, owner.live
+        self._take_samples = owner.take_samples
         self.delivery = delivery = Delivery(settings, owner.journal, collector)
         self._release_key = (collector.key, settings.release)
         self._release: ReleaseReporter | None = None
