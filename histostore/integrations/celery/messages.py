@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from time import time
 from typing import Any
 
@@ -39,7 +39,7 @@ def facts_of(name: str, request: Any, app: Any, attempts: Attempts, sent: Any = 
     sent = sent or request
     schedule = _header(sent, SCHEDULE)
     return (
-        usual_name(name, request.shadow, attempts),
+        usual_name(name, request.shadow, attempts) if request.shadow else name,
         queue_of(sent, app),
         request.id,
         due_at(sent, app),
@@ -61,7 +61,6 @@ def usual_name(task_name: str, shadow: object, attempts: Attempts) -> str:
     return task_name
 
 
-@guarded
 def due_at(request: Any, app: Any) -> float | None:
     """Return when a request was due: None with no stamp, and NaN with one that is out of date."""
     sent_at = _header(request, SENT_AT)
@@ -69,8 +68,12 @@ def due_at(request: Any, app: Any) -> float | None:
         return None
     if not request.eta or math.isnan(sent_at):
         return sent_at
-    eta = maybe_make_aware(maybe_iso8601(request.eta), app.timezone)
-    return max(sent_at, float(eta.timestamp()))
+    with suppress(
+        AttributeError, TypeError, ValueError, OverflowError
+    ):  # a broken eta costs only the wait
+        eta = maybe_make_aware(maybe_iso8601(request.eta), app.timezone)
+        return max(sent_at, float(eta.timestamp()))
+    return None
 
 
 def served_queues(worker: Any) -> list[str]:

@@ -155,14 +155,14 @@ class TaskHooks:
         # whatever the state says: a kill, or a result backend that is down.
         error = sys.exc_info()[1]
         if error is attempt.earlier_error:
+            if state == states.SUCCESS and not attempt.was_sent_again:
+                return attempt.run.finish()
             self._record(task, attempt, state, retval)
         elif not (runtime().role.is_pool_child and isinstance(error, SystemExit)):
             # Otherwise the child is on its way out, and the run is lost with it.
             attempt.run.finish("failure", error=attempt.stated_error or error)
 
     def _record(self, task: Any, attempt: _Attempt, state: str | None, retval: Any) -> None:
-        if state == states.SUCCESS and not attempt.was_sent_again:
-            return attempt.run.finish()
         is_requeued = state == states.REJECTED and retval.requeue
         runs_again = is_requeued or state == states.RETRY or attempt.was_sent_again
         if state == states.RETRY and task.name == "celery.chord_unlock" and retval.exc is None:
