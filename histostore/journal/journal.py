@@ -63,7 +63,7 @@ class Journal:
         self._has_warned = self._has_last_peak = False
         # Held while the tail is written. A signal handler finds it taken by its own thread.
         self._lock = threading.RLock()
-        self._writing_thread: int | None = None
+        self._is_writing = False
 
     def _use(self, file: JournalFile) -> None:
         self.file = file
@@ -97,7 +97,7 @@ class Journal:
     @property
     def is_interrupted(self) -> bool:
         """Whether the caller is a signal handler that stopped its thread in mid-write."""
-        return self._writing_thread == threading.get_ident()
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
     def set_identity(self, identity: Identity) -> None:
         self.identity = identity
@@ -235,13 +235,13 @@ class Journal:
     @locked
     def _alone(self, write: Callable[[], bool | None]) -> bool:
         """Run ``write`` with nobody else writing. False if it says so, or interrupts another."""
-        if self._writing_thread is not None:
+        if self._is_writing:
             return False
         try:
-            self._writing_thread = threading.get_ident()
+            self._is_writing = True
             return write() is not False
         finally:
-            self._writing_thread = None
+            self._is_writing = False
 
     def _empty_ring(self, record: bytes) -> None:
         """A time limit's signal may raise on any line. The next call then does this again."""
