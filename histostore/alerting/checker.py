@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from histostore.alerting import tracking
 from histostore.alerting.tracking import CheckerState, Tracked
-from histostore.detect.problems.results import ProblemsReport, problem
+from histostore.detect.problems.results import Mute, ProblemsReport, problem
 from histostore.errors import StoreError
 from histostore.metrics import Metrics
 from histostore.query.formats import span
@@ -38,6 +38,7 @@ class Checker:
         self._unsaved: dict[str, Tracked] = {}
         self._unreachable_since: float | None = None
         self._clock_offset = 0.0
+        self._mutes: tuple[Mute, ...] = ()  # They hold while Redis is away.
         self._verdicts_due = -math.inf
 
     def check(self) -> ProblemsReport:
@@ -48,6 +49,7 @@ class Checker:
             self._note_unreachable(error)
             raise
         self._unreachable_since, self._clock_offset = None, report.at.timestamp() - time.time()
+        self._mutes = report.mutes
         return report
 
     def now(self) -> float:
@@ -136,4 +138,4 @@ class Checker:
         if now - since >= settings.alerts.limit("store", settings.namespace, usual).value:
             text = f"nothing has been checked for {span(max(now - since, 1))}. {error}"
             found = problem("store", settings.namespace, since, text)
-            self._judge(ProblemsReport(at=instant(now), problems=(found,)))
+            self._judge(ProblemsReport(at=instant(now), problems=(found,), mutes=self._mutes))

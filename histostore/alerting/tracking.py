@@ -6,7 +6,7 @@ import hashlib
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from histostore.alerts import Alerts
+from histostore.alerts import Alerts, matches_pattern
 from histostore.detect.problems.results import CLASS_KINDS, MANY, Problem, ProblemsReport
 from histostore.query.incidents import Ending, Evidence, Incident
 from histostore.query.results import Document, instant
@@ -50,6 +50,11 @@ class Tracked(Document):
     has_returned: bool = False
     clear_since: float | None = None
 
+    def last_listed(self) -> list[Member]:
+        """The problems that the last check to find any of them listed."""
+        seen_at = max((each.seen_at for each in self.members.values()), default=0)
+        return [m for m in self.members.values() if m.seen_at == seen_at and not m.cause]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckerState(Document):
@@ -75,9 +80,7 @@ def update(
     incidents = {}
     for name, tracked in state.incidents.items():
         if not tracked.incident.ending:
-            # A problem that is listed beside its cause is no longer explained by it.
-            members = {k: m for k, m in tracked.members.items() if not {k, m.cause} <= listed}
-            incidents[name] = replace(tracked, members=members)
+            incidents[name] = replace(tracked, members=_still_members(tracked, report, listed))
     returning = {key for each in ended for key in each.members}
     owners = {key: name for name, tracked in incidents.items() for key in tracked.members}
     found: dict[str, list[Problem]] = defaultdict(list)
@@ -108,10 +111,34 @@ def update(
     explained = {each.key for problem in report.problems for each in problem._explains}
     for name, tracked in incidents.items():
         if found[name]:
-            incidents[name] = _continue(tracked, found[name], alerts, now)
+            tracked = _continue(tracked, found[name], alerts, now)
         else:
-            incidents[name] = _end_if_clear(tracked, report, explained, alerts, quiet_seconds)
+            tracked = _end_if_clear(tracked, report, explained, alerts, quiet_seconds)
+        # One that was muted until it was over is never told.
+        is_over = tracked.clear_since or tracked.incident.ending
+        is_muted = tracked.is_muted if is_over else _is_muted(tracked, report)
+        incidents[name] = replace(tracked, is_muted=is_muted)
     return {each.incident.id: each for each in ended[-_ENDED_KEPT:]} | incidents
+
+
+def _still_members(tracked: Tracked, report: ProblemsReport, listed: set[str]) -> dict[str, Member]:
+    """Let go of a problem that is listed beside its cause, and of one that ended long before the
+    others, whose return must be told."""
+    seen_at = max((each.seen_at for each in tracked.members.values()), default=0)
+    return {
+        key: each
+        for key, each in tracked.members.items()
+        if not {key, each.cause} <= listed
+        and not (seen_at - each.seen_at > _QUIET_AFTER_RETURN_SECONDS and _ending_of(each, report))
+    }
+
+
+def _is_muted(tracked: Tracked, report: ProblemsReport) -> bool:
+    patterns = [each.pattern for each in report.mutes if each.until > report.at]
+    return all(
+        any(matches_pattern(pattern, each.kind, each.subject) for pattern in patterns)
+        for each in tracked.last_listed()
+    )
 
 
 def _ended_within(tracked: Tracked, now: float, seconds: float) -> bool:
@@ -148,9 +175,8 @@ def _has_same_cause(tracked: Tracked, problem: Problem) -> bool:
         return False
     if incident.kind == problem.kind:
         # Workers that serve several queues take them all along.
-        return incident.subject == MANY or (
-            problem.kind == "no_workers" and apart_seconds <= _SAME_STOP_SECONDS
-        )
+        is_same_stop = problem.kind == "no_workers" and apart_seconds <= _SAME_STOP_SECONDS
+        return incident.subject == MANY or problem.kind == "broker" or is_same_stop
     are_of_capacity = all(_is_of_capacity(each.kind, each.evidence) for each in (incident, problem))
     return are_of_capacity and not set(incident.queues).isdisjoint(problem.queues)
 
@@ -180,16 +206,16 @@ def _continue(tracked: Tracked, problems: list[Problem], alerts: Alerts, now: fl
             )
     known = {name: value for name, value in vars(evidence).items() if value is not None}
     classes = {each.subject for each in members.values() if each.kind in CLASS_KINDS} - {MANY}
+    queues = {queue for each in members.values() for queue in each.queues}
     incident = replace(
         incident,
-        queues=tuple(sorted({queue for each in members.values() for queue in each.queues})),
-        job_classes=tuple(sorted(classes)[:_NAMES_KEPT]),
+        queues=() if incident.kind == "store" else tuple(sorted({*incident.queues, *queues})),
+        job_classes=tuple(sorted({*incident.job_classes, *classes})[:_NAMES_KEPT]),
         text=text,
         symptoms=tuple(symptoms),
         evidence=replace(problems[0].evidence, **known),
     )
-    is_muted = all(each.muted_until for each in problems)
-    return replace(tracked, incident=incident, members=members, is_muted=is_muted, clear_since=None)
+    return replace(tracked, incident=incident, members=members, clear_since=None)
 
 
 def _limit(alerts: Alerts, kind: str, subject: str) -> str:
@@ -205,17 +231,13 @@ def _end_if_clear(
 ) -> Tracked:
     """End an incident none of whose problems is listed, once there is evidence of that."""
     now = report.at.timestamp()
-    if report._ending is None or not report._unsure.isdisjoint(tracked.members):
+    if report._ending is None:
         return replace(tracked, clear_since=None)
     if not explained.isdisjoint(tracked.members):
         return _end(tracked, "replaced", now)
-    endings: set[Ending | None] = set()
-    for each in tracked.members.values():
-        if each.limit != _limit(alerts, each.kind, each.subject):
-            endings.add("removed")
-        else:
-            ending = report._ending(each.kind, each.subject, each.queues, each.since, each.seen_at)
-            endings.add(ending or ("removed" if now - each.seen_at > _UNKNOWN_SECONDS else None))
+    endings = {_ending_of(each, report) for each in tracked.members.values()}
+    if any(each.limit != _limit(alerts, each.kind, each.subject) for each in tracked.last_listed()):
+        endings = {"removed"}
     if None in endings:
         return replace(tracked, clear_since=None)
     clear_since = tracked.clear_since or now
@@ -223,6 +245,14 @@ def _end_if_clear(
         return replace(tracked, clear_since=clear_since)
     order: tuple[Ending, ...] = ("replaced", "recovered", "removed")
     return _end(tracked, next(each for each in order if each in endings), clear_since)
+
+
+def _ending_of(member: Member, report: ProblemsReport) -> Ending | None:
+    kind, subject, ending = member.kind, member.subject, None
+    if report._ending and f"{kind}:{subject}" not in report._unsure:
+        ending = report._ending(kind, subject, member.queues, member.since, member.seen_at)
+    is_given_up = report.at.timestamp() - member.seen_at > _UNKNOWN_SECONDS
+    return ending or ("removed" if is_given_up else None)
 
 
 def _end(tracked: Tracked, ending: Ending, at: float) -> Tracked:

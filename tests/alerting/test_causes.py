@@ -1,5 +1,9 @@
 """One cause is one incident, and ends as recovered only on evidence. On a simulated clock."""
 
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from playwright.sync_api import expect
@@ -145,3 +149,33 @@ def test_a_problem_that_flickers_for_hours_is_two_incidents():
 def test_a_problem_that_is_merely_gone_never_recovers():
     assert stories_over(1400, lambda at: at < 5, None) == [None]
     assert stories_over(1500, lambda at: at < 5, None) == ["removed"]
+
+
+@pytest.mark.parametrize("night", [slice(122, 200)], indirect=True)
+def test_killing_the_worker_of_a_stuck_run_is_no_recovery(night):
+    assert night.pass_minutes(2, lambda: night.work(0, None, [("job0", 3000)])) == [("stuck", None)]
+    assert night.pass_minutes(15)[0] == ("stuck", None)
+    assert night.pass_minutes(4, night.work)[0] == ("stuck", "recovered")
+
+
+@pytest.mark.parametrize("night", [np.r_[120:124, 125:200]], indirect=True)
+def test_a_run_that_ends_while_the_broker_is_down_is_no_recovery(night, monkeypatch):
+    failure = SimpleNamespace(since=night.player.now, error_type="ConnectionError")
+    monkeypatch.setattr(night.player.store.live, "broker_failures", lambda _: {"mail": failure})
+    night.checker = Checker(night.player.metrics, 0)
+    alive = partial(put_worker, night.player, "new", "mail")
+    assert night.pass_minutes(9, lambda: alive(night.player.now)) == [("broker", None)]
+    assert night.pass_minutes(1, night.work) == [("broker", "recovered")]
+
+
+def test_a_slowdown_that_becomes_a_notice_has_not_recovered(redis_url):
+    job = replace(CLASSES[0], runs=3000, median_seconds=0.01, sigma=0.2)
+    random, slower = np.random.default_rng(1), [week.Fault(job.name, 120, 200, factor=3)]
+    busy, quiet = (
+        week.simulate(random, [each], 0, 200, week.TIDY, faults=slower)[0]
+        for each in (job, replace(job, runs=30))
+    )
+    with Player(redis_url, [job], [np.concatenate([busy[:130], quiet[130:]])], 0) as player:
+        player.play_to(120)
+        assert Night(player).pass_minutes(40) == [("slow", None)]
+        assert [each.kind for each in player.metrics.problems().notices] == ["slow"]

@@ -206,6 +206,22 @@ def test_trouble_with_redis_is_told_at_once_and_stored_later(
     ]
 
 
+def test_a_mute_holds_while_redis_is_away(server, configure):
+    configure(url=server.url, alerts="store=0.1s")
+    histostore.mute("*", "1h")
+    checker = Checker(histostore.Metrics(), 30)
+    checker.check()
+    server.stop()
+
+    def incidents():
+        with pytest.raises(histostore.StoreError):
+            checker.check()
+        return [*checker.state.incidents.values()]
+
+    [tracked] = wait_until(incidents, "the incident", 60)
+    assert (tracked.incident.kind, tracked.is_muted) == ("store", True)
+
+
 def test_a_broker_that_is_down_is_a_problem_until_it_is_back(configure, worker_env, tmp_path):
     configure(alerts="broker=1s")
     metrics = histostore.Metrics()

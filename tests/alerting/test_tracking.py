@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 from histostore.alerting.tracking import CheckerState, update
-from histostore.detect.problems.results import Problem
+from histostore.alerts import Alerts, Rule
+from histostore.detect.problems.results import MANY, Mute, Problem, ProblemsReport, problem
 from histostore.query.results import instant
 
 WORKER = Problem(kind="worker", subject="web-7", since=instant(0), text="it fails")
@@ -30,3 +31,79 @@ def test_any_effect_that_is_listed_beside_its_cause_gets_its_own_incident(metric
     digest = replace(beat, subject="digest")
     explained = (replace(beat, _explains=(digest,)),)
     assert subjects_after(metrics, explained, (beat, digest)) == ["celery-beat", "digest"]
+
+
+class Story:
+    """Checks a minute apart. A problem that is not listed has recovered, unless one says else."""
+
+    def __init__(self):
+        self.now, self.state, self.alerts = 0, CheckerState(), Alerts()
+
+    def check(self, minutes, *problems, _ending=lambda *_: "recovered", **more):
+        for _ in range(minutes):
+            self.now += 60
+            report = ProblemsReport(
+                at=instant(self.now), problems=problems, _ending=_ending, **more
+            )
+            incidents = update(self.state, report, self.alerts, 120, str(self.now))
+            self.state = CheckerState(incidents=incidents)
+        self.first, *_ = tracked = sorted(incidents.values(), key=lambda t: t.incident.began_at)
+        return [(each.incident.kind, each.incident.ending) for each in tracked]
+
+
+MISSED = problem("missed", "nightly", 0, "did not run")
+NO_WORKERS = problem("no_workers", "mail", 0, "no worker", queues=("mail",))
+
+
+def test_a_second_outage_is_told_although_an_effect_of_the_first_still_lasts():
+    story, outage = Story(), replace(NO_WORKERS, _explains=(MISSED,))
+    story.check(10, outage)
+    assert story.check(60, MISSED) == [("no_workers", None)]
+    assert story.first.incident.queues == ("mail",)
+    again = replace(outage, since=instant(story.now))
+    assert story.check(2, again) == [("no_workers", "replaced"), ("no_workers", None)]
+
+
+def test_a_broker_whose_queues_pass_the_limit_in_turn_is_one_incident():
+    story, first = Story(), problem("broker", "mail", 0, "down", queues=("mail",))
+    story.check(1, first)
+    assert story.check(9, replace(first, subject=MANY, queues=("bulk", "mail"))) == [
+        ("broker", None)
+    ]
+
+
+def test_a_failing_class_that_never_runs_again_is_given_up_after_a_day():
+    story, unsure = Story(), frozenset([FAILING.key])
+    story.check(1, FAILING)
+    assert story.check(1400, _unsure=unsure) == [("failing", None)]
+    assert story.check(100, _unsure=unsure) == [("failing", "removed")]
+
+
+def test_turning_off_what_is_left_of_an_incident_is_no_recovery():
+    story, backlog = Story(), replace(NO_WORKERS, kind="backlog")
+    story.check(5, NO_WORKERS)
+    story.check(5, backlog)
+    story.alerts = Alerts((Rule("backlog", None, float("inf")),))
+    assert story.check(4) == [("no_workers", "removed")]
+
+
+def test_turning_off_a_scheduler_closes_its_incident():
+    story = Story()
+    story.check(5, replace(MISSED, subject="celery-beat", _explains=(MISSED,)))
+    story.alerts = Alerts((Rule("missed", "celery-beat", float("inf")),))
+    assert story.check(4, _ending=lambda *_: None) == [("missed", "removed")]
+
+
+def test_a_mute_begins_and_ends_for_an_incident_that_is_out_of_sight():
+    story = Story()
+    story.check(1, FAILING)
+    mutes = (Mute(pattern="failing:m*", until=instant(600), reason=None),)
+    for minutes, is_muted in ((1, True), (10, False)):
+        story.check(minutes, _ending=None, mutes=mutes)
+        assert story.first.is_muted == is_muted
+
+
+def test_trouble_with_the_store_belongs_to_no_queue_whatever_it_explains():
+    story = Story()
+    story.check(1, problem("store", "shop", 0, "full", _explains=(NO_WORKERS,)))
+    assert story.first.incident.queues == ()

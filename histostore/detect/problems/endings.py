@@ -36,7 +36,7 @@ class Endings:
         measured = [q for q in known if q.measured_at and q.measured_at.timestamp() > seen_at - 1]
         is_emptied = any(not each.depth for each in measured)
         if kind == "broker":
-            return "recovered" if measured or has_run else None
+            return "recovered" if measured else None  # a run can end without the broker
         if kind == "no_workers":
             return "recovered" if is_served or has_run else "removed" if is_emptied else None
         if kind == "backlog":
@@ -49,6 +49,11 @@ class Endings:
             return "recovered" if is_served or (not queues and live.workers) else None
         if kind == "slow" and store.now - since > store.settings.history_retention - HOUR_SECONDS:
             return "removed"  # the runs that it was slower than have expired
+        if kind == "stuck":
+            # What succeeded just before its worker was killed is not the run that hung.
+            for worker in store.live.workers(seen_at, store.now):
+                if subject in worker.busy_classes:
+                    recent = max(recent, worker.seen_at + _DELIVERY_SECONDS)
         last = self._source.last
         runs = last.values() if subject == MANY else [last.get(subject, LastRuns())]
         has_succeeded = any((each.success_at or 0) > recent for each in runs)

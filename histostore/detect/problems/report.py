@@ -112,7 +112,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
             Mute(pattern=each.pattern, until=instant(int(each.until)), reason=each.reason)
             for each in mutes
         ),
-        _unsure=frozenset(each.key for each in classes.unsure),
+        _unsure=frozenset(each.key for each in (*classes.unsure, *classes.notices)),
         _ending=None if live.report.store_outage else Endings(source, live, schedules).of,
         _blind_because="No worker runs; queues are not measured." if is_blind else None,
     )

@@ -83,7 +83,7 @@ class ProblemsReport(Document):
     notices: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
     mutes: tuple[Mute, ...] = ()
-    # The keys of problems that held when their classes last ran, too long ago to say that they do.
+    # The keys of problems that are not over: they are notices now, or their classes went quiet.
     _unsure: frozenset[str] = field(default=frozenset(), repr=False)
     # Endings.of, or None where nothing can be told.
     _ending: Callable[..., Ending | None] | None = field(default=None, repr=False, compare=False)
