@@ -9,6 +9,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import dropwhile
 from marshal import dumps
+from operator import is_not
 from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -72,12 +73,13 @@ def describe(
 
     # Each frame's line is looked up only the first time that an error takes this way.
     way: list[object] = [job_class, type(error), type(error.__cause__)]
-    traceback = error.__traceback__
+    traceback, codes = error.__traceback__, []
     while traceback is not None:
-        way.append(id(traceback.tb_frame.f_code))
+        codes.append(traceback.tb_frame.f_code)
         way.append(traceback.tb_lasti)
         traceback = traceback.tb_next
-    if (known := _ways.get(key := tuple(way))) is None:
+    # By identity, since code in two files can be equal.
+    if (known := _ways.get(key := tuple(way))) is None or any(map(is_not, codes, known[4])):
         frames = list(walk_tb(error.__traceback__))
         stack, location, _ = describe_frames(frames, job_class)
         file, line, function = location or ("", 0, "")
@@ -86,7 +88,6 @@ def describe(
         own = job_position([frame for frame, _ in frames], job_class)
         if len(_ways) >= _WAYS_REMEMBERED:
             _ways.clear()
-        codes = [frame.f_code for frame, _ in frames]  # kept, so that no other code gets their ids
         kind = _type_name(type(error)), file, clean(function, 3 * _MAX_NAME_LENGTH)
         job_line = None if own is None else frames[own][1]
         known = _ways[key] = kind, line or None, dumps(tuple(stack), 2), job_line, codes

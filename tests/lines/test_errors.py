@@ -68,6 +68,17 @@ def test_a_shared_helper_s_errors_are_told_apart_by_cause_and_line(metrics):
     assert {(e.location.function, e.count) for e in errors} == {("call", 3)}
 
 
+def test_equal_code_in_two_files_raises_two_errors(metrics):
+    for name in ("stripe", "paypal") * 2:
+        source = compile("def charge(): raise OSError", f"/srv/{name}.py", "exec")
+        exec(source, module := {"__name__": name})
+        with suppress(OSError), histostore.track("pay"):
+            module["charge"]()
+
+    counts = {each.location.file: each.count for each in errors_of(metrics)}
+    assert counts == {"stripe.py": 2, "paypal.py": 2}
+
+
 def test_a_gevent_time_limit_is_placed_at_the_task_s_line(metrics, worker_env, tmp_path):
     (script := tmp_path / "tasks.py").write_text(
         "from gevent import monkey; monkey.patch_all()\n"
