@@ -179,3 +179,12 @@ def test_a_slowdown_that_becomes_a_notice_has_not_recovered(redis_url):
         player.play_to(120)
         assert Night(player).pass_minutes(40) == [("slow", None)]
         assert [each.kind for each in player.metrics.problems().notices] == ["slow"]
+
+
+def test_a_backlog_whose_readings_stop_has_not_recovered(night):
+    night.checker = Checker(night.player.metrics, 0)
+    assert night.pass_minutes(2, lambda: night.work(900, 2000)) == [("backlog", None)]
+    put_queue(night.player, "mail", [900] * 3, 2000, at=night.player.now + 5)
+    alive = partial(put_worker, night.player, "new", "mail")
+    assert night.pass_minutes(3, lambda: alive(night.player.now)) == [("backlog", None)]
+    assert night.pass_minutes(1, night.work) == [("backlog", "recovered")]

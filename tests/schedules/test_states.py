@@ -3,6 +3,7 @@ import time
 import pytest
 
 import histostore
+from histostore.alerting.checker import Checker
 from histostore.process.declarer import Declared, minutes_where
 from histostore.recording.schedules import cron_definition, store_cron
 from histostore.storage.schema.schedules import Definition
@@ -229,3 +230,24 @@ def test_a_schedule_with_many_due_times_inside_the_limit_is_missed_all_the_same(
     world.now += 20
     declare()
     assert "has not run for 5 min" in world.problems()["missed", "often"].text
+
+
+@pytest.mark.parametrize(("is_edited", "ending"), [(True, "removed"), (False, "recovered")])
+def test_a_missed_schedule_recovers_by_running_and_not_by_an_edit(world, is_edited, ending):
+    declare = world.declarer(declared := [each_hour("sync")])
+    declare()
+    world.now += HOUR
+    world.run("sync")
+    world.now += HOUR + 600
+    declare()
+    assert list(world.problems()) == [("missed", "sync")]
+    Checker(world.metrics, 0).check()
+    if is_edited:
+        declared[0] = daily("sync", hour=20)
+    else:
+        world.run("sync")
+    world.now += 60
+    declare()
+    assert not world.problems()
+    Checker(world.metrics, 0).check()
+    assert [each.ending for each in world.metrics.incidents().incidents] == [ending]

@@ -12,6 +12,7 @@ from histostore.storage.read.attachments import LastRuns
 
 # The run that ends a problem may be stored this long after a check has last seen the problem.
 _DELIVERY_SECONDS = 90
+_NO_RUN = ("pending", "unknown", "missed", "skipped")
 
 
 class Endings:
@@ -28,7 +29,7 @@ class Endings:
         if live.refusal or kind == "store":
             return None if live.refusal else "recovered"
         if kind == "missed":
-            return self._of_schedule(subject)
+            return self._of_schedule(subject, since)
         recent = max(seen_at - _DELIVERY_SECONDS, since)
         known = [self._queues[name] for name in queues if name in self._queues]
         is_served = any(each.workers for each in known)
@@ -40,7 +41,8 @@ class Endings:
         if kind == "no_workers":
             return "recovered" if is_served or has_run else "removed" if is_emptied else None
         if kind == "backlog":
-            return "recovered" if is_emptied or (measured and is_served and has_run) else None
+            is_seen = is_served and has_run and any(map(live.is_fresh, measured))
+            return "recovered" if is_emptied or is_seen else None
         if kind == "worker":
             own = [w for w in live.report.workers if w.name == subject and w.state == "alive"]
             is_working = any(w.last_run_at and w.last_run_at.timestamp() > recent for w in own)
@@ -60,10 +62,12 @@ class Endings:
         is_seen_free = kind == "stuck" and any(q.workers and q.busy is not None for q in known)
         return "recovered" if has_succeeded or is_seen_free else None
 
-    def _of_schedule(self, subject: str) -> Ending | None:
+    def _of_schedule(self, subject: str, since: float) -> Ending | None:
         """A scheduler's problem is judged by those of its schedules, which it explained."""
         if (schedule := self._schedules.get(subject)) is None or schedule.state == "new":
             return "removed"
         if schedule.state in ("ok", "running"):
-            return "recovered"
+            # One that was edited is well by its older runs.
+            ran = (due.due_at for due in schedule.recent if due.outcome not in _NO_RUN)
+            return "recovered" if any(at.timestamp() >= since for at in ran) else "removed"
         return "replaced" if schedule.state == "failed" else None
