@@ -82,29 +82,27 @@ def update(
         if not tracked.incident.ending:
             incidents[name] = replace(tracked, members=_still_members(tracked, report, listed))
     returning = {key for each in ended for key in each.members}
-    owners = {key: name for name, tracked in incidents.items() for key in tracked.members}
+    owners = {key: tracked for tracked in incidents.values() for key in tracked.members}
     found: dict[str, list[Problem]] = defaultdict(list)
     unowned: dict[str, list[Problem]] = defaultdict(list)
     for problem in report.problems:
-        owner = owners.get(problem.key)
-        (found[owner] if owner else unowned[problem.kind]).append(problem)
+        owner = owners.get(problem.key) or _with_same_cause(incidents, problem)
+        (found[owner.incident.id] if owner else unowned[problem.kind]).append(problem)
     for kind, problems in unowned.items():
-        young = [
-            each
+        storm = _storm_of(problems)
+        alike = sum(
+            each.incident.kind == kind and _seconds_apart(each, storm) <= _SAME_ONSET_SECONDS
             for each in incidents.values()
-            if each.incident.kind == kind
-            and now - each.incident.began_at.timestamp() < _SAME_ONSET_SECONDS
-        ]
-        is_storm = len(problems) + len(young) > _STORM and len(problems) > 1
-        if is_storm and not any(each.incident.subject == MANY for each in young):
-            tracked = _begin(_storm_of(problems), seed)
+        )
+        if len(problems) + alike > _STORM and len(problems) > 1:
+            tracked = _begin(storm, seed)
             incidents[tracked.incident.id] = tracked
             found[tracked.incident.id] = problems
             continue
         for problem in problems:
-            tracked = next(
-                (each for each in incidents.values() if _has_same_cause(each, problem)), None
-            ) or replace(_begin(problem, seed), has_returned=problem.key in returning)
+            tracked = _with_same_cause(incidents, problem) or replace(
+                _begin(problem, seed), has_returned=problem.key in returning
+            )
             incidents[tracked.incident.id] = tracked
             found[tracked.incident.id].append(problem)
 
@@ -168,9 +166,16 @@ def _begin(problem: Problem, seed: str) -> Tracked:
     return Tracked(incident=incident, members={})
 
 
+def _seconds_apart(tracked: Tracked, problem: Problem) -> float:
+    return abs((problem.since - tracked.incident.began_at).total_seconds())
+
+
+def _with_same_cause(incidents: dict[str, Tracked], problem: Problem) -> Tracked | None:
+    return next((each for each in incidents.values() if _has_same_cause(each, problem)), None)
+
+
 def _has_same_cause(tracked: Tracked, problem: Problem) -> bool:
-    incident = tracked.incident
-    apart_seconds = abs((problem.since - incident.began_at).total_seconds())
+    incident, apart_seconds = tracked.incident, _seconds_apart(tracked, problem)
     if apart_seconds > _SAME_ONSET_SECONDS:
         return False
     if incident.kind == problem.kind:

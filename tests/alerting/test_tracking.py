@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import pytest
+
 from histostore.alerting.tracking import CheckerState, update
 from histostore.alerts import Alerts, Rule
 from histostore.detect.problems.results import MANY, Mute, Problem, ProblemsReport, problem
@@ -107,3 +109,11 @@ def test_trouble_with_the_store_belongs_to_no_queue_whatever_it_explains():
     story = Story()
     story.check(1, problem("store", "shop", 0, "full", _explains=(NO_WORKERS,)))
     assert story.first.incident.queues == ()
+
+
+@pytest.mark.parametrize(("at_once", "incidents"), [(20, 1), (4, 9)])
+def test_a_storm_whose_quiet_classes_are_found_late_makes_no_more_pages(at_once, incidents):
+    story, failing = Story(), [replace(FAILING, subject=f"job{n}") for n in range(80)]
+    for count in range(at_once, 81, at_once):
+        found = story.check(15, *failing[:count])
+    assert found == [("failing", None)] * incidents
