@@ -43,8 +43,6 @@ HABIT_COUNT = 3
 FEWEST_RUNS = 20
 # It takes this many classes to tell a cause that they share from causes of their own.
 FEWEST_CLASSES = 5
-# Up to this many classes cost so little to read that nothing of them is kept between checks.
-FEW_CLASSES = 20
 # A problem is worded by this much of the latest time, and a shorter silence is none.
 LATELY_SECONDS = 600
 # A worker or a tenant explains a class's trouble if it has this share of it.

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histostore.buckets import BUCKET_COUNT, FAST_BUCKETS, FINE_EDGES_SECONDS, SLOW_BUCKETS
-from histostore.detect.numbers import FEW_CLASSES, TAIL_FACTOR
+from histostore.detect.numbers import TAIL_FACTOR
 from histostore.query.summaries import JOB_CLASS, errors_in, number_names
 from histostore.storage.connection import Connection, batched
 from histostore.storage.read.attachments import LastRuns, last_runs
@@ -28,6 +28,8 @@ Floats = NDArray[np.floating[Any]]
 
 # So many classes' pasts are in memory at once, however many there are.
 _CLASSES_PER_PART = 100
+# Up to this many classes cost so little to read that nothing of them is kept between checks.
+FEW_CLASSES = 20
 # Runs seldom arrive an hour late, so a reader keeps older steps, for ten minutes at most.
 _SETTLED_SECONDS, _KEPT_SECONDS = 3600, 600
 # About so many classes fit. A read of more would only take the room of those that are read often.

@@ -14,7 +14,7 @@ from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.results import Problem, problem
 from histostore.detect.signals import FAILURES, LOGGED, SIGNALS, SKIPPED, Track
 from histostore.detect.silence import judge_silence
-from histostore.detect.sums import Floats, Source, Sums, within
+from histostore.detect.sums import FEW_CLASSES, Floats, Source, Sums, within
 from histostore.detect.swings import read_swings
 from histostore.query.formats import counted, span
 from histostore.query.incidents import Evidence
@@ -24,7 +24,7 @@ from histostore.storage.read.attachments import LastRuns
 _KINDS: tuple[Kind, ...] = ("failing", "slow", "stopped")
 _WATCHED = {each.name: each for each in SIGNALS if each.problem or each.notice == "expected"}
 # With more than so many classes, all their pasts are judged only once in so many seconds.
-_SWEEP_SECONDS = {100: 600, numbers.FEW_CLASSES: 60}
+_SWEEP_SECONDS = {100: 600, FEW_CLASSES: 60}
 # Random arrivals leave one gap in 250 that is this many times their median.
 _QUIET_GAPS = 8
 _LATEST_STEPS = np.array([15, 10, 7, 5])

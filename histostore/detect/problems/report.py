@@ -100,6 +100,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
         warnings.append(f"No worker serves these queues, and nobody measures them: {named}.")
     listed.sort(key=lambda each: (KINDS.index(each.kind), each.since, each.subject))
     notices.sort(key=lambda each: (each.since, each.subject), reverse=True)
+    harmless = (each for each in notices if each.kind == "slow")
     return ProblemsReport(
         at=instant(store.now),
         problems=with_evidence(listed, source, classes.sweep, mutes),
@@ -112,7 +113,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
             Mute(pattern=each.pattern, until=instant(int(each.until)), reason=each.reason)
             for each in mutes
         ),
-        _unsure=frozenset(each.key for each in (*classes.unsure, *classes.notices)),
+        _unsure=frozenset(each.key for each in (*classes.unsure, *harmless)),
         _ending=None if live.report.store_outage else Endings(source, live, schedules).of,
         _blind_because="No worker runs; queues are not measured." if is_blind else None,
     )
