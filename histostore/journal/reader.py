@@ -87,7 +87,7 @@ class Status:
 def read(path: str, *, whole_if_alive: bool = True, take: bool = False) -> Status | None:
     """Return None for a file that is gone, unfinished or another user's. Raises on damage.
 
-    With ``take``, a dead process's file is marked so that nobody writes runs into it again.
+    With ``take``, a dead process's file is flagged, so that nobody writes runs into it again.
     """
     with suppress(OSError), files.probe(path, fcntl.flock) as (descriptor, is_alive):
         header = os.pread(descriptor, layout.HEADER_BYTES, 0)

@@ -18,7 +18,7 @@ class Extras:
     wait: float | None = None
     job_id: str | None = None
     tenant: str | None = None
-    # None for a block. A block inside this run that has such a name or function is this run.
+    # A block inside this run that has such a name or function is this run. A block has None.
     tracked_as: tuple[object, ...] | None = None
     schedule: str | None = None  # the name of the one that sent it
     outcome: str | None = None

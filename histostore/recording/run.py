@@ -187,7 +187,7 @@ class Run:
         try:
             self._number = journal.numbers[self.queue][self.job_class]
         except KeyError:
-            self._number, self._extras = 0, self.extras
+            self._number, self._extras = 0, self.extras  # with its own, it is prepared below
         self._key = self.thread_id = get_ident()
         try:
             self._runtime = runtime
@@ -289,7 +289,7 @@ class Run:
                 journal.free_entries.append(entry)
 
     def _record(self, error: BaseException | None) -> None:
-        own = self.extras if self._extras is NO_EXTRAS else self._extras
+        own = self.extras if self._extras is NO_EXTRAS else self._extras  # spares a call
         seconds, cost = own.seconds, own.cost
         cpu = peak = None
         if seconds is None:

@@ -87,7 +87,7 @@ def test_the_peak_of_the_program_that_exec_replaced_is_not_a_jobs_peak(run_jobs)
     assert jobs["above the floor"].peak_memory_bytes > 200 * MB
 
 
-def test_where_the_mark_cannot_be_reset_there_is_no_peak_and_the_reason_is_given(run_jobs):
+def test_where_the_peak_cannot_be_reset_there_is_none_and_the_reason_is_given(run_jobs):
     jobs = run_jobs("""
         import ctypes
         from histostore import cost
@@ -110,7 +110,7 @@ def test_where_the_mark_cannot_be_reset_there_is_no_peak_and_the_reason_is_given
     assert "Permission denied" in jobs.output
 
 
-def test_a_mark_above_the_frameworks_limit_is_left_for_it_to_see(run_jobs):
+def test_a_peak_above_the_frameworks_limit_is_left_for_it_to_see(run_jobs):
     jobs = run_jobs("""
         from histostore.process.runtime import restart
 
@@ -139,7 +139,7 @@ def test_failed_and_retried_runs_have_only_heap_growth(run_jobs):
     assert jobs["failure"].heap_growth_bytes == pytest.approx(10 * MB, abs=MB / 2)
 
 
-def test_with_insights_off_nothing_is_measured_and_the_mark_is_left_alone(run_jobs):
+def test_with_insights_off_nothing_is_measured_and_the_peak_is_left_alone(run_jobs):
     jobs = run_jobs(
         """
         touch(200 * MB)
@@ -174,7 +174,7 @@ def test_the_first_job_is_measured_when_skipping_is_off(run_jobs):
     assert None not in figures(run_jobs(FIRST_AND_SECOND)["first"])
 
 
-def test_a_forked_worker_skips_its_own_first_job_and_resets_its_own_mark(run_jobs):
+def test_a_forked_worker_skips_its_own_first_job_and_resets_its_own_peak(run_jobs):
     jobs = run_jobs(
         """
         import multiprocessing, warnings
