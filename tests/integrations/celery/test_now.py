@@ -74,9 +74,9 @@ def test_delayed_tasks_are_scheduled_and_rate_limited_ones_wait(site):
 
 def test_a_queue_that_only_a_route_names_and_nobody_consumes_is_measured(site):
     routes = {"reports.*": {"queue": "reports"}, "fax": "unused"}
-    site.start("-Q", "mail", settings={"task_routes": routes})
-    for priority in (0, 4, 9):
+    for priority in (0, 4, 9):  # first, since RabbitMQ is rarely asked about a missing queue
         site.send("reports.export", queue="reports", priority=priority)
+    site.start("-Q", "mail", settings={"task_routes": routes})
 
     def shows_all(now):
         queues = [queue_in(now, name) for name in ("reports", "unused", "mail")]

@@ -168,6 +168,7 @@ def test_one_queue_name_under_two_key_prefixes_is_a_warning(site):
 
 def test_sending_to_a_queue_does_not_make_a_worker_its_consumer(site):
     code = "@app.task(name='forward')\ndef forward(): app.send_task('ok', queue='nowhere')"
+    site.send("ok", queue="nowhere")  # or RabbitMQ may be asked just before the queue exists
     site.start(pool="threads", EXTRA_CODE=code)
     site.send("forward")
     site.wait_for_executions(1)

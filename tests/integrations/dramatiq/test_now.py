@@ -11,12 +11,13 @@ from tests.support.now import functions_of, now_when, queue_in
 
 
 def test_a_hung_actor_shows_its_line_and_those_that_wait(producer, send, start, figures, tmp_path):
+    # First, since RabbitMQ is rarely asked about a queue that was missing.
+    send("mail.send", queue_name="mail")
     worker = start("--queues", "default", INSIGHTS="false")
     held = send("hold", str(tmp_path))
     pid = holder_pid(tmp_path)
     for _ in range(9):
         send("nap")
-    send("mail.send", queue_name="mail")
     producer.enqueue(message("nap"), delay=900_000)
 
     def shows_all(now):
