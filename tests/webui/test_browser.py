@@ -236,3 +236,16 @@ def test_an_open_page_goes_from_empty_to_charts_and_rides_out_an_outage(configur
         server.start()
         refreshed_until(rows(page))
         configure(enabled=False)
+
+
+def test_a_line_that_deploys_share_counts_the_earlier_ones_on_hover(configure, visit):
+    configure()
+    histostore.record("Mail", 0.1)
+    scenes.flush()
+    for number in range(70):
+        histostore.mark_deploy(f"v{number}", at=scenes.minutes_ago(5) + number / 100)
+    page = visit()
+    expect(page.locator("#plot-total .shapelayer path").last).to_be_attached()
+    texts = page.locator("#plot-total").evaluate("plot => plot.data.at(-1).hovertext")
+    counts = {re.fullmatch(r"v\d+(?:, and (\d+) just before it)?", text) for text in {*texts}}
+    assert sum(1 + int(each[1] or 0) for each in counts) == 70
