@@ -2,6 +2,8 @@
 
 import json
 import os
+import pickle
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +12,7 @@ from rq.job import Job, JobStatus
 from rq.version import VERSION
 
 from histostore import settings
-from histostore.integrations.common import guarded
+from histostore.integrations.common import guarded, warn_once
 from histostore.integrations.life_cycle import LifeCycle, start_child
 from histostore.integrations.rq.jobs import facts_of, runs_again
 from histostore.journal.processes import MAXRSS_UNIT_BYTES
@@ -21,7 +23,9 @@ from histostore.recording.attempts import UNKNOWN, Attempts, outcome_of
 
 # A spawned horse is a new interpreter: the environment is all that it shares with its worker.
 _WORKER_VARIABLE = "HISTOSTORE_RQ_WORKER"
-_HORSE_SETTINGS = ("insights", "live", "error_messages", "flush_interval", "expected_errors")
+_HORSE_SETTINGS = "insights live error_messages flush_interval expected_errors profile_rate"
+# A method brings its object along, and no process starts with a variable of over 128 kB.
+_MOST_OPTION_BYTES = 16_000
 # RQ 2 spawns its own worker class whatever ours is, so that horse cannot record.
 _SPAWNED_HORSES_ARE_SILENT = VERSION.startswith("2.")
 
@@ -33,6 +37,7 @@ class Horses:
         # Once the horse has ended: its pid, wait status and usage, and why RQ says it was killed.
         self.ending: tuple[Any, ...] | None = None
         self.killed_reason: str | None = None
+        self.options: tuple[Any, ...] = ()  # the constructor's, which RQ does not give a new one
         self._worker = worker
         self._attempts = attempts
         self._life = life
@@ -51,8 +56,9 @@ class Horses:
             self._lender.lend()
         elif not self._is_silent:
             own = runtime()
-            shared = {name: getattr(own.settings, name) for name in _HORSE_SETTINGS}
-            os.environ[_WORKER_VARIABLE] = json.dumps([own.collector.key, shared])
+            shared = {name: getattr(own.settings, name) for name in _HORSE_SETTINGS.split()}
+            options = [*map(_pickled, self.options)]
+            os.environ[_WORKER_VARIABLE] = json.dumps([own.collector.key, shared, options])
 
     @guarded
     def become_horse(self) -> bool:
@@ -61,7 +67,9 @@ class Horses:
             return True
         if _WORKER_VARIABLE not in os.environ:
             return False
-        key, shared_settings = json.loads(os.environ.pop(_WORKER_VARIABLE))
+        key, shared_settings, options = json.loads(os.environ.pop(_WORKER_VARIABLE))
+        options = [guarded(pickle.loads)(bytes.fromhex(each)) for each in options]
+        self._attempts.set_options(None, *options)
         settings.set_current(replace(settings.current(), enabled=True, **shared_settings))
         start_child(self._worker.name, runs_one_job=True, awaits_parent=True, store_key=key)
         runtime().prepare_for_runs()
@@ -114,3 +122,12 @@ class Horses:
         outcome = outcome_of(failed=not succeeded, runs_again=again)
         self._attempts.record_ended(*facts_of(job), outcome=outcome, seconds=now[2] - before[2])
         return True
+
+
+def _pickled(option: Any) -> str:
+    with suppress(Exception):
+        data = pickle.dumps(option)
+        if getattr(option, "__module__", None) != "__main__" and len(data) < _MOST_OPTION_BYTES:
+            return data.hex()
+    warn_once(f"histostore leaves out {option!r}: a spawned horse cannot import it from a module")
+    return pickle.dumps(None).hex()

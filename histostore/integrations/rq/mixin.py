@@ -66,6 +66,7 @@ class WorkerMixin(_Base):
         self.__attempt: Attempt | None = None
         self.__life = LifeCycle("rq", attempts)
         self.__horses = Horses(self, attempts, self.__life)
+        self.__horses.options = ignore, namer, tenant
         self.__schedules = RqSchedules(self, attempts)
         self.__is_recording = self.__has_lost_connection = False
         self.__jobs_left = math.inf

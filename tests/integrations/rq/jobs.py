@@ -10,6 +10,7 @@ import rq
 
 import histostore
 from histostore.integrations import rq as integration
+from histostore.process.runtime import runtime
 from tests.integrations import workloads
 
 
@@ -180,6 +181,10 @@ class Faulty(integration.Worker):
 
 def bad_record(*_):
     fail()
+
+
+def name_by_profile_rate(job_class, args, kwargs):
+    return f"{job_class} at {runtime().settings.profile_rate:g}"
 
 
 class Naming:

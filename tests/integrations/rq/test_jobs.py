@@ -301,6 +301,28 @@ def test_the_constructor_takes_the_same_options(queue, worker_env, broker, figur
     assert list(figures.fleet()) == ["by hand"]
 
 
+@pytest.mark.parametrize("namer", ["name_by_profile_rate", "in_script", "huge"])
+def test_a_spawned_horse_has_what_was_given_in_code(namer, queue, worker_env, broker, figures):
+    queue.enqueue(jobs.nap)
+    queue.enqueue(jobs.nap_async)
+    program = (
+        "import histostore, redis; from histostore.integrations.rq import SpawnWorker\n"
+        f"from {jobs.__name__} import name_by_profile_rate\n"
+        "def in_script(*facts): return name_by_profile_rate(*facts)\n"
+        "import functools; huge = functools.partial(name_by_profile_rate); huge.x = 'x' * 10**6\n"
+        "histostore.configure(profile_rate=0)\n"
+        f"SpawnWorker(['default'], connection=redis.from_url({broker.url!r}), ignore='*.nap',"
+        f"name={namer}).work(burst=True)"
+    )
+
+    with WorkerCommand(["-c", program], worker_env) as worker:
+        assert worker.process.wait(240) == 0
+
+    is_named = namer == "name_by_profile_rate" or IS_RQ_2  # there the worker records the job
+    assert figures.counts() == {"nap_async at 0" if is_named else "nap_async": (1, 0, 0)}
+    assert worker.log.count("cannot import") == (0 if is_named else 1)
+
+
 @pytest.mark.parametrize("kind", ["Mixed", "MixedTwice"])
 def test_the_mixin_counts_once_however_often_it_is_named(kind, queue, work_off, figures):
     queue.enqueue(jobs.nap)
