@@ -10,6 +10,7 @@ import pytest
 
 from histostore.fleet import deaths
 from tests.fleet.conftest import IDLE, MB, in_job, wait_until_seen
+from tests.support.now import now_when
 from tests.support.waiting import wait_until
 
 ON_SIGTERM = "signal.signal(15, lambda *_: (histostore.report_exit('shutdown'), sys.exit()))\n"
@@ -64,6 +65,22 @@ def test_kill_9_in_a_job_names_the_job_and_the_memory_and_is_one_failure(supervi
     assert stored.failures() == {"resize 🖼": 1}
     assert stored.metrics.job("resize 🖼", queue="mail").executions == 1
     assert supervisor.files() == []
+
+
+def test_a_silent_worker_lists_the_job_that_died_with_it(start_supervisor, watch, stored):
+    supervisor = start_supervisor(HISTOSTORE_FLUSH_INTERVAL="0.2")
+    watch(pid=supervisor.pid, crashes="abrupt")
+    hold_signal = "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])"
+    listed = in_job("in its status", "signal.sigwait([signal.SIGUSR1])")
+    worker = supervisor.spawn("\n".join([hold_signal, listed, in_job("fatal", KILL_SELF)]))
+    now_when(lambda now: now.running, "its status")
+    os.kill(worker, signal.SIGUSR1)
+    assert stored.only_restart().job_class == "fatal"
+
+    def last_jobs(now):
+        return [run.job_class for worker in now.workers for run in worker.last_running or ()]
+
+    now_when(lambda now: last_jobs(now) == ["fatal"], "the job that its journal names")
 
 
 def test_the_signal_of_an_unreaped_worker_is_known_on_any_kernel(supervisor, watch, stored):

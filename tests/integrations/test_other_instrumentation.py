@@ -109,3 +109,32 @@ def test_both_see_every_job(framework, other, order, configure, worker_env, tmp_
     assert figures.counts() == {"ok": (1, 0, 0), "fail": (0, 1, 1)}
     assert all(job.mean_wait_seconds > 0 for job in figures.jobs().values())
     assert errors_of(figures.metrics)["fail", "ZeroDivisionError"][:2] == (2, "fail")
+
+
+def test_a_logged_error_reaches_sentry_too_and_keeps_its_place(metrics, worker_env):
+    source = """
+        import logging, histostore, sentry_sdk
+        from sentry_sdk.integrations.logging import LoggingIntegration
+
+        class ToOutput(sentry_sdk.Transport):
+            def capture_envelope(self, envelope):
+                if event := envelope.get_event():
+                    print(event["logger"])
+
+        @histostore.track("mail")
+        def send():
+            logging.getLogger("smtp").error("refused")
+
+        send()
+        theirs = [LoggingIntegration(event_level=logging.ERROR)]
+        sentry_sdk.init(
+            "http://key@127.0.0.1/1",
+            transport=ToOutput,
+            integrations=theirs,
+            default_integrations=False,
+        )
+        send()
+    """
+    assert run_program(source, worker_env).stdout == "smtp\n"
+    [error] = metrics.errors().errors
+    assert (error.error_type, error.location.function, error.count) == ("smtp", "send", 2)

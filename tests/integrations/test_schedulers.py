@@ -178,13 +178,28 @@ def test_rq_scheduler(shop):
     assert shop.deployment.broker.client.zscore("rq:scheduler:scheduled_jobs", "orphan")
 
 
-def test_huey(shop):
+@pytest.mark.parametrize("storage", ["RedisStorage", "MovingStorage"])
+def test_huey(shop, storage):
+    shop.deployment.env["STORAGE"] = storage
     shop.write("""
         import os
-        from huey import RedisHuey, crontab
+        from huey import Huey, crontab
+        from huey.storage import RedisStorage
         from histostore.integrations.huey import instrument
 
-        huey = RedisHuey("shop", url=os.environ["BROKER_URL"])
+        class MovingStorage(RedisStorage):
+            schedule_enqueues = True  # so Huey never reads the schedule
+
+            def add_to_schedule(self, data, ts, priority=None):
+                super().add_to_schedule(data, ts)
+
+            def enqueue_scheduled(self, ts):
+                for data in (due := self.read_schedule(ts)):
+                    self.enqueue(data)
+                return due
+
+        storage = globals()[os.environ["STORAGE"]]
+        huey = Huey("shop", storage_class=storage, url=os.environ["BROKER_URL"])
         instrument(huey)
 
         @huey.periodic_task(crontab(), retries=1, retry_delay=0.1)
