@@ -39,6 +39,42 @@ def test_the_runs_of_a_host_with_a_wrong_clock_get_the_true_time(
         assert [each.timestamp() for each in instants] == [pytest.approx(at, abs=1)] * 6
 
 
+def test_a_wrong_clock_costs_no_hour_its_last_depth_or_its_workers_name(metrics, worker_env):
+    hour = time.time() // 3600 * 3600 - 3 * 3600
+    # By this host's clock, the first reading is late in one hour and the second early in the next.
+    program = f"""
+        import time
+        time.time = lambda true_time=time.time: true_time() + 1800
+        import histostore
+        from histostore.process.runtime import runtime
+        from histostore.storage.schema import live
+        for at, depth in ({hour + 1800 + 600}, 9), ({hour + 1800 + 2400}, 4):
+            waiting, load = live.Waiting(depth), live.QueueLoad()
+            runtime().add_row(live.BACKLOG, ("mail",), at, live.backlog_row(waiting, load))
+            runtime().add_row(live.LEVELS, ("mail",), at, live.level_row(waiting, None, at))
+        for at in {hour + 3600 + 600}, {hour + 3600 + 2400}:
+            histostore.record("job", 1, job_id=at, at=at)
+    """
+    run_program(program, worker_env)
+
+    assert metrics.backlog(period="7d").queues[0].last_depth == 4
+    later = metrics.runs(start=hour + 3600, end=hour + 7200).runs
+    assert [run.worker is not None for run in later] == [True]
+
+
+def test_a_run_from_1970_on_a_fast_host_holds_up_no_other(metrics, worker_env):
+    program = """
+        import time
+        time.time = lambda true_time=time.time: true_time() + 1800
+        import histostore
+        histostore.record("undated", 1, job_id=1, at=0)
+        histostore.record("job", 1)
+        assert histostore.flush(20)
+    """
+    run_program(program, worker_env)
+    assert metrics.job("job").executions == 1
+
+
 def test_a_run_that_is_dated_ahead_does_not_put_off_its_classs_last_success(metrics):
     histostore.record("job", 1, at=time.time() + 3600)
     flush()

@@ -1,7 +1,14 @@
 """Moving a batch from its host's clock to Redis's."""
 
-from histostore.storage.schema.job_tables import RANK_BYTES, SlowRun, pack_instant, rank_of
+from histostore.storage.schema.job_tables import (
+    RANK_BYTES,
+    WORKER_NAMES,
+    SlowRun,
+    pack_instant,
+    rank_of,
+)
 from histostore.storage.schema.lines import FAILED_RUNS
+from histostore.storage.schema.live import DEPTH_BITS, LEVELS
 from histostore.storage.schema.tables import SLOWEST
 from histostore.storage.write.batches import Batch, Row
 
@@ -10,8 +17,12 @@ def shifted(batch: Batch, minutes: int) -> Batch:
     """Whole minutes keep each row in one piece."""
     if not minutes:
         return batch
-    events = [event._replace(at=event.at + 60 * minutes) for event in batch.events]
-    return Batch([_shifted_row(row, 60 * minutes) for row in batch.rows], events)
+    seconds = 60 * minutes
+    # A name is sent once in each of the host's hours, and such an hour may touch two of Redis's.
+    again = [e._replace(at=e.at + 3600) for e in batch.events if e.stream is WORKER_NAMES]
+    # Nothing is moved to before 1970, which cannot be stored.
+    events = [e._replace(at=max(e.at + seconds, 0)) for e in batch.events + again]
+    return Batch([_shifted_row(row, max(seconds, -row.at)) for row in batch.rows], events)
 
 
 def _shifted_row(row: Row, seconds: int) -> Row:
@@ -31,4 +42,6 @@ def _shifted_row(row: Row, seconds: int) -> Row:
             values[position] = pack_instant(instant) + text[2 * RANK_BYTES :]
     if table is FAILED_RUNS:
         values[1] = [[at_ms + 1000 * seconds, *facts] for at_ms, *facts in values[1]]
+    if table is LEVELS:
+        values[0] = (values[0] + (seconds << DEPTH_BITS)) % (3600 << DEPTH_BITS)
     return Row(table, row.names, at, values)
