@@ -17,6 +17,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import compress, tee
+from operator import attrgetter
 from random import Random
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -182,8 +184,12 @@ class Profiler:
             by_thread[self._thread_of(run, frames)].append(run)
         earlier = self._cpu_seconds
         self._cpu_seconds = clocks = {_OTHER_THREADS: time.process_time() - time.thread_time()}
-        for thread in by_thread.keys() & frames.keys():
-            clocks[thread] = time.clock_gettime(time.pthread_getcpuclockid(thread))
+        # The clock of a thread that has ended can crash Python. Iterators that are written in C
+        # read it in the same step that finds its run still going on.
+        first = {thread: own[0] for thread, own in by_thread.items() if thread in frames}
+        threads, again = tee(compress(first, map(attrgetter("_runtime"), first.values())))
+        readings = map(time.clock_gettime, map(time.pthread_getcpuclockid, again))
+        clocks.update(zip(threads, readings, strict=True))
         used = {thread: max(each - earlier.get(thread, 0), 0) for thread, each in clocks.items()}
         whole = used.pop(_OTHER_THREADS)
         used[_OTHER_THREADS] = max(whole - sum(used.values()), 1e-9)

@@ -16,6 +16,7 @@ from histostore.cli.main import commands
 from histostore.process.places import place_of
 from histostore.process.runtime import runtime
 from tests.lines.test_errors import line_of
+from tests.support.programs import run_program
 from tests.support.waiting import wait_until
 
 
@@ -72,6 +73,28 @@ def test_a_waiting_job_is_not_charged_with_its_neighbour_s_computing(metrics_wit
     assert metrics.profile("sleeper").places[0].location.function == "sleep"
     assert metrics.profile("sleeper").places[0].share > 0.9
     assert metrics.profile("thread").places[0].share > 0.9
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who had the GIL")
+def test_a_thread_that_ends_during_a_sample_crashes_nothing(worker_env):
+    source = """
+        import os, sys, threading, histostore
+        from histostore.process.profiler import Profiler
+        from histostore.process.runtime import runtime
+        # The C library keeps no stack of this size, so the next thread's end unmaps it.
+        threading.stack_size(64 << 20)
+        has_begun, may_end = threading.Event(), threading.Event()
+        work = histostore.track("job")(lambda: (has_begun.set(), may_end.wait()))
+        (thread := threading.Thread(target=work)).start()
+        has_begun.wait()
+        runs, frames = [*runtime().journal.running.values()], sys._current_frames()
+        may_end.set()
+        (last := threading.Thread(target=thread.join)).start()
+        while any(os.path.exists(f"/proc/self/task/{each.native_id}") for each in (thread, last)):
+            os.sched_yield()
+        assert Profiler(5, runtime().journal, int)._holder(runs, frames) is None
+    """
+    run_program(source, worker_env)
 
 
 def test_sampling_rests_in_an_idle_worker_and_wakes_for_the_next_job(metrics_with):
