@@ -110,7 +110,9 @@ def describe_logged(
         fnmatchcase(record.name, pattern) for pattern in expected_errors
     ):
         return None
-    inner_first = dropwhile(lambda each: file_of(each[0]).package in _LOGGING, walk_stack(frame))
+    # The application's own record factory may stand between ours and the logger.
+    callers = dropwhile(lambda each: file_of(each[0]).package != "logging", walk_stack(frame))
+    inner_first = dropwhile(lambda each: file_of(each[0]).package in _LOGGING, callers)
     frames = [*inner_first][::-1]
     own = job_position([frame for frame, _ in frames], job_class)
     stack, location, _ = describe_frames(frames[own or 0 :], job_class)

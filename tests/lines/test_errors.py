@@ -175,3 +175,17 @@ def test_a_task_that_logs_every_refusal_and_returns_is_failing(metrics, monkeypa
     assert (problem.kind, problem.subject) == ("failing", "post_office.send_queued")
     assert "successes that logged an error 0% → 100%" in problem.text
     assert problem.evidence.error.location.line == line_of(send_mail, "log.")
+
+
+def test_a_record_factory_that_wraps_ours_is_not_the_place(metrics, worker_env):
+    source = """
+        import logging, histostore
+        @histostore.track("job")
+        def job():
+            earlier = logging.getLogRecordFactory()
+            logging.setLogRecordFactory(lambda *args: earlier(*args))
+            logging.error("refused")
+        job()
+    """
+    run_program(source, worker_env)
+    assert [each.location.function for each in metrics.errors().errors] == ["job"]
