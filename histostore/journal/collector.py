@@ -55,9 +55,9 @@ class Collector:
                 return True
         return False
 
-    def collect(self, unsent: Unsent, save: Callable[[list[str]], None]) -> tuple[int, bool]:
-        """Return how many runs were too old to keep, and whether no folder was busy."""
-        dropped_runs, is_complete = 0, True
+    def collect(self, unsent: Unsent, save: Callable[[list[str]], None]) -> bool:
+        """Return whether no folder was busy."""
+        is_complete = True
         for folder in self.folders.copy():
             with ExitStack() as stack:
                 try:
@@ -69,13 +69,11 @@ class Collector:
                     continue
                 stack.callback(files.release, *marker)
                 format_1.rename_unsent(folder, self.key, self._prefix)
-                paths, runs = self._load(folder, unsent)
-                dropped_runs += runs
-                if paths:
+                if paths := self._load(folder, unsent):
                     save(paths)
                 for path in paths:
                     files.remove(path)
-        return dropped_runs, is_complete
+        return is_complete
 
     def sweep(self) -> None:
         """Remove dead processes' markers, and the files of stores that nobody writes to."""
@@ -88,7 +86,7 @@ class Collector:
                     if is_old and not files.is_locked(path) and files.remove(path):
                         log.warning("histostore removed %s: nobody took its runs in 30 days", path)
 
-    def _load(self, folder: str, unsent: Unsent) -> tuple[list[str], int]:
+    def _load(self, folder: str, unsent: Unsent) -> list[str]:
         paths = [path for path in files.paths(folder, self._prefix) if files.is_this_users(path)]
         journals = [path for path in paths if not path.endswith(format_1.SUFFIX)]
         everyone = reader.read_all(journals, whole_if_alive=False)
@@ -97,15 +95,14 @@ class Collector:
             for path in {*status.adopted} & {*paths}:
                 files.remove(path)
         awaited = {s.path for s in everyone if s.is_alive or _is_awaited(s, everyone)}
-        taken, dead, dropped_runs = [], [], 0
+        taken, dead = [], []
         for path in {*paths} - awaited:
             try:
                 if path.endswith(format_1.SUFFIX):
-                    is_expired = files.age_seconds(path) > self._settings.trend_retention
                     with suppress(OSError), open(path, "rb") as file:
-                        dropped_runs += unsent.load(file.read(), is_expired=is_expired)
+                        unsent.load(file.read())
                 elif (found := reader.read(path, take=True)) and not found.is_alive:
-                    dropped_runs += self._add_runs(found, unsent)
+                    self._add_runs(found, unsent)
                     dead.append(replace(found, chunks=(), unsent=b""))
                 elif found or files.age_seconds(path) < _UNFINISHED_SECONDS:
                     continue
@@ -123,10 +120,9 @@ class Collector:
                     jobs = [(*job[:2], job.job_id) for job in status.jobs if not job.is_ignored]
                     worker_id = f"{status.identity.worker_id:x}"
                     unsent.commands.append(explain(worker_id, jobs[: layout.DETAIL_COUNT]))
-        return taken, dropped_runs
+        return taken
 
-    def _add_runs(self, status: Status, unsent: Unsent) -> int:
-        is_expired = status.ended_at < time.time() - self._settings.trend_retention
+    def _add_runs(self, status: Status, unsent: Unsent) -> None:
         is_same_worker = status.identity.worker_id == self._journal.identity.worker_id
         if work := self._journal.work if is_same_worker else None:
             work.absorb(parse_snapshot(status.snapshot).get("work"))
@@ -136,9 +132,9 @@ class Collector:
             message = "histostore lost %s runs of %s, which died when its journal had no room."
             log.warning(message, f"{unsaved_runs:,}", status.identity.worker_name)
             items.append(rows.drop_row(unsaved_runs, status.ended_at))
-        lines = zlib.decompress(status.unsent).splitlines() if status.unsent else []
-        dropped_runs = sum(unsent.load(line, is_expired=is_expired) for line in lines)
-        return dropped_runs + unsent.add_all(items, is_expired=is_expired)
+        for line in zlib.decompress(status.unsent).splitlines() if status.unsent else ():
+            unsent.load(line)
+        unsent.add_all(items)
 
 
 def _is_awaited(status: Status, everyone: list[Status]) -> bool:

@@ -53,9 +53,8 @@ class Delivery:
         cells = self._journal.file.cells
         with self.lock:
             cells[layout.IS_ADOPTING] = 1
-            dropped_runs, is_complete = self._collector.collect(self._unsent, self._save)
+            is_complete = self._collector.collect(self._unsent, self._save)
             cells[layout.IS_ADOPTING] = 0
-            self._dropped_runs += dropped_runs
         return is_complete
 
     def deliver(self, commands: list[Command | Dated], *, into_rows: bool = False) -> bool:
@@ -99,6 +98,7 @@ class Delivery:
         self, writer: Writer, commands: list[Command | Dated], *, is_urgent: bool
     ) -> bool:
         """Send the next few batches. Return whether more is left."""
+        writer.connect()  # first, since only a batch that has a number can get too old to send
         with self.lock:
             unsent = self._unsent
             self._dropped_runs += unsent.trim(math.inf)

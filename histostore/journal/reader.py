@@ -16,7 +16,7 @@ from histostore.journal.processes import signal_name
 UNKNOWN = "(unknown)"
 _NO_NAMES = UNKNOWN, UNKNOWN, None
 # What reading a damaged file may raise.
-DAMAGE = (LookupError, TypeError, ValueError, EOFError, struct_error)
+DAMAGE = (ArithmeticError, LookupError, TypeError, ValueError, EOFError, struct_error)
 
 
 class Job(NamedTuple):

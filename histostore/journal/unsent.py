@@ -12,6 +12,7 @@ from histostore.storage.connection import Command, batched
 from histostore.storage.schema.job_tables import WORKER_NAMES
 from histostore.storage.schema.lines import FAILED_RUNS, PLACES
 from histostore.storage.schema.tables import DROPS, Event, Stream, Table
+from histostore.storage.schema.tenants import TENANTS
 from histostore.storage.write.batches import Batch, Row
 from histostore.storage.write.inbox_entry import dump_batch, load_batch
 from histostore.storage.write.writer import GUARD_SECONDS, Call
@@ -22,7 +23,7 @@ _EVENTS_PER_STREAM = 500
 _LIMIT_COMMANDS = 2000
 _ROWS_PER_LINE = 500
 # A series needs only one row of these for so many seconds, so they leave the room to the runs.
-_SHARED_SECONDS: dict[Table, int] = {PLACES: PLACES.step_seconds, FAILED_RUNS: 2**40}
+_SHARED_SECONDS: dict[Table, int] = {PLACES: 600, TENANTS: 600, FAILED_RUNS: 2**40}
 
 
 class Unsent:
@@ -86,14 +87,10 @@ class Unsent:
                 excess -= len(call.batch.rows) - len(kept) - bool(runs)
                 call.batch.rows = [*kept, drop_row(runs, time.time())] if runs else kept
                 dropped += runs
-        runs = self._drop(self._take_oldest(excess))
-        return dropped + runs
-
-    def _drop(self, rows: list[Row]) -> int:
-        runs = runs_in(rows)
+        runs = runs_in(rows := self._take_oldest(excess))
         earlier = sum(sum(row.values.values()) for row in rows if row.table is DROPS)
         self._unreported_drops += runs + earlier
-        return runs
+        return dropped + runs
 
     def count_runs(self) -> int:
         calls = [call.batch.rows for call in self.calls if not call.is_confirmed]
@@ -119,8 +116,8 @@ class Unsent:
         lines = (json.dumps(each, separators=(",", ":")) + "\n" for each in chain([first], rest))
         return b"".join([*(stream.compress(line.encode()) for line in lines), stream.flush()])
 
-    def load(self, data: bytes, *, is_expired: bool) -> int:
-        """Add a line that `dump` gave, or only count its runs as dropped. Return that count."""
+    def load(self, data: bytes) -> None:
+        """Add a line that `dump` gave."""
         document = json.loads(data)
         unnumbered = load_batch(*document["unnumbered"])
         self.calls += [
@@ -129,14 +126,11 @@ class Unsent:
         ]
         self.commands += document.get("commands", ())
         self._unreported_drops += document.get("drops", 0)
-        return self.add_all([*unnumbered.rows, *unnumbered.events], is_expired=is_expired)
+        self.add_all([*unnumbered.rows, *unnumbered.events])
 
-    def add_all(self, items: list[Row | Event], *, is_expired: bool = False) -> int:
-        if is_expired:
-            return self._drop([item for item in items if isinstance(item, Row)])
+    def add_all(self, items: list[Row | Event]) -> None:
         for item in items:
             self.add(item)
-        return 0
 
 
 def _key_of(row: Row) -> tuple[Table, tuple[str, ...], int]:

@@ -4,6 +4,7 @@ import histostore
 from histostore.journal import unsent
 from histostore.storage.schema.tables import DROPS
 from histostore.storage.write.writer import GUARD_SECONDS
+from tests.faults.test_outages import out_of_memory
 from tests.support.programs import run_program
 from tests.support.proxy import LossyProxy
 from tests.support.servers import free_port
@@ -91,10 +92,9 @@ def test_a_batch_that_may_outlive_its_guard_is_counted_and_not_resent(
 ):
     monkeypatch.setattr(unsent, "GUARD_SECONDS", -GUARD_SECONDS)
     configure(url=server.url, flush_interval="1h")
-    server.stop()
-    record_minutes(5, classes=1)
-    fail_a_flush(caplog)
-    server.start()
+    with out_of_memory(server, None):
+        record_minutes(5, classes=1)
+        fail_a_flush(caplog)
     assert histostore.flush(30)
     assert histostore.Metrics().jobs().jobs == ()
     assert dropped_runs() == 5

@@ -1,6 +1,7 @@
 """A process that cannot send its runs leaves them on the host, and another delivers them once."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from array import array
 import pytest
 
 from histostore import settings
-from histostore.journal import layout, reader
+from histostore.journal import layout, reader, records
 from histostore.storage.write.writer import store_key
 from tests.faults.test_outages import frozen, out_of_memory, stopped
 from tests.journal.conftest import FLUSH
@@ -70,16 +71,35 @@ def test_a_journal_goes_only_to_its_own_database_and_namespace(server, host):
     assert (host.files(), server.client.info("keyspace")) == ([path], {})
 
 
-def test_runs_that_waited_past_their_retention_are_counted_as_dropped(host):
-    host.run(RECORD + "os._exit(0)")
-    reader.note(str(host.files()[0]), {layout.SEEN_AT: time.time() - 73 * 3600})
-    assert "dropped 7 runs" in host.collect()
-    assert host.runs_and_drops() == (0, 7)
+def test_a_collector_s_own_retention_costs_no_run_that_the_store_would_keep(host):
+    host.run(RECORD)
+    at = time.time() - 4 * 86_400
+    host.run(f"histostore.record('old', 1, at={at}); os._exit(0)")
+    reader.note(str(host.files()[0]), {layout.SEEN_AT: at})
+    host.run(FLUSH, trend_retention="1m")
+    assert host.runs_and_drops() == (7, 0)
+    assert host.metrics.job("old", period="7d").executions == 1
+
+
+def test_the_runs_of_a_script_that_never_reached_redis_wait_until_the_next_night(server, host):
+    with stopped(server, None):
+        host.run("now = time.time; time.time = lambda: now() - 86_400\n" + RECORD)
+    host.collect()
+    assert host.runs_and_drops() == (7, 0)
 
 
 def test_a_damaged_journal_is_reported_and_costs_no_other_run(host):
     host.run(RECORD + "os._exit(0)")
     os.truncate(host.files()[0], layout.MAPPED_BYTES + 20)
+    assert "damaged file" in host.run(RECORD).stderr
+    assert (host.runs_and_drops(), host.files()) == ((7, 0), [])
+
+
+def test_a_journal_with_an_impossible_time_is_damaged_too(host):
+    host.run(RECORD + "os._exit(0)")
+    with host.files()[0].open("r+b") as file:
+        file.seek(layout.RING)
+        file.write(records.pack_end(1, math.inf, time.time()))
     assert "damaged file" in host.run(RECORD).stderr
     assert (host.runs_and_drops(), host.files()) == ((7, 0), [])
 

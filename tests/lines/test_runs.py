@@ -9,6 +9,7 @@ import webui
 from histostore.cli.main import commands
 from histostore.journal.unsent import Unsent
 from histostore.storage.schema.lines import FAILED_RUNS, PLACES
+from histostore.storage.schema.tenants import TENANTS, tally
 from histostore.storage.write.batches import Row
 
 
@@ -86,14 +87,16 @@ def test_an_id_that_is_not_kept_is_not_said_to_have_not_run(metrics):
     assert "&lt;slow&gt;" in client.get("/runs?job_class=job").text
 
 
-def test_in_an_outage_failed_runs_and_samples_take_few_rows_while_unsent():
+def test_in_an_outage_failed_runs_samples_and_tenants_take_few_rows_while_unsent():
     unsent = Unsent()
     for at in range(6000, 9600, 60):
         runs = [[at * 1000 + n, 1, "failure", "", "worker", "", ""] for n in range(30)]
         unsent.add(Row(FAILED_RUNS, ("job", "mail"), at, {1: runs}))
         unsent.add(Row(PLACES, ("job", "mail"), at, PLACES.row({"place": [1, 200]})))
+        unsent.add(Row(TENANTS, ("job", "mail"), at, tally([("acme", "success", 1)])))
 
     rows, _ = unsent.take(1000)
     [failed] = (row for row in rows if row.table is FAILED_RUNS)
     assert (failed.at, len(failed.values[1]), failed.values[1][-1][0]) == (9540, 100, 9_540_029)
     assert [row.values[2]["place"][0] for row in rows if row.table is PLACES] == [10] * 6
+    assert [row.values[2]["acme"][0] for row in rows if row.table is TENANTS] == [10] * 6

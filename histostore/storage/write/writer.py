@@ -69,6 +69,11 @@ class Writer:
         self._id, self._sealed = os.urandom(_ID_BYTES).hex(), 0
         return commands
 
+    def connect(self) -> None:
+        """Read the server's clock and the inbox's state, unless what is known of them will do."""
+        if self._clock.needs_reading or self._state.is_full:
+            self._clock.read(self._admit)
+
     def send(self, calls: list[Call], commands: list[Command | Dated], *, is_urgent: bool) -> None:
         """Send the calls, and with the first of them commands that are safe to repeat.
 
@@ -77,8 +82,7 @@ class Writer:
         ``is_urgent`` says that ``catch_up`` follows. Should it not, anyone else folds at once.
         """
         calls = [call for call in calls if not call.is_confirmed]
-        if self._clock.needs_reading or self._state.is_full:
-            self._clock.read(self._admit)
+        self.connect()
         now = self._clock.now()
         # With no batch to send, the state is not read: whoever finds a fold due asks for the turn.
         self._state = self._state._replace(now=int(now * 1e6), is_free=True)
