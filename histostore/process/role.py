@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from histostore.journal.layout import Supervisor
 from histostore.process.live import WorkerInfo
-from histostore.storage.connection import Connection
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Role:
     # The classes whose every run belongs to the schedule of the same name.
     scheduled_classes: set[str] = field(default_factory=set)
     # What is to be written once to each store, with the keys of the stores that have it.
-    declarations: dict[Callable[[Connection, str], object], set[str]] = field(default_factory=dict)
+    declarations: dict[Callable[..., object], set[str]] = field(default_factory=dict)
 
 
 class Duty(NamedTuple):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 import zlib
@@ -53,7 +54,7 @@ class Runtime:
         self.journal = Journal(Identity(role.worker_name or default_name()))
         self.is_prepared = False
         # While it is not, the next run calls ``wake``.
-        self.is_awake = False
+        self.is_awake = self.prepares_runs = False
         self.is_current = True
         self.meter: Meter | None = None
         # The classes whose runs have been measured and recorded.
@@ -151,6 +152,8 @@ class Runtime:
     def wake(self) -> None:
         """Call it for the first run, and for the first after a rest."""
         self.prepare_for_runs()
+        # Trio's tasks share a thread. Looking for it at each run would slow every ``track``.
+        self.prepares_runs = self.meter is not None or "trio" in sys.modules
         self.is_awake = True
         if self._profiler is not None:
             self._profiler.wake()
@@ -386,7 +389,10 @@ def follow_schedule(job_class: str) -> None:
             numbers.pop(job_class, None)
 
 
-def declare(write: Callable[[Connection, str], object]) -> None:
-    """Have this called with the namespace at each flush, until it has raised no StoreError."""
+def declare(write: Callable[[Connection, str, bool], object]) -> None:
+    """Have this called with the namespace at each flush, until it has raised no StoreError.
+
+    After that it is called now and then with True, to restore what Redis may have lost.
+    """
     LASTING.role.declarations[write] = set()
     runtime().start()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from histostore.errors import StoreError
 from histostore.journal.delivery import Delivery
 from histostore.process.signal_safe_queue import SignalSafeQueue
-from histostore.storage.connection import Command, Connection, Dated
+from histostore.storage.connection import Command, Dated
 from histostore.storage.write.marks import ReleaseReporter
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ log = logging.getLogger("histostore")
 # Shared by all exit hooks, and short enough that the process is gone within two seconds.
 _EXIT_WAIT_SECONDS = 1.5
 _RETRY_SECONDS = 0.2
+_RESTORE_SECONDS = 300
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Sender:
         self._sending_without_thread = threading.RLock()
         self.is_working = False
         self.declares = True
-        self._sent_at = time.monotonic()
+        self._sent_at = self._restored_at = time.monotonic()
         self._exit_wait_seconds = _EXIT_WAIT_SECONDS
         self._logged_runs = 0
 
@@ -106,7 +107,7 @@ class Sender:
         self._has_thread = True
 
     @property
-    def undeclared(self) -> list[tuple[Callable[[Connection, str], object], set[str]]]:
+    def undeclared(self) -> list[tuple[Callable[..., object], set[str]]]:
         declarations = self._role.declarations.copy().items() if self.declares else ()
         return [each for each in declarations if self._collector.key not in each[1]]
 
@@ -231,8 +232,12 @@ class Sender:
                 is_complete = self.delivery.collect(is_thorough=is_first or bool(requests))
             commands = [] if is_last else self._beat()
             for declare, stores in self.undeclared:
-                declare(self.delivery.writer.connection, self._settings.namespace)
+                declare(self.delivery.writer.connection, self._settings.namespace, False)
                 stores.add(self._collector.key)
+            if self.declares and time.monotonic() - self._restored_at > _RESTORE_SECONDS:
+                for declare in self._role.declarations.copy():
+                    declare(self.delivery.writer.connection, self._settings.namespace, True)
+                self._restored_at = time.monotonic()
         except StoreError:
             is_complete = False  # the delivery meets the same trouble, or the next flush none
         except Exception:

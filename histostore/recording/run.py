@@ -193,7 +193,7 @@ class Run:
             self._runtime = runtime
             if (
                 self._extras is not NO_EXTRAS
-                or runtime.meter is not None
+                or runtime.prepares_runs
                 or _get_running_loop() is not None
                 or "greenlet" in modules
             ) and self._prepare(runtime):
@@ -230,7 +230,7 @@ class Run:
         elif "greenlet" in modules and hasattr(modules["greenlet"], "getcurrent"):
             self.task = modules["greenlet"].getcurrent()
         # A block that has its thread to itself is found by that, since a context variable is dear.
-        if own.tracked_as is not None or own.outer is not None or self.task is not None:
+        if own.tracked_as is not None or own.outer or self.task is not None or "trio" in modules:
             self._key = id(self)
             _current.set(self)
         if runtime.meter is not None:
@@ -384,9 +384,8 @@ def _note_logged(record: logging.LogRecord, frame: FrameType) -> None:
 
 def current() -> Run | None:
     """Return the innermost run of the calling thread, task or greenlet, or None outside any."""
-    run = _current.get()
-    if run is not None and run._runtime is not None and type(run) is not UnrecordedRun:
+    run, runtime = _current.get(), PROCESS.get("runtime")
+    if run is not None and run._runtime is runtime is not None:  # unlike one that a fork inherits
         return run
-    runtime = PROCESS.get("runtime")
     block = runtime.journal.running.get(get_ident()) if runtime else None
     return block or (run if run is not None and run._runtime is not None else None)

@@ -1,6 +1,8 @@
 """Declaring a schedule that no integration can read."""
 
 from collections.abc import Collection
+from itertools import compress
+from operator import not_
 
 from histostore.names import check_name
 from histostore.process.runtime import declare, follow_schedule
@@ -37,9 +39,12 @@ def cron_definition(job_class: str, cron: str, timezone: str, *, source: str) ->
     return Definition(name, name, None, source, in_words(fields), parse_timezone(timezone), fields)
 
 
-def _store_all(connection: Connection, namespace: str) -> None:
-    now = LiveReader(connection, namespace).now()
-    store_cron(_definitions.copy().values(), ScheduleWriter(connection, namespace), now)
+def _store_all(connection: Connection, namespace: str, only_missing: bool) -> None:
+    writer, own = ScheduleWriter(connection, namespace), _definitions.copy()
+    if only_missing:  # or two releases would keep undoing each other's edits
+        own = dict(compress(own.items(), map(not_, writer.packed(own))))
+    if own:
+        store_cron(own.values(), writer, LiveReader(connection, namespace).now())
 
 
 def store_cron(definitions: Collection[Definition], writer: ScheduleWriter, now: float) -> None:

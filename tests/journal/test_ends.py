@@ -131,6 +131,20 @@ def test_a_fork_neither_ends_its_parent_s_job_nor_keeps_its_journal_locked(host)
     assert host.counts() == {"outer": (0, 1)}
 
 
+def test_a_block_in_a_job_s_fork_is_the_current_run_there(host):
+    host.run("""
+        run = histostore.begin("parent")
+        if not os.fork():
+            with histostore.track("child"):
+                histostore.current().outcome = "failure"
+            os._exit(0)
+        os.wait()
+        run.finish()
+    """)
+    host.collect()
+    assert host.counts() == {"parent": (1, 0), "child": (0, 1)}
+
+
 def test_any_name_of_a_lost_job_comes_back_whole_and_its_steps_are_not_lost_too(host):
     name = 'line\nbreak "\\ \x00 \u2028' + "🙂" * 490
     host.run(f"with histostore.track({name!a}), histostore.track('step'): os._exit(0)")

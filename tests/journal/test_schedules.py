@@ -37,6 +37,23 @@ def test_the_ends_of_scheduled_runs_outlive_their_process(host):
 def test_a_declaration_is_written_at_exit_by_a_process_that_recorded_nothing(server, host):
     host.run("""
         from histostore.process.runtime import declare
-        declare(lambda connection, namespace: connection.fetch([("INCR", "declared")]))
+        declare(lambda connection, *_: connection.fetch([("INCR", "declared")]))
     """)
     assert server.client.get("declared") == b"1"
+
+
+def test_a_living_process_restores_a_lost_schedule_and_undoes_no_edit(host):
+    source = """
+        import subprocess
+        histostore.process.sender._RESTORE_SECONDS = 0
+        histostore.schedule("lost", "@daily")
+        histostore.schedule("edited", "@daily")
+        assert histostore.flush(30)
+        histostore.Metrics()._store.clear()
+        edit = "import histostore as h; h.schedule('edited', '@daily', timezone='Asia/Tokyo')"
+        subprocess.run([sys.executable, "-c", edit + "; assert h.flush(30)"], check=True)
+        assert histostore.flush(30)
+    """
+    assert host.run(source).returncode == 0
+    zones = {each.name: each.timezone for each in host.metrics.schedules().schedules}
+    assert zones == {"lost": "UTC", "edited": "Asia/Tokyo"}

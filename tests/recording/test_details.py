@@ -5,6 +5,7 @@ from uuid import UUID
 import histostore
 from histostore.recording.attempts import Attempts
 from tests.support.now import now_when
+from tests.support.programs import run_program
 
 
 class Declined(LookupError):
@@ -66,3 +67,20 @@ def test_a_tenant_of_any_type_comes_from_each_way_of_recording(metrics):
         "raises": None,
         "blank": None,
     }
+
+
+def test_the_blocks_of_two_trio_tasks_are_not_steps_of_each_other(metrics, worker_env):
+    # Like Trio, this runs each task in a context of its own, on one thread and without asyncio.
+    source = """
+        import contextvars, sys, types, histostore
+        sys.modules["trio"] = types.ModuleType("trio")
+        def work(name, queue):
+            with histostore.track(name, queue=queue) as run:
+                yield
+                assert histostore.current() is run
+        tasks = [(contextvars.Context(), work(*names)) for names in (("a", "mail"), ("b", None))]
+        for context, task in tasks * 2:
+            context.run(next, task, None)
+    """
+    run_program(source, worker_env)
+    assert {each.queue for each in metrics.queues().queues} == {"mail", "default"}
