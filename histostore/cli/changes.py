@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 import click
 
-from histostore.cli.options import query, window
+from histostore.cli.options import query, url_option, window
 from histostore.cli.terminal import (
     NEW_LINE,
     Cell,
@@ -117,8 +117,7 @@ def _print_comparison(report: CompareReport) -> None:
     say(", ".join(f"{verdicts[name]} {name.replace('_', ' ')}" for name in _VERDICTS))
 
 
-@query(*window("7d"))
-@click.option("--notify", metavar="URL", multiple=True, help="Send it to this Apprise URL instead.")
+@query(*window("7d"), url_option("notify", "An Apprise URL to send it to instead.", "REPORT_"))
 def report(metrics: Metrics, form: Form, notify: tuple[str, ...], **when: str | None) -> None:
     """Say what changed since the period before: by default, this week against the last."""
     from histostore.alerting.targets import AppriseTarget, targets_for

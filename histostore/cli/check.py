@@ -4,22 +4,16 @@ from typing import Any
 
 import click
 
-from histostore.cli.options import JSON, command, open_metrics, option
-
-
-def _url_option(name: str, text: str) -> click.Option:
-    variable = f"HISTOSTORE_{name.upper()}"
-    text += f"  [default: {variable}, where ps does not show it]"
-    return option(f"--{name}", "URL", text, envvar=variable, multiple=True)
+from histostore.cli.options import JSON, command, open_metrics, option, url_option
 
 
 @command(
     open_metrics,
     option("--every", "DURATION", "Keep checking at this interval, such as 30s."),
     option("--queue patterns", "PATTERN", "Leave out the problems of other queues.", multiple=True),
-    _url_option("notify", "An Apprise URL to tell when an incident begins and ends."),
-    _url_option("webhook", "A URL to post each incident to, as JSON."),
-    _url_option("heartbeat", "A URL to request after each check that could tell."),
+    url_option("notify", "An Apprise URL to tell when an incident begins and ends."),
+    url_option("webhook", "A URL to post each incident to, as JSON."),
+    url_option("heartbeat", "A URL to request after each check that could tell."),
     option("--remind", "DURATION", "How often to remind.", default="24h", show_default=True),
     JSON,
 )

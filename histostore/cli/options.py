@@ -19,6 +19,12 @@ def option(names: str, metavar: str, text: str, **more: Any) -> click.Option:
     return click.Option(names.split(), metavar=metavar, help=text, **more)
 
 
+def url_option(name: str, text: str, prefix: str = "") -> click.Option:
+    variable = f"HISTOSTORE_{prefix}{name.upper()}"
+    text += f"  [default: {variable}, where ps does not show it]"
+    return option(f"--{name}", "URL", text, envvar=variable, multiple=True)
+
+
 ANY_CLASS = click.Argument(["job_class"], metavar="[CLASS]", required=False)
 QUEUE = option("--queue", "NAME", "Count only the runs of this queue.")
 LIMIT = option("-n --limit", "N", "Only the first N.", type=click.IntRange(min=1))

@@ -140,7 +140,9 @@ def test_it_is_sent_as_one_message_with_names_as_text(metrics, cli):
     chat.post("/")(lambda: received.append(request.json) or "ok")
     with serving(chat) as origin:
         url = origin.replace("http", "json")
-        result = cli("report", "--notify", url, HISTOSTORE_PUBLIC_URL="https://jobs.test")
+        assert cli("report", HISTOSTORE_NOTIFY=url).stdout and not received
+        variables = {"HISTOSTORE_REPORT_NOTIFY": url, "HISTOSTORE_PUBLIC_URL": "https://jobs.test"}
+        result = cli("report", **variables)
         assert "could not be sent" in error_line(cli("report", "--notify", f"{url}/nowhere"))
     assert (result.returncode, result.stdout) == (0, "")
     [message] = received
