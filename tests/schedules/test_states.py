@@ -1,8 +1,10 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import histostore
+from benchmarks.simulation.fleet import put_queue, put_worker
 from histostore.alerting.checker import Checker
 from histostore.process.declarer import Declared, minutes_where
 from histostore.recording.schedules import cron_definition, store_cron
@@ -251,3 +253,29 @@ def test_a_missed_schedule_recovers_by_running_and_not_by_an_edit(world, is_edit
     assert not world.problems()
     Checker(world.metrics, 0).check()
     assert [each.ending for each in world.metrics.incidents().incidents] == [ending]
+
+
+@pytest.mark.parametrize(
+    ("depth", "running", "has_beat", "keys"),
+    [
+        (900, [], True, ["backlog:default"]),
+        (900, [("hang", 2 * HOUR)], True, ["stuck:hang"]),
+        (0, [("hang", 2 * HOUR)], True, ["stuck:hang"]),
+        (900, [], False, ["backlog:default", "missed:celery-beat"]),
+    ],
+)
+def test_runs_that_are_missed_in_a_blocked_queue_are_part_of_that_problem(
+    world, depth, running, has_beat, keys
+):
+    declare = world.declarer([daily("a"), daily("b")], of_scheduler=has_beat)
+    declare()
+    world.now += 3 * HOUR + 600
+    declare()
+    store = world.metrics._store
+    store.live.now = lambda: world.now
+    player = SimpleNamespace(store=store, keys=world.metrics._take().keys, now=world.now)
+    put_worker(player, "pod", "default", world.now, running, slots=1)
+    put_queue(player, "default", [depth] * 3, 900)
+    found = world.problems().values()
+    assert [each.key for each in found] == keys
+    assert any("scheduled runs are missed" in each.text for each in found) == has_beat

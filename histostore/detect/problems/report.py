@@ -34,7 +34,7 @@ _SHARED_SECONDS = 900
 # The kinds that, on the same queue, explain a kind.
 _CAUSES = {
     "backlog": ("broker", "no_workers"),
-    "missed": ("broker", "no_workers"),
+    "missed": ("broker", "no_workers", "backlog"),
     "stopped": ("broker", "no_workers", "backlog"),
 }
 # What each reader's last check left. It is replaced and never changed, so threads need no lock.
@@ -101,6 +101,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
     listed.sort(key=lambda each: (KINDS.index(each.kind), each.since, each.subject))
     notices.sort(key=lambda each: (each.since, each.subject), reverse=True)
     harmless = (each for each in notices if each.kind == "slow")
+    endings = Endings(source, live, schedules, workers.is_like_peers, classes.rises)
     return ProblemsReport(
         at=instant(store.now),
         problems=with_evidence(listed, source, classes.sweep, mutes),
@@ -114,7 +115,7 @@ def read_problems(store: Snapshot) -> ProblemsReport:
             for each in mutes
         ),
         _unsure=frozenset(each.key for each in (*classes.unsure, *harmless)),
-        _ending=None if live.report.store_outage else Endings(source, live, schedules).of,
+        _ending=None if live.report.store_outage else endings.of,
         _blind_because="No worker runs; queues are not measured." if is_blind else None,
     )
 
@@ -160,13 +161,17 @@ def _unexplained(
 
     def cause_of(each: Problem) -> str | None:
         queues = queues_of[each.subject] if each.kind == "stopped" else each.queues
-        keys = [f"{kind}:{queue}" for kind in _CAUSES.get(each.kind, ()) for queue in queues]
+        kinds = _CAUSES.get(each.kind, ())
+        # A scheduler may go down with its workers, but not because they are busy.
+        is_scheduler = each.kind == "missed" and each._explains
+        kinds = _CAUSES["backlog"] if is_scheduler else kinds
+        keys = [f"{kind}:{queue}" for kind in kinds for queue in queues]
+        if kinds and not is_scheduler:
+            keys += [f"stuck:{filled[queue]}" for queue in queues if queue in filled]
         if each.kind == "stopped":
             keys.append(f"stuck:{each.subject}")
         elif each.kind == "failing":
             keys.append(workers.explaining(each.subject, queues_of[each.subject]) or "")
-        elif each.kind == "backlog" and each.subject in filled:
-            keys.append(f"stuck:{filled[each.subject]}")
         if each.kind in ("stopped", "crashing") and not live.workers:
             keys.append("no_workers")
         keys += ["store"] * (each.kind in ("no_workers", "stopped", "missed"))
