@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from histostore.alerting import tracking
 from histostore.alerting.tracking import CheckerState, Tracked
@@ -12,7 +12,7 @@ from histostore.detect.problems.results import Mute, ProblemsReport, problem
 from histostore.errors import StoreError
 from histostore.metrics import Metrics
 from histostore.query.formats import span
-from histostore.query.results import from_dict, instant
+from histostore.query.results import Document, from_dict, instant
 
 log = logging.getLogger("histostore")
 
@@ -24,6 +24,16 @@ _VERDICT_SECONDS = 300
 _ALERTS_SECONDS = 25 * 3600
 # Checks from a crontab do not say how often they come.
 _SINGLE_CHECK_COVERS_SECONDS = 660
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress(Document):
+    """What a checker needs to go on from where another process left off, without Redis."""
+
+    state: CheckerState
+    unsaved: dict[str, Tracked]
+    unreachable_since: float | None
+    mutes: tuple[Mute, ...]
 
 
 class Checker:
@@ -51,6 +61,19 @@ class Checker:
         self._unreachable_since, self._clock_offset = None, report.at.timestamp() - time.time()
         self._mutes = report.mutes
         return report
+
+    def progress(self) -> Progress:
+        return Progress(
+            state=self.state,
+            unsaved=self._unsaved,
+            unreachable_since=self._unreachable_since,
+            mutes=self._mutes,
+        )
+
+    def resume(self, earlier: Progress) -> None:
+        self.state, self._unsaved, self._mutes = earlier.state, earlier.unsaved, earlier.mutes
+        # A lasting checker that is stopped after Redis and started before it has seen no outage.
+        self._unreachable_since = None if self._every_seconds else earlier.unreachable_since
 
     def now(self) -> float:
         """Redis's time, even while Redis is away."""
@@ -134,7 +157,7 @@ class Checker:
     def _note_unreachable(self, error: StoreError) -> None:
         now, settings = self.now(), self._metrics.settings
         self._unreachable_since = since = self._unreachable_since or now
-        usual = min(self._sure_seconds, _UNREACHABLE_SECONDS) or math.inf
+        usual = min(self._sure_seconds, _UNREACHABLE_SECONDS) or _UNREACHABLE_SECONDS
         if now - since >= settings.alerts.limit("store", settings.namespace, usual).value:
             text = f"nothing has been checked for {span(max(now - since, 1))}. {error}"
             found = problem("store", settings.namespace, since, text)

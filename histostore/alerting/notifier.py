@@ -69,8 +69,8 @@ class Notifier:
         self.has_failed = False
         self._target, self._store, self._is_wanted = target, store, is_wanted
         self._every_seconds, self._remind_seconds = every_seconds, remind_seconds
-        self._name = f"told:{identify(f'{target.url} {scope}').digest}"
-        self._deliveries = Deliveries()
+        self.name = f"told:{identify(f'{target.url} {scope}').digest}"
+        self.deliveries = Deliveries()
         self._thread: threading.Thread | None = None
 
     def offer(self, state: CheckerState, now: float) -> None:
@@ -84,17 +84,20 @@ class Notifier:
             self._thread.join(seconds)
 
     def _deliver(self, state: CheckerState, now: float) -> None:
-        if not self._deliveries.since:
+        if not self.deliveries.since:
             self._begin(state, int(now))
         with contextlib.ExitStack() as stack:
             # While Redis takes no writes, this process's own memory has to do.
             with contextlib.suppress(StoreError):
-                if stack.enter_context(self._store.lock(self._name)) is None:
+                if stack.enter_context(self._store.lock(self.name)) is None:
                     return
             with contextlib.suppress(StoreError, ValueError):
-                stored = from_dict(Deliveries, self._store.load(self._name))
-                self._deliveries = _merged(stored, self._deliveries)
+                stored = from_dict(Deliveries, self._store.load(self.name))
+                self.deliveries = _merged(stored, self.deliveries)
             messages = list(self._due_messages(state, now))
+            # One that is refused for good must not hold up the others.
+            failures = {key: each.failures for key, each in self.deliveries.incidents.items()}
+            messages.sort(key=lambda each: failures.get(each.incident.id, 0))
             is_single = self._target.takes_one_at_a_time
             for some in [[each] for each in messages] if is_single else [messages] * bool(messages):
                 if not self._send(some, state, now):
@@ -102,11 +105,11 @@ class Notifier:
 
     def _begin(self, state: CheckerState, now: float) -> None:
         """Store since when a new target is told, even if a killed checker still has its lock."""
-        self._deliveries = Deliveries(since=now)
+        self.deliveries = Deliveries(since=now)
         with contextlib.suppress(StoreError):
-            if not self._store.load(self._name):
+            if not self._store.load(self.name):
                 first = Deliveries(since=now, incidents=self._delivered_in_format_1(state, now))
-                self._store.save(self._name, first.to_dict(), if_new=True)
+                self._store.save(self.name, first.to_dict(), if_new=True)
 
     def _delivered_in_format_1(self, state: CheckerState, now: float) -> dict[str, Delivery]:
         """Release 1.0.0 stored the problems that it had announced, so they are not sent again."""
@@ -119,7 +122,7 @@ class Notifier:
         }
 
     def _due_messages(self, state: CheckerState, now: float) -> Iterator[Message]:
-        deliveries = self._deliveries.incidents
+        deliveries = self.deliveries.incidents
         for key in state.incidents | deliveries:
             tracked = state.incidents.get(key)
             delivery = deliveries.get(key) or Delivery(incident=state.incidents[key].incident)
@@ -135,11 +138,11 @@ class Notifier:
             if incident.ended_at is None:
                 is_due = is_new or delivery.failures or now - delivery.at >= self._remind_seconds
                 if is_wanted and is_due and tracked.clear_since is None:
-                    yield Message("began", incident, is_reminder=not is_new)
+                    yield Message("began", tracked.as_it_stands(), is_reminder=not is_new)
             elif not is_new:
                 yield Message("ended", incident)  # muted or not, since that closes its page
             elif is_wanted and (
-                key in deliveries or incident.ended_at.timestamp() >= self._deliveries.since
+                key in deliveries or incident.ended_at.timestamp() >= self.deliveries.since
             ):
                 yield from (Message("began", incident), Message("ended", incident))
 
@@ -157,23 +160,23 @@ class Notifier:
             is_sent = False
         incidents = {
             key: delivery
-            for key, delivery in self._deliveries.incidents.items()
+            for key, delivery in self.deliveries.incidents.items()
             if key in state.incidents
             or delivery.event == "began"
             or delivery.at > state.checked_at - _UNKNOWN_SECONDS
         }
         is_given_up = False
         for event, incident, _ in messages:
-            delivery = self._deliveries.incidents.get(incident.id) or Delivery(incident=incident)
+            delivery = self.deliveries.incidents.get(incident.id) or Delivery(incident=incident)
             is_last_try = delivery.failures + 1 >= _TRIES and not self._target.is_idempotent
             is_given_up |= is_last_try
             brief = replace(incident, evidence=Evidence(), symptoms=(), job_classes=(), queues=())
             told = Delivery(incident=brief, event=event, at=now)
             failed = replace(told, event=delivery.event, failures=delivery.failures + 1)
             incidents[incident.id] = told if is_sent or is_last_try else failed
-        self._deliveries = replace(self._deliveries, incidents=incidents)
+        self.deliveries = replace(self.deliveries, incidents=incidents)
         with contextlib.suppress(StoreError):
-            self._store.save(self._name, self._deliveries.to_dict())
+            self._store.save(self.name, self.deliveries.to_dict())
         self.has_failed = not is_sent
         if not is_sent:
             after = "It is given up." if is_given_up else "It will be tried again."

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field, replace
 
 from histostore.alerts import Alerts, matches_pattern
 from histostore.detect.problems.results import CLASS_KINDS, MANY, Problem, ProblemsReport
+from histostore.query import formats
 from histostore.query.incidents import Ending, Evidence, Incident
 from histostore.query.results import Document, instant
 from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 
 # One of these leads to another within minutes, on the same queue.
 _CAPACITY_KINDS = ("broker", "no_workers", "crashing", "backlog", "stuck", "stopped")
+# A worker may be stopped and a scheduler is not seen, so the recovery of their effects counts.
+_KNOWN_BY_EFFECTS = ("worker", "missed")
 _SAME_ONSET_SECONDS, _SAME_STOP_SECONDS = 600, 120
 # More incidents than this of one kind, with one onset, become one.
 _STORM = 10
@@ -54,6 +57,16 @@ class Tracked(Document):
         """The problems that the last check to find any of them listed."""
         seen_at = max((each.seen_at for each in self.members.values()), default=0)
         return [m for m in self.members.values() if m.seen_at == seen_at and not m.cause]
+
+    def as_it_stands(self) -> Incident:
+        """Once the first problem is gone, its sentence is history, and must not be told as news."""
+        incident, left = self.incident, self.last_listed()
+        alike = {each.subject for each in left if each.kind == incident.kind}
+        if alike and (incident.subject == MANY or alike & {incident.subject, MANY}):
+            return incident
+        names = [(each.subject, each.kind) for each in left] + [(incident.subject, incident.kind)]
+        *now, first = (f"{subject}: {kind.replace('_', ' ')}" for subject, kind in names)
+        return replace(incident, text=f"{formats.listed(now)} (it began with {first})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,7 +253,10 @@ def _end_if_clear(
         return replace(tracked, clear_since=None)
     if not explained.isdisjoint(tracked.members):
         return _end(tracked, "replaced", now)
-    endings = {_ending_of(each, report) for each in tracked.members.values()}
+    of_members = [(each.kind, _ending_of(each, report)) for each in tracked.members.values()]
+    endings = {ending for _, ending in of_members}
+    if (kind := tracked.incident.kind, "removed") in of_members and kind not in _KNOWN_BY_EFFECTS:
+        endings.discard("recovered")
     if any(each.limit != _limit(alerts, each.kind, each.subject) for each in tracked.last_listed()):
         endings = {"removed"}
     if None in endings:

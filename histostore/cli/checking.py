@@ -14,6 +14,7 @@ import click
 from histostore import Metrics, StoreError
 from histostore.alerting import targets as urls
 from histostore.alerting.checker import Checker
+from histostore.alerting.memory import Memory
 from histostore.alerting.messages import Message
 from histostore.alerting.notifier import Notifier
 from histostore.alerting.targets import AppriseTarget, Target, Webhook, targets_for
@@ -60,6 +61,8 @@ def run_checks(
         for each in targets
     ]
     beats: list[Thread] = []
+    memory = Memory(metrics.settings, checker, notifiers)
+    memory.load()
 
     def check_once() -> ProblemsReport:
         try:
@@ -67,6 +70,7 @@ def run_checks(
         finally:
             for each in notifiers:
                 each.offer(checker.state, checker.now())
+            memory.save()
         if report.has_recent_data:
             beats[:] = [
                 Thread(target=_beat, args=(checker, url), daemon=True) for url in heartbeats
@@ -87,6 +91,7 @@ def run_checks(
     finally:
         for wait in [each.wait for each in notifiers] + [each.join for each in beats]:
             wait(_LAST_DELIVERY_SECONDS if seconds else None)
+        memory.save()
     if any(not each.muted_until for each in report.problems):
         raise click.exceptions.Exit(EXIT_PROBLEMS)
     if not report.has_recent_data:

@@ -330,10 +330,8 @@ def _queue(
 ) -> QueueNow:
     measured: dict[str, Any] = {"waiting_classes": {}}
     if reading is not None:
-        gaps = [later[0] - earlier[0] for earlier, later in pairwise(reading.trend[-5:])]
         measured = {
-            # Three readings are missing. Only their rhythm tells how often it is measured.
-            "is_stale": now - reading.measured_at > (3 * max(gaps) + 5 if gaps else 60),
+            "is_stale": now - reading.measured_at > _fresh_seconds(reading.trend),
             "depth": reading.waiting.depth,
             "scheduled": reading.waiting.scheduled,
             "oldest_age_seconds": reading.waiting.oldest_age_seconds,
@@ -352,6 +350,14 @@ def _queue(
         holders=_holders(held, now),
         **measured,
     )
+
+
+def _fresh_seconds(trend: Sequence[tuple[float, int]]) -> float:
+    """Allow for three missing readings. Only their rhythm tells how often a queue is measured."""
+    gaps = [3 * (later[0] - earlier[0]) + 5 for earlier, later in pairwise(trend)]
+    # A long gap that has come only once was an outage.
+    repeated = sorted(gaps)[-2:][:1]
+    return min(max(gaps[-4:], default=60), max([60, *repeated]))
 
 
 def drain_seconds(trend: Sequence[tuple[float, int]]) -> float | None:

@@ -1,5 +1,6 @@
 """One cause is one incident, and ends as recovered only on evidence. On a simulated clock."""
 
+import time
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import histostore
 import webui
 from benchmarks.simulation import week
 from benchmarks.simulation.fleet import put_queue, put_worker, simulated_clock
@@ -15,11 +17,16 @@ from benchmarks.simulation.player import Player
 from histostore.alerting.checker import Checker
 from histostore.alerting.tracking import CheckerState, update
 from histostore.alerts import Alerts
+from histostore.detect.problems import running
 from histostore.detect.problems.results import Checked, ProblemsReport, problem
 from histostore.query.results import instant
+from histostore.storage.read.store import Store
+from histostore.storage.schema.keys import identify
 from tests.cli.support import announced_url, fetch_json
+from tests.detect.scenes import record_minutes
 from tests.detect.test_live import CLASSES
 from tests.integrations.harness import WorkerCommand
+from tests.lines.test_workers import doing, fleet  # noqa: F401
 from tests.support.browser import chromium, serving, watched_page
 from tests.support.waiting import wait_until
 
@@ -188,3 +195,98 @@ def test_a_backlog_whose_readings_stop_has_not_recovered(night):
     alive = partial(put_worker, night.player, "new", "mail")
     assert night.pass_minutes(3, lambda: alive(night.player.now)) == [("backlog", None)]
     assert night.pass_minutes(1, night.work) == [("backlog", "recovered")]
+
+
+def test_a_depth_goes_stale_as_soon_after_a_pause_in_the_readings(night):
+    player = night.player
+    put_queue(player, "mail", [900] * 3, 5, at=player.now - 250)
+    depths = player.keys.live(f"depths:{identify('mail').digest}")
+    earlier = dict(player.store.client.zrange(depths, 0, -1, withscores=True))
+    put_queue(player, "mail", [900], 5)
+    player.store.client.zadd(depths, earlier)
+    for seconds, is_shown in ((20, True), (45, False)):
+        player.now += seconds
+        assert (b"histostore_queue_depth{" in player.metrics.prometheus()) == is_shown
+
+
+@pytest.mark.parametrize("night", [slice(120, 200)], indirect=True)
+def test_purging_a_queue_that_has_no_workers_is_no_recovery(night):
+    player, sent_at = night.player, night.player.now
+
+    def measure(depth):
+        return lambda: put_queue(player, "mail", [depth] * 3, depth and player.now - sent_at)
+
+    assert night.pass_minutes(7, measure(900)) == [("no_workers", None)]
+    assert night.pass_minutes(4, measure(0)) == [("no_workers", "removed")]
+
+
+def test_crashes_do_not_stay_open_once_the_work_is_done_and_the_fleet_has_left(night):
+    for number in range(3):
+        put_worker(night.player, f"pod{number}", "mail", night.player.now, [("job0", 1)])
+    assert night.pass_minutes(3, night.work) == [("crashing", None)]
+    night.player.store.client.zrem(night.player.keys.live("workers"), "new")
+    empty = partial(put_queue, night.player, "mail", [0] * 3, None)
+    assert night.pass_minutes(6, empty) == [("crashing", "removed")]
+
+
+def test_a_run_that_still_hangs_has_not_recovered_when_its_class_gets_more_time(night, monkeypatch):
+    hung_at = night.player.now - 900
+
+    def hang():
+        night.work(0, None, [("job0", night.player.now - hung_at)])
+
+    assert night.pass_minutes(2, hang) == [("stuck", None)]
+    monkeypatch.setattr(running, "_longest_usual_seconds", lambda *_: (7200, 2400))
+    assert night.pass_minutes(4, hang) == [("stuck", None)]
+    assert night.pass_minutes(4, night.work) == [("stuck", "recovered")]
+
+
+@pytest.mark.parametrize(("peers", "ending"), [("", "removed"), ("abc", "recovered")])
+def test_a_slow_worker_recovers_only_beside_its_peers(metrics, fleet, monkeypatch, peers, ending):  # noqa: F811
+    for name, seconds in zip("abcde", (0.5, 0.5, 0.5, 6, 0.5), strict=True):
+        fleet(name, *doing(range(12), seconds))
+    live = metrics._store.live
+    statuses = {each.name: each for each in live.workers(0)}
+    checker, healthy = Checker(metrics, 0), statuses.pop("e")
+    monkeypatch.setattr(live, "workers", lambda *_, **__: iter(statuses.values()))
+    monkeypatch.setattr(live, "now", lambda: healthy.seen_at)
+    monkeypatch.setattr(metrics._store, "now", live.now)
+    assert [each.key for each in checker.check().problems] == ["worker:d"]
+    statuses = {name: statuses[name] for name in f"{peers}d"}
+    if peers:
+        statuses["d"].work = healthy.work
+    assert not checker.check().problems
+    assert [each.ending for each in metrics.incidents().incidents] == [ending]
+
+
+@pytest.mark.parametrize(("runs", "errors"), [(10, 5), (1, 1), (30, 6)])
+@pytest.mark.parametrize(("is_excused", "ending"), [(True, "removed"), (False, "recovered")])
+def test_calling_an_error_expected_is_no_recovery(
+    configure, monkeypatch, runs, errors, is_excused, ending
+):
+    start = (time.time() // 3600 - 2) * 3600 + 30
+    bad = {"success": runs, KeyError(): errors}
+    configure()
+    record_minutes("job", start, range(-90, 0), {"success": runs})
+    record_minutes("job", start, range(30), bad)
+    for minute in range(30, 60):
+        monkeypatch.setattr(Store, "now", lambda _, at=start + minute * 60: at)
+        metrics = histostore.Metrics()
+        Checker(metrics, 0).check()
+        if minute == 30:
+            configure(expected_errors="KeyError")
+        [incident] = metrics.incidents().incidents
+        if incident.ending:
+            break
+        record_minutes("job", start, [minute], bad if is_excused else {"success": runs})
+    assert (incident.kind, incident.ending) == ("failing", ending)
+
+
+def test_a_depth_that_three_hosts_measure_at_once_is_fresh_until_their_next_turn(night):
+    player = night.player
+    put_queue(player, "mail", [900], 5)
+    times = [player.now - turn - lag for turn in (0, 120, 240) for lag in (0, 0.1, 0.2)]
+    depths = player.keys.live(f"depths:{identify('mail').digest}")
+    player.store.client.zadd(depths, {f"{at} 900": at for at in times})
+    player.now += 119
+    assert not player.metrics.now().queues[0].is_stale

@@ -8,6 +8,7 @@ import random
 import time
 from collections import Counter
 
+import click
 import pytest
 from aiosmtpd.controller import Controller
 
@@ -15,6 +16,7 @@ import histostore
 from histostore.alerting.checker import Checker
 from histostore.alerting.notifier import Notifier
 from histostore.alerting.targets import Webhook
+from histostore.cli.checking import run_checks
 from histostore.storage.schema.keys import identify
 from tests.alerting.conftest import (
     SECRET,
@@ -319,3 +321,42 @@ def test_a_new_target_hears_of_an_incident_that_came_and_went_while_its_lock_was
     wait_until(lambda: time.time() > incident.ended_at.timestamp() + 1, "the next second")
     check_in_a_new_process()
     assert [each["event"] for each in hook.messages] == ["began", "ended"]
+
+
+@pytest.mark.parametrize("trouble", ["memory", "away"])
+def test_checks_from_cron_tell_of_trouble_with_redis_once_and_close_it(
+    server, configure, cli, hook, trouble
+):
+    configure(url=server.url)
+
+    def events_after_a_check():
+        variables = {"HISTOSTORE_URL": server.url, "HISTOSTORE_ALERTS": "store=0.01s"}
+        cli("check", "--webhook", hook.webhook, **variables)
+        return [each["event"] for each in hook.messages]
+
+    assert events_after_a_check() == []
+    server.client.config_set("maxmemory", 1) if trouble == "memory" else server.stop()
+    events_after_a_check()
+    assert events_after_a_check() == events_after_a_check() == ["began"]
+    server.client.config_set("maxmemory", 0) if trouble == "memory" else server.start()
+    assert events_after_a_check() == events_after_a_check() == ["began", "ended"]
+    [incident] = histostore.Metrics().incidents().incidents
+    assert {each["id"] for each in hook.messages} == {incident.id}
+    assert (incident.kind, incident.ending) == ("store", "recovered")
+
+
+def test_a_restarted_check_closes_a_page_that_redis_has_forgotten(
+    server, configure, hook, monkeypatch, tmp_path
+):
+    configure(url=server.url)
+    monkeypatch.setattr("histostore.alerting.notifier._UNKNOWN_SECONDS", -60)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    fail_nightly_jobs()
+    for _ in range(2):
+        with contextlib.suppress(click.exceptions.Exit, click.ClickException):
+            run_checks(histostore.Metrics(), None, (), (), (hook.webhook,), (), "24h", False, False)
+        server.client.flushall()
+    assert [(each["event"], each["ending"]) for each in hook.messages] == [
+        ("began", None),
+        ("ended", "removed"),
+    ]

@@ -1,13 +1,15 @@
 """What paging and chat services are sent. Apprise is pointed at a server of the test's own."""
 
 import importlib
+from dataclasses import replace
 
 import pytest
 
 from histostore.alerting.checker import Checker
 from histostore.alerting.notifier import Notifier
-from histostore.alerting.targets import AppriseTarget, split_urls
+from histostore.alerting.targets import AppriseTarget, Webhook, split_urls
 from tests.alerting.conftest import fail_nightly_jobs, record
+from tests.alerting.test_tracking import MISSED, NO_WORKERS, Story
 
 LONG_NAMES = [f"shop.__main__.{'x' * 480}{n}" for n in range(10)]
 
@@ -110,4 +112,29 @@ def test_urls_are_parted_by_commas_but_their_recipients_are_not():
     assert split_urls(["mailto://h?to=a@b,c@d, json://h,", "json://h"]) == [
         "mailto://h?to=a@b,c@d",
         "json://h",
+    ]
+
+
+def test_a_page_that_cannot_be_closed_holds_up_no_later_page(tell, hook, monkeypatch):
+    monkeypatch.setattr(AppriseTarget, "_close_by_alias", lambda *_: False)
+    fail_nightly_jobs("first")
+    tell("opsgenie://key")
+    record("first")
+    tell("opsgenie://key")
+    fail_nightly_jobs("second")
+    ids = tell("opsgenie://key")
+    assert [each["alias"] for each in hook.messages] == [ids["first"], ids["second"]]
+
+
+def test_a_reminder_says_what_is_left_of_an_incident(metrics, hook):
+    story, target = Story(), Webhook(hook.webhook, 1, metrics.settings)
+    pace = {"every_seconds": 60, "remind_seconds": 600}
+    notifier = Notifier(target, metrics._store.checks, is_wanted=bool, scope="", **pace)
+    for problem in (replace(NO_WORKERS, _explains=(MISSED,)), NO_WORKERS, MISSED):
+        story.check(10, problem)
+        notifier.offer(story.state, story.now)
+        notifier.wait()
+    assert [each["text"] for each in hook.messages] == [
+        *[NO_WORKERS.text] * 2,
+        "nightly: missed (it began with mail: no workers)",
     ]

@@ -117,3 +117,13 @@ def test_a_storm_whose_quiet_classes_are_found_late_makes_no_more_pages(at_once,
     for count in range(at_once, 81, at_once):
         found = story.check(15, *failing[:count])
     assert found == [("failing", None)] * incidents
+
+
+def test_a_storm_has_not_recovered_because_one_of_its_classes_has():
+    story = Story()
+    story.check(1, *(replace(FAILING, subject=f"job{n}") for n in range(20)))
+
+    def ending(kind, subject, *_):
+        return "recovered" if subject == "job0" else "removed"
+
+    assert story.check(4, _ending=ending) == [("failing", "removed")]

@@ -1,10 +1,12 @@
 """Why a problem is no longer found. That it is gone does not show that the thing works again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from histostore.detect.problems.classes import Rises
 from histostore.detect.problems.live import Live
 from histostore.detect.problems.results import MANY
 from histostore.detect.schedules.results import Schedule
+from histostore.detect.signals import EXPECTED
 from histostore.detect.sums import Source
 from histostore.query.incidents import Ending
 from histostore.query.window import HOUR_SECONDS
@@ -12,12 +14,21 @@ from histostore.storage.read.attachments import LastRuns
 
 # The run that ends a problem may be stored this long after a check has last seen the problem.
 _DELIVERY_SECONDS = 90
+_SAME_START_SECONDS = 5
 _NO_RUN = ("pending", "unknown", "missed", "skipped")
 
 
 class Endings:
-    def __init__(self, source: Source, live: Live, schedules: Sequence[Schedule]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        live: Live,
+        schedules: Sequence[Schedule],
+        is_like_peers: Mapping[str, bool],
+        rises: Rises,
+    ) -> None:
         self._source, self._live = source, live
+        self._is_like_peers, self._rises = is_like_peers, rises
         self._queues = {each.queue: each for each in live.report.queues}
         self._schedules = {each.name: each for each in schedules}
 
@@ -46,12 +57,21 @@ class Endings:
         if kind == "worker":
             own = [w for w in live.report.workers if w.name == subject and w.state == "alive"]
             is_working = any(w.last_run_at and w.last_run_at.timestamp() > recent for w in own)
-            return "recovered" if is_working else None if own else "removed"
+            if own and not (is_working and self._is_like_peers.get(subject, True)):
+                return None
+            return "recovered" if own and subject in self._is_like_peers else "removed"
         if kind == "crashing":
-            return "recovered" if is_served or (not queues and live.workers) else None
+            is_back = is_served or (not queues and live.workers)
+            return "recovered" if is_back else "removed" if is_emptied else None
+        excused = self._rises.get(subject, {}).get(EXPECTED.name)
+        if kind == "failing" and excused and excused.since > since:
+            return "removed"  # its errors go on, and are now expected
         if kind == "slow" and store.now - since > store.settings.history_retention - HOUR_SECONDS:
             return "removed"  # the runs that it was slower than have expired
         if kind == "stuck":
+            starts = (run.started_at for run in live.report.running if run.job_class == subject)
+            if any(at.timestamp() < since + _SAME_START_SECONDS for at in starts):
+                return None  # it is only allowed more time
             # What succeeded just before its worker was killed is not the run that hung.
             for worker in store.live.workers(seen_at, store.now):
                 if subject in worker.busy_classes:

@@ -43,7 +43,10 @@ class _Odd(NamedTuple):
 
 
 class Workers:
-    """`waiting` has the queues in which jobs wait, and `series` every known class and queue."""
+    """`waiting` has the queues in which jobs wait, and `series` every known class and queue.
+
+    `is_like_peers` has, by name, the workers whose recent runs could be compared.
+    """
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class Workers:
         self._worker = np.arange(len(packed)).repeat([*map(len, packed)])
         self._series = np.unique(self._rows["key"], return_inverse=True)[1]
         self._failing: dict[int, Problem] = {}
+        self.is_like_peers: dict[str, bool] = {}
         found: dict[int, Problem] = {}
         with np.errstate(divide="ignore", invalid="ignore"):
             odd = [*self._failing_ones(), *self._lagging_ones(), *self._idle_ones(waiting)]
@@ -117,6 +121,8 @@ class Workers:
         figures = {window: self._error_figures(window) for window in _WINDOWS}
         least = {w: numbers.LARGE_FACTOR * own[2] + _SHARE_GAP for w, own in figures.items()}
         is_high = {w: errors / runs >= least[w] for w, (runs, errors, *_) in figures.items()}
+        for worker in np.flatnonzero(is_high["recent"][: len(self._work)]).tolist():
+            self.is_like_peers[self._statuses[worker].name] = False
         told: set[int] = set()
         workers = np.append(np.arange(len(self._work)), self._worker)
         for window, (runs, errors, usual, peers) in figures.items():
@@ -158,6 +164,8 @@ class Workers:
             error = np.sqrt(self._sum(variance * (runs + runs**2 / peers.clip(1)))) / total
             added = self._sum(runs * (np.exp(mean) - np.exp(usual))) / total
             is_recent &= gap >= least_gap
+            for worker in np.flatnonzero(total * (window == "recent")).tolist():
+                self.is_like_peers.setdefault(self._statuses[worker].name, not is_recent[worker])
             is_sure = gap - _DEVIATIONS * error >= math.log(_HARDWARE_FACTOR)
             is_harmful = (added >= numbers.HARMFUL_SECONDS) & (total >= numbers.FEWEST_RUNS)
             for worker in np.flatnonzero(is_recent & is_sure & is_harmful).tolist():
