@@ -15,7 +15,7 @@ from histostore.storage.schema.tallies import Tally
 # in epoch seconds.
 HEAD = struct.Struct("=HH?BHddd")
 HEAD_BYTES = HEAD.size
-_HAS_DETAILS_AT = 4
+_HAS_DETAILS_AT, _OUTCOME_AT = 4, 5
 _MARSHAL_VERSION = 2
 # A record with no outcome is no run. It only carries heap growth or sampled places.
 _OUTCOMES = (*OUTCOMES, None)
@@ -97,4 +97,6 @@ def number_of_run_at(ring: mmap, first: int, clock: float, now: float) -> int | 
 
 
 def count(chunk: bytes) -> int:
-    return sum(1 for _ in whole_records(chunk))
+    """Count the runs."""
+    starts = [0, *whole_records(chunk)][:-1]
+    return sum(chunk[start + _OUTCOME_AT] != _POSITIONS[None] for start in starts)

@@ -119,3 +119,9 @@ def test_a_record_with_any_part_unwritten_is_left_out(is_plain):
     for start in range(0, len(whole), 16):
         torn = whole[:start] + bytes(16) + whole[start + 16 :]
         assert records.count(whole + torn + bytes(64)) == (2 if torn == whole else 1)
+
+
+def test_samples_and_heap_growth_are_not_counted_as_runs_that_found_no_room():
+    kinds = (None, "failure", None, "skipped")
+    chunk = b"".join(records.pack(1, each, 0, 0, 9e8, records.details_of()) for each in kinds)
+    assert records.count(chunk + records.pack_end(1, 0.1, 9e8)) == 3
