@@ -114,7 +114,9 @@ def find(
         return None
     ordinary = _ordinary(track, stop, minutes_with_runs(track, span))
     variance = sum(_variance(track, steps, *ordinary) for steps in (old, new)) + (swing / 8) ** 2
-    distance = track.distance(track.amounts[new].sum(), track.counts[new].sum(), was)
+    # A share of 0 in a few runs is not known to be 0, so the smaller side sets the scale.
+    count = min(track.counts[old].sum(), track.counts[new].sum())
+    distance = track.distance(now * count, count, was)
     first, ended_at = baseline.start, None
     for _ in range(numbers.HABIT_COUNT):
         steps = _onset(track, first, span.stop, was, now)
