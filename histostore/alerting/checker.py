@@ -13,6 +13,7 @@ from histostore.errors import StoreError
 from histostore.metrics import Metrics
 from histostore.query.formats import span
 from histostore.query.results import Document, from_dict, instant
+from histostore.query.window import DAY_SECONDS
 
 log = logging.getLogger("histostore")
 
@@ -124,8 +125,9 @@ class Checker:
     def _judge(self, report: ProblemsReport) -> None:
         settings, earlier = self._metrics.settings, self.state
         # `checked_at` stands still in an outage, so this gives a problem that returns a new id.
-        ended = sum(bool(each.incident.ending) for each in self._unsaved.values())
-        seed = f"{settings.namespace} {earlier.checked_at} {ended}"
+        ends = [at.timestamp() for each in self._unsaved.values() if (at := each.incident.ended_at)]
+        days = max(report.at.timestamp() - earlier.checked_at, 0) // DAY_SECONDS  # as ends expire
+        seed = f"{settings.namespace} {earlier.checked_at} {days} {ends}"
         incidents = tracking.update(earlier, report, settings.alerts, self._sure_seconds, seed)
         self._unsaved = {
             key: each

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from histostore.alerting.checker import Checker
 from histostore.alerting.tracking import CheckerState, update
 from histostore.alerts import Alerts, Rule
 from histostore.detect.problems.results import MANY, Mute, Problem, ProblemsReport, problem
@@ -127,3 +128,13 @@ def test_a_storm_has_not_recovered_because_one_of_its_classes_has():
         return "recovered" if subject == "job0" else "removed"
 
     assert story.check(4, _ending=ending) == [("failing", "removed")]
+
+
+def test_a_checker_that_can_store_nothing_for_days_gives_each_return_a_new_id(metrics):
+    checker, ids = Checker(metrics, 0), []
+    for hour in range(24 * 9):
+        problems = (FAILING,) * (hour in (0, 3, 27, 60, 200))
+        at = instant(3600 * (hour + 1))
+        checker._judge(ProblemsReport(at=at, problems=problems, _ending=lambda *_: "recovered"))
+        ids += [*checker.state.incidents][-1:] * len(problems)
+    assert len(set(ids)) == len(ids) == 5

@@ -26,6 +26,13 @@ def each_hour(name):
     )
 
 
+def fleet_of(world):
+    """Return what `put_worker` and `put_queue` need, and set their clock."""
+    store = world.metrics._store
+    store.live.now = lambda: world.now
+    return SimpleNamespace(store=store, keys=world.metrics._take().keys, now=world.now)
+
+
 def test_a_weekday_job_that_died_on_tuesday_is_missed_since_then(world):
     world.declare_cron("payroll", "0 9 * * MON-FRI")
     assert world.schedules()["payroll"].state == "new"
@@ -271,11 +278,22 @@ def test_runs_that_are_missed_in_a_blocked_queue_are_part_of_that_problem(
     declare()
     world.now += 3 * HOUR + 600
     declare()
-    store = world.metrics._store
-    store.live.now = lambda: world.now
-    player = SimpleNamespace(store=store, keys=world.metrics._take().keys, now=world.now)
+    player = fleet_of(world)
     put_worker(player, "pod", "default", world.now, running, slots=1)
     put_queue(player, "default", [depth] * 3, 900)
     found = world.problems().values()
     assert [each.key for each in found] == keys
     assert any("scheduled runs are missed" in each.text for each in found) == has_beat
+
+
+@pytest.mark.parametrize(("served", "more"), [(["mail"], ["missed:celery-beat"]), ([], [])])
+def test_one_queue_without_workers_does_not_hide_a_dead_scheduler(world, served, more):
+    digest = daily("digest")
+    digest = digest._replace(definition=digest.definition._replace(queue="mail"))
+    world.declarer([daily("a"), digest], of_scheduler=False)()
+    world.now += 3 * HOUR + 600
+    player = fleet_of(world)
+    put_queue(player, "default", [9] * 3, 900)
+    for queue in served:
+        put_worker(player, "pod", queue, world.now)
+    assert [each.key for each in world.problems().values()] == ["no_workers:default", *more]

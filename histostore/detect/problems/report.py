@@ -162,9 +162,11 @@ def _unexplained(
     def cause_of(each: Problem) -> str | None:
         queues = queues_of[each.subject] if each.kind == "stopped" else each.queues
         kinds = _CAUSES.get(each.kind, ())
-        # A scheduler may go down with its workers, but not because they are busy.
-        is_scheduler = each.kind == "missed" and each._explains
-        kinds = _CAUSES["backlog"] if is_scheduler else kinds
+        if is_scheduler := each.kind == "missed" and each._explains:
+            # It may go down with all its workers, but not with some, or because they are busy.
+            kinds = (
+                _CAUSES["backlog"] if not live.workers or all(map(cause_of, each._explains)) else ()
+            )
         keys = [f"{kind}:{queue}" for kind in kinds for queue in queues]
         if kinds and not is_scheduler:
             keys += [f"stuck:{filled[queue]}" for queue in queues if queue in filled]
