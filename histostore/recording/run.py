@@ -6,6 +6,7 @@ import logging
 from asyncio import _get_running_loop, current_task
 from collections.abc import Awaitable, Coroutine
 from contextvars import ContextVar
+from functools import lru_cache
 from sys import modules
 from threading import get_ident
 from time import perf_counter, time
@@ -176,6 +177,9 @@ class Run:
             if runtime.settings.enabled:
                 watch_logged_errors()
         journal = runtime.journal
+        if journal.running and getattr(self, "_runtime", None) is runtime:
+            _warn_of_shared_block(self.job_class)
+            return self  # to start afresh would leave its first run listed for ever
         self._entry = self.task = None
         if journal.running and (outer := current()) and type(outer) is not UnrecordedRun:
             if self._extras.tracked_as is None and outer._is_tracked_as(self.job_class, runtime):
@@ -360,6 +364,12 @@ def begin(
     run._extras = Extras.checked(wait_seconds, job_id, tenant)
     run._extras.tracked_as = ()
     return run._start()
+
+
+@lru_cache(maxsize=100)
+def _warn_of_shared_block(job_class: str) -> None:
+    message = "histostore loses runs of %r: one track() is entered twice at once. Call it for each."
+    logging.getLogger("histostore").warning(message, job_class)
 
 
 def watch_logged_errors() -> None:

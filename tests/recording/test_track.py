@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import math
+import threading
 import time
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ import pytest
 
 import histostore
 from histostore import track
+from histostore.process.runtime import runtime
 
 
 def counts(job):
@@ -66,6 +68,25 @@ def test_a_block_that_is_entered_again_is_a_new_run(recorded):
 
     job = recorded()["job"]
     assert (counts(job), job.mean_wait_seconds) == ((2, 1, 0), 2)
+
+
+def test_a_block_that_threads_share_is_reported_and_leaves_no_run_listed(recorded, caplog):
+    block, together = track("shared"), threading.Barrier(3)
+
+    def job():
+        with one_at_a_time:
+            block.__enter__()
+        together.wait()
+        block.__exit__(None, None, None)
+
+    one_at_a_time = threading.Lock()
+    threads = [threading.Thread(target=job) for _ in range(3)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+
+    assert "shared" in recorded() and not runtime().journal.running
+    assert caplog.text.count("entered twice at once") == 1
 
 
 def test_a_discarded_run_leaves_nothing(recorded):
