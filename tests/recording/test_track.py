@@ -6,6 +6,7 @@ import inspect
 import math
 import threading
 import time
+import uuid
 from contextlib import suppress
 
 import pytest
@@ -71,7 +72,8 @@ def test_a_block_that_is_entered_again_is_a_new_run(recorded):
 
 
 def test_a_block_that_threads_share_is_reported_and_leaves_no_run_listed(recorded, caplog):
-    block, together = track("shared"), threading.Barrier(3)
+    name = f"shared-{uuid.uuid4()}"  # a process warns once of each class
+    block, together = track(name), threading.Barrier(3)
 
     def job():
         with one_at_a_time:
@@ -85,7 +87,7 @@ def test_a_block_that_threads_share_is_reported_and_leaves_no_run_listed(recorde
         for thread in threads:
             step(thread)
 
-    assert "shared" in recorded() and not runtime().journal.running
+    assert name in recorded() and not runtime().journal.running
     assert caplog.text.count("entered twice at once") == 1
 
 
