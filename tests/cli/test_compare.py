@@ -80,7 +80,7 @@ def test_the_recipe_for_a_hosted_runner_exits_as_the_command_does(
     cli, deploy, metrics_with, worker_env
 ):
     page = (Path(__file__).parents[2] / "docs/deploys.rst").read_text()
-    script = re.search(r" +verdict=\$\(curl.*?esac", page, re.DOTALL)[0]
+    script = re.search(r" +login=\$\(.*?esac", page, re.DOTALL)[0]
     worker = "import histostore; histostore.record('job', 1)"
     run_program(worker, worker_env | {"HISTOSTORE_RELEASE": "just out"})
     deploy("good", 240, job=(1, 1))
