@@ -31,14 +31,14 @@ def check_error(error: object) -> BaseException | None:
 def check_job_id(job_id: object) -> str:
     """Ids are often numbers or UUIDs. A long one is cut, since no job may fail for its id."""
     if type(job_id) is str and job_id.isascii():
-        return job_id[:MAX_JOB_ID_LENGTH]
+        return job_id.strip()[:MAX_JOB_ID_LENGTH]
     text = job_id.decode(errors="replace") if isinstance(job_id, bytes) else str(job_id)
-    return text[:MAX_JOB_ID_LENGTH].encode(errors="replace").decode()
+    return text.strip()[:MAX_JOB_ID_LENGTH].encode(errors="replace").decode()
 
 
 def check_tenant(tenant: object) -> str | None:
     """Like an id, it may be of any type and is cut. A blank one is none."""
-    text = "" if tenant is None else check_job_id(tenant).strip()
+    text = "" if tenant is None else check_job_id(tenant)
     return text.encode()[:MAX_TENANT_BYTES].decode(errors="ignore") or None
 
 

@@ -69,6 +69,14 @@ def test_a_running_job_is_found(metrics_with):
     assert (found.outcome, found.tenant) == ("running", "acme")
 
 
+@pytest.mark.parametrize("job_id", ["line-7\n", " línea-7 ", b"line-7\r\n"])
+def test_an_id_that_was_recorded_with_spaces_around_it_is_found(metrics, job_id):
+    histostore.record("send", 1, error=KeyError(), job_id=job_id)
+    assert histostore.flush(30)
+    typed = job_id.decode() if isinstance(job_id, bytes) else job_id
+    assert [run.job_id for run in metrics.runs(job_id=typed).runs] == [typed.strip()]
+
+
 def test_an_id_that_is_not_kept_is_not_said_to_have_not_run(metrics):
     now = time.time()  # Each minute keeps its own slowest run.
     histostore.record("job", 1, job_id="quick", at=now)
