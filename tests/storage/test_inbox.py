@@ -192,13 +192,22 @@ def test_a_damaged_inbox_is_reported_and_blocks_nothing(
 
 
 def test_a_full_inbox_refuses_batches_until_it_is_folded(server, keys, folded):
-    server.client.setrange(keys.inbox()[0], 16, (200_000).to_bytes(8, "big"))
+    server.client.setrange(keys.inbox()[0], 16, (400_000).to_bytes(8, "big"))
     writer = writer_with()
     calls = writer.seal([Row(JOBS, ("job", "q"), int(time.time() // 60 * 60), {0: 1})], [])
     with pytest.raises(histostore.StoreError, match="inbox is full"):
         writer.send(calls, [], is_urgent=True)
     writer.send(calls, [], is_urgent=True)
     assert writer.catch_up() and in_rows() == 2
+
+
+def test_the_inbox_has_room_for_a_minute_s_samples_of_a_thousand_workers(server, keys, folded):
+    waiting = 99_000 + 1000 * 300
+    server.client.setrange(keys.inbox()[0], 16, waiting.to_bytes(8, "big"))
+    writer = writer_with()
+    [call] = writer.seal([Row(JOBS, ("job", "q"), int(time.time() // 60 * 60), {0: 1})], [])
+    writer.send([call], [], is_urgent=False)
+    assert call.is_confirmed
 
 
 @pytest.mark.parametrize("other_stops_after", [4, 5, 1000])

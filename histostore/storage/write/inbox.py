@@ -22,7 +22,8 @@ _DUE_ROWS = 100_000
 _WORKERS_WAIT_INTERVALS = 5.9
 # A run waits up to one interval in its worker, so a reader that folds sooner sees it within two.
 _READERS_WAIT_INTERVALS = 0.9
-_FULL_ROWS = 200_000
+# Workers send their samples together, up to 300 rows each. This leaves room for a thousand.
+_FULL_ROWS = 400_000
 _OVERDUE_MICROSECONDS = 30_000_000
 _STEP_BACK_MICROSECONDS = 2_000_000
 # Longer than the lease, so that one who died while folding is outwaited.
