@@ -70,6 +70,9 @@ def _measure(url, nodes, workers, series, at_most=None, *, is_watched=False):
         theirs = stack.enter_context(RedisServer())
         # Redis uses some CPU with no client at all.
         servers = [theirs, stack.enter_context(RedisServer()), *nodes]
+        for each in servers:
+            # At its usual ten ticks a second, that varies by more than ten workers cost.
+            each.client.config_set("hz", 1)
         ready = stack.enter_context(Manager()).Barrier(PROCESSES + 1)
         pool = stack.enter_context(ProcessPoolExecutor(PROCESSES, get_context("spawn")))
         share = partial(_run_workers, url, namespace, theirs.url, workers, series, ready)
