@@ -53,9 +53,13 @@ class Tracked(Document):
     has_returned: bool = False
     clear_since: float | None = None
 
+    @property
+    def seen_at(self) -> float:
+        return max((each.seen_at for each in self.members.values()), default=0)
+
     def last_listed(self) -> list[Member]:
         """The problems that the last check to find any of them listed."""
-        seen_at = max((each.seen_at for each in self.members.values()), default=0)
+        seen_at = self.seen_at
         return [m for m in self.members.values() if m.seen_at == seen_at and not m.cause]
 
     def as_it_stands(self) -> Incident:
@@ -135,7 +139,7 @@ def update(
 def _still_members(tracked: Tracked, report: ProblemsReport, listed: set[str]) -> dict[str, Member]:
     """Let go of a problem that is listed beside its cause, and of one that ended long before the
     others, whose return must be told."""
-    seen_at = max((each.seen_at for each in tracked.members.values()), default=0)
+    seen_at = tracked.seen_at
     return {
         key: each
         for key, each in tracked.members.items()

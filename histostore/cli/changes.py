@@ -24,6 +24,7 @@ from histostore.cli.terminal import (
 )
 from histostore.errors import QueryError
 from histostore.query.formats import counted, listed
+from histostore.query.results import iso
 from histostore.settings import Settings
 
 if TYPE_CHECKING:
@@ -152,9 +153,11 @@ def _send(target: AppriseTarget, found: PeriodReport, settings: Settings) -> boo
     lines = [*found.notes, *found.warnings[:2]]
     for heading, own in found.sections(_LINES_OF_A_SECTION):
         texts = [line.text for line in own]
-        lines += [f"{heading}: {texts[0]}"] if len(texts) == 1 else []
-        lines += [f"{heading}:", *(f"• {text}" for text in texts)] if len(texts) > 1 else []
-    when = urlencode({name: found.to_dict()[name] for name in ("start", "end")})
+        if len(texts) == 1:
+            lines.append(f"{heading}: {texts[0]}")
+        elif texts:
+            lines += [f"{heading}:", *(f"• {text}" for text in texts)]
+    when = urlencode({"start": iso(found.start), "end": iso(found.end)})
     link = settings.public_url and f"{settings.public_url}/report?{when}"
     title = f"histostore ({settings.namespace}): {found.start:%b %d} to {found.end:%b %d}"
     return target.send_lines(title, lines, link)

@@ -1,7 +1,6 @@
 """The commands that change the store: ``mark-deploy``, ``mute``, ``unmute`` and ``clear``."""
 
 from contextlib import suppress
-from datetime import datetime, timezone
 
 import click
 
@@ -9,6 +8,7 @@ import histostore
 from histostore import mutes
 from histostore.cli.options import command, configure_writer
 from histostore.cli.terminal import format_destination, format_instant, tell, warn
+from histostore.query.results import instant
 from histostore.settings import Settings, for_reader
 from histostore.storage.read.store import Store
 
@@ -44,7 +44,7 @@ def mute(
     """
     if is_listing:
         for each in (found := mutes.list_mutes()):
-            until = format_instant(datetime.fromtimestamp(each.until, timezone.utc))
+            until = format_instant(instant(each.until))
             tell(f"{each.pattern}  until {until}  {each.reason or ''}".strip())
         if not found:
             tell(f"Nothing is muted in {format_destination(settings)}.")

@@ -129,8 +129,8 @@ def warn(*messages: str) -> None:
 def warn_if_unreachable(settings: Settings) -> None:
     """Show a wrong URL at once, yet do not fail: Redis may only be starting later than we are."""
     try:
-        with closing(Connection(settings)) as connection, connection.explaining_errors():
-            connection.client.ping()
+        with closing(Connection(settings)) as connection:
+            connection.ping()
     except StoreError as error:
         warn(str(error))
 

@@ -175,8 +175,9 @@ class Growth:
             job.refuted_bytes += excess_bytes
             left_bytes -= max(job.summed_bytes - job.steady_bytes, 0)
         # Luck that was too good is cut off above, so luck that was bad is made up for here.
-        overlooked_share = _share(left_bytes, sum(job.overlooked_bytes for job in jobs))
-        left_bytes -= overlooked_share * sum(job.overlooked_bytes for job in jobs)
+        overlooked_bytes = sum(job.overlooked_bytes for job in jobs)
+        overlooked_share = _share(left_bytes, overlooked_bytes)
+        left_bytes -= overlooked_share * overlooked_bytes
         # A full collection spares what the running job is using, which may be garbage by now.
         left_bytes -= max(heap_bytes - self._confirmed_bytes, 0) + 2 * self._most_garbage_bytes
         confirmed_share = _share(left_bytes, sum(job.unconfirmed_bytes for job in jobs))

@@ -205,9 +205,8 @@ class Reporter:
         if items := endings.restart(self._names, worker.reason or reason, [ending], signal):
             own.add_item(*items)
             if own.settings.live and ending.identity.worker_id:  # it has not merely vanished
-                runs = [(*job[:2], job.job_id) for job in status.jobs if not job.is_ignored]
                 worker_id = f"{status.identity.worker_id:x}"
-                command = own.live.commands.explain(worker_id, runs[: layout.DETAIL_COUNT])
+                command = own.live.commands.explain(worker_id, status.last_runs)
                 own.sender.delivery.add_clean_up([command])
 
     def _announce(self) -> None:

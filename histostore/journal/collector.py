@@ -117,9 +117,8 @@ class Collector:
             if self._settings.live:  # so that the worker is not also listed as vanished
                 explain = LiveCommands(self._settings).explain
                 for status in statuses:
-                    jobs = [(*job[:2], job.job_id) for job in status.jobs if not job.is_ignored]
                     worker_id = f"{status.identity.worker_id:x}"
-                    unsent.commands.append(explain(worker_id, jobs[: layout.DETAIL_COUNT]))
+                    unsent.commands.append(explain(worker_id, status.last_runs))
         return taken
 
     def _add_runs(self, status: Status, unsent: Unsent) -> None:

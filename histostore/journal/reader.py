@@ -77,6 +77,12 @@ class Status:
         starts = [self.time_of(job.started) for job in self.jobs if job.started]
         return self.cells.get(layout.DIED_AT) or max([self.cells.get(layout.SEEN_AT, 0), *starts])
 
+    @property
+    def last_runs(self) -> list[tuple[str, str, str | None]]:
+        """The class, queue and id of its jobs, as a worker's live status lists them."""
+        runs = [(job.job_class, job.queue, job.job_id) for job in self.jobs if not job.is_ignored]
+        return runs[: layout.DETAIL_COUNT]
+
     def time_of(self, clock: float) -> float:
         return self.cells.get(layout.SEEN_AT, 0) + clock - self.cells.get(layout.SEEN_CLOCK, 0)
 

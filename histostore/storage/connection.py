@@ -100,6 +100,10 @@ class Connection:
                 "and percent-encode any of / ? # in a password."
             ) from None
 
+    def ping(self) -> None:
+        with self.explaining_errors():
+            self.client.ping()
+
     def pipelined(self, commands: Iterable[Command]) -> list[Any]:
         """Run commands in one round trip. A refused command gives its error as its reply.
 

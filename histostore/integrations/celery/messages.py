@@ -68,9 +68,8 @@ def due_at(request: Any, app: Any) -> float | None:
         return None
     if not request.eta or math.isnan(sent_at):
         return sent_at
-    with suppress(
-        AttributeError, TypeError, ValueError, OverflowError
-    ):  # a broken eta costs only the wait
+    # A broken eta costs only the wait.
+    with suppress(AttributeError, TypeError, ValueError, OverflowError):
         eta = maybe_make_aware(maybe_iso8601(request.eta), app.timezone)
         return max(sent_at, float(eta.timestamp()))
     return None

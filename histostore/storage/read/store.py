@@ -47,8 +47,7 @@ class Store:
         return self._connection.client
 
     def ping(self) -> None:
-        with self._connection.explaining_errors():
-            self.client.ping()
+        self._connection.ping()
 
     def close(self) -> None:
         self._connection.close()
