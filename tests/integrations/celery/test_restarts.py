@@ -144,8 +144,16 @@ def test_children_that_are_killed_again_and_again_lose_no_finished_task(site):
 def test_crashes_are_still_seen_after_the_broker_has_reconnected(site):
     worker = site.start()
     broker = redis.Redis.from_url(site.broker_url)
-    broker.client_kill_filter(_type="normal", skipme=True)
-    broker.client_kill_filter(_type="pubsub")
+
+    def cut_until_it_notices():
+        # A connection that is cut between two commands is replaced without Celery's knowing.
+        if "Connection to broker lost" in worker.log:
+            return True
+        for client in broker.client_list():
+            if client["cmd"] == "brpop":
+                broker.client_kill_filter(_id=client["id"])
+
+    site.wait_for("the worker to lose its connection", cut_until_it_notices)
     worker.wait_for_log("Connected to redis", count=2)
     site.send("segfault")
     site.wait_for_restarts(1)
