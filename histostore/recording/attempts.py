@@ -132,7 +132,7 @@ class Attempts:
             self._note_unstamped(job_class)
         run, job_id = Run(), None if job_id is None else check_job_id(job_id)
         run.job_class, run.queue = job_class[:MAX_NAME_LENGTH], (queue or UNKNOWN)[:MAX_NAME_LENGTH]
-        wait = _wait_seconds(due_at, time())
+        run._starts, wait = 0, _wait_seconds(due_at, time())
         if self._ignored is not None and self.is_ignored(job_class):
             run._extras = Extras(wait, job_id, tenant, ())
             run._start().ignore()

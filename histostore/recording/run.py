@@ -6,7 +6,6 @@ import logging
 from asyncio import _get_running_loop, current_task
 from collections.abc import Awaitable, Coroutine
 from contextvars import ContextVar
-from functools import lru_cache
 from sys import modules
 from threading import get_ident
 from time import perf_counter, time
@@ -45,7 +44,7 @@ class Run:
 
     __slots__ = (
         *("job_class", "queue", "started", "thread_id", "task"),
-        *("_extras", "_key", "_number", "_entry", "_runtime"),
+        *("_extras", "_key", "_number", "_entry", "_runtime", "_starts"),
     )
 
     job_class: str
@@ -58,6 +57,7 @@ class Run:
     _number: int  # of its names in its runtime's journal
     _entry: int | None  # in the journal, unless it is a step or all are taken
     _runtime: Runtime | None  # None once the run has ended
+    _starts: int  # 0, 1, or 2 for a block that was entered more than once
 
     @property
     def job_id(self) -> str | None:
@@ -168,6 +168,9 @@ class Run:
 
     def _start(self) -> Run:
         """Its names and extras are set. A block may turn out to be the run around it."""
+        if self._starts:
+            return self._start_another()
+        self._starts = 1
         try:
             runtime = PROCESS["runtime"]
         except KeyError:
@@ -177,9 +180,6 @@ class Run:
             if runtime.settings.enabled:
                 watch_logged_errors()
         journal = runtime.journal
-        if journal.running and getattr(self, "_runtime", None) is runtime:
-            _warn_of_shared_block(self.job_class)
-            return self  # to start afresh would leave its first run listed for ever
         self._entry = self.task = None
         if journal.running and (outer := current()) and type(outer) is not UnrecordedRun:
             if self._extras.tracked_as is None and outer._is_tracked_as(self.job_class, runtime):
@@ -222,11 +222,15 @@ class Run:
             Run.discard(self)
             raise
 
+    def _start_another(self) -> Run:
+        raise NotImplementedError  # Only a block can be entered again.
+
+    def _end_another(self, error: BaseException | None) -> bool:
+        raise NotImplementedError
+
     def _prepare(self, runtime: Runtime) -> bool:
         """Return whether it is a step of another run, and so no job of its own to list."""
         own = self._extras
-        if own.outcome is not None:  # a block that is entered again
-            own.outcome = own.error = own.logged = own.seconds = own.cost = None
         if not self._number or own.schedule is not None:
             self._look_up(runtime)
         if (loop := _get_running_loop()) is not None:
@@ -265,6 +269,8 @@ class Run:
 
     def _end(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         """It takes the arguments of ``__exit__``, which spares a with-block a second call."""
+        if self._starts == 2 and self._end_another(error):
+            return
         runtime = self._runtime
         if runtime is None:
             return
@@ -360,16 +366,11 @@ def begin(
     ``wait_seconds`` is how long the job stood in its queue, and ``tenant`` whom it is for.
     """
     run = Run()
+    run._starts = 0
     run.job_class, run.queue = check_names(job_class, queue)
     run._extras = Extras.checked(wait_seconds, job_id, tenant)
     run._extras.tracked_as = ()
     return run._start()
-
-
-@lru_cache(maxsize=100)
-def _warn_of_shared_block(job_class: str) -> None:
-    message = "histostore loses runs of %r: one track() is entered twice at once. Call it for each."
-    logging.getLogger("histostore").warning(message, job_class)
 
 
 def watch_logged_errors() -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast, overload
 
 from histostore.journal.errors import note_function
@@ -12,11 +13,21 @@ from histostore.recording.run import TRACKED_AS, Run
 
 Job = TypeVar("Job", bound=Callable[..., Any])
 
+# The blocks that this thread or task has entered again and not left, each with that entry's run.
+_others: ContextVar[tuple[tuple[Run, Run], ...]] = ContextVar("histostore_others", default=())
+
 
 class TrackedRun(Run):
-    """A run that starts when its with-block does, and ends with it."""
+    """A run that starts when its with-block does, and ends with it.
 
-    __slots__ = ()
+    It is the run of its first entry. Each later entry, in any thread or task, gets another.
+    """
+
+    # As they were passed to `track`, since the first run may change its own.
+    __slots__ = ("_given_queue", "_given_tenant")
+
+    _given_queue: str | None
+    _given_tenant: object
 
     __enter__ = Run._start
     __exit__ = Run._end
@@ -28,6 +39,28 @@ class TrackedRun(Run):
         self, error_type: object, error: BaseException | None, traceback: object
     ) -> None:
         self._end(error_type, error, traceback)
+
+    def _start_another(self) -> Run:
+        self._starts = 2
+        another = track(
+            self.job_class or None,
+            queue=self._given_queue,
+            wait_seconds=self._extras.wait,
+            job_id=self.job_id,
+            tenant=getattr(self, "_given_tenant", None),
+        )
+        run = another._start()
+        _others.set((*_others.get(), (self, another)))
+        return run
+
+    def _end_another(self, error: BaseException | None) -> bool:
+        others = _others.get()
+        for place in reversed(range(len(others))):
+            if others[place][0] is self:
+                _others.set(others[:place] + others[place + 1 :])
+                others[place][1]._end(None, error, None)
+                return True
+        return False
 
     def discard(self) -> None:
         """Record nothing for this run, however its block ends."""
@@ -102,6 +135,7 @@ def track(
     work is for.
     """
     run = TrackedRun()
+    run._starts, run._given_queue = 0, queue
     try:
         run.job_class = CHECKED[job_class]
         run.queue = None if queue is None else CHECKED[queue]
@@ -114,5 +148,5 @@ def track(
     if wait_seconds is None and job_id is None and tenant is None:
         run._extras = NO_EXTRAS
     else:
-        run._extras = Extras.checked(wait_seconds, job_id, tenant)
+        run._extras, run._given_tenant = Extras.checked(wait_seconds, job_id, tenant), tenant
     return run

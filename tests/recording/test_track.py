@@ -6,7 +6,7 @@ import inspect
 import math
 import threading
 import time
-import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -71,24 +71,51 @@ def test_a_block_that_is_entered_again_is_a_new_run(recorded):
     assert (counts(job), job.mean_wait_seconds) == ((2, 1, 0), 2)
 
 
-def test_a_block_that_threads_share_is_reported_and_leaves_no_run_listed(recorded, caplog):
-    name = f"shared-{uuid.uuid4()}"  # a process warns once of each class
-    block, together = track(name), threading.Barrier(3)
+def test_what_one_entry_sets_does_not_reach_the_next(recorded, metrics):
+    block = track("job", tenant="usual")
+    with track("outer", queue="mail"), block as run:
+        run.tenant, run.outcome = "first", "retry"
+    with block:
+        pass
 
-    def job():
-        with one_at_a_time:
-            block.__enter__()
-        together.wait()
-        block.__exit__(None, None, None)
+    assert counts(recorded(queue="mail")["job"]) == (0, 0, 1)
+    assert counts(recorded(queue="default")["job"]) == (1, 0, 0)
+    assert {each.tenant for each in metrics.tenants("job").tenants} == {"first", "usual"}
 
-    one_at_a_time = threading.Lock()
-    threads = [threading.Thread(target=job) for _ in range(3)]
-    for step in (threading.Thread.start, threading.Thread.join):
-        for thread in threads:
-            step(thread)
 
-    assert name in recorded() and not runtime().journal.running
-    assert caplog.text.count("entered twice at once") == 1
+def test_threads_that_share_a_block_each_have_a_run_of_their_own(recorded):
+    block, together = track("job"), threading.Barrier(3)
+
+    def job(outcome):
+        for _ in range(50):
+            with block as run:
+                run.outcome = outcome
+                together.wait(30)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(job, ["success", "success", "retry"]))
+
+    assert counts(recorded()["job"]) == (100, 0, 50)
+    assert not runtime().journal.running
+
+
+def test_tasks_that_share_a_block_may_nest_it_and_leave_in_any_order(recorded):
+    block = track("job")
+
+    async def job(turns):
+        async with block:
+            with suppress(LookupError), block:
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                raise LookupError
+
+    async def main():
+        await asyncio.gather(job(2), job(1), job(3))
+
+    asyncio.run(main())
+
+    assert counts(recorded()["job"]) == (3, 3, 0)
+    assert not runtime().journal.running
 
 
 def test_a_discarded_run_leaves_nothing(recorded):
