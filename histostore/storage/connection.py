@@ -77,16 +77,18 @@ class Connection:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._own_client: Any = None
+        self._own: dict[str, Any] = {}
 
     @property
     def client(self) -> Any:
         if self._settings.client is not None:
             return self._settings.client
-        if self._own_client is None:
+        if (client := self._own.get("client")) is None:
+            # Of threads that come at once, all use the first's. A client that was replaced would
+            # close its sockets under the thread that reads them. A lock could be held at a fork.
             with self.explaining_errors():
-                self._own_client = self._connect()
-        return self._own_client
+                client = self._own.setdefault("client", self._connect())
+        return client
 
     def _connect(self) -> Any:
         try:
@@ -164,8 +166,7 @@ class Connection:
 
     def close(self) -> None:
         """Drop our client. The next use looks for the servers afresh."""
-        client, self._own_client = self._own_client, None
-        if client is not None:
+        if (client := self._own.pop("client", None)) is not None:
             with contextlib.suppress(redis.RedisError, RedisClusterException, OSError):
                 client.close()
 

@@ -1,5 +1,7 @@
 import dataclasses
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 
 import pytest
@@ -169,3 +171,22 @@ def test_classes_and_queues_merge_across_the_parts_in_which_many_series_are_read
     assert [each.total_seconds for each in metrics.queues().queues] == list(range(510, 0, -3))
     assert (len(job.queues), sum(job.histogram), len(job.series)) == (170, 170, 1)
     assert [step.successes for step in metrics.series().series] == [510]
+
+
+def test_threads_whose_first_queries_come_at_once_share_one_client(metrics, monkeypatch):
+    together, connect = threading.Barrier(4), metrics._store._connection._connect
+
+    def connect_together():
+        together.wait(30)
+        return connect()
+
+    def client_of_a_query(_):
+        client = metrics._store.client
+        assert metrics.jobs().jobs == ()
+        return client
+
+    monkeypatch.setattr(metrics._store._connection, "_connect", connect_together)
+    with ThreadPoolExecutor(4) as threads:
+        first, *others = threads.map(client_of_a_query, range(4))
+
+    assert all(each is first for each in others)
