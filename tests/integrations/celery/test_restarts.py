@@ -163,6 +163,8 @@ def test_crashes_are_still_seen_after_the_broker_has_reconnected(site):
 
 def test_scaling_down_revoking_and_restarting_the_pool_are_no_restarts(site):
     worker = site.start(size=2)
+    # It says that it is ready before it subscribes to commands.
+    site.wait_for("it to take commands", lambda: site.producer.control.ping(limit=1))
     site.producer.control.pool_shrink(1)
     site.wait_for("one child to go", lambda: len(worker.children()) == 1)
 

@@ -113,9 +113,13 @@ def test_a_task_that_a_second_signal_cuts_off_is_a_failure_and_no_restart(projec
     project.shell("hold.enqueue()")
     worker = start(project)
     now_when(lambda now: now.running, "the task to start")
-    worker.process.terminate()
-    worker.wait_for_log("shutting down gracefully")
-    worker.stop()
+    # A signal that arrives while the handler still logs the first is taken for the first again.
+    for signals in range(1, 1000):
+        worker.process.terminate()
+        worker.wait_for_log("Received Terminated", count=signals)
+        if "terminating current task" in worker.log:
+            break
+    worker.wait()
 
     assert figures.counts() == {"hold": (0, 1, 0)}
     assert figures.restarts() == []
