@@ -95,7 +95,7 @@ class Signal:
 
 _SUCCESSES, _RAN = ("successes",), ("successes", "errors", "expected")
 # Of those that make one kind of problem or regress in one metric, the first that changed is told.
-SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, LOGGED, SKIPPED, EXPECTED, WAIT, TRAFFIC = (
+SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, LOGGED, SKIPPED, _, _, WAIT, TRAFFIC = (
     Signal("time", LOG_TIME, ("logs",), _SUCCESSES, "typical time {}", "slow", "run_time"),
     Signal("tail", _LARGE_SHARE, ("tail",), _SUCCESSES, "very slow runs {}", "slow", "run_time"),
     Signal("cpu", MEAN_TIME, ("cpu_seconds",), ("cpu_runs",), "CPU {}", None, "mean_cpu_seconds"),
@@ -119,9 +119,14 @@ SIGNALS = TIME, TAIL, CPU, ERRORS, FAILURES, LOGGED, SKIPPED, EXPECTED, WAIT, TR
         "expected", _LARGE_SHARE, ("expected",), _RAN,
         "expected failures and retries {}", notice="expected",
     ),
+    Signal(
+        "expected_logs", _LARGE_SHARE, ("expected_logs",), ("watched",),
+        "successes that logged an expected error {}", notice="expected",
+    ),
     Signal("wait", _LONG_WAIT, ("wait_seconds",), ("wait_runs",), "wait {}", notice="waiting"),
     Signal("traffic", RATE, (*_RAN, "skipped"), (), "{} runs a minute", notice="more_runs"),
 )  # fmt: skip
+EXPECTED = tuple(each for each in SIGNALS if each.notice == "expected")
 
 
 @dataclass(frozen=True)

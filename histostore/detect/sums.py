@@ -21,7 +21,7 @@ from histostore.storage.read.attachments import LastRuns, last_runs
 from histostore.storage.read.index import Named
 from histostore.storage.read.rows import Rows
 from histostore.storage.read.snapshot import Snapshot
-from histostore.storage.schema.job_tables import EXPECTED, FAST, LOGGED, SKIPS, SLOW
+from histostore.storage.schema.job_tables import EXPECTED, EXPECTED_LOGS, FAST, LOGGED, SKIPS, SLOW
 from histostore.storage.schema.tables import HOURS, JOBS, MINUTES, TEN_MINUTES, Tier
 
 Floats = NDArray[np.floating[Any]]
@@ -37,7 +37,8 @@ _KEPT_BYTES, _KEPT_CLASSES = 16_000_000, 600
 
 COLUMNS = (
     *("successes", "seconds", "logs", "squares", "tail"),
-    *("errors", "failures", "expected", "polls", "skipped", "logged", "watched"),
+    *("errors", "failures", "expected", "polls", "skipped"),
+    *("logged", "expected_logs", "watched"),
     *("cpu_runs", "cpu_seconds", "wait_runs", "wait_seconds"),
 )
 
@@ -222,7 +223,7 @@ class Source:
                     np.add.at(values[COLUMNS.index(name)].ravel(), cells, own.astype(np.float32))
             self.warnings.update(dict.fromkeys(rows.warnings))
 
-        select, details = Named(names), (EXPECTED, LOGGED, *(FAST, SLOW) * is_fine)
+        select, details = Named(names), (EXPECTED, LOGGED, EXPECTED_LOGS, *(FAST, SLOW) * is_fine)
         for tier, start, stop in stretches if names else ():
             for rows in self.store.read_parts(JOBS, tier, start, stop - 1, select, details):
                 add(rows, _sums(rows))
@@ -236,7 +237,7 @@ class Source:
         # Released workers do not notice what is logged, so their steps tell nothing of it.
         first = edges.searchsorted(self.store.state.released_write_at, "right")
         columns["watched"][:, first:] = columns["successes"][:, first:]
-        columns["logged"][:, :first] = 0
+        columns["logged"][:, :first] = columns["expected_logs"][:, :first] = 0
         return Sums(names, edges, columns)
 
 
@@ -275,6 +276,7 @@ def _sums(rows: Rows) -> dict[str, NDArray[Any]]:
         "failures": (rows.column("failures") - expected_failures).clip(0),
         "expected": expected_failures + polls,
         "logged": rows.added(LOGGED, "count"),
+        "expected_logs": rows.added(EXPECTED_LOGS, "count"),
         "polls": polls,
         "cpu_runs": rows.column("cpu_count"),
         "cpu_seconds": rows.column("cpu_us") / 1e6,

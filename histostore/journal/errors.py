@@ -41,6 +41,8 @@ NO_EXCEPTION: Kind = ("", "", "")
 # A kind; the message; the line; the marshalled frames, or the checksum of an earlier failure's;
 # whether it is expected; and the line in the job's own function. New fields go last.
 Failure = tuple[Kind, str | None, int | None, Any, bool, int | None]
+# Logged errors that are expected are only counted.
+EXPECTED_LOG: Failure = NO_EXCEPTION, None, None, _NO_STACK, True, None
 
 
 class _File(NamedTuple):
@@ -103,13 +105,13 @@ def describe_logged(
     *,
     with_message: bool,
     expected_errors: tuple[str, ...],
-) -> Failure | None:
-    """Return None if the record's exception or its logger is expected."""
+) -> Failure:
+    """A record is expected by its exception or by its logger."""
     kind = record.exc_info[0] if isinstance(record.exc_info, tuple) else None
     if (kind and _matches(kind, expected_errors)) or any(
         fnmatchcase(record.name, pattern) for pattern in expected_errors
     ):
-        return None
+        return EXPECTED_LOG
     # The application's own record factory may stand between ours and the logger.
     callers = dropwhile(lambda each: file_of(each[0]).package != "logging", walk_stack(frame))
     inner_first = dropwhile(lambda each: file_of(each[0]).package in _LOGGING, callers)

@@ -24,6 +24,7 @@ from histostore.storage.schema.job_tables import (
     ERROR_LINES,
     ERRORS,
     EXPECTED,
+    EXPECTED_LOGS,
     FAST,
     LOGGED,
     MAX_ERROR_KINDS,
@@ -115,7 +116,10 @@ class _Runs:
             if peak is not None and peak > self.peak_bytes:
                 self.peak_bytes = peak
             if error is not None:
-                self._add_error(LOGGED, seconds, at, (job_id, error, tenant))
+                if error[4]:
+                    self.sums[EXPECTED_LOGS, "count"] += 1
+                else:
+                    self._add_error(LOGGED, seconds, at, (job_id, error, tenant))
                 error = None
         elif error is not None:
             self._add_error(ERRORS, seconds, at, (job_id, error, tenant))

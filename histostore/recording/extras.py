@@ -24,7 +24,7 @@ class Extras:
     outcome: str | None = None
     error: BaseException | None = None
     is_expected: bool = False  # its framework says that the error is no fault
-    logged: Failure | None = None  # the first error that was logged during it
+    logged: Failure | None = None  # the first error logged during it, unexpected if any was
     seconds: float | None = None  # once its clock has stopped
     cost: Measurement | None = None
     outer: Run | None = None

@@ -18,7 +18,7 @@ from histostore.journal.checks import (
     check_outcome,
     check_tenant,
 )
-from histostore.journal.errors import describe_logged
+from histostore.journal.errors import EXPECTED_LOG, describe_logged
 from histostore.journal.layout import IGNORED
 from histostore.journal.records import pack_head
 from histostore.names import check_names
@@ -381,7 +381,7 @@ def _note_logged(record: logging.LogRecord, frame: FrameType) -> None:
     """A step's job has logged it too. After the clock has stopped, it is the framework's."""
     run = None if record.name == "histostore" else current()
     while run is not None and isinstance(runtime := run._runtime, Runtime):
-        if run.is_timed and run.extras.logged is None:
+        if run.is_timed and run.extras.logged in (None, EXPECTED_LOG):
             settings = runtime.settings
             run.extras.logged = describe_logged(
                 record,

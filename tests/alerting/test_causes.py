@@ -1,5 +1,6 @@
 """One cause is one incident, and ends as recovered only on evidence. On a simulated clock."""
 
+import logging
 import time
 from dataclasses import replace
 from functools import partial
@@ -279,6 +280,30 @@ def test_calling_an_error_expected_is_no_recovery(
         if incident.ending:
             break
         record_minutes("job", start, [minute], bad if is_excused else {"success": runs})
+    assert (incident.kind, incident.ending) == ("failing", ending)
+
+
+@pytest.mark.parametrize(("is_excused", "ending"), [(True, "removed"), (False, "recovered")])
+def test_calling_a_logger_expected_is_no_recovery(configure, monkeypatch, is_excused, ending):
+    start = (time.time() // 3600 - 2) * 3600 + 30
+    configure()
+    for minute in range(-60, 60):
+        at = start + minute * 60
+        if minute >= 30:
+            assert histostore.flush(timeout=60)
+            monkeypatch.setattr(Store, "now", lambda _, at=at: at)
+            Checker(metrics := histostore.Metrics(), 0).check()
+            [incident] = metrics.incidents().incidents
+            if incident.ending:
+                break
+        if minute == 30:
+            configure(expected_errors="mail")
+        monkeypatch.setattr("histostore.recording.run.time", lambda at=at: at + 1)
+        for _ in range(10):
+            with histostore.track("job") as run:
+                if 0 <= minute < 30 or (minute >= 30 and is_excused):
+                    logging.getLogger("mail").error("refused")
+                run.extras.seconds = 1
     assert (incident.kind, incident.ending) == ("failing", ending)
 
 

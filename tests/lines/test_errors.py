@@ -143,6 +143,15 @@ def test_an_expected_exception_or_logger_is_not_counted(metrics_with, pattern):
     metrics = metrics_with(expected_errors=pattern)
     histostore.track("mail")(send_mail)(["ann"])
     assert errors_of(metrics) == ()
+    assert metrics.job("mail").logged_errors == 0
+
+
+def test_an_expected_record_hides_no_other_of_its_run(metrics_with):
+    metrics = metrics_with(expected_errors="chatty")
+    with histostore.track("mail"):
+        for name in ("chatty", "smtp", "chatty"):
+            logging.getLogger(name).error("refused")
+    assert [(each.error_type, each.count) for each in errors_of(metrics)] == [("smtp", 1)]
 
 
 def test_logging_works_as_it_does_without_us(metrics, worker_env):

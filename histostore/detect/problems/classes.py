@@ -12,7 +12,7 @@ from histostore.detect.changes import Shift
 from histostore.detect.problems import lasting
 from histostore.detect.problems.lasting import Rise
 from histostore.detect.problems.results import Problem, problem
-from histostore.detect.signals import FAILURES, LOGGED, SIGNALS, SKIPPED, Track
+from histostore.detect.signals import EXPECTED, FAILURES, LOGGED, SIGNALS, SKIPPED, Track
 from histostore.detect.silence import judge_silence
 from histostore.detect.sums import FEW_CLASSES, Floats, Source, Sums, within
 from histostore.detect.swings import read_swings
@@ -22,7 +22,7 @@ from histostore.query.window import HOUR_SECONDS, WEEK_SECONDS
 from histostore.storage.read.attachments import LastRuns
 
 _KINDS: tuple[Kind, ...] = ("failing", "slow", "stopped")
-_WATCHED = {each.name: each for each in SIGNALS if each.problem or each.notice == "expected"}
+_WATCHED = {each.name: each for each in SIGNALS if each.problem or each in EXPECTED}
 # With more than so many classes, all their pasts are judged only once in so many seconds.
 _SWEEP_SECONDS = {100: 600, FEW_CLASSES: 60}
 # Random arrivals leave one gap in 250 that is this many times their median.

@@ -63,8 +63,8 @@ class Endings:
         if kind == "crashing":
             is_back = is_served or (not queues and live.workers)
             return "recovered" if is_back else "removed" if is_emptied else None
-        excused = self._rises.get(subject, {}).get(EXPECTED.name)
-        if kind == "failing" and excused and excused.since > since:
+        excused = (self._rises.get(subject, {}).get(each.name) for each in EXPECTED)
+        if kind == "failing" and any(rise and rise.since > since for rise in excused):
             return "removed"  # its errors go on, and are now expected
         if kind == "slow" and store.now - since > store.settings.history_retention - HOUR_SECONDS:
             return "removed"  # the runs that it was slower than have expired

@@ -31,6 +31,8 @@ FAST = _detail("jf", _buckets(len(FAST_BUCKETS)))
 SLOW = _detail("js", _buckets(len(SLOW_BUCKETS)), totals=True)
 # Those of a job row's failures and retries that the application expects.
 EXPECTED = _detail("jx", (Field("failures", 16), Field("retries", 16)), totals=True)
+# The successes that logged errors, all of which the application expects.
+EXPECTED_LOGS = _detail("jy", (Field("count", 16),))
 # The time of runs that were part of another run, by whether they succeeded.
 NESTED = _detail("jn", (Field("total_us", 48), Field("failed_us", 48)))
 
