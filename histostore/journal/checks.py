@@ -6,12 +6,12 @@ from typing import Any
 
 from histostore.errors import QueryError
 from histostore.names import epoch_seconds, is_number
-from histostore.storage.schema.lines import MAX_JOB_ID_LENGTH
 
 OUTCOMES = ("success", "failure", "retry", "skipped")
 LONGEST_SECONDS = 366 * 86_400.0
-MAX_TENANT_BYTES = 127
 
+# The room that a journal's entry has for a job's id, and for its tenant.
+_MAX_ID_BYTES = 127
 _FURTHEST_AHEAD_SECONDS = 3600
 
 
@@ -30,16 +30,15 @@ def check_error(error: object) -> BaseException | None:
 
 def check_job_id(job_id: object) -> str:
     """Ids are often numbers or UUIDs. A long one is cut, since no job may fail for its id."""
-    if type(job_id) is str and job_id.isascii():
-        return job_id.strip()[:MAX_JOB_ID_LENGTH]
+    if type(job_id) is str and job_id.isascii() and len(job_id) <= _MAX_ID_BYTES:
+        return job_id.strip()
     text = job_id.decode(errors="replace") if isinstance(job_id, bytes) else str(job_id)
-    return text.strip()[:MAX_JOB_ID_LENGTH].encode(errors="replace").decode()
+    return text.strip().encode(errors="replace")[:_MAX_ID_BYTES].decode(errors="ignore").rstrip()
 
 
 def check_tenant(tenant: object) -> str | None:
     """Like an id, it may be of any type and is cut. A blank one is none."""
-    text = "" if tenant is None else check_job_id(tenant)
-    return text.encode()[:MAX_TENANT_BYTES].decode(errors="ignore") or None
+    return None if tenant is None else check_job_id(tenant) or None
 
 
 def check_instant(at: object) -> float:

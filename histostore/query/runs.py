@@ -8,13 +8,14 @@ from heapq import nlargest
 from itertools import islice
 from typing import Any
 
+from histostore.journal.checks import check_job_id
 from histostore.query.jobs import report_header, worker_names
 from histostore.query.results import Document, Report, instant, make
 from histostore.query.summaries import selecting
 from histostore.query.window import Window
 from histostore.storage.read.attachments import failed_runs, slowest_runs, unpacked
 from histostore.storage.read.snapshot import Select, Snapshot
-from histostore.storage.schema.lines import MAX_FAILED_RUNS, MAX_JOB_ID_LENGTH
+from histostore.storage.schema.lines import MAX_FAILED_RUNS
 from histostore.storage.schema.live import RunningJob
 
 MAX_LISTED = 1000
@@ -51,7 +52,7 @@ def read_runs(
     snapshot: Snapshot, window: Window, job_class: str | None, queue: str | None, job_id: str | None
 ) -> RunsReport:
     select = selecting(job_class, queue)
-    job_id = job_id and job_id.strip()[:MAX_JOB_ID_LENGTH]
+    job_id = job_id and check_job_id(job_id)
     warnings: list[str] = []
     failed = _failed(snapshot, window, select, job_id, warnings)
     # Only the second in which a slow run ended is kept. A success is a job's last attempt.

@@ -7,7 +7,9 @@ from click.testing import CliRunner
 import histostore
 import webui
 from histostore.cli.main import commands
+from histostore.journal import endings
 from histostore.journal.unsent import Unsent
+from histostore.process.runtime import runtime
 from histostore.storage.schema.lines import FAILED_RUNS, PLACES
 from histostore.storage.schema.tenants import TENANTS, tally
 from histostore.storage.write.batches import Row
@@ -75,6 +77,18 @@ def test_an_id_that_was_recorded_with_spaces_around_it_is_found(metrics, job_id)
     assert histostore.flush(30)
     typed = job_id.decode() if isinstance(job_id, bytes) else job_id
     assert [run.job_id for run in metrics.runs(job_id=typed).runs] == [typed.strip()]
+
+
+@pytest.mark.parametrize("job_id", ["счёт-" * 20, "x" * 126 + " y"], ids=["bytes", "space"])
+def test_a_lost_job_is_found_by_its_long_id_and_by_what_is_shown_of_it(metrics, job_id):
+    run = histostore.begin("send", job_id=job_id)
+    lost = endings.lost_jobs(runtime().journal.status())
+    run.discard()
+    runtime().add_item(*lost)
+    assert histostore.flush(30)
+    [found] = metrics.runs(job_id=job_id).runs
+    assert found.error_type.endswith("WorkerLost") and found.job_id == run.job_id
+    assert metrics.runs(job_id=found.job_id).runs == (found,)
 
 
 def test_an_id_that_is_not_kept_is_not_said_to_have_not_run(metrics):

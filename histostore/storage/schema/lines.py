@@ -10,7 +10,6 @@ from histostore.storage.schema.tables import JOBS, Attachment, SparseRow
 from histostore.storage.schema.tallies import MergedTable, TallyTable
 
 MAX_FAILED_RUNS = 100
-MAX_JOB_ID_LENGTH = 127
 
 # By the name of a SampledPlace: samples, and the milliseconds that they stand for.
 PLACES = TallyTable("jp", "places", amounts=2, ranked=1, step_seconds=600)
