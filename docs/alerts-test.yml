@@ -87,3 +87,24 @@ tests:
           - exp_labels: {job: pods, instance: ui, severity: critical}
             exp_annotations:
               summary: "Redis or the histostore web process is down, so no other rule can fire"
+
+  - name: a target that is no longer discovered alerts, unless another has taken its place
+    interval: 1m
+    input_series:
+      - series: up{job="gone",instance="old"}
+        values: 1x5 stale
+      - series: histostore_dropped_runs_total{job="gone",instance="old"}
+        values: 0x5 stale
+      - series: up{job="moved",instance="old"}
+        values: 1x5 stale
+      - series: histostore_dropped_runs_total{job="moved",instance="old"}
+        values: 0x5 stale
+      - series: up{job="moved",instance="new"}
+        values: _x6 1x30
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: HistostoreDown
+        exp_alerts:
+          - exp_labels: {job: gone, severity: critical}
+            exp_annotations:
+              summary: "Redis or the histostore web process is down, so no other rule can fire"

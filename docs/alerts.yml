@@ -8,6 +8,8 @@ groups:
         expr: |
           up{job=~"histostore.*"} == 0
           or (up == 0 and on (job, instance) last_over_time(histostore_dropped_runs_total[1d]))
+          or (group by (job) (last_over_time(histostore_dropped_runs_total[1d]))
+            unless on (job) (up or histostore_dropped_runs_total))
         for: 2m
         labels:
           severity: critical

@@ -190,6 +190,28 @@ def test_the_alert_rules_pass_their_promtool_tests():
     promtool("test", "rules", DOCS / "alerts-test.yml")
 
 
+@pytest.mark.parametrize(("problems", "is_recent"), [(2, 1), (0, 1), (2, 0), (0, 0)])
+def test_the_dashboard_has_one_count_of_problems_and_no_zero_while_blind(
+    tmp_path, problems, is_recent
+):
+    [target] = json.loads((DOCS / "grafana.json").read_text())["panels"][0]["targets"]
+    series = {f'histostore_problem{{job="j",subject="{n}"}}': 1 for n in range(problems)}
+    series['histostore_has_recent_data{job="j"}'] = is_recent
+    expected = [{"labels": "{}", "value": problems}] if problems or is_recent else []
+    query = {"expr": target["expr"].replace("$job", "j"), "exp_samples": expected}
+    inputs = [{"series": name, "values": str(value)} for name, value in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [query]}
+    (tmp_path / "test.yml").write_text(json.dumps({"tests": [test]}))
+    promtool("test", "rules", tmp_path / "test.yml")
+
+
+def test_the_dashboard_s_rates_allow_for_a_scrape_a_minute():
+    """That is Prometheus's default. Grafana assumes 15 s, and its rates would span one sample."""
+    panels = json.loads((DOCS / "grafana.json").read_text())["panels"]
+    rates = [each for panel in panels for each in panel["targets"] if "rate(" in each["expr"]]
+    assert {each.get("interval") for each in rates} == {"1m"}
+
+
 @contextmanager
 def real_prometheus(folder):
     """Yield a function that gives a query's series, from a server that scrapes the UI."""
