@@ -1,18 +1,31 @@
 """Classes that stopped because they go on under another name."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
+
+_SEPARATOR = re.compile(r"[.:/]")
 
 
 def renames(stopped: Iterable[str], new: Iterable[str]) -> dict[str, str]:
-    """Pair each stopped class with a new one that differs only in its module."""
-    by_function = {_function(name): name for name in new}
-    pairs = ((name, by_function.get(_function(name), name)) for name in sorted(stopped))
-    return {old: renamed for old, renamed in pairs if old != renamed}
+    """Pair stopped classes with new ones that differ only in their modules, the most alike first.
 
-
-def _function(job_class: str) -> str:
-    return re.split(r"[.:/]", job_class)[-1]
+    A new class excuses only one, since many modules have a function of the same name.
+    """
+    by_function = defaultdict(list)
+    for name in new:
+        *module, function = _SEPARATOR.split(name)
+        by_function[function].append((name, {*module}))
+    candidates = []
+    for old in stopped:
+        *module, function = _SEPARATOR.split(old)
+        candidates += [(len(of ^ {*module}), old, name) for name, of in by_function[function]]
+    pairs, taken = dict[str, str](), set()
+    for _, old, name in sorted(candidates):
+        if old != name and old not in pairs and name not in taken:
+            pairs[old] = name
+            taken.add(name)
+    return dict(sorted(pairs.items()))
 
 
 def describe_renames(pairs: dict[str, str]) -> str:
