@@ -94,7 +94,7 @@ class PeriodReport(Report):
 
 def _describe(total: Total) -> str:
     is_time = total.figure == "busy_seconds"
-    amount = formats.span(total.after) if is_time else f"{total.after:,.0f}"
+    amount = formats.duration(total.after) if is_time else f"{total.after:,.0f}"
     word = {"executions": "runs", "busy_seconds": "busy"}.get(total.figure, total.figure)
     if total.before is None or not (total.before or total.after):
         return f"{amount} {word}"

@@ -282,7 +282,8 @@ class Journal:
             self._has_warned = True
             log.warning(
                 "histostore has seen %s pairs of job class and queue in this process. New "
-                "ones, such as %s, count under %s. Keep ids and arguments out of names.",
+                "ones, such as %s, count under %s. Keep ids and arguments out of names. To tell "
+                "customers apart, give runs a tenant.",
                 f"{MAX_SERIES:,}",
                 printable(job_class),
                 OTHER,
