@@ -94,7 +94,7 @@ class Fleet:
             uptime = 60.0 * (self.minute - self.born[n])
             facts = f"worker-{n}", "host", n, ["default"], None, uptime, 4, 0, {}, [], 0, {}
             statuses.append(WorkerStatus(*facts, work=work))
-        return Workers(statuses, (), (), Alerts(), 2e9).problems
+        return Workers(statuses, (), {}, Alerts(), 2e9).problems
 
 
 def settled(seed):

@@ -7,10 +7,12 @@ import histostore
 import webui
 from benchmarks import odd_workers
 from histostore import settings
+from histostore.detect.problems.running import duplicate_runs
 from histostore.journal.records import details_of
 from histostore.process.live import WorkerInfo
 from histostore.process.role import Role
 from histostore.process.runtime import Runtime
+from histostore.storage.schema.live import WorkerStatus
 from tests.schedules.conftest import World
 from tests.support.waiting import wait_until
 
@@ -84,6 +86,15 @@ def test_a_class_that_fails_everywhere_stays_a_problem_beside_a_bad_worker(metri
     assert found(metrics) == [("worker", "d"), ("failing", "pay")]
 
 
+@pytest.mark.parametrize("count", [2, 40], ids=["few classes", "more than are compared"])
+def test_a_bad_worker_does_not_hide_a_class_that_failed_before_it(metrics, fleet, count):
+    classes = [f"job{number}" for number in range(count)]
+    nightly = [([1440 * days + 300], "nightly", 1, 1, None) for days in range(1, 5)]
+    fleet("a", *doing(range(30), classes=classes), *nightly, ([300], "nightly", 1, 1, KeyError()))
+    fleet("b", *doing(range(8, 30), classes=classes), *doing(LATELY, 1, OSError(), classes))
+    assert found(metrics) == [("worker", "b"), ("failing", "nightly")]
+
+
 def test_a_worker_that_fails_at_one_small_class_is_named_with_it(metrics, fleet):
     for name in "abc":
         fleet(name, (range(9), "mail", 100, 1, None), (range(9), "scan", 5, 1, None))
@@ -133,6 +144,12 @@ def test_one_id_that_runs_twice_at_once_is_a_notice(metrics_with):
     [notice] = report.notices
     assert (notice.kind, notice.subject, report.problems) == ("duplicate", "export", ())
     assert "8f3a runs twice at once" in notice.text and page.count(">duplicate</span>") == 2
+
+
+def test_runs_with_a_blank_id_are_no_duplicates():
+    running = [("export", "default", "", 1, 60, None)] * 2
+    status = WorkerStatus("a", "host", 1, [], None, 99, 2, 2, {}, running, 0, {})
+    assert not [*duplicate_runs([status])]
 
 
 def test_a_schedule_that_fires_twice_for_each_due_time_is_a_notice(configure):

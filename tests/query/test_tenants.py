@@ -9,6 +9,8 @@ from click.testing import CliRunner
 import histostore
 from histostore.cli.main import commands
 from histostore.detect.problems.tenants import tenant_sentence
+from histostore.journal.records import details_of
+from histostore.process.runtime import runtime
 from histostore.storage.connection import Connection
 from histostore.storage.schema.tenants import TENANTS, tally
 from histostore.storage.write.batches import Row
@@ -176,6 +178,18 @@ def test_a_failing_problem_names_the_tenant(metrics):
     assert histostore.flush(timeout=60)
     [problem] = metrics.problems().problems
     assert "; tenant t1 has 100% of its errors since" in problem.text
+
+
+def test_one_failure_does_not_blame_a_tenant_for_the_errors_that_all_log(metrics):
+    now, own = time.time(), runtime()
+    logged = own.describe("hook", "failure", OSError())
+    for second in range(0, 7200, 2):
+        details = details_of(tenant=f"t{second // 2 % 4}", error=logged if second < 900 else None)
+        own.add_run("hook", "default", "success", 0, 1, now - second, details)
+    histostore.record("hook", 1, outcome="failure", tenant="t1", at=now)
+    assert histostore.flush(timeout=60)
+    [problem] = metrics.problems().problems
+    assert "log" in problem.text and "tenant" not in problem.text
 
 
 def test_now_names_the_tenant_of_a_running_job(metrics_with):

@@ -8,7 +8,7 @@ from histostore.detect.deploys.marks import as_deploy
 from histostore.detect.problems.classes import Sweep
 from histostore.detect.problems.results import CLASS_KINDS, Problem
 from histostore.detect.problems.tenants import tenant_sentence
-from histostore.detect.signals import LOGGED
+from histostore.detect.signals import LOGGED, SKIPPED
 from histostore.detect.sums import Source
 from histostore.query.errors import read_errors
 from histostore.query.incidents import ErrorEvidence, Evidence
@@ -58,11 +58,13 @@ def with_evidence(
 
 def _cause(store: Snapshot, problem: Problem) -> tuple[Evidence, str | None]:
     name, since = problem.subject, problem.since.timestamp()
+    is_logged, is_skipped = (each.change.format("") in problem.text for each in (LOGGED, SKIPPED))
     if problem.kind == "slow":
         evidence = Evidence(place=grown_place(store, name, since))
     else:
-        evidence = _commonest_error(store, name, since, LOGGED.change.format("") in problem.text)
-    return evidence, tenant_sentence(store, problem.kind, name, since)
+        evidence = _commonest_error(store, name, since, is_logged)
+    is_tallied = not (is_logged or is_skipped)  # neither is counted by tenant
+    return evidence, tenant_sentence(store, problem.kind, name, since) if is_tallied else None
 
 
 def _commonest_error(store: Snapshot, job_class: str, since: float, is_logged: bool) -> Evidence:

@@ -72,7 +72,7 @@ def duplicate_runs(statuses: Sequence[WorkerStatus]) -> Iterator[Problem]:
     by_id = defaultdict(list)
     for status in statuses:
         for job_class, queue, job_id, _, age_seconds, *_ in status.running:
-            if job_id is not None:
+            if job_id:
                 facts = status.seen_at - age_seconds, status.seen_at, status.name, queue
                 by_id[job_class, job_id].append(facts)
     told = set()

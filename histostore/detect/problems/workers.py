@@ -6,7 +6,7 @@ Each is compared with the others on the same classes and queues, by what their s
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class _Odd(NamedTuple):
 
 
 class Workers:
-    """`waiting` has the queues in which jobs wait, and `series` every known class and queue.
+    """`waiting` has the queues in which jobs wait, and `last_run_at` every class and queue.
 
     `is_like_peers` has, by name, the workers whose recent runs could be compared.
     """
@@ -52,13 +52,13 @@ class Workers:
         self,
         statuses: Sequence[WorkerStatus],
         waiting: Collection[str],
-        series: Iterable[tuple[str, ...]],
+        last_run_at: Mapping[tuple[str, ...], float],
         alerts: Alerts,
         now: float,
     ) -> None:
         self._statuses: list[WorkerStatus] = []
         self._work: list[WorkSummary] = []
-        self._known_series, packed = series, []
+        self._last_run_at, self._now, packed = last_run_at, now, []
         for status in statuses:
             with suppress(AttributeError, TypeError, ValueError):
                 if work := WorkSummary.of(status.work):
@@ -89,8 +89,11 @@ class Workers:
             return None
         own = np.isin(self._rows["key"], [series_key(job_class, queue) for queue in queues])
         errors = self._sum(self._rows["every"]["errors"] * own)
-        if not errors.any():  # it is among nobody's busiest
+        ran_at = max((self._last_run_at[job_class, queue] for queue in queues), default=0)
+        if not errors.any() and self._now - ran_at < WORK_MINUTES * 60:
+            # It is among nobody's busiest, so the errors of all such classes stand for its own.
             errors = np.array([sum(work.errors_by_minute) for work in self._work])
+            errors = errors - self._sum(self._rows["every"]["errors"])
             errors *= [not {*queues}.isdisjoint(status.queues) for status in self._statuses]
         is_theirs = errors[[*self._failing]].sum() > numbers.EXPLAINED_SHARE * errors.sum()
         return self._failing[max(self._failing, key=lambda n: errors[n])].key if is_theirs else None
@@ -148,7 +151,7 @@ class Workers:
         """Name a row's class. A negative row stands for all of a worker's."""
         if row < 0:
             return ""
-        names = (each for each in self._known_series if series_key(*each) == self._rows["key"][row])
+        names = (each for each in self._last_run_at if series_key(*each) == self._rows["key"][row])
         return f" of {next(names, ['one class'])[0]}"
 
     def _lagging_ones(self) -> Iterator[_Odd]:
