@@ -333,6 +333,8 @@ class Metrics:
     def _for_checker(self) -> Metrics:
         frozen = self.snapshot()
         frozen._snapshot = replace(frozen._take(), saves_judgements=True)
+        # A verdict that only this process remembers would never be saved.
+        frozen._deploy_history = DeployHistory()
         return frozen
 
     def _take(self) -> Snapshot:

@@ -4,8 +4,10 @@ import random
 import pytest
 
 import histostore
+from histostore.alerting.checker import Checker
 from histostore.buckets import bucket_of
 from histostore.query.results import instant
+from histostore.storage.read.store import Store
 from tests.detect import scenes
 
 pytestmark = pytest.mark.usefixtures("still_clock")
@@ -325,3 +327,11 @@ def test_one_stray_run_in_a_short_history_hides_nothing(metrics):
     run("job", at, range(-10, 1), 0.4, each=20)
     run("job", at, range(1, 11), 1.2, each=20)
     assert metrics.compare().verdict == "regressed"
+
+
+def test_a_checker_saves_a_verdict_that_a_visitor_of_its_server_saw_first(metrics, monkeypatch):
+    across("export", mark("v2", step_start(60)), 1, 3)
+    assert [each.verdict for each in metrics.verdicts().verdicts] == ["regressed"]
+    Checker(metrics, 0).check()
+    monkeypatch.setattr(Store, "now", lambda _: scenes.now() + 5 * 86_400)
+    assert histostore.Metrics().compare().verdict == "regressed"
