@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partialmethod
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -205,9 +206,18 @@ def _client_for(target: Target) -> Any:
         "protocol": 2,
         **target.options,
     }
+    host, port = target.addresses[0]
+    if target.kind == "cluster" and options.pop("ssl", False):
+        # redis-py 5 drops this option on the way to the nodes, and takes a class only with a URL.
+        checks = options.pop("ssl_check_hostname")
+
+        class Secure(redis.SSLConnection):
+            __init__ = partialmethod(redis.SSLConnection.__init__, ssl_check_hostname=checks)
+
+        url = f"redis://[{host}]:{port}" if ":" in host else f"redis://{host}:{port}"
+        return redis.RedisCluster(url=url, connection_class=Secure, **options)
     if target.kind != "sentinel":
         client_class = redis.RedisCluster if target.kind == "cluster" else redis.Redis
-        [(host, port)] = target.addresses
         return client_class(host=host, port=port, **options)
     for_sentinels = options | {"db": 0}
     for name in ("username", "password"):

@@ -2,8 +2,15 @@ import pytest
 import redis
 
 import histostore
-from tests.support.servers import RedisServer
-from tests.support.topologies import TOPOLOGIES, cluster, documented_acl_rule
+from tests.support.servers import RedisServer, free_port
+from tests.support.topologies import (
+    SLOT_COUNT,
+    TOPOLOGIES,
+    cluster,
+    cluster_command,
+    documented_acl_rule,
+)
+from tests.support.waiting import wait_until
 
 
 def assert_round_trip():
@@ -71,3 +78,24 @@ def test_a_trusted_certificate_for_another_host_is_refused():
         ):
             histostore.Metrics(url).ping()
         histostore.Metrics(f"{url}&ssl_check_hostname=false").ping()
+
+
+def test_a_cluster_is_held_to_the_name_in_its_certificate_too():
+    with TOPOLOGIES["tls"]() as other:
+        certificate, port = other.url.partition("=")[2], free_port()
+        config = (
+            f"cluster-enabled yes\ntls-cluster yes\ntls-port {port}\ntls-auth-clients no\n"
+            f"tls-key-file {certificate.replace('certificate.pem', 'key.pem')}\n"
+            f"tls-cert-file {certificate}\ntls-ca-cert-file {certificate}\n"
+        )
+        with RedisServer(config=config) as node:
+            cluster_command(node, "ADDSLOTS", *range(SLOT_COUNT))
+            wait_until(lambda: "state:ok" in str(cluster_command(node, "INFO")), "the cluster")
+            url = f"rediss+cluster://127.0.0.1:{port}?ssl_ca_certs={certificate}"
+            for options in ("", "&protocol=3&ssl_cert_reqs=CERT_REQUIRED&max_connections=9"):
+                assert histostore.Metrics(url + options).jobs().jobs == ()
+            # The same address. A cluster client would turn "localhost" into the certificate's.
+            misnamed = url.replace("127.0.0.1", "127.1")
+            with pytest.raises(histostore.StoreError, match="name that the server's certificate"):
+                histostore.Metrics(misnamed).ping()
+            histostore.Metrics(f"{misnamed}&ssl_check_hostname=false").ping()
