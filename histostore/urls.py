@@ -45,13 +45,16 @@ def read_url(url: str) -> Target:
         ]
     except ValueError:
         raise GarbledURL from None
+    # A raw / ? or # in a password ends the address early, and what is left may be another server.
+    if "@" in parts.path * (kind != "unix") + parts.query.partition("=")[0] + parts.fragment:
+        raise GarbledURL
     try:
         if len(addresses) > 1 and kind != "sentinel":
             raise ValueError("lists several hosts, which only redis+sentinel:// takes")
         options = _read_options(parts.query, kind, uses_tls=scheme.startswith("rediss"))
         service = _read_path(parts.path, kind, options)
     except ValueError:
-        if "@" in parts.path + parts.query + parts.fragment:
+        if "@" in parts.path + parts.query:
             raise GarbledURL from None
         raise
     for name, value in (("username", parts.username), ("password", parts.password)):

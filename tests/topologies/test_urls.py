@@ -5,7 +5,7 @@ import pytest
 import histostore
 from histostore.settings import Settings
 from histostore.storage.connection import Connection
-from histostore.urls import read_url
+from histostore.urls import GarbledURL, read_url
 from tests.support.servers import RedisServer
 from tests.support.topologies import sentinel, tls
 
@@ -93,3 +93,15 @@ def test_a_part_that_cannot_be_used_is_named(url, fault):
     with pytest.raises(ValueError, match=fault) as raised:
         read_url(url)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("user", [":#secret", ":?secret", "app:1234#secret", ":?a&secret", ":/x"])
+@pytest.mark.parametrize("form", ["redis://{}@cache:6379/0", "redis+sentinel://{}@cache"])
+def test_a_password_that_cuts_the_url_short_leads_to_no_other_server(form, user):
+    with pytest.raises(GarbledURL):
+        read_url(form.format(user))
+
+
+def test_an_at_sign_may_stand_in_an_option_or_a_sockets_path():
+    assert read_url("redis://cache?password=a@b").options == {"password": "a@b"}
+    assert read_url("unix:///run/redis@1.sock").options["unix_socket_path"] == "/run/redis@1.sock"
