@@ -13,6 +13,7 @@ from histostore.names import printable
 from histostore.query import formats
 from histostore.query.results import instant, iso
 from histostore.settings import Settings, for_reader
+from histostore.storage.connection import is_cluster
 from histostore.storage.read import health
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.read.store import Store
@@ -60,7 +61,7 @@ def doctor(settings: Settings) -> None:
 
 def _findings(store: Store) -> Iterator[Finding]:
     own, servers = store.settings, health.servers(store)
-    server = _server(own, servers)
+    server = _server(store, servers)
     yield server
     yield Finding("ok", "Namespace", store.settings.namespace)
     if server.status != "problem":
@@ -81,8 +82,8 @@ def _findings(store: Store) -> Iterator[Finding]:
     yield from _cost_figures(own)
 
 
-def _server(settings: Settings, servers: list[health.Server]) -> Finding:
-    info, address = servers[0].info, settings.address
+def _server(store: Store, servers: list[health.Server]) -> Finding:
+    info, address = servers[0].info, store.settings.address
     if "redis_version" not in info:
         return Finding("ok", "Server", f"{address} (version unknown: this user may not run INFO)")
     product = "Valkey" if "valkey_version" in info else "Redis"
@@ -90,7 +91,7 @@ def _server(settings: Settings, servers: list[health.Server]) -> Finding:
     if tuple(map(int, str(info["redis_version"]).split(".")[:2])) < OLDEST_VERSION:
         return Finding("problem", "Server", f"{text} is too old. Use 6.2 or later.")
     if info.get("cluster_enabled"):
-        if "+cluster://" not in address:
+        if not is_cluster(store.client):
             remedy = "Start the URL with redis+cluster:// or rediss+cluster://."
             return Finding("problem", "Server", f"{text} is one node of a cluster. {remedy}")
         text += f", a cluster; primaries: {len(servers)}"

@@ -3,6 +3,7 @@
 import importlib
 import io
 import logging
+import os
 import sys
 import traceback
 from typing import NoReturn, cast
@@ -71,6 +72,16 @@ class _Commands(click.Group):
             found = importlib.import_module(f"histostore.cli.{module}")
             return cast(click.Command, getattr(found, cmd_name.replace("-", "_")))
         return None
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except (BrokenPipeError, SystemExit) as error:
+            # click and rich would exit 1 after ``| head``, which reads as a finding.
+            if BrokenPipeError not in (type(error), type(error.__context__)):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return EXIT_ERROR
 
 
 @click.group(

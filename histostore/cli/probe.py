@@ -49,8 +49,9 @@ def _load(target: str) -> object:
     sys.path.insert(0, os.getcwd())  # as the frameworks' own commands do
     try:
         return reduce(getattr, path.split("."), importlib.import_module(module_name))
-    except (ImportError, AttributeError) as error:
-        raise click.ClickException(f"Cannot load {target}: {error}.") from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise click.ClickException(f"Cannot load {target}: {cause}.") from error
 
 
 def _broker_of(thing: object, target: str) -> Broker:

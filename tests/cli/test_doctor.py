@@ -4,6 +4,7 @@ import socket
 import time
 
 import pytest
+import redis
 from click.testing import CliRunner
 
 import histostore
@@ -208,3 +209,12 @@ def test_it_measures_and_shows_what_the_writers_keep_and_who_states_less(cli, co
     assert found["Settings"] == f"ok: {limits}"
     assert "retention 1m" in found["Stated"] and socket.gethostname() in found["Stated"]
     assert float(found["Memory"].split()[1]) == pytest.approx(held / 1000, rel=0.05)
+
+
+def test_a_cluster_that_is_given_as_a_client_is_in_order(configure):
+    with TOPOLOGIES["cluster"]() as servers:
+        with redis.RedisCluster("127.0.0.1", servers.nodes[0].port) as client:
+            configure(client=client)
+            result = CliRunner().invoke(doctor)
+        configure()
+    assert result.exit_code == 0 and "a cluster; primaries: 3" in findings(result.output)["Server"]

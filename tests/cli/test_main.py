@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -93,3 +94,19 @@ def test_options_beat_the_environment(cli, shop, redis_url, namespace):
     elsewhere = {"HISTOSTORE_URL": f"redis://127.0.0.1:{free_port()}", "HISTOSTORE_NAMESPACE": "x"}
     result = cli("top", "--url", redis_url, "--namespace", namespace, **elsewhere)
     assert "shop.ping" in result.stdout
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_a_closed_pipe_is_not_taken_for_a_finding(shop, worker_env, form):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed:
+        command = [sys.executable, "-m", "histostore", "top", *form]
+        result = subprocess.run(command, env=worker_env, stdout=closed, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (2, b"")
+
+
+def test_an_application_that_cannot_be_imported_is_not_called_our_fault(cli, tmp_path):
+    (tmp_path / "shop.py").write_text("import os; os.environ['SHOP_BROKER']")
+    line = error_line(cli("probe", "shop:app", cwd=tmp_path))
+    assert "Cannot load shop:app: KeyError: 'SHOP_BROKER'" in line
