@@ -78,14 +78,14 @@ _HELPERS = {
 
 
 def render(template: str, **context: Any) -> str:
+    is_error = template == "error"  # That page must not wait for Redis again.
     return render_template(
         f"histostore/{template}.html",
-        # An error page must not wait for Redis again.
-        problems=None if template == "error" else problems_now(),
+        problems=None if is_error else problems_now(),
         settings=metrics.settings,
         notice=os.environ.get("HISTOSTORE_WEB_NOTICE"),
         version=assets.VERSION,
-        now=instant(int(time.time())),
+        now=instant(int(time.time() if is_error else metrics.window().now)),
         formats=formats,
         plural=formats.counted,
         **_HELPERS,

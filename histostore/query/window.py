@@ -188,7 +188,7 @@ def parse_instant(value: Instant, what: str) -> float | None:
     if not text:
         return None
     if _EPOCH_TEXT.fullmatch(text):
-        return float(text)
+        return epoch_seconds(float(text), what)
     if _DATE_WITH_OFFSET.fullmatch(text):
         raise QueryError(f"{what} has an offset but no time; write it as 2026-03-01T00:00+01:00")
     text = _OFFSET_AFTER_SPACE.sub(r"\1+\2", text).replace("Z", "+00:00")
@@ -199,7 +199,7 @@ def parse_instant(value: Instant, what: str) -> float | None:
             f"{what} must be an ISO 8601 instant such as 2026-03-01T14:30:00Z, "
             f"or epoch seconds, not {value!r}"
         ) from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
+    return epoch_seconds(moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc), what)
 
 
 def _floor(at: float, step_seconds: int) -> int:

@@ -1,10 +1,13 @@
 """Two weeks on the pages, and last week beside this one."""
 
+import html
+import re
 import time
 
 import pytest
 
 import histostore
+from histostore.alerting.checker import Checker
 from tests.webui import scenes
 from tests.webui.scenes import figures_of, row_names, text_of
 
@@ -72,3 +75,29 @@ def test_a_page_says_where_whole_steps_widen_its_period(client, two_weeks):
     notes = text_of(page, "notes")
     assert "Failures, 20m" in text_of(page)
     assert "05:00 UTC to" in notes and "05:20 UTC" in notes
+
+
+@pytest.mark.parametrize("history", ["15d", "24h"])
+@pytest.mark.parametrize("path", ["/incidents?period=90d", "/report"])
+def test_no_link_leads_to_a_period_that_is_refused(client, configure, path, history):
+    configure(history_retention=history)
+    histostore.record("Mail", 1)
+    scenes.flush()
+    links = {*map(html.unescape, re.findall(r'<a [^>]*href="(/[^"#]*)', client.get(path).text))}
+    assert len(links) > 8 and [link for link in links if client.get(link).status_code != 200] == []
+
+
+def test_a_list_of_runs_shows_the_queue_that_it_is_held_to(client):
+    histostore.record("Mail", 1, queue="outbox", outcome="failure")
+    scenes.flush()
+    assert '<option value="outbox" selected>' in client.get("/runs?queue=outbox").text
+
+
+def test_an_open_incident_is_timed_by_the_stores_clock(client, monkeypatch):
+    for outcome, hours_ago in (("success", 24), ("failure", 0.01)):
+        histostore.record("nightly", 1, outcome=outcome, at=time.time() - hours_ago * 3600)
+    scenes.flush()
+    Checker(histostore.Metrics(), 0).check()
+    own_clock = time.time
+    monkeypatch.setattr(time, "time", lambda: own_clock() + 5 * 3600)
+    assert re.search(r"for \d+ (s|min); still open", text_of(client.get("/incidents"), "incidents"))

@@ -28,6 +28,7 @@ def broken(monkeypatch):
         ("/api/job", "job_class must not be empty"),
         ("/api/compare?deploy=", "deploy must not be empty"),
         ("/api/jobs?end=2027-01-01%2B01:00", "offset but no time"),
+        ("/api/deploys?period=all&start=99999999999999999999", "start must be from 1970"),
         ("/api/jobs?period=1M", "months or minutes"),
     ],
 )

@@ -1,6 +1,5 @@
 """The list of deploys, and what the chosen one changed."""
 
-import time
 from itertools import groupby
 
 from flask import request
@@ -72,9 +71,9 @@ def _chart(report: CompareReport, job: JobComparison) -> tuple[bool, Figure | No
 
 def _runs(report: CompareReport, job: JobComparison) -> Figure | None:
     """Draw the spans, or all that is kept if the class was judged on runs outside them."""
-    longest = metrics.settings.trend_retention
+    longest, now = metrics.settings.trend_retention, metrics.window().now
     spans = min((report.end - report.start).total_seconds(), longest)
-    for period, end in ((spans, min(report.end.timestamp() - 1, time.time())), (longest, None)):
+    for period, end in ((spans, min(report.end.timestamp() - 1, now)), (longest, None)):
         found = metrics.job(job.job_class, period=period, end=end)
         if found.executions >= job.before.executions + job.after.executions:
             window = metrics.window(period=period, end=end)

@@ -6,6 +6,7 @@ from typing import Any
 from flask import request
 
 from histostore.query.incidents import Incident
+from histostore.settings import parse_duration
 from webui.charts.time_axis import TimeAxis
 from webui.context import metrics, part, site
 from webui.pages.queues import backlog_figures
@@ -19,13 +20,18 @@ def incidents_page() -> str:
     query = requested_query()
     period = query["period"] or "7d"
     report = metrics.incidents(period=period, end=query["end"])
-    return render("incidents", report=report, chosen=period)
+    outlasts_runs = not _is_kept(period)
+    return render("incidents", report=report, chosen=period, outlasts_runs=outlasts_runs)
 
 
 def report_page() -> str:
     query = requested_query()
     report = site.cached(("report", *query.values()), lambda: metrics.report(**query))
-    return render("report", report=report)
+    return render("report", report=report, choices=[*filter(_is_kept, ("24h", "3d", "7d"))])
+
+
+def _is_kept(period: str) -> bool:
+    return parse_duration(period, "period") <= metrics.settings.history_retention
 
 
 def incident_page() -> str:
