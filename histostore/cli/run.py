@@ -1,7 +1,10 @@
 """``histostore run``: records a command, as in a crontab line."""
 
+import errno
 import os
+import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,13 +33,13 @@ _PEAK_ERROR_BYTES = 1_000_000
 @click.argument("name", metavar="NAME [OPTIONS]")
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option("--schedule", metavar="CRON", help="When it is due, as in the crontab line.")
-@click.option("--timezone", metavar="ZONE", default="UTC", show_default=True, help="That of CRON.")
+@click.option("--timezone", metavar="ZONE", help="That of CRON; by default, this machine's.")
 @click.option("--queue", metavar="NAME", default="default", help="The queue to file it under.")
 def run(
     name: str,
     command: tuple[str, ...],
     schedule: str | None,
-    timezone: str,
+    timezone: str | None,
     queue: str,
     **where: Any,
 ) -> NoReturn:
@@ -50,7 +53,7 @@ def run(
         configure_writer(**where, worker=WorkerInfo(default_name(), list, slots=lambda: None))
         if schedule is not None:
             try:
-                add_schedule(name, schedule, timezone, source="run")
+                add_schedule(name, schedule, timezone or _machine_timezone(), source="run")
             except (histostore.QueryError, ImportError) as error:
                 warn(f"The schedule is left out: {error}")
         recorded = histostore.begin(name, queue=queue)
@@ -68,6 +71,12 @@ def run(
     sys.exit(128 - status)
 
 
+def _machine_timezone(link: str = "/etc/localtime") -> str:
+    """Cron goes by this zone, whatever TZ says. A container mostly has UTC, or none."""
+    zone = re.search(r"/zoneinfo[^/]*/(?:posix/)?(.+)", os.path.realpath(link))
+    return zone[1] if zone and zone[1] != "Etc/UTC" else "UTC"
+
+
 def _run_child(command: tuple[str, ...], recorded: Run | None) -> int:
     """Return its exit status, or minus the signal that ended it."""
     early: list[int] = []
@@ -83,7 +92,7 @@ def _run_child(command: tuple[str, ...], recorded: Run | None) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # which the command inherits, as under nohup
             signal.signal(number, pass_on)
     try:
-        child = subprocess.Popen(command, close_fds=False)
+        child = _start(command)
     except OSError as error:
         complain(f"Cannot run {command[0]}: {error.strerror}.")
         if recorded is not None:
@@ -100,6 +109,17 @@ def _run_child(command: tuple[str, ...], recorded: Run | None) -> int:
         recorded.set_cost(usage.ru_utime + usage.ru_stime, peak if is_own else None)
         recorded.finish(error=_error_for(status) if status else None)
     return status
+
+
+def _start(command: tuple[str, ...]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A shell runs a script that has no #! line, so a crontab line may name one.
+    script = shutil.which(command[0]) or command[0]
+    return subprocess.Popen(["/bin/sh", script, *command[1:]], close_fds=False)
 
 
 def _is_from_terminal(number: int) -> bool:

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import histostore
+from histostore.cli.run import _machine_timezone
 from tests.integrations.figures import documented
 from tests.integrations.harness import WorkerCommand
 from tests.support.programs import run_program
@@ -32,6 +33,23 @@ def test_input_output_and_status_pass_through_and_the_cost_is_the_childs(cli, me
     [schedule] = json.loads(cli("schedules", "--json").stdout)["schedules"]
     assert (schedule["state"], schedule["source"]) == ("ok", "run")
     assert "export  ok" in cli("schedules").stdout
+
+
+def test_a_script_with_no_first_line_runs_as_it_does_in_a_crontab(cli, tmp_path):
+    script = tmp_path / "backup"
+    script.write_text('echo "$1"; exit 3')
+    script.chmod(0o755)
+    result = cli("run", "backup", "--", "backup", "a b", PATH=str(tmp_path))
+    assert (result.returncode, result.stdout) == (3, "a b\n")
+
+
+@pytest.mark.parametrize(
+    ("target", "zone"),
+    [("zoneinfo/Europe/Paris", "Europe/Paris"), ("zoneinfo/Etc/UTC", "UTC"), ("copy", "UTC")],
+)
+def test_a_schedule_is_in_the_machines_zone_as_its_crontab_is(tmp_path, target, zone):
+    (link := tmp_path / "localtime").symlink_to(target)
+    assert _machine_timezone(str(link)) == zone
 
 
 def test_a_peak_that_was_only_inherited_is_absent(cli, metrics_with):
