@@ -233,7 +233,7 @@ def finish_attempt(run: Run, outcome: str, error: BaseException | None, signals:
     """
     if error is not None and isinstance(error, signals):
         error = error.__context__ or error
-    run.extras.is_expected = outcome == "retry" and isinstance(error, signals)
+    run.extras.is_expected |= outcome == "retry" and isinstance(error, signals)
     run.finish(outcome, error=error)
 
 

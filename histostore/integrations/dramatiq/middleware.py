@@ -131,6 +131,8 @@ class Histostore(Middleware):
             outcome = outcome_of(failed=has_raised or message.failed, runs_again=runs_again)
             if runs_again and isinstance(exception, RateLimitExceeded):
                 outcome = "skipped"  # it was locked out, which is what the limiter is for
+            throws = broker.get_actor(message.actor_name).options.get("throws")
+            attempt.run.extras.is_expected = isinstance(exception, throws or ())
             finish_attempt(attempt.run, outcome, exception, Retry)
             if outcome == "failure" and (message.failed or exception is not attempt.later_error):
                 self._skip_pipeline_after(message)

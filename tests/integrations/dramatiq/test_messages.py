@@ -215,3 +215,14 @@ def test_errors_are_the_actors_own_with_their_ids(send, start, figures):
         ("fail_every_time", "RuntimeError"): (3, "fail_every_time", failing),
         ("overrun", time_limit): (1, "overrun", overrunning),
     }
+
+
+def test_an_error_that_the_actor_declares_is_expected(send, start, figures):
+    send("give_up")
+    send("fail")
+
+    start()
+    figures.wait_for_executions(2)
+
+    found = {each.job_class: each.expected for each in figures.metrics.errors().errors}
+    assert found == {"give_up": True, "fail": False}
