@@ -115,6 +115,21 @@ def test_huey_reads_names_and_times_without_loading_arguments(server, kind, opti
     assert 0 <= waiting.oldest_age_seconds < 60
 
 
+def test_huey_reads_at_most_one_large_message_from_another_storage(tmp_path, monkeypatch):
+    instance = huey.SqliteHuey("shop", filename=str(tmp_path / "huey.db"))
+    task = instance.task(name="send")(note_loading)
+    for argument in ("small", "small", LARGE, LARGE, LARGE):
+        task(argument)
+    read, moved = instance.storage.enqueued_items, []
+    monkeypatch.setattr(
+        instance.storage, "enqueued_items", lambda n: moved.extend(read(n)) or read(n)
+    )
+
+    waiting = HueyBroker(instance).measure(["shop"])["shop"]
+    assert (waiting.depth, waiting.classes) == (5, {f"{__name__}.send": 3})
+    assert sum(map(len, moved)) < 2 * len(LARGE)
+
+
 @pytest.mark.parametrize("kind", [ListQueueBroker, RedisStreamBroker])
 def test_taskiq_reads_only_the_ends_of_large_messages(server, kind):
     broker = kind(server.url, queue_name="shop")

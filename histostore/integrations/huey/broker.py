@@ -36,6 +36,8 @@ class HueyBroker:
 
 
 def _head(read: Any) -> Any:
-    """Other storages give only whole messages, so a long one is the only one read."""
-    first = read(1)
-    return read(HEAD_LENGTH) if first and len(first[0]) <= LAST_BYTES else first
+    """Other storages give only whole messages, so a long one is the last that is read."""
+    for length in range(1, HEAD_LENGTH + 1):
+        if len(head := read(length)) < length or len(head[-1]) > LAST_BYTES:
+            break
+    return head
