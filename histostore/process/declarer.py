@@ -74,11 +74,19 @@ def minutes_where(is_due: Callable[[float], bool]) -> Callable[[float], Iterator
     return lambda at: filter(is_due, islice(count((at // 60 + 1) * 60, 60), _SCANNED_SECONDS // 60))
 
 
-def start_declaring(role: str, read: Read, *, of_scheduler: bool) -> None:
+def start_declaring(
+    role: str, read: Read, is_ignored: Callable[[str], bool], *, of_scheduler: bool
+) -> None:
     """Run a `Declarer` for as long as this process keeps its runtime."""
-    own = runtime()
-    if own.settings.enabled:
-        run = Declarer(own.settings, role, read, of_scheduler=of_scheduler).run
+
+    def read_recorded() -> dict[str, list[Declared]]:
+        return {
+            scheduler: [each for each in found if not is_ignored(each.definition.job_class)]
+            for scheduler, found in read().items()
+        }
+
+    if (own := runtime()).settings.enabled:
+        run = Declarer(own.settings, role, read_recorded, of_scheduler=of_scheduler).run
         arguments = [lambda: PROCESS.get("runtime") is own]
         threading.Thread(None, run, "histostore-schedules", arguments, daemon=True).start()
 
@@ -193,14 +201,14 @@ def _by_name(schedules: Sequence[Declared]) -> dict[str, Declared]:
         groups[each.definition.name].append(each)
 
     def joined(group: list[Declared]) -> Declared:
-        texts = sorted({each.definition.text or "" for each in group})
+        text = "; ".join(sorted({each.definition.text or "" for each in group}))[:500]
         return Declared(
-            group[0].definition._replace(text="; ".join(texts)[:500] or None),
+            group[0].definition._replace(text=text or None, has_several_senders=True),
             lambda at: heapq.merge(*(each.due_after(at) for each in group)),
             [each.revision for each in group],
         )
 
-    return {name: joined(group) for name, group in groups.items()}
+    return {name: joined(group) if group[1:] else group[0] for name, group in groups.items()}
 
 
 def _merge(

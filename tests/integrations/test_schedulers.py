@@ -8,6 +8,7 @@ from datetime import timezone
 from zoneinfo import ZoneInfo
 
 import pytest
+import rq
 
 import histostore
 from tests.support.waiting import wait_until
@@ -148,6 +149,27 @@ def test_rq_cron(shop):
     assert (due.month, due.day, due.hour) == (12, 31, 18)
     cron.stop()
     shop.wait_for_missed("rq-cron")
+
+
+def test_rq_reads_schedules_after_a_jobs_module_has_called_configure(shop):
+    url = shop.deployment.broker.url
+    shop.write("import histostore\nhistostore.configure()\ndef sync(): ...")
+    queue = rq.Queue(connection=shop.deployment.broker.client)
+    queue.enqueue("shop.sync")
+    shop.start(f"-m rq.cli worker -u {url} -w histostore.integrations.rq.SimpleWorker")
+    wait_until(lambda: queue.finished_job_registry.count, "the first job", timeout=60)
+    job = queue.create_job("shop.sync", meta={"interval": 3600})
+    job.save()
+    queue.connection.zadd("rq:scheduler:scheduled_jobs", {job.id: 2**32})
+    shop.when("shop.sync", "new")
+
+
+def test_a_schedule_whose_jobs_are_ignored_under_their_new_name_is_left_out(shop):
+    options = "ignore='health', name=lambda usual, args, _: args[0] if args else None"
+    source = CELERY.replace("instrument(app)", f"instrument(app, {options})")
+    shop.write(source.replace('"schedule": 1}', '"schedule": 1, "args": ["health"]}'))
+    shop.start(CELERY_WORKER)
+    assert list(wait_until(shop.schedules, "the schedules", timeout=60)) == ["first-monday"]
 
 
 @pytest.mark.rq_scheduler

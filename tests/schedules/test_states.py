@@ -297,3 +297,19 @@ def test_one_queue_without_workers_does_not_hide_a_dead_scheduler(world, served,
     for queue in served:
         put_worker(player, "pod", queue, world.now)
     assert [each.key for each in world.problems().values()] == ["no_workers:default", *more]
+
+
+@pytest.mark.parametrize(("entries", "notices"), [(1, ["duplicate"]), (2, [])])
+def test_two_jobs_at_each_due_time_are_too_many_unless_two_entries_send_them(
+    world, entries, notices
+):
+    declare = world.declarer([daily("sync")] * entries)
+    declare()
+    world.now += 3 * HOUR
+    for _ in range(3):
+        world.run("sync")
+        world.run("sync")
+        world.now += DAY
+    world.now -= HOUR
+    assert world.outcomes("sync") == ["success"] * 3
+    assert [each.kind for each in world.metrics.problems().notices] == notices

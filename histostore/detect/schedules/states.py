@@ -169,7 +169,7 @@ class _Judge:
             next_due_at=optional_instant(record.next_due_at and int(record.next_due_at)),
             recent=tuple(map(_due_time, reversed(dues), reversed(outcomes))),
             _trouble=missed or failed,
-            _doubled=tuple(due.at for due in twice),
+            _doubled=() if definition.has_several_senders else tuple(due.at for due in twice),
             _scheduler=record.stored.scheduler,
         )
 

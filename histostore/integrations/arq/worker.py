@@ -30,12 +30,13 @@ def follow_worker(worker: Any, attempts: Attempts) -> None:
         fields = {name: getattr(job, name) for name in _CRON_FIELDS}
         text = in_words({**fields, "second": job.second or None})
         job_class, zone = attempts.name_of(job.name, ((), {})), worker.timezone
-        definition = Definition(job.name, job_class, queue, "arq", text, str(zone))
+        facts = job.name, job_class, queue, "arq", text, str(zone)
+        definition = Definition(*facts, has_several_senders=not job.unique)
         return Declared(definition, functools.partial(_due_after, fields, zone))
 
     scheduler = f"arq-cron:{queue}"
-    schedules = [declared(job) for job in worker.cron_jobs if not attempts.is_ignored(job.name)]
-    start_declaring(scheduler, lambda: {scheduler: schedules}, of_scheduler=True)
+    found = {scheduler: [declared(job) for job in worker.cron_jobs]}
+    start_declaring(scheduler, lambda: found, attempts.is_ignored, of_scheduler=True)
 
 
 def _connect(worker: Any, attempts: Attempts) -> LifeCycle:

@@ -2,14 +2,16 @@
 
 import functools
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 from celery import schedules
 
-from histostore.integrations.celery.messages import destination_of
+from histostore.integrations.celery.messages import destination_of, usual_name
 from histostore.integrations.common import call_around, holding, sending_schedule
 from histostore.names import MAX_NAME_LENGTH
 from histostore.process.declarer import Declared, every, in_words, start_declaring
@@ -34,7 +36,7 @@ def follow_beat(scheduler: Any, attempts: Attempts) -> None:
     """Declare a running beat's schedules, and have its messages name their entries."""
 
     def send_named(send: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
-        with holding(sending_schedule, str(entry.name)[:MAX_NAME_LENGTH]):
+        with holding(sending_schedule, _name_of(entry)):
             return send(entry, *args, **kwargs)
 
     call_around(scheduler, "apply_async", send_named)
@@ -68,10 +70,9 @@ def _declare(
     def read() -> dict[str, list[Declared]]:
         if (found := entries()) is None:
             return {}
-        wanted = [each for each in found if not attempts.is_ignored(each.task)]
-        return {scheduler: [_declared(each, app, attempts, source) for each in wanted]}
+        return {scheduler: [_declared(each, app, attempts, source) for each in found]}
 
-    start_declaring(scheduler, read, of_scheduler=of_scheduler)
+    start_declaring(scheduler, read, attempts.is_ignored, of_scheduler=of_scheduler)
 
 
 def _entries_of_beat(scheduler: Any) -> list[_Entry] | None:
@@ -122,46 +123,64 @@ def _plain(entry: Any) -> _Entry:
     return _Entry(entry.name, entry.task, entry.schedule, entry.args, entry.kwargs, entry.options)
 
 
+def _name_of(entry: Any) -> str:
+    """``add_periodic_task`` names an entry after its call, whose arguments we must not store."""
+    name = str(entry.name)
+    if name.startswith(f"{entry.task}(") and name != f"{entry.task}()":
+        name = f"{entry.task} {zlib.crc32(name.encode(errors='replace')):08x}"
+    return name[:MAX_NAME_LENGTH]
+
+
 def _declared(entry: _Entry, app: Any, attempts: Attempts, source: str) -> Declared:
     schedule = entry.schedule
     if not isinstance(schedule, schedules.BaseSchedule):
         schedule = schedules.maybe_schedule(schedule, app=app)
+    # copy.copy() would go through __reduce__, which some of them do not implement in full.
+    copy = object.__new__(type(schedule))
+    vars(copy).update(vars(schedule), _app=app)
     interval_seconds, zone, text = None, None, repr(schedule).strip("<>")
     if isinstance(schedule, schedules.crontab):
         text = in_words({name: getattr(schedule, f"_orig_{name}") for name in _CRONTAB_FIELDS})
-        zone = str(vars(schedule).get("tz") or app.timezone)
+        zone = _zone_of(copy)
     elif type(schedule) is schedules.schedule:
         interval_seconds = schedule.seconds
         text = every(interval_seconds)
     elif " object at 0x" in text:
         text = type(schedule).__name__
-    args, kwargs = entry.args or (), entry.kwargs or {}
-    signature = {"task": entry.task, "args": args, "kwargs": kwargs, "options": entry.options or {}}
+    args, kwargs, options = entry.args or (), entry.kwargs or {}, entry.options or {}
+    signature = {"task": entry.task, "args": args, "kwargs": kwargs, "options": options}
     definition = Definition(
-        str(entry.name)[:MAX_NAME_LENGTH],
-        attempts.name_of(entry.task, (args, kwargs)),
+        _name_of(entry),
+        attempts.name_of(usual_name(entry.task, options.get("shadow"), attempts), (args, kwargs)),
         destination_of(signature, app),
         source,
         text,
-        zone,
+        zone and str(zone),
         interval_seconds=interval_seconds,
         starts_at=entry.starts_at,
         ends_at=entry.ends_at,
     )
     if interval_seconds:
         return Declared(definition)
-    return Declared(definition, functools.partial(_due_after, schedule, app))
+    delay_seconds = options.get("countdown") or 0
+    due_after = functools.partial(_due_after, copy, zone, delay_seconds)
+    return Declared(definition, due_after, delay_seconds)
 
 
-def _due_after(schedule: Any, app: Any, at: float) -> Iterator[float]:
-    """Ask a copy of the schedule, whose clock stands at the last due time."""
-    # copy.copy() would go through __reduce__, which some of them do not implement in full.
-    copy = object.__new__(type(schedule))
-    vars(copy).update(vars(schedule), _app=app)
+def _zone_of(crontab: Any) -> Any:
+    """Before Celery 5.7 a crontab with a ``nowfun`` goes by the zone of that clock."""
+    zone = crontab.remaining_delta(crontab.now())[0].tzinfo
+    return ZoneInfo(zone.zone) if getattr(zone, "zone", None) else zone  # pytz's has one offset
+
+
+def _due_after(copy: Any, zone: Any, delay_seconds: float, at: float) -> Iterator[float]:
+    """Ask a copy of the schedule, whose clock stands at the last time of sending."""
+    at -= delay_seconds
     while True:
-        last = datetime.fromtimestamp(at, copy.tz)
-        copy.nowfun = functools.partial(last.astimezone, copy.tz)
+        last = datetime.fromtimestamp(at, zone or copy.tz)
+        copy.nowfun = functools.partial(last.astimezone, last.tzinfo)
         remaining = copy.remaining_estimate(last)
         if remaining is None or round(at + remaining.total_seconds()) <= at:
             return
-        yield (at := round(at + remaining.total_seconds()))
+        at = round(at + remaining.total_seconds())
+        yield at + delay_seconds

@@ -78,11 +78,8 @@ def _declare_schedules(huey: Any, attempts: Attempts, *, of_scheduler: bool) -> 
         return Declared(definition, minutes_where(functools.partial(is_due, task)))
 
     def read() -> dict[str, list[Declared]]:
-        tasks = [
-            each for each in huey._registry.periodic_tasks if not attempts.is_ignored(name_of(each))
-        ]
-        return {
-            scheduler: [declared(task) for task in tasks if not huey.is_revoked(task, peek=True)]
-        }
+        tasks = huey._registry.periodic_tasks
+        wanted = (task for task in tasks if not huey.is_revoked(task, peek=True))
+        return {scheduler: [declared(task) for task in wanted]}
 
-    start_declaring(scheduler, read, of_scheduler=of_scheduler)
+    start_declaring(scheduler, read, attempts.is_ignored, of_scheduler=of_scheduler)

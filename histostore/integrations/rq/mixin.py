@@ -155,6 +155,8 @@ class WorkerMixin(_Base):
             attempt.finish(went_well)
             if self.is_horse:
                 stop_child()
+            else:
+                self.__schedules.declare()
 
     def handle_exception(self, job: Job, *exc_info: Any) -> None:
         if self.__attempt is not None:
@@ -179,7 +181,8 @@ class WorkerMixin(_Base):
         info = WorkerInfo(self.name, self.queue_names, lambda: 1, broker=broker)
         self.__life.start(replace(info, children=self.__horses.pids, has_pool=False))
         watch_logged_errors()  # or each horse would have to
-        self.__schedules.start(broker.redis)
+        self.__schedules.redis = broker.redis
+        self.__schedules.declare()
         given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
         self.__jobs_left = given.arguments.get("max_jobs") or math.inf
 

@@ -6,7 +6,7 @@ Neither stores its time zone, so we take only the next due time, as the schedule
 import math
 import os
 import time
-from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import rq.defaults
@@ -14,8 +14,9 @@ from rq.job import Job
 
 from histostore.integrations.common import guarded
 from histostore.integrations.heads import address_of
-from histostore.integrations.rq.jobs import epoch_seconds_of
+from histostore.integrations.rq.jobs import epoch_seconds_of, facts_of
 from histostore.process.declarer import Declared, every, start_declaring
+from histostore.process.runtime import runtime
 from histostore.recording.attempts import Attempts
 from histostore.storage.schema.schedules import Definition
 
@@ -38,11 +39,15 @@ class RqSchedules:
         self._cron_jobs: list[Any] = []
         self._cron_jobs_read_at = -math.inf
         self._single_jobs: set[bytes] = set()
+        self.redis: Any = None  # a client that the worker's own thread does not use
+        self._runtime: object = None
 
-    def start(self, redis: Any) -> None:
-        """`redis` is a client that the worker's own thread does not use."""
-        self._redis = redis
-        start_declaring(f"rq {address_of(redis)}", self._read, of_scheduler=True)
+    @guarded
+    def declare(self) -> None:
+        """Call it after each job too, whose module may have called ``configure``."""
+        if runtime() is not self._runtime:
+            self._runtime, role = runtime(), f"rq {address_of(self.redis)}"
+            start_declaring(role, self._read, self._attempts.is_ignored, of_scheduler=True)
 
     @guarded
     def refresh(self) -> None:
@@ -55,7 +60,7 @@ class RqSchedules:
     @guarded
     def schedule_of(self, job: Job) -> str | None:
         if job.meta and _repeats(job.meta):
-            return job.func_name
+            return facts_of(job)[0]
         if self._cron_jobs_read_at == -math.inf:  # a spawned horse inherits nothing
             self.refresh()
         # RQ describes such a job as a call of its function.
@@ -67,50 +72,49 @@ class RqSchedules:
         return None
 
     def _read(self) -> dict[str, list[Declared]]:
-        found: dict[str, list[Declared]] = defaultdict(list)
-        for cron in _crons(self._redis):
-            own = found[f"rq-cron:{os.path.basename(cron.config_file)}"]
-            for each in cron.get_jobs():
-                due_at = each.next_enqueue_time and epoch_seconds_of(each.next_enqueue_time)
-                facts = each.name, each.queue_name, "rq", _text(each.cron, each.interval)
-                own += self._declare(each, due_at, *facts)
+        found: dict[str, list[Declared]] = {}
+        # The record of a cron that was killed stays for a while, beside that of its successor.
+        for cron in sorted(_crons(self.redis), key=lambda each: each.created_at, reverse=True):
+            own = found.setdefault(f"rq-cron:{os.path.basename(cron.config_file)}", [])
+            taken = {each.definition.name for each in own}
+            for job in (each for each in cron.get_jobs() if each.name not in taken):
+                due_at = job.next_enqueue_time and epoch_seconds_of(job.next_enqueue_time)
+                job_class = self._attempts.name_of(job.func_name, (job.args, job.kwargs))
+                text = _text(job.cron, job.interval)
+                own.append(_declared(due_at, job.name, job_class, job.queue_name, "rq", text, None))
         return found | {"rq-scheduler": self._of_rq_scheduler()}
 
     def _of_rq_scheduler(self) -> list[Declared]:
         """Its own ``get_jobs()`` deletes entries whose job is gone."""
         worker = self._worker
         due_at = dict(
-            self._redis.zrange(_SCHEDULED_JOBS, 0, _SCHEDULED_JOBS_READ - 1, withscores=True)
+            self.redis.zrange(_SCHEDULED_JOBS, 0, _SCHEDULED_JOBS_READ - 1, withscores=True)
         )
         self._single_jobs &= due_at.keys()
         ids = list(due_at.keys() - self._single_jobs)
-        with self._redis.pipeline(transaction=False) as pipeline:
+        with self.redis.pipeline(transaction=False) as pipeline:
             for job_id in ids:
                 pipeline.hget(worker.job_class.key_for(job_id.decode()), "meta")
             metas = pipeline.execute()
-        self._single_jobs |= {
-            job_id
-            for job_id, meta in zip(ids, metas, strict=True)
-            if not (meta and _repeats(worker.serializer.loads(meta)))
-        }
+        for job_id, meta in zip(ids, metas, strict=True):
+            self._single_jobs.add(job_id)
+            with suppress(Exception):  # RQ too takes a meta that it cannot load for an empty one
+                if meta and _repeats(worker.serializer.loads(meta)):
+                    self._single_jobs.remove(job_id)
         repeating = sorted(job_id.decode() for job_id in due_at.keys() - self._single_jobs)
-        found, jobs = [], worker.job_class.fetch_many(repeating, self._redis, worker.serializer)
+        found, jobs = [], worker.job_class.fetch_many(repeating, self.redis, worker.serializer)
         for job in filter(None, jobs):
             text = _text(job.meta.get("cron_string"), job.meta.get("interval"))
-            facts = job.func_name, job.origin, "rq-scheduler", text
-            found += self._declare(job, due_at[job.id.encode()], *facts)
+            name, queue, *_, arguments = facts_of(job)
+            facts = name, self._attempts.name_of(name, arguments), queue, "rq-scheduler", text, None
+            found.append(_declared(due_at[job.id.encode()], *facts))
         return found
 
-    def _declare(
-        self, job: Any, due_at: float | None, name: str, queue: str, source: str, text: str
-    ) -> list[Declared]:
-        if self._attempts.is_ignored(job.func_name):
-            return []
-        job_class = self._attempts.name_of(job.func_name, (job.args, job.kwargs))
-        definition = Definition(name, job_class, queue, source, text, None)
-        due_times = [due_at] if due_at else []
-        is_stalled = any(at < time.time() - _OVERDUE_SECONDS for at in due_times)
-        return [Declared(definition, lambda at: due_times, due_at, is_stalled)]
+
+def _declared(due_at: float | None, *definition: Any) -> Declared:
+    due_times = [due_at] if due_at else []
+    is_stalled = any(at < time.time() - _OVERDUE_SECONDS for at in due_times)
+    return Declared(Definition(*definition), lambda at: due_times, due_at, is_stalled)
 
 
 def _crons(redis: Any) -> list[Any]:

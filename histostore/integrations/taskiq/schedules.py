@@ -27,7 +27,7 @@ class Schedules:
         for place, source in enumerate(scheduler.sources):
             call_around(source, "get_schedules", functools.partial(self._note, place))
         self._role = f"taskiq-scheduler:{queue_of(scheduler.broker, {})}"
-        start_declaring(self._role, self._read, of_scheduler=True)
+        start_declaring(self._role, self._read, self._attempts.is_ignored, of_scheduler=True)
 
     async def _send_named(self, send: Any, source: Any, task: Any) -> None:
         with holding(sending_schedule, self._name(task) if _text(task) else None):
@@ -53,8 +53,7 @@ class Schedules:
     def _read(self) -> dict[str, list[Declared]]:
         if len(self._by_source) < len(self._scheduler.sources):
             return {}
-        tasks = [each for each in self._tasks() if not self._attempts.is_ignored(each.task_name)]
-        return {self._role: [self._declared(each) for each in tasks]}
+        return {self._role: [self._declared(each) for each in self._tasks()]}
 
     def _declared(self, task: Any) -> Declared:
         definition = Definition(

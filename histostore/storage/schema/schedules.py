@@ -28,6 +28,8 @@ class Definition(NamedTuple):
     interval_seconds: float | None = None
     starts_at: float | None = None
     ends_at: float | None = None
+    # If so, more than one job at a due time is no mistake.
+    has_several_senders: bool = False
 
 
 class StoredSchedule(NamedTuple):
