@@ -135,9 +135,7 @@ class Declarer:
             self._written.clear()
             return False
         found = self._read()
-        working = [
-            name for name, own in found.items() if own and not any(each.is_stalled for each in own)
-        ]
+        working = [name for name, own in found.items() if not any(each.is_stalled for each in own)]
         if self._of_scheduler and working:
             self._writer.note_running(working, now + claim_seconds)
         running = set() if self._of_scheduler else self._reader.running_schedulers(now)

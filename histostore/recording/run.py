@@ -256,7 +256,8 @@ class Run:
         self.job_class, self.queue = check_names(self.job_class, self.queue)
         if schedule := runtime.schedule_of(self.job_class, own.schedule):
             facts = time(), own.wait, own.job_id, None, None
-            start = ScheduledRun(*facts, is_listed=runtime.live.is_on, job_class=self.job_class)
+            is_listed = runtime.live.is_on and (own.outer is None or own.tracked_as is not None)
+            start = ScheduledRun(*facts, is_listed=is_listed, job_class=self.job_class)
             runtime.add_item(start.to_event(schedule))
         self._number = runtime.number_of(self.job_class, self.queue, schedule)
 

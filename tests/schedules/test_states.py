@@ -11,6 +11,7 @@ from histostore.recording.schedules import cron_definition, store_cron
 from histostore.storage.schema.schedules import Definition
 from histostore.storage.write.schedules import ScheduleWriter
 from tests.schedules.conftest import World
+from tests.support.programs import run_program
 
 HOUR, DAY = 3600, 86_400
 
@@ -313,3 +314,30 @@ def test_two_jobs_at_each_due_time_are_too_many_unless_two_entries_send_them(
     world.now -= HOUR
     assert world.outcomes("sync") == ["success"] * 3
     assert [each.kind for each in world.metrics.problems().notices] == notices
+
+
+def test_workers_do_not_bring_back_the_entries_of_a_beat_that_has_disabled_them_all(world):
+    beat = world.declarer(enabled := [daily("sync", source="django-celery-beat")])
+    worker = world.declarer([daily("sync")], of_scheduler=False)
+    beat()
+    enabled.clear()
+    for _ in range(12):
+        world.now += 10
+        beat()
+        worker()
+    assert not world.schedules()
+
+
+def test_a_long_run_that_is_a_step_of_another_job_has_not_vanished(worker_env):
+    """No worker lists a step. Here a run that should be listed, and is not, is lost at once."""
+    source = """
+        import histostore
+        from histostore.detect.schedules import states
+        from histostore.storage.read.live import LiveReader
+        states._UNLISTED_SECONDS, LiveReader.outage = 0, lambda *_: (0, 0)
+        histostore.schedule("report", "* * * * *")
+        with histostore.track("actor"), histostore.track("report"):
+            assert histostore.flush(60)
+            print(*(each.state for each in histostore.Metrics().schedules().schedules))
+    """
+    assert run_program(source, worker_env).stdout == "running\n"
