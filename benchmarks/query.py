@@ -18,12 +18,14 @@ import webui
 from benchmarks import sidekiq, workload
 from benchmarks.measuring import Figure, best_seconds
 from histostore.alerting.background import BackgroundChecker
+from histostore.journal.work import Work, summarise_work
 from histostore.settings import Settings
 from histostore.storage.connection import Connection
 from histostore.storage.schema.job_tables import DETAILS
 from histostore.storage.schema.keys import SHARDS, Keys, series_id
 from histostore.storage.schema.live import WorkerStatus
 from histostore.storage.schema.tables import JOBS
+from histostore.storage.schema.work import series_key
 from histostore.storage.write.live import LiveCommands
 from webui.sharing import MADE_AT_HEADER
 
@@ -100,6 +102,10 @@ def add_workers(count, names, queues):
     connection = Connection(histostore.Metrics().settings)
     frame = ("shop/billing/invoices.py", 120, "render_invoice")
     stacks = dict.fromkeys(("0", "1"), ([frame] * 30, frame, 0))
+    work = Work()
+    for name in names:
+        work.add(series_key(name, queues[0]), time.time(), [0.5] * 10, 1, 0, 1)
+    summary = summarise_work([work.dump()])._asdict()
     for number in range(count):
         running = [
             (
@@ -114,7 +120,7 @@ def add_workers(count, names, queues):
         ]
         classes = Counter(run[0] for run in running)
         place = f"celery@worker-{number}", f"worker-{number}", 7, queues, "v1", 60
-        status = WorkerStatus(*place, 8, 8, classes, running, 0, {}, id=str(number))
+        status = WorkerStatus(*place, 8, 8, classes, running, 0, {}, work=summary, id=str(number))
         connection.fetch(commands.status(status, stacks, 0, is_new=False)(time.time()))
 
 
