@@ -67,6 +67,8 @@ class WorkerInfo:
     children: Callable[[], Iterable[int]] | None = None
     # Whether those last. Otherwise they count as part of this process on the fleet's charts.
     has_pool: bool = True
+    # Whether it asks for jobs at intervals, so that a peer which asks sooner may get them all.
+    polls: bool = False
     # The process that people started. If that is the parent, its children are one worker.
     main_pid: int = field(default_factory=lambda: os.getpid())
     # A fork inherits this object, and is not the worker.
@@ -216,6 +218,7 @@ class LiveStatus:
             unlisted_runs=len(counted) - len(running),
             held={queue: add_up(parts) for queue, parts in list(held.items())[:MAX_QUEUES]},
             work=summarise_work(each.get("work") for _, _, each in processes)._asdict(),
+            polls=bool(self.info and self.info.polls),
         )
         return status, stacks
 

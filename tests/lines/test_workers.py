@@ -22,8 +22,8 @@ def fleet(metrics):
     """Start workers that have run so many jobs of each class in each of these past minutes."""
     workers = []
 
-    def start(name, *spells):
-        info = WorkerInfo(name, lambda: ["default"], lambda: 1)
+    def start(name, *spells, polls=False):
+        info = WorkerInfo(name, lambda: ["default"], lambda: 1, polls=polls)
         workers.append(own := Runtime(settings.current(), Role(info, name)))
         own.live.worker_id = len(workers)
         for minutes, job_class, count, seconds, error in spells:
@@ -109,6 +109,12 @@ def test_one_worker_of_two_that_lives_and_takes_nothing_is_a_problem(metrics, fl
     fleet("standby")
     [problem] = metrics.problems().problems
     assert problem.text.startswith("b: it is alive and has taken no job for 5 min")
+
+
+def test_a_worker_that_polls_may_lose_every_job_to_a_peer(metrics, fleet):
+    fleet("a", *doing(ALWAYS), polls=True)
+    fleet("b", *doing(range(60, 4, -1)), polls=True)
+    assert found(metrics) == []
 
 
 def test_a_slow_worker_is_a_problem_and_slower_hardware_is_not(metrics, fleet):

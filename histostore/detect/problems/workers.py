@@ -192,7 +192,7 @@ class Workers:
         return is_old and np.average(gaps, weights=rows["recent"]["successes"]) < 0.2
 
     def _idle_ones(self, waiting: Collection[str]) -> Iterator[_Odd]:
-        """Only a framework's worker is meant to take its share. It tells its slots."""
+        """Only a framework's worker, which tells its slots, gets a share, and not if it polls."""
         by_queues: dict[frozenset[str], list[int]] = defaultdict(list)
         for worker, status in enumerate(self._statuses):
             if status.slots and status.queues:
@@ -206,7 +206,7 @@ class Workers:
                 # One that never had a job may be a standby.
                 is_standby = idle_seconds is None and queues.isdisjoint(waiting)
                 is_free = status.is_busy_known and not (status.busy or status.is_stopping)
-                if seconds < _IDLE_MINUTES * 60 or is_standby or not is_free:
+                if seconds < _IDLE_MINUTES * 60 or is_standby or status.polls or not is_free:
                     continue
                 peers = peers or [n for of, own in by_queues.items() if of <= queues for n in own]
                 theirs = counts[peers, : min(int(seconds // 60), WORK_MINUTES)]

@@ -83,6 +83,7 @@ class WorkerStatus:
     is_busy_known: bool = True  # if not, `busy` is only a lower bound
     is_stopping: bool = False
     work: dict[str, Any] = field(default_factory=dict)  # see schema/work.py
+    polls: bool = False
     id: str = ""
     seen_at: float = 0.0
     silent_at: float = 0.0
