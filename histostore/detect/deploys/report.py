@@ -68,8 +68,9 @@ def judge(source: Source, marks: Sequence[Mark], mark: Mark) -> CompareReport:
         end = min(edges[shift.span.stop], shift.ended_at or math.inf)
         by_span["after", edges[shift.span.start], end].add(name)
     for (side, start, end), names in by_span.items():
-        sides = before if side == "before" else after
-        sides.update(_sides(store, within(found.plan, start, end), side, Named(names)))
+        if (start, end) not in ((spans.start, spans.before_end), (spans.after_start, spans.end)):
+            sides = before if side == "before" else after
+            sides.update(_sides(store, within(found.plan, start, end), side, Named(names)))
 
     jobs, notices = [], found.notices
     none_before, none_after = _empty(store, "before"), _empty(store, "after")
