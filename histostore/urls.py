@@ -51,6 +51,8 @@ def read_url(url: str) -> Target:
     try:
         if len(addresses) > 1 and kind != "sentinel":
             raise ValueError("lists several hosts, which only redis+sentinel:// takes")
+        if any(host.startswith(".") or ".." in host for host, _ in addresses):
+            raise ValueError("has a host name with an empty part")
         options = _read_options(parts.query, kind, uses_tls=scheme.startswith("rediss"))
         service = _read_path(parts.path, kind, options)
     except ValueError:

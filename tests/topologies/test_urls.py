@@ -77,6 +77,7 @@ def test_a_sentinel_url_takes_options_too():
         ("redis://h/3;redis://h/3", "several servers"),
         ("redis://:secret@h/3;redis://:secret@i/3", "several servers"),
         ("redis://h,i/3", "several hosts"),
+        ("redis://cache..invalid", "host name with an empty part"),
         ("redis://h/db3", "not /db3"),
         ("redis://h/0?sokcet_timeout=1", "sokcet_timeout"),
         ("redis://h/0?socket_timeout=soon", "socket_timeout=soon"),
