@@ -78,7 +78,7 @@ def test_a_page_says_where_whole_steps_widen_its_period(client, two_weeks):
 
 
 @pytest.mark.parametrize("history", ["15d", "24h"])
-@pytest.mark.parametrize("path", ["/incidents?period=90d", "/report"])
+@pytest.mark.parametrize("path", ["/incidents?period=90d", "/report?period=24h"])
 def test_no_link_leads_to_a_period_that_is_refused(client, configure, path, history):
     configure(history_retention=history)
     histostore.record("Mail", 1)
