@@ -142,8 +142,8 @@ class Checker:
         state = replace(self.state, checked_at=now, next_check_by=now + covered)
         changed = [
             (new.id, new.ended_at.timestamp() if new.ended_at else None, new.to_dict())
-            for new in (each.incident for each in state.incidents.values())
-            if new.id not in stored.incidents or stored.incidents[new.id].incident != new
+            for new in (each.as_it_stands() for each in state.incidents.values())
+            if new.id not in stored.incidents or stored.incidents[new.id].as_it_stands() != new
         ]
         unchecked = (stored.checked_at, now) if now > stored.next_check_by else None
         is_saved = self.store.save_check(token, state.to_dict(), changed, unchecked, now)

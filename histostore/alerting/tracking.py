@@ -66,7 +66,8 @@ class Tracked(Document):
         """Once the first problem is gone, its sentence is history, and must not be told as news."""
         incident, left = self.incident, self.last_listed()
         alike = {each.subject for each in left if each.kind == incident.kind}
-        if alike and (incident.subject == MANY or alike & {incident.subject, MANY}):
+        is_listed = alike and (incident.subject == MANY or alike & {incident.subject, MANY})
+        if is_listed or incident.ending:
             return incident
         names = [(each.subject, each.kind) for each in left] + [(incident.subject, incident.kind)]
         *now, first = (f"{subject}: {kind.replace('_', ' ')}" for subject, kind in names)

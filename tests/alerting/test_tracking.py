@@ -138,3 +138,21 @@ def test_a_checker_that_can_store_nothing_for_days_gives_each_return_a_new_id(me
         checker._judge(ProblemsReport(at=at, problems=problems, _ending=lambda *_: "recovered"))
         ids += [*checker.state.incidents][-1:] * len(problems)
     assert len(set(ids)) == len(ids) == 5
+
+
+def test_an_open_incident_is_listed_as_what_it_has_become(metrics, monkeypatch):
+    empty, checker = metrics.problems(), Checker(metrics, 0)
+    backlog = problem("backlog", "mail", empty.at.timestamp(), "jobs wait", queues=("mail",))
+    stuck = replace(backlog, kind="stuck", subject="sync", text="it hangs", _explains=(backlog,))
+    listed = []
+    for seconds, problems in enumerate([(backlog,), (stuck,), ()]):
+        at = instant(empty.at.timestamp() + seconds)
+        report = replace(empty, at=at, problems=problems, _ending=lambda *_: "recovered")
+        monkeypatch.setattr(type(metrics), "problems", lambda _, report=report: report)
+        checker.check()
+        listed += [(each.text, each.ending) for each in metrics.incidents().incidents]
+    assert listed == [
+        (backlog.text, None),
+        ("sync: stuck (it began with mail: backlog)", None),
+        (backlog.text, "recovered"),
+    ]
