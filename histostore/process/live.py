@@ -30,6 +30,7 @@ from histostore.reasons import SHUTDOWN
 from histostore.settings import Settings
 from histostore.storage.connection import Command, Dated
 from histostore.storage.schema.live import Waiting, WorkerStatus, add_up
+from histostore.storage.schema.work import WORK_MINUTES
 from histostore.storage.write.live import LiveCommands
 
 if TYPE_CHECKING:
@@ -93,6 +94,7 @@ class LiveStatus:
         self._started = time.perf_counter()
         self._is_listed = self._has_left = False
         self._without_journal: set[int] = set()
+        self._most_delayed: dict[float, int] = {}  # by minute
 
     @cached_property
     def worker_id(self) -> int:
@@ -219,8 +221,15 @@ class LiveStatus:
             held={queue: add_up(parts) for queue, parts in list(held.items())[:MAX_QUEUES]},
             work=summarise_work(each.get("work") for _, _, each in processes)._asdict(),
             polls=bool(self.info and self.info.polls),
+            released=self._fall(sum(w.scheduled or 0 for own in held.values() for w in own)),
         )
         return status, stacks
+
+    def _fall(self, delayed: int) -> int:
+        minute = time.monotonic() // 60
+        most = {at: n for at, n in self._most_delayed.items() if at >= minute - WORK_MINUTES}
+        self._most_delayed = most | {minute: max(most.get(minute, 0), delayed)}
+        return max(self._most_delayed.values()) - delayed
 
 
 def default_name() -> str:

@@ -12,7 +12,7 @@ from histostore.journal.records import details_of
 from histostore.process.live import WorkerInfo
 from histostore.process.role import Role
 from histostore.process.runtime import Runtime
-from histostore.storage.schema.live import WorkerStatus
+from histostore.storage.schema.live import Waiting, WorkerStatus
 from tests.schedules.conftest import World
 from tests.support.waiting import wait_until
 
@@ -22,8 +22,8 @@ def fleet(metrics):
     """Start workers that have run so many jobs of each class in each of these past minutes."""
     workers = []
 
-    def start(name, *spells, polls=False):
-        info = WorkerInfo(name, lambda: ["default"], lambda: 1, polls=polls)
+    def start(name, *spells, **facts):
+        info = WorkerInfo(name, lambda: ["default"], lambda: 1, **facts)
         workers.append(own := Runtime(settings.current(), Role(info, name)))
         own.live.worker_id = len(workers)
         for minutes, job_class, count, seconds, error in spells:
@@ -34,6 +34,7 @@ def fleet(metrics):
                 own.add_run(job_class, "default", outcome, 0, seconds, at, details)
         own.start()
         assert own.flush(30)
+        return own
 
     yield start
     for own in workers:
@@ -115,6 +116,16 @@ def test_a_worker_that_polls_may_lose_every_job_to_a_peer(metrics, fleet):
     fleet("a", *doing(ALWAYS), polls=True)
     fleet("b", *doing(range(60, 4, -1)), polls=True)
     assert found(metrics) == []
+
+
+@pytest.mark.parametrize(("left", "problems"), [(0, []), (500, [("worker", "b")])])
+def test_the_delayed_jobs_that_a_peer_held_are_nobody_else_s_share(metrics, fleet, left, problems):
+    held = {"default": Waiting(0, scheduled=500)}
+    holder = fleet("a", *doing(ALWAYS), held=held.copy)
+    fleet("b", *doing(range(60, 4, -1)))
+    held["default"] = Waiting(0, scheduled=left)
+    assert holder.flush(30)
+    assert found(metrics) == problems
 
 
 def test_a_slow_worker_is_a_problem_and_slower_hardware_is_not(metrics, fleet):

@@ -211,7 +211,9 @@ class Workers:
                 peers = peers or [n for of, own in by_queues.items() if of <= queues for n in own]
                 theirs = counts[peers, : min(int(seconds // 60), WORK_MINUTES)]
                 slots = sum(self._statuses[n].slots or 0 for n in peers)
-                missed = theirs.sum() * min((status.slots or 0) / slots, 1 / len(peers))
+                # After a rolling restart, one worker holds every delayed job.
+                shared = theirs.sum() - sum(self._statuses[n].released for n in peers)
+                missed = shared * min((status.slots or 0) / slots, 1 / len(peers))
                 # One worker may fetch a whole batch, so the jobs must have kept coming.
                 is_steady = np.count_nonzero(theirs.sum(axis=0)) >= _IDLE_MINUTES
                 if missed >= numbers.FEWEST_RUNS and is_steady and theirs[:, :2].any():

@@ -84,6 +84,7 @@ class WorkerStatus:
     is_stopping: bool = False
     work: dict[str, Any] = field(default_factory=dict)  # see schema/work.py
     polls: bool = False
+    released: int = 0  # by how many the delayed jobs that it holds have lately fallen
     id: str = ""
     seen_at: float = 0.0
     silent_at: float = 0.0
