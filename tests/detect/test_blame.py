@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.simulation.fleet import put_worker, simulated_clock
 from benchmarks.simulation.week import DAY, Effects, Fault
 from histostore.alerting.checker import Checker
 from tests.detect.scenes import BUSY, HOURLY, record_minutes
@@ -161,3 +162,20 @@ def test_tasks_that_move_to_another_module_are_one_notice(metrics):
         record_minutes(f"store.{task}", at, AFTER, {"success": 5})
     [notice] = metrics.compare().notices
     assert notice.text == "shop.a is now store.a; shop.b is now store.b; shop.c is now store.c"
+
+
+@pytest.mark.parametrize(("minutes", "verdict"), [(1, "not_enough_data"), (20, "unchanged")])
+def test_a_release_that_is_rolled_back_at_once_is_not_cleared_by_the_old_ones_runs(
+    deploys, monkeypatch, minutes, verdict
+):
+    with deploys([BUSY], AT + 30, [AT - 200.5, AT + 0.5]) as player, simulated_clock(player):
+        player.mark("v0", AT + minutes + 0.5)
+        player.play_to(AT + 30)
+        put_worker(player, "old", "default", player.now)
+        [status] = player.store.live.workers(0)
+        stating = [replace(status, release="v0")]
+        monkeypatch.setattr(player.store.live, "workers", lambda *_, **__: iter(stating))
+        assert player.metrics.compare("v1").verdict == verdict
+        while (report := player.metrics.verdicts()).not_judged:
+            pass
+        assert [each.verdict for each in report.verdicts] == ["unchanged", verdict, "unchanged"]

@@ -73,12 +73,16 @@ def _save(store: Snapshot, mark: Mark, report: CompareReport) -> None:
 
 
 def _if_rolled_out(store: Snapshot, marks: Sequence[Mark], report: CompareReport) -> CompareReport:
-    """Withhold a good verdict on the latest mark while the workers state only earlier releases."""
-    if report.verdict == "regressed" or report.deploy != as_deploy(marks[-1]):
+    """Withhold a good verdict on the latest deploy while workers state only earlier releases."""
+    latest = between(marks, marks[-1][0] - numbers.ROLL_OUT_SECONDS, math.inf)
+    # Workers that leave as soon as they start are followed by a mark of the release before.
+    is_undone = len(latest) > 1 and len(marks) > 2 and marks[-3][1] == marks[-1][1]
+    if is_undone and report.deploy == as_deploy(marks[-2]):
+        latest = [marks[-2]]
+    if report.verdict == "regressed" or report.deploy != as_deploy(latest[-1]):
         return report
     releases = {each.release for each in read_now(store).workers if each.state == "alive"}
     stated = sorted(filter(None, releases))
-    latest = between(marks, marks[-1][0] - numbers.ROLL_OUT_SECONDS, math.inf)
     is_run = any(each in (label, *label.split()) for each in stated for _, label in latest)
     if is_run or not stated or None in releases:
         return report
@@ -107,8 +111,8 @@ class DeployHistory:
                     saved.save(store, "verdict", mark, brief)
         # The dict is replaced and never changed afterwards, so threads need no lock.
         self._known = known
-        if marks and marks[-1] in reports:
-            reports[marks[-1]] = _if_rolled_out(store, marks, reports[marks[-1]])
+        for mark in reports.keys() & marks[-2:]:
+            reports[mark] = _if_rolled_out(store, marks, reports[mark])
         end, wanted = end or math.inf, (search or "").strip().casefold()
         oldest = min(end, store.now) - store.settings.trend_retention
         entries = (
