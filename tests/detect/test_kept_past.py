@@ -5,11 +5,14 @@ from unittest import mock
 
 import numpy as np
 
+import histostore
 from benchmarks.simulation.week import DAY, Fault
+from histostore.alerting.checker import Checker
+from histostore.detect.problems import classes
 from histostore.detect.sums import Source
 from histostore.storage.read.snapshot import Snapshot
 from histostore.storage.schema.tables import HOURS
-from tests.detect.scenes import BUSY, NIGHTLY
+from tests.detect.scenes import BUSY, NIGHTLY, kinds
 
 CLASSES = [replace(BUSY, name=f"job{number}", runs=6) for number in range(24)]
 AT = 4 * DAY + 125
@@ -47,3 +50,16 @@ def test_a_nightly_job_that_fails_between_two_sweeps_is_found_at_once(play):
         player.now += 30
         assert not player.metrics.problems().problems
         assert problems_at(ran_at + 1) == [("failing", "nightly")]
+
+
+def test_a_reader_between_two_sweeps_lists_what_the_checker_has_found(play, monkeypatch):
+    with play(CLASSES, AT, Fault("job0", AT - 120, AT, stopped=True)) as problems_at:
+        player = problems_at.player
+        player.play_to(AT)
+        other = histostore.Metrics(namespace=player.store.settings.namespace)
+        other._store.now = player.store.now
+        with monkeypatch.context() as before_it_was_overdue:
+            before_it_was_overdue.setattr(classes, "judge_silence", lambda *_: None)
+            assert not other.problems().problems
+        assert kinds(Checker(player.metrics, 0).check().problems) == [("stopped", "job0")]
+        assert kinds(other.problems().problems) == [("stopped", "job0")]

@@ -94,3 +94,14 @@ def test_what_regresses_and_what_is_only_a_notice(metrics_with, after, figures, 
     record_minutes("job", at, AFTER, after, **{"wait_seconds": 0.2, **figures})
     report = metrics.compare()
     assert (report.verdict, [each.kind for each in report.notices]) == (verdict, notices)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "text"), [("skipped", "skipped jobs"), ("retry", "retries and no success")]
+)
+def test_failures_that_have_gone_out_of_sight_hide_no_later_trouble(metrics, outcome, text):
+    record_minutes("job", scenes.now(), range(-150, -45), {"success": 10})
+    record_minutes("job", scenes.now(), range(-45, -30), {"success": 2, KeyError(): 8})
+    record_minutes("job", scenes.now(), range(-30, 0), {outcome: 10})
+    [found] = metrics.problems().problems
+    assert (found.key, text in found.text) == ("failing:job", True)

@@ -42,7 +42,8 @@ class Sweep:
     causes: dict[object, tuple[Evidence, str | None]] = field(default_factory=dict)
 
 
-# The rises that were found and have not ended, by class and by signal.
+# The rises that were found and have not ended, by class and by signal. A class that is in other
+# trouble is listed with none, so that every reader judges it before its own next sweep.
 Rises = dict[str, dict[str, Rise]]
 
 
@@ -72,7 +73,7 @@ class Classes:
         if not 0 <= self._now - sweep.at < seconds:
             sweep = Sweep(self._now)
         else:
-            suspects = {*self._suspects(recent, swings), *sweep.troubled, *self.rises}
+            suspects = {*self._suspects(recent, swings), *sweep.troubled, *rises}
             names = [name for name in names if name in suspects or name not in sweep.first_run_at]
         first_run_at = dict(sweep.first_run_at)
         self._on_schedule = set(sweep.on_schedule) - set(names)
@@ -82,6 +83,8 @@ class Classes:
             first_run_at.update(zip(sums.names, firsts.tolist(), strict=True))
             self._judge(sums, swings)
         troubled = frozenset(each.subject for each in (*self.problems, *self.notices, *self.unsure))
+        self.rises = {n: own for n, own in self.rises.items() if own}
+        self.rises |= {name: {} for name in troubled - self.rises.keys()}
         self.sweep = Sweep(
             sweep.at, first_run_at, troubled, frozenset(self._on_schedule), sweep.causes
         )
@@ -144,7 +147,8 @@ class Classes:
         silence = self._now - track.edges[np.flatnonzero(track.counts).max(initial=0) + 1]
         if silence > max(numbers.SHORTEST_SECONDS, _QUIET_GAPS * changes.usual_gap_seconds(track)):
             self.unsure.append(found)
-        elif signal.notice or (signal.problem == "slow" and lasting.is_harmless(sums, rise)):
+            return False  # Its jobs may now go wrong in another way.
+        if signal.notice or (signal.problem == "slow" and lasting.is_harmless(sums, rise)):
             self.notices.append(found)
         else:
             self.problems.append(found)
@@ -157,7 +161,9 @@ class Classes:
         if success_at and failure_at and success_at < min(sums.edges[0], failure_at):
             ago = (span(self._now - at) for at in (failure_at, success_at))
             text = "its latest run failed {} ago; it last succeeded {} ago".format(*ago)
-            yield problem("failing", sums.names[0], failure_at, text)
+            found = problem("failing", sums.names[0], failure_at, text)
+            if all(each.key != found.key for each in self.unsure):
+                yield found
 
     def _stopped(self, sums: Sums, success_at: float | None) -> Iterator[Problem]:
         [name] = sums.names
