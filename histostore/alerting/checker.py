@@ -1,7 +1,6 @@
 """The checker. Any number may run, and the one that holds the lock writes the incidents."""
 
 import contextlib
-import logging
 import math
 import time
 from dataclasses import dataclass, replace
@@ -12,10 +11,9 @@ from histostore.detect.problems.results import Mute, ProblemsReport, problem
 from histostore.errors import StoreError
 from histostore.metrics import Metrics
 from histostore.query.formats import span
+from histostore.query.incidents import Incident
 from histostore.query.results import Document, from_dict, instant
-from histostore.query.window import DAY_SECONDS
-
-log = logging.getLogger("histostore")
+from histostore.query.window import DAY_SECONDS, HOUR_SECONDS
 
 # A problem has ended, or Redis is down, once that has held for this many checks or this long.
 _CHECKS_TO_BE_SURE, _SECONDS_TO_BE_SURE = 4, 120
@@ -110,11 +108,16 @@ class Checker:
             self.store.save("alerts", {"rules": own.alerts.rules}, _ALERTS_SECONDS)
 
     def _load(self) -> CheckerState:
-        try:
-            return from_dict(CheckerState, self.store.load("state"))
-        except ValueError:
-            log.warning("The list of open incidents is damaged, so they begin anew.")
-            return CheckerState()
+        """If the state is lost or damaged, the history still says which incidents are open."""
+        with contextlib.suppress(ValueError):
+            if stored := self.store.load("state"):
+                return from_dict(CheckerState, stored)
+        incidents, alerts = {}, self._metrics.settings.alerts
+        for document in self.store.incidents(self.store.incident_ids(ended_from=math.inf)):
+            with contextlib.suppress(ValueError):
+                incident = from_dict(Incident, document)
+                incidents[incident.id] = tracking.resumed(incident, alerts, self.now())
+        return CheckerState(incidents=incidents)
 
     def _with_unsaved(self, stored: CheckerState) -> dict[str, Tracked]:
         """What another checker has stored since outranks what only this one knows."""
@@ -122,12 +125,12 @@ class Checker:
             return stored.incidents | self._unsaved
         return self._unsaved | stored.incidents
 
-    def _judge(self, report: ProblemsReport) -> None:
+    def _judge(self, report: ProblemsReport, seed: str | None = None) -> None:
         settings, earlier = self._metrics.settings, self.state
         # `checked_at` stands still in an outage, so this gives a problem that returns a new id.
         ends = [at.timestamp() for each in self._unsaved.values() if (at := each.incident.ended_at)]
         days = max(report.at.timestamp() - earlier.checked_at, 0) // DAY_SECONDS  # as ends expire
-        seed = f"{settings.namespace} {earlier.checked_at} {days} {ends}"
+        seed = seed or f"{settings.namespace} {earlier.checked_at} {days} {ends}"
         incidents = tracking.update(earlier, report, settings.alerts, self._sure_seconds, seed)
         self._unsaved = {
             key: each
@@ -163,4 +166,7 @@ class Checker:
         if now - since >= settings.alerts.limit("store", settings.namespace, usual).value:
             text = f"nothing has been checked for {span(max(now - since, 1))}. {error}"
             found = problem("store", settings.namespace, since, text)
-            self._judge(ProblemsReport(at=instant(now), problems=(found,), mutes=self._mutes))
+            report = ProblemsReport(at=instant(now), problems=(found,), mutes=self._mutes)
+            # Each checker last saw a different check, but as a rule the same incidents.
+            known = sorted(self.state.incidents)
+            self._judge(report, seed=f"{settings.namespace} {known} {since // HOUR_SECONDS}")

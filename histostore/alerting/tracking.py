@@ -113,7 +113,8 @@ def update(
             for each in incidents.values()
         )
         if len(problems) + alike > _STORM and len(problems) > 1:
-            tracked = _begin(storm, seed)
+            has_returned = any(each.key in returning for each in problems)
+            tracked = replace(_begin(storm, seed), has_returned=has_returned)
             incidents[tracked.incident.id] = tracked
             found[tracked.incident.id] = problems
             continue
@@ -135,6 +136,12 @@ def update(
         is_muted = tracked.is_muted if is_over else _is_muted(tracked, report)
         incidents[name] = replace(tracked, is_muted=is_muted)
     return {each.incident.id: each for each in ended[-_ENDED_KEPT:]} | incidents
+
+
+def resumed(incident: Incident, alerts: Alerts, now: float) -> Tracked:
+    """Track an open incident of which only the history is left. Its next check finds its mutes."""
+    members = {f"{incident.kind}:{incident.subject}": _member(incident, alerts, now)}
+    return Tracked(incident=incident, members=members, is_muted=True)
 
 
 def _still_members(tracked: Tracked, report: ProblemsReport, listed: set[str]) -> dict[str, Member]:
@@ -218,15 +225,7 @@ def _continue(tracked: Tracked, problems: list[Problem], alerts: Alerts, now: fl
         elif problem.key not in members and len(symptoms) < _SYMPTOMS_KEPT:
             symptoms.append(problem.text)
         for each in (problem, *problem._explains):
-            members[each.key] = Member(
-                kind=each.kind,
-                subject=each.subject,
-                queues=each.queues,
-                since=each.since.timestamp(),
-                seen_at=now,
-                limit=_limit(alerts, each.kind, each.subject),
-                cause=None if each is problem else problem.key,
-            )
+            members[each.key] = _member(each, alerts, now, None if each is problem else problem.key)
     known = {name: value for name, value in vars(evidence).items() if value is not None}
     classes = {each.subject for each in members.values() if each.kind in CLASS_KINDS} - {MANY}
     queues = {queue for each in members.values() for queue in each.queues}
@@ -239,6 +238,18 @@ def _continue(tracked: Tracked, problems: list[Problem], alerts: Alerts, now: fl
         evidence=replace(problems[0].evidence, **known),
     )
     return replace(tracked, incident=incident, members=members, clear_since=None)
+
+
+def _member(of: Problem | Incident, alerts: Alerts, now: float, cause: str | None = None) -> Member:
+    return Member(
+        kind=of.kind,
+        subject=of.subject,
+        queues=of.queues,
+        since=(of.since if isinstance(of, Problem) else of.began_at).timestamp(),
+        seen_at=now,
+        limit=_limit(alerts, of.kind, of.subject),
+        cause=cause,
+    )
 
 
 def _limit(alerts: Alerts, kind: str, subject: str) -> str:
@@ -256,7 +267,8 @@ def _end_if_clear(
     now = report.at.timestamp()
     if report._ending is None:
         return replace(tracked, clear_since=None)
-    if not explained.isdisjoint(tracked.members):
+    is_explained = not explained.isdisjoint(tracked.members)
+    if is_explained and not tracked.has_returned:
         return _end(tracked, "replaced", now)
     of_members = [(each.kind, _ending_of(each, report)) for each in tracked.members.values()]
     endings = {ending for _, ending in of_members}
@@ -264,6 +276,8 @@ def _end_if_clear(
         endings.discard("recovered")
     if any(each.limit != _limit(alerts, each.kind, each.subject) for each in tracked.last_listed()):
         endings = {"removed"}
+    if is_explained:
+        endings = {"replaced"}
     if None in endings:
         return replace(tracked, clear_since=None)
     clear_since = tracked.clear_since or now

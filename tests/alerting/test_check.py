@@ -3,6 +3,7 @@
 import contextlib
 import email
 import email.policy
+import itertools
 import json
 import random
 import time
@@ -360,3 +361,38 @@ def test_a_restarted_check_closes_a_page_that_redis_has_forgotten(
         ("began", None),
         ("ended", "removed"),
     ]
+
+
+@pytest.mark.parametrize("damage", [None, "{", '{"incidents": 3}'])
+def test_open_incidents_go_on_and_end_after_the_state_is_lost(metrics, damage):
+    def check():
+        Checker(metrics, 0).check()
+        return {(each.id, each.subject): each.ending for each in metrics.incidents().incidents}
+
+    fail_nightly_jobs("mended", "broken")
+    first = check()
+    assert [*first.values()] == [None, None]
+    client, key = metrics._store.client, metrics._store.snapshot().keys.check("state")
+    client.set(key, damage) if damage else client.delete(key)
+    record("mended")
+    assert check() == {key: "recovered" if key[1] == "mended" else None for key in first}
+
+
+def test_two_checkers_give_one_outage_one_id_and_the_next_another(server, configure, monkeypatch):
+    configure(url=server.url, alerts="store=0.01s")
+    checkers, ids = [Checker(histostore.Metrics(), 0) for _ in range(2)], []
+    clock = itertools.count(time.time() // 3600 * 3600)
+    monkeypatch.setattr(Checker, "now", lambda _: next(clock))
+    for checker in checkers:
+        checker.check()
+    for _ in range(2):
+        server.stop()
+        for checker in checkers * 2:
+            with pytest.raises(histostore.StoreError):
+                checker.check()
+        tracked = (each for checker in checkers for each in checker.state.incidents.values())
+        ids += {each.incident.id for each in tracked if not each.incident.ending}
+        server.start()
+        for checker in checkers:
+            checker.check()
+    assert len(ids) == len(set(ids)) == 2

@@ -156,3 +156,22 @@ def test_an_open_incident_is_listed_as_what_it_has_become(metrics, monkeypatch):
         ("sync: stuck (it began with mail: backlog)", None),
         (backlog.text, "recovered"),
     ]
+
+
+def test_a_problem_that_another_explains_on_and_off_pages_only_twice():
+    story, explaining = Story(), replace(WORKER, _explains=(FAILING,))
+    for _ in range(10):
+        story.check(1, WORKER, FAILING)
+        story.check(3, explaining)
+    assert sorted(story.check(30, explaining), key=str) == [
+        *[("failing", "replaced")] * 2,
+        ("worker", None),
+    ]
+
+
+def test_a_storm_that_flickers_pages_only_twice():
+    story = Story()
+    for _ in range(6):
+        story.check(5, *(problem("failing", f"job{n}", story.now, "fails") for n in range(20)))
+        story.check(15)
+    assert story.check(30) == [("failing", "recovered")] * 2
