@@ -55,6 +55,11 @@ class Site:
     def wait_for(self, what, predicate):
         return wait_until(predicate, what, timeout=DEADLINE_SECONDS)
 
+    def control(self):
+        """A worker says that it is ready, and may start a task, before it listens for commands."""
+        self.wait_for("a worker to take commands", lambda: self.producer.control.ping(limit=1))
+        return self.producer.control
+
     def wait_for_ends(self, count):
         """Wait on the app's own word that tasks have ended, which needs no flush."""
         self.wait_for(f"{count} tasks to end", lambda: self.events.llen("ended") >= count)

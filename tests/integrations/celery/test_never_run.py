@@ -48,8 +48,8 @@ def test_unknown_expired_and_revoked_tasks_are_counted(site):
         site.send("burn", 0, expires=datetime.now(timezone.utc) - timedelta(hours=1))
     with site.producer.producer_or_acquire() as producer:
         producer.publish({"not": "a task"}, routing_key="mail", serializer="json")
-    site.producer.control.revoke(waiting, reply=True, limit=1, timeout=60)
-    site.producer.control.revoke(running, terminate=True)
+    site.control().revoke(waiting, reply=True, limit=1, timeout=60)
+    site.control().revoke(running, terminate=True)
     site.wait_for("the revoked task's turn", lambda: "shown" in skipped(site))
     site.send("ok")
     site.wait_for_executions(4)

@@ -163,16 +163,14 @@ def test_crashes_are_still_seen_after_the_broker_has_reconnected(site):
 
 def test_scaling_down_revoking_and_restarting_the_pool_are_no_restarts(site):
     worker = site.start(size=2)
-    # It says that it is ready before it subscribes to commands.
-    site.wait_for("it to take commands", lambda: site.producer.control.ping(limit=1))
-    site.producer.control.pool_shrink(1)
+    site.control().pool_shrink(1)
     site.wait_for("one child to go", lambda: len(worker.children()) == 1)
 
     task_id, revoked_pid = site.begin("nap", 600)
-    site.producer.control.revoke(task_id, terminate=True)
+    site.control().revoke(task_id, terminate=True)
     site.wait_for_executions(1)
     _, restarted_pid = site.begin("ok")
-    site.producer.control.pool_restart()
+    site.control().pool_restart()
     old_pids = {revoked_pid, restarted_pid}
     site.wait_for("a new child", lambda: {child.pid for child in worker.children()} - old_pids)
     worker.stop()

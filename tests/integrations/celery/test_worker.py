@@ -51,7 +51,7 @@ def active_tasks(site):
 def test_a_task_that_ends_during_a_warm_shutdown_is_counted(site, pool):
     worker = site.start(pool=pool, HISTOSTORE_FLUSH_INTERVAL="600")
     site.begin("gated")
-    site.producer.control.shutdown()
+    site.control().shutdown()
     worker.wait_for_log("Got shutdown from remote")
     site.events.rpush("gate", 1)
     worker.wait()

@@ -166,9 +166,13 @@ class OnlyRecording(integration.Worker):
     """Reads no queues and no schedules, which a worker begins after its first second."""
 
     def work(self, **options):
-        sys.modules["histostore.process.queue_sampler"].QueueSampler.start = lambda self: None
-        sys.modules["histostore.integrations.rq.schedules"].RqSchedules.start = lambda *_: None
-        return super().work(**options)
+        from unittest.mock import patch
+
+        with (
+            patch("histostore.process.queue_sampler.QueueSampler.start"),
+            patch("histostore.integrations.rq.schedules.RqSchedules.declare"),
+        ):
+            return super().work(**options)
 
 
 class Faulty(integration.Worker):
