@@ -125,12 +125,12 @@ def update(
             incidents[tracked.incident.id] = tracked
             found[tracked.incident.id].append(problem)
 
-    explained = {each.key for problem in report.problems for each in problem._explains}
+    lasting = listed | {each.key for problem in report.problems for each in problem._explains}
     for name, tracked in incidents.items():
         if found[name]:
             tracked = _continue(tracked, found[name], alerts, now)
         else:
-            tracked = _end_if_clear(tracked, report, explained, alerts, quiet_seconds)
+            tracked = _end_if_clear(tracked, report, lasting, alerts, quiet_seconds)
         # One that was muted until it was over is never told.
         is_over = tracked.clear_since or tracked.incident.ending
         is_muted = tracked.is_muted if is_over else _is_muted(tracked, report)
@@ -259,16 +259,16 @@ def _limit(alerts: Alerts, kind: str, subject: str) -> str:
 def _end_if_clear(
     tracked: Tracked,
     report: ProblemsReport,
-    explained: set[str],
+    lasting: set[str],
     alerts: Alerts,
     quiet_seconds: float,
 ) -> Tracked:
-    """End an incident none of whose problems is listed, once there is evidence of that."""
+    """End an incident that has no listed problem of its own, once there is evidence of its end."""
     now = report.at.timestamp()
     if report._ending is None:
         return replace(tracked, clear_since=None)
-    is_explained = not explained.isdisjoint(tracked.members)
-    if is_explained and not tracked.has_returned:
+    is_taken_over = not lasting.isdisjoint(tracked.members)
+    if is_taken_over and not tracked.has_returned:
         return _end(tracked, "replaced", now)
     of_members = [(each.kind, _ending_of(each, report)) for each in tracked.members.values()]
     endings = {ending for _, ending in of_members}
@@ -276,7 +276,7 @@ def _end_if_clear(
         endings.discard("recovered")
     if any(each.limit != _limit(alerts, each.kind, each.subject) for each in tracked.last_listed()):
         endings = {"removed"}
-    if is_explained:
+    if is_taken_over:
         endings = {"replaced"}
     if None in endings:
         return replace(tracked, clear_since=None)

@@ -175,3 +175,12 @@ def test_a_storm_that_flickers_pages_only_twice():
         story.check(5, *(problem("failing", f"job{n}", story.now, "fails") for n in range(20)))
         story.check(15)
     assert story.check(30) == [("failing", "recovered")] * 2
+
+
+def test_a_problem_that_goes_on_in_another_incident_has_not_recovered():
+    story = Story()
+    story.check(1, FAILING)
+    story.check(5)
+    story.check(1, FAILING)
+    story.check(1, replace(WORKER, _explains=(FAILING,)))
+    assert story.check(40, FAILING)[1:] == [("failing", "replaced"), ("worker", None)]
