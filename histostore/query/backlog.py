@@ -13,6 +13,7 @@ import numpy as np
 from histostore.query.results import Document, Report, instant
 from histostore.query.summaries import (
     QUEUE,
+    Groups,
     combine,
     errors_in,
     merge_by_key,
@@ -73,14 +74,15 @@ class BacklogReport(Report):
 
 class _Work(NamedTuple):
     runs: int = 0
-    seconds: float = 0.0
+    seconds: float = 0.0  # of the runs that finished, whenever they began
+    busy_seconds: float = 0.0  # of all runs, within the step
 
     def slots_needed(self, growth: int, whole: _Work, step_seconds: int) -> float | None:
         """A waiting job is taken to be as long as those that finished, or those of `whole`."""
-        runs, seconds = self if self.runs else whole
+        runs, seconds, _ = self if self.runs else whole
         if growth > 0 and not runs:
             return None
-        return round(max(self.seconds + growth * seconds / max(runs, 1), 0) / step_seconds, 3)
+        return round(max(self.busy_seconds + growth * seconds / max(runs, 1), 0) / step_seconds, 3)
 
 
 def read_backlog(snapshot: Snapshot, window: Window, queue: str | None) -> BacklogReport:
@@ -111,21 +113,52 @@ def _by_step(rows: Rows, table: Table, window: Window) -> Iterator[tuple[str, di
 
 
 def _read_work(snapshot: Snapshot, window: Window, queues: set[str]) -> dict[str, dict[int, _Work]]:
-    numbers, steps, parts = dict[str, int](), window.steps, []
-    details = ERRORS, NESTED
+    numbers, steps = {name: number for number, name in enumerate(queues)}, window.steps
+    details, parts = (ERRORS, NESTED), [_spread(window, *_running(snapshot, numbers))]
     for rows in snapshot.read_parts(JOBS, *window.span, lambda n: n[QUEUE] in queues, details):
         # A run inside another has the other's slot.
         slot_us = rows.column("total_us") + rows.added(ERRORS, "run_us")
         slot_us -= rows.added(NESTED, "total_us") + rows.added(NESTED, "failed_us")
-        cells = number_names(rows, QUEUE, numbers) * len(steps)
-        cells += (rows.at - window.start) // window.step_seconds
-        runs = successes_in(rows) + errors_in(rows)
-        parts.append(merge_by_key(cells, {"runs": runs, "us": slot_us}))
+        queue, runs = number_names(rows, QUEUE, numbers), successes_in(rows) + errors_in(rows)
+        cells = queue * len(steps) + (rows.at - window.start) // window.step_seconds
+        # A row tells only in which step its runs ended. The longest may be unlike the others.
+        ends = (rows.at + np.minimum(rows.at + window.tier.step_seconds, window.now)) / 2
+        longest_us, busy_us = np.minimum(rows.column("longest_us"), slot_us), slot_us.copy()
+        for us, count in (longest_us, runs > 0), (slot_us - longest_us, runs - (longest_us > 0)):
+            seconds = us / 1e6 / np.maximum(count, 1)
+            long = np.flatnonzero(seconds > ends - rows.at)
+            busy_us[long] -= us[long]
+            parts.append(_spread(window, queue[long], ends[long], seconds[long], count[long]))
+        parts.append(merge_by_key(cells, {"runs": runs, "us": slot_us, "busy_us": busy_us}))
     sums, names = combine(parts), list(numbers)
     work: dict[str, dict[int, _Work]] = defaultdict(dict)
-    for cell, count, us in np.column_stack([sums.keys, sums["runs"], sums["us"]]).tolist():
-        work[names[cell // len(steps)]][steps[cell % len(steps)]] = _Work(count, us / 1e6)
+    columns = sums.keys, sums["runs"], sums["us"] / 1e6, sums["busy_us"] / 1e6
+    for cell, *values in zip(*(each.tolist() for each in columns), strict=True):
+        work[names[cell // len(steps)]][steps[cell % len(steps)]] = _Work(*values)
     return work
+
+
+def _running(snapshot: Snapshot, numbers: dict[str, int]) -> Any:
+    """Return the runs in progress, as `_spread` takes them."""
+    spans = []
+    for worker in snapshot.live.workers(snapshot.now):
+        own = [(queue, age_seconds, 1) for _, queue, _, _, age_seconds, *_ in worker.running]
+        # A large pool lists only its oldest runs.
+        own += [(queue, age / 2, worker.unlisted_runs) for queue, age, _ in own[-1:]]
+        spans += [(numbers[q], worker.seen_at, *more) for q, *more in own if q in numbers]
+    return np.array(spans).reshape(-1, 4).T
+
+
+def _spread(window: Window, queues: Any, ends: Any, seconds: Any, runs: Any) -> Groups:
+    """Give each step its part of runs that lasted these `seconds`, up to these `ends`."""
+    ends, step_count = (ends - window.start) / window.step_seconds, len(window.steps)
+    starts = np.maximum(ends - seconds / window.step_seconds, 0)
+    counts = np.maximum(np.ceil(np.minimum(ends, step_count)) - starts // 1, 0).astype(int)
+    each = np.repeat(np.arange(len(counts)), counts)
+    step = starts[each] // 1 + np.arange(len(each)) - (counts.cumsum() - counts)[each]
+    share = np.minimum(ends[each], step + 1) - np.maximum(starts[each], step)
+    busy_us = (share * runs[each] * window.step_seconds * 1e6).astype(np.int64)
+    return merge_by_key((queues[each] * step_count + step).astype(np.int64), {"busy_us": busy_us})
 
 
 def _total(parts: Any) -> _Work:
