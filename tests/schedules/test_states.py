@@ -154,6 +154,7 @@ def test_a_beat_that_never_started_is_one_problem_that_can_be_muted(world, confi
     world.now += 4 * HOUR
     [(key, problem)] = world.problems().items()
     assert key == ("missed", "celery-beat") and "3 schedules" in problem.text
+    assert "not running or not instrumented, so" in problem.text
     configure(alerts="missed:celery-beat=off")
     muted = histostore.Metrics()
     muted._store.now = lambda: world.now
@@ -341,3 +342,20 @@ def test_a_long_run_that_is_a_step_of_another_job_has_not_vanished(worker_env):
             print(*(each.state for each in histostore.Metrics().schedules().schedules))
     """
     assert run_program(source, worker_env).stdout == "running\n"
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_among_entries_of_one_name_a_success_does_not_clear_anothers_failure(world, place):
+    declare = world.declarer([daily("sync")] * 3)
+    declare()
+    world.now += 3 * HOUR
+    for fails in (True, True, False):
+        for entry in range(3):
+            assert not entry > place or world.schedules()["sync"].state == "failed"
+            world.run("sync", "failure" if fails and entry == place else "success")
+            world.now += 5
+        world.now += 600 - 15
+        assert list(world.problems()) == [("failing", "shop.sync")] * fails
+        world.now += DAY - 600
+        declare()
+    assert world.outcomes("sync")[:3] == ["failure", "failure", "success"]

@@ -35,7 +35,9 @@ def schedule_problems(snapshot: Snapshot, schedules: Sequence[Schedule]) -> list
                 by_scheduler[each._scheduler.partition(":")[0]].append(missed)
     for scheduler, own in by_scheduler.items():
         since, names = own[0].since.timestamp(), [each.subject for each in own]
-        text = f"not running, so {counted(len(names), 'schedule')} missed runs in the last "
+        # Workers know beat's schedules, but only its own word tells its jobs from those by hand.
+        text = "not running or not instrumented" if scheduler == "celery-beat" else "not running"
+        text += f", so {counted(len(names), 'schedule')} missed runs in the last "
         text += f"{span(snapshot.now - since)}: {listed(names)}"
         served = tuple(sorted({queue for each in own for queue in each.queues}))
         whole = problem("missed", scheduler, since, text, queues=served, _explains=tuple(own))

@@ -61,7 +61,7 @@ def current_states(snapshot: Snapshot) -> list[Schedule]:
     judge, others, doubtful = _Judge(snapshot), [], []
     for packed, each in zip(stale, judge.judge(stale.values(), _FEW_EVENTS), strict=True):
         outcomes = [due.outcome for due in each.recent]
-        if each._doubled:
+        if each._doubled or stale[packed].definition.has_several_senders:
             doubtful.append(stale[packed])
         elif each.state in ("ok", "new") and outcomes[:1] in ([], ["success"]):
             due_at = each.next_due_at.timestamp() if each.next_due_at else now
@@ -127,6 +127,11 @@ class _Judge:
         due_count = min(count // 2, RECENT_DUE_TIMES)
         logged_since = events[0][0] if len(events) >= count else 0
         dues, next_due_at = timetable(stored, jobs, self._now, seconds, due_count)
+        if stored.definition.has_several_senders:
+            for due in dues:  # the last job decides, and each entry's has to succeed
+                due.jobs.sort(
+                    key=lambda job: (_has_failed(job.last), job.last.outcome != "success")
+                )
         return _Record(stored, seconds, jobs, dues, next_due_at, logged_since)
 
     def _unlogged(self, record: _Record) -> list[tuple[Due, float]]:
@@ -224,12 +229,16 @@ class _Judge:
         return self._snapshot.schedules.running_until()
 
     def _failed(self, record: _Record, last_success_at: float) -> tuple[float, str] | None:
-        runs = [_deciding_run(due) for due in record.dues if due.jobs]
+        sent = [due for due in record.dues if due.jobs]
+        runs = [*map(_deciding_run, sent)]
+        if record.stored.definition.has_several_senders:
+            # Until its limit has passed, more jobs of the latest due time may start.
+            whole = runs if sent and self._is_overdue(record, sent[-1]) else runs[:-1]
+            last_success_at = max((r.ended_at for r in whole if r.outcome == "success"), default=0)
         bad = [
             run
             for run in runs
-            if run.ended_at >= last_success_at
-            and ((run.outcome == "failure" and not run.is_expected) or self._is_lost(record, run))
+            if run.ended_at >= last_success_at and (_has_failed(run) or self._is_lost(record, run))
         ]
         if not bad:
             return None
@@ -276,6 +285,10 @@ class _Judge:
             gaps += [(at, at + tier.step_seconds) for at in rows.at.tolist()]
             until = kept_since
         return gaps
+
+
+def _has_failed(run: ScheduledRun) -> bool:
+    return run.outcome == "failure" and not run.is_expected
 
 
 def _deciding_run(due: Due) -> ScheduledRun:
