@@ -21,6 +21,7 @@ from histostore.journal.layout import Supervisor
 from histostore.journal.processes import starter_pid
 from histostore.journal.reader import Job, Status
 from histostore.names import MAX_NAME_LENGTH
+from histostore.process.declarer import stop_declaring
 from histostore.process.live import WorkerInfo
 from histostore.process.role import Duty
 from histostore.process.runtime import restart, runtime
@@ -94,6 +95,7 @@ class LifeCycle:
         """Say why the worker ends, unless a stop was asked for, and send all that is left."""
         if self._supervisor is not None:
             runtime().write_exit_reason(reason)
+            stop_declaring()
             reporter, self._reporter, self._supervisor = self._reporter, None, None
             if reporter is not None:
                 reporter.stop()

@@ -12,7 +12,7 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from histostore.errors import StoreError
-from histostore.process.runtime import PROCESS, runtime
+from histostore.process.runtime import runtime
 from histostore.settings import Settings
 from histostore.storage.connection import Connection
 from histostore.storage.read.live import LiveReader
@@ -34,6 +34,8 @@ _SCANNED_SECONDS = 35 * 86_400
 _REWRITE_SECONDS = 300
 _CLAIM_INTERVALS = 3
 _OTHERS_WAIT_INTERVALS = 9
+
+_wanted: set[Callable[[], None]] = set()
 
 
 class Declared(NamedTuple):
@@ -77,7 +79,7 @@ def minutes_where(is_due: Callable[[float], bool]) -> Callable[[float], Iterator
 def start_declaring(
     role: str, read: Read, is_ignored: Callable[[str], bool], *, of_scheduler: bool
 ) -> None:
-    """Run a `Declarer` for as long as this process keeps its runtime."""
+    """Run a `Declarer` until `stop_declaring`, and a new one whenever the settings change."""
 
     def read_recorded() -> dict[str, list[Declared]]:
         return {
@@ -85,10 +87,23 @@ def start_declaring(
             for scheduler, found in read().items()
         }
 
-    if (own := runtime()).settings.enabled:
-        run = Declarer(own.settings, role, read_recorded, of_scheduler=of_scheduler).run
-        arguments = [lambda: PROCESS.get("runtime") is own]
-        threading.Thread(None, run, "histostore-schedules", arguments, daemon=True).start()
+    def run() -> None:
+        def is_wanted() -> bool:
+            return run in _wanted and runtime().settings == settings
+
+        while run in _wanted:
+            if (settings := runtime().settings).enabled:
+                Declarer(settings, role, read_recorded, of_scheduler=of_scheduler).run(is_wanted)
+            else:
+                time.sleep(settings.sample_interval)
+
+    if runtime().settings.enabled:
+        _wanted.add(run)
+        threading.Thread(target=run, name="histostore-schedules", daemon=True).start()
+
+
+def stop_declaring() -> None:
+    _wanted.clear()
 
 
 class Declarer:

@@ -45,7 +45,7 @@ class Attempts:
     def __init__(self) -> None:
         self.supervisor: str | None = None
         self._ignored: re.Pattern[str] | None = None
-        self._namer: Namer | None = None
+        self.namer: Namer | None = None
         self._find_tenant: TenantFinder | None = None
         self._warned_of: set[str] = set()
         # A minute, and the classes noted in it.
@@ -65,7 +65,7 @@ class Attempts:
             if given is not None and not callable(given):
                 message = f"{option} takes a function of (job_class, args, kwargs), not {given!r}"
                 raise TypeError(message)
-        self._namer, self._find_tenant = name or self._namer, tenant or self._find_tenant
+        self.namer, self._find_tenant = name or self.namer, tenant or self._find_tenant
         if ignore is not None:
             patterns = [ignore] if isinstance(ignore, str) else list(ignore)
             for pattern in patterns:
@@ -82,7 +82,7 @@ class Attempts:
 
     def name_of(self, job_class: str, arguments: Arguments | None) -> str:
         """Apply the option ``name``."""
-        return self._ask("name", self._namer, _check_name, job_class, arguments) or job_class
+        return self._ask("name", self.namer, _check_name, job_class, arguments) or job_class
 
     def _name_and_tenant(self, job_class: str, arguments: Arguments | None) -> tuple[str, Any]:
         tenant = self._ask("tenant", self._find_tenant, check_tenant, job_class, arguments)
@@ -126,7 +126,7 @@ class Attempts:
         `function`, is this run too.
         """
         tenant = None
-        if self._namer is not None or self._find_tenant is not None:
+        if self.namer is not None or self._find_tenant is not None:
             job_class, tenant = self._name_and_tenant(job_class, arguments)
         if due_at is None:
             self._note_unstamped(job_class)

@@ -164,6 +164,22 @@ def test_rq_reads_schedules_after_a_jobs_module_has_called_configure(shop):
     shop.when("shop.sync", "new")
 
 
+def test_a_celery_worker_follows_a_configure_that_comes_after_its_start(shop, namespace):
+    shop.deployment.env["HISTOSTORE_NAMESPACE"] = f"{namespace}:early"
+    shop.write(f"""{CELERY}
+    import histostore
+    from celery.signals import worker_ready
+
+    @worker_ready.connect
+    def move(**_):
+        histostore.configure(namespace={namespace!r}, insights=False)
+    """)
+    shop.start(CELERY_WORKER, HISTOSTORE_INSIGHTS="0")
+    wait_until(lambda: shop.metrics.now().workers, "the worker", timeout=60)
+    wait_until(lambda: shop.metrics.backlog().queues, "its queue", timeout=60)
+    wait_until(shop.schedules, "its schedules", timeout=60)
+
+
 def test_a_schedule_whose_jobs_are_ignored_under_their_new_name_is_left_out(shop):
     options = "ignore='health', name=lambda usual, args, _: args[0] if args else None"
     source = CELERY.replace("instrument(app)", f"instrument(app, {options})")
@@ -272,7 +288,8 @@ def test_arq(shop):
     shop.wait_for_missed("arq-cron")
 
 
-def test_taskiq(shop):
+@pytest.mark.parametrize("command", ["-m taskiq scheduler shop:scheduler", "-m shop"])
+def test_taskiq(shop, command):
     shop.write("""
         import os
         from taskiq import TaskiqScheduler
@@ -288,9 +305,13 @@ def test_taskiq(shop):
 
         @broker.task("sync", schedule=[{"interval": 1}, nightly])
         async def sync(): ...
+
+        if __name__ == "__main__":
+            import asyncio, taskiq.api
+            asyncio.run(taskiq.api.run_scheduler_task(scheduler))
     """)
     shop.start("-m taskiq worker shop:broker --workers 1")
-    scheduler = shop.start("-m taskiq scheduler shop:scheduler")
+    scheduler = shop.start(command)
     assert shop.when("sync (every 1 s)", "ok").job_class == "sync"
     due = shop.schedules()["sync (7 3 * * *)"].next_due_at
     assert (due.hour, due.minute) == (18, 7)

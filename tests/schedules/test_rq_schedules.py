@@ -18,8 +18,20 @@ class Renamed:
         return getattr, (int, "no longer there")
 
 
-def read(server):
-    reader = schedules.RqSchedules(rq.Worker(["default"], connection=server.client), Attempts())
+class Watched:
+    loads = 0
+
+    def __reduce__(self):
+        return Watched.load, ()
+
+    @classmethod
+    def load(cls):
+        cls.loads += 1
+
+
+def read(server, name=None):
+    (attempts := Attempts()).set_options(None, None, name)
+    reader = schedules.RqSchedules(rq.Worker(["default"], connection=server.client), attempts)
     reader.redis = server.client
     return reader._read()
 
@@ -44,3 +56,22 @@ def test_a_repeating_job_that_cannot_be_loaded_hides_no_schedule(server):
         server.client.zadd("rq:scheduler:scheduled_jobs", {job.id: time.time()})
     names = {each.definition.name for each in read(server)["rq-scheduler"]}
     assert names == {f"{__name__}.sync", f"{__name__}.read"}
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "job_class", "loads"),
+    [
+        (None, None, f"{__name__}.sync", 0),
+        (None, "Every minute", f"{__name__}.sync", 1),
+        (lambda usual, args, kwargs: args[0], None, "eu", 1),
+    ],
+)
+def test_a_repeating_job_is_unpickled_only_if_nothing_else_names_it(
+    server, name, description, job_class, loads
+):
+    queue, Watched.loads = rq.Queue(connection=server.client), 0
+    job = queue.create_job(sync, ["eu", Watched()], meta={"interval": 60}, description=description)
+    job.save()
+    server.client.zadd("rq:scheduler:scheduled_jobs", {job.id: time.time()})
+    [found] = read(server, name)["rq-scheduler"]
+    assert (found.definition[:2], Watched.loads) == ((f"{__name__}.sync", job_class), loads)

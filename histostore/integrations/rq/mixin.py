@@ -155,8 +155,6 @@ class WorkerMixin(_Base):
             attempt.finish(went_well)
             if self.is_horse:
                 stop_child()
-            else:
-                self.__schedules.declare()
 
     def handle_exception(self, job: Job, *exc_info: Any) -> None:
         if self.__attempt is not None:

@@ -14,9 +14,8 @@ from rq.job import Job
 
 from histostore.integrations.common import guarded
 from histostore.integrations.heads import address_of
-from histostore.integrations.rq.jobs import epoch_seconds_of, facts_of
+from histostore.integrations.rq.jobs import epoch_seconds_of, facts_of, function_in
 from histostore.process.declarer import Declared, every, start_declaring
-from histostore.process.runtime import runtime
 from histostore.recording.attempts import Attempts
 from histostore.storage.schema.schedules import Definition
 
@@ -40,14 +39,11 @@ class RqSchedules:
         self._cron_jobs_read_at = -math.inf
         self._single_jobs: set[bytes] = set()
         self.redis: Any = None  # a client that the worker's own thread does not use
-        self._runtime: object = None
 
     @guarded
     def declare(self) -> None:
-        """Call it after each job too, whose module may have called ``configure``."""
-        if runtime() is not self._runtime:
-            self._runtime, role = runtime(), f"rq {address_of(self.redis)}"
-            start_declaring(role, self._read, self._attempts.is_ignored, of_scheduler=True)
+        role = f"rq {address_of(self.redis)}"
+        start_declaring(role, self._read, self._attempts.is_ignored, of_scheduler=True)
 
     @guarded
     def refresh(self) -> None:
@@ -60,7 +56,7 @@ class RqSchedules:
     @guarded
     def schedule_of(self, job: Job) -> str | None:
         if job.meta and _repeats(job.meta):
-            return facts_of(job)[0]
+            return _name_of(job)
         if self._cron_jobs_read_at == -math.inf:  # a spawned horse inherits nothing
             self.refresh()
         # RQ describes such a job as a call of its function.
@@ -105,10 +101,17 @@ class RqSchedules:
         found, jobs = [], worker.job_class.fetch_many(repeating, self.redis, worker.serializer)
         for job in filter(None, jobs):
             text = _text(job.meta.get("cron_string"), job.meta.get("interval"))
-            name, queue, *_, arguments = facts_of(job)
-            facts = name, self._attempts.name_of(name, arguments), queue, "rq-scheduler", text, None
+            job_class = name = _name_of(job)
+            if self._attempts.namer is not None:
+                job_class = self._attempts.name_of(name, facts_of(job)[5])
+            facts = name, job_class, job.origin, "rq-scheduler", text, None
             found.append(_declared(due_at[job.id.encode()], *facts))
         return found
+
+
+def _name_of(job: Job) -> str:
+    """Unpickling would import the modules of its arguments into every later horse."""
+    return function_in(job.description) or facts_of(job)[0]
 
 
 def _declared(due_at: float | None, *definition: Any) -> Declared:

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from taskiq import AsyncBroker, TaskiqMessage, TaskiqMiddleware, TaskiqScheduler
+from taskiq import AsyncBroker, TaskiqMessage, TaskiqMiddleware
+from taskiq.cli.scheduler.run import SchedulerLoop
 from taskiq.receiver import Receiver
 from taskiq.result_backends.dummy import DummyResultBackend
 
@@ -131,10 +132,9 @@ def _follow_taskiq() -> None:
             return middleware.listen(method, receiver, finish_event)
         return method(receiver, finish_event)
 
-    async def start_scheduler(method: Any, scheduler: TaskiqScheduler) -> None:
-        await method(scheduler)
-        if middleware := Histostore.of(scheduler.broker):
-            guarded(Schedules(scheduler, middleware.attempts).follow)()
+    def start_scheduler(loop: SchedulerLoop, **_: Any) -> None:
+        if middleware := Histostore.of(loop.scheduler.broker):
+            Schedules(loop.scheduler, middleware.attempts).follow()
 
     call_around(Receiver, "listen", listen)
-    call_around(TaskiqScheduler, "startup", start_scheduler)
+    call_before(SchedulerLoop, "run", start_scheduler)

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from taskiq import TaskiqScheduler
+from taskiq.cli.scheduler.run import CronValueError, is_cron_task_now
 
 from histostore.integrations.common import call_around, holding, sending_schedule
 from histostore.integrations.taskiq.messages import queue_of
@@ -71,8 +72,6 @@ class Schedules:
 
 
 def _is_due(task: Any, at: float) -> bool:
-    from taskiq.cli.scheduler.run import CronValueError, is_cron_task_now
-
     try:
         return is_cron_task_now(
             task.cron, datetime.fromtimestamp(at, timezone.utc), task.cron_offset
