@@ -23,7 +23,9 @@ def follow_worker(worker: Any, attempts: Attempts) -> None:
     if not hasattr(worker, "_histostore_life"):  # with --watch, it starts many times
         worker._histostore_life = _connect(worker, attempts)
     queue, broker = worker.queue_name, ArqBroker(vars(worker))
-    info = WorkerInfo(worker_name("arq"), lambda: [queue], lambda: worker.max_jobs, broker=broker)
+    info = WorkerInfo(
+        worker_name("arq"), lambda: [queue], lambda: worker.max_jobs, broker=broker, polls=True
+    )
     worker._histostore_life.start(info)
 
     def declared(job: Any) -> Declared:

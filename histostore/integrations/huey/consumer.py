@@ -51,6 +51,7 @@ def follow_consumer(consumer: Any, tasks: TaskHooks) -> None:
         slots=lambda: consumer.workers,
         broker=None if forks else HueyBroker(huey),
         children=worker_pids if forks else None,
+        polls=not huey.storage.blocking,
     )
     life.start(info)
     consumer.stop = life.before(consumer.stop)
