@@ -13,6 +13,7 @@ import re
 import socket
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from histostore.integrations.common import guarded, has_insights
@@ -24,7 +25,7 @@ from histostore.names import MAX_NAME_LENGTH
 from histostore.process.declarer import stop_declaring
 from histostore.process.live import WorkerInfo
 from histostore.process.role import Duty
-from histostore.process.runtime import restart, runtime
+from histostore.process.runtime import LASTING, restart, runtime
 from histostore.reasons import CRASHED, SHUTDOWN
 from histostore.recording.attempts import Attempts
 
@@ -100,6 +101,7 @@ class LifeCycle:
             if reporter is not None:
                 reporter.stop()
             runtime().finish()
+            LASTING.role = replace(LASTING.role, worker=None)  # the process may go on
 
     @guarded
     def child_ended(

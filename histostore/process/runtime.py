@@ -370,12 +370,10 @@ def runtime() -> Runtime:
 def restart(duty: Duty | None = None, **role: Any) -> None:
     """Send what the runtime holds, and let the next use make a new one, with these changes."""
     LASTING.role, LASTING.duty = replace(LASTING.role, **role), duty or LASTING.duty
-    is_serving = False
     if old := PROCESS.pop("runtime", None):
-        # A worker has its status to send and its queues to measure, also while no job comes.
-        is_serving = bool(old.live.info) and not old.journal.file.cells[layout.IS_CLOSED]
         old.close()
-    if is_serving or LASTING.role.declarations:
+    # A worker has its status to send and its queues to measure, also while no job comes.
+    if LASTING.role.declarations or (old and old.live.info and LASTING.role.worker):
         runtime().start()
 
 
