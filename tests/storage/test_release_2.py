@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from histostore.alerting.checker import Checker
+from histostore.detect.sums import Source
 from tests.storage.support import open_dump, read_dump, urls_that_are_told
 
 DUMP = read_dump("release_2.json")
@@ -49,6 +50,12 @@ def test_causes_lines_and_expected_and_logged_errors(period, dumped):
     assert (mail.error_type, mail.logged, mail.count) == ("shop.mail", True, 4)
     assert poll.expected and dumped.job("poll", period=period).expected_failures == 4
     assert dumped.job("mail", period=period).logged_errors == 4
+
+
+def test_logged_errors_that_were_expected_are_only_counted(dumped):
+    source = Source(dumped._store.snapshot())
+    sums = source.read(source.plan(NOW - 3600, NOW), ["chatter"])
+    assert (sums["expected_logs"].sum(), sums["logged"].sum()) == (4, 0)
 
 
 @PERIODS
