@@ -52,6 +52,9 @@ def test_every_public_name_is_described():
     page = (DOCS / "python-api.rst").read_text(encoding="utf-8")
     methods = [name for name in vars(histostore.Metrics) if not name.startswith("_")]
 
-    described = re.findall(r"^``(?:histostore\.)?(\w+)", page, re.MULTILINE)
+    entries = re.findall(r"^``(?:histostore\.)?(\w+)", page, re.MULTILINE)
+    # The methods that have a route are only listed, since its page describes them.
+    routed = re.findall(r"``(\w+)\(", page.partition("of the same name")[2].partition("Results")[0])
+    described = entries + routed
 
     assert {*histostore.__all__, *methods} <= set(described)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+from functools import partial
 
 import psutil
 import pytest
@@ -66,8 +67,12 @@ def test_a_horse_that_rq_kills_for_its_timeout_is_a_timeout(queue, work_off, fig
 
 def test_a_job_stopped_by_command_is_a_failure_and_no_restart(queue, start, figures, tmp_path):
     job = queue.enqueue(jobs.hold, str(tmp_path), retry=rq.Retry(max=1))
-    worker = start("Worker", "--burst")
+    worker = start("Worker", "--burst", "--job-monitoring-interval", "1")
     holder_pid(tmp_path)
+    # A worker that has yet to note its horse's pid would kill itself.
+    heartbeat = partial(queue.connection.hget, job.key, "last_heartbeat")
+    first = heartbeat()
+    wait_until(lambda: heartbeat() != first, "the worker to watch its horse")
 
     send_stop_job_command(queue.connection, job.id)
 
