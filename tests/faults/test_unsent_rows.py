@@ -103,6 +103,7 @@ def test_a_batch_that_may_outlive_its_guard_is_counted_and_not_resent(
 def test_an_hour_of_runs_with_redis_down_add_under_50_mb(worker_env):
     source = """
         import os, time, histostore, psutil
+        from histostore.process.runtime import runtime
         names = [f"reports.exports.MonthlyStatement{number:03}" for number in range(200)]
         process, began = psutil.Process(), time.time() - 3600
         before = peak = process.memory_info().rss
@@ -112,8 +113,11 @@ def test_an_hour_of_runs_with_redis_down_add_under_50_mb(worker_env):
             for name in names:
                 histostore.record(name, seconds, at=at)
             if turn % 100 == 0:
+                # In a real hour the sender has had several turns by now, however busy the host.
+                runtime().sender.delivery.take_runs()
                 peak = max(peak, process.memory_info().rss)
-        print(peak - before, flush=True)
+        assert runtime().sender.delivery.save_the_rest()[0] == 2_000_000
+        print(max(peak, process.memory_info().rss) - before, flush=True)
         os._exit(0)
     """
     env = {**worker_env, "HISTOSTORE_URL": f"redis://127.0.0.1:{free_port()}"}
