@@ -1,6 +1,7 @@
 """Clients for every URL scheme, and Redis errors in plain words."""
 
 import contextlib
+import copy
 import importlib.metadata
 import re
 from collections import defaultdict
@@ -196,6 +197,16 @@ def is_cluster(client: Any) -> bool:
     return isinstance(client, redis.RedisCluster)
 
 
+class _Sentinel(redis.Sentinel):
+    def discover_master(self, service_name: str) -> Any:
+        """Search a copy of the list: redis-py reorders it while other threads go through it."""
+        own: Any = copy.copy(self)
+        own.sentinels = [*self.sentinels]
+        search: Any = redis.Sentinel.discover_master
+        address, self.sentinels = search(own, service_name), own.sentinels
+        return address
+
+
 def _client_for(target: Target) -> Any:
     # Our callers retry. redis-py's own retries would only hold up a worker's exit.
     options: dict[str, Any] = {
@@ -223,6 +234,6 @@ def _client_for(target: Target) -> Any:
     for name in ("username", "password"):
         for_sentinels.pop(f"sentinel_{name}", None)
         for_sentinels[name] = options.pop(f"sentinel_{name}", None)
-    sentinel_class: Any = redis.Sentinel
+    sentinel_class: Any = _Sentinel
     sentinel = sentinel_class(target.addresses, sentinel_kwargs=for_sentinels)
     return sentinel.master_for(target.service, **options)

@@ -99,3 +99,18 @@ def test_a_cluster_is_held_to_the_name_in_its_certificate_too():
             with pytest.raises(histostore.StoreError, match="name that the server's certificate"):
                 histostore.Metrics(misnamed).ping()
             histostore.Metrics(f"{misnamed}&ssl_check_hostname=false").ping()
+
+
+def test_a_search_for_the_primary_survives_another_that_ends_meanwhile(monkeypatch):
+    """The first sentinel is down. Another thread finds the second while this one still waits."""
+    ask = redis.Redis.sentinel_masters
+
+    def ask_after_another_search(sentinel):
+        monkeypatch.setattr(redis.Redis, "sentinel_masters", ask)
+        metrics.ping()
+        return ask(sentinel)
+
+    with TOPOLOGIES["sentinel"]() as servers:
+        metrics = histostore.Metrics(servers.url)
+        monkeypatch.setattr(redis.Redis, "sentinel_masters", ask_after_another_search)
+        assert metrics.jobs().jobs == ()
