@@ -7,7 +7,7 @@ import pytest
 
 import histostore
 from histostore import settings
-from histostore.process import runtime
+from histostore.process import declarer, runtime
 from tests.support.servers import RedisServer
 from tests.support.topologies import TOPOLOGIES
 
@@ -56,7 +56,9 @@ def configure(redis_url, namespace):
         histostore.configure(**{**where, "namespace": namespace, **overrides})
 
     yield configure_for_test
-    runtime.restart()
+    # A worker that died of an error inside the test's own process was never stopped.
+    declarer.stop_declaring()
+    runtime.restart(worker=None)
     settings.set_current(None)
 
 
