@@ -32,7 +32,7 @@ class Watched:
 def read(server, name=None):
     (attempts := Attempts()).set_options(None, None, name)
     reader = schedules.RqSchedules(rq.Worker(["default"], connection=server.client), attempts)
-    reader.redis = server.client
+    reader._redis = server.client
     return reader._read()
 
 

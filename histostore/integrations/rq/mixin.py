@@ -179,8 +179,7 @@ class WorkerMixin(_Base):
         info = WorkerInfo(self.name, self.queue_names, lambda: 1, broker=broker)
         self.__life.start(replace(info, children=self.__horses.pids, has_pool=False))
         watch_logged_errors()  # or each horse would have to
-        self.__schedules.redis = broker.redis
-        self.__schedules.declare()
+        self.__schedules.start(broker.redis)
         given = inspect.signature(rq.worker.BaseWorker.work).bind(self, *args, **kwargs)
         self.__jobs_left = given.arguments.get("max_jobs") or math.inf
 

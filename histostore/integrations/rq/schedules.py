@@ -38,11 +38,12 @@ class RqSchedules:
         self._cron_jobs: list[Any] = []
         self._cron_jobs_read_at = -math.inf
         self._single_jobs: set[bytes] = set()
-        self.redis: Any = None  # a client that the worker's own thread does not use
 
     @guarded
-    def declare(self) -> None:
-        role = f"rq {address_of(self.redis)}"
+    def start(self, redis: Any) -> None:
+        """`redis` is a client that the worker's own thread does not use."""
+        self._redis = redis
+        role = f"rq {address_of(redis)}"
         start_declaring(role, self._read, self._attempts.is_ignored, of_scheduler=True)
 
     @guarded
@@ -70,7 +71,7 @@ class RqSchedules:
     def _read(self) -> dict[str, list[Declared]]:
         found: dict[str, list[Declared]] = {}
         # The record of a cron that was killed stays for a while, beside that of its successor.
-        for cron in sorted(_crons(self.redis), key=lambda each: each.created_at, reverse=True):
+        for cron in sorted(_crons(self._redis), key=lambda each: each.created_at, reverse=True):
             own = found.setdefault(f"rq-cron:{os.path.basename(cron.config_file)}", [])
             taken = {each.definition.name for each in own}
             for job in (each for each in cron.get_jobs() if each.name not in taken):
@@ -84,11 +85,11 @@ class RqSchedules:
         """Its own ``get_jobs()`` deletes entries whose job is gone."""
         worker = self._worker
         due_at = dict(
-            self.redis.zrange(_SCHEDULED_JOBS, 0, _SCHEDULED_JOBS_READ - 1, withscores=True)
+            self._redis.zrange(_SCHEDULED_JOBS, 0, _SCHEDULED_JOBS_READ - 1, withscores=True)
         )
         self._single_jobs &= due_at.keys()
         ids = list(due_at.keys() - self._single_jobs)
-        with self.redis.pipeline(transaction=False) as pipeline:
+        with self._redis.pipeline(transaction=False) as pipeline:
             for job_id in ids:
                 pipeline.hget(worker.job_class.key_for(job_id.decode()), "meta")
             metas = pipeline.execute()
@@ -98,7 +99,7 @@ class RqSchedules:
                 if meta and _repeats(worker.serializer.loads(meta)):
                     self._single_jobs.remove(job_id)
         repeating = sorted(job_id.decode() for job_id in due_at.keys() - self._single_jobs)
-        found, jobs = [], worker.job_class.fetch_many(repeating, self.redis, worker.serializer)
+        found, jobs = [], worker.job_class.fetch_many(repeating, self._redis, worker.serializer)
         for job in filter(None, jobs):
             text = _text(job.meta.get("cron_string"), job.meta.get("interval"))
             job_class = name = _name_of(job)

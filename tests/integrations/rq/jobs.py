@@ -170,7 +170,7 @@ class OnlyRecording(integration.Worker):
 
         with (
             patch("histostore.process.queue_sampler.QueueSampler.start"),
-            patch("histostore.integrations.rq.schedules.RqSchedules.declare"),
+            patch("histostore.integrations.rq.schedules.RqSchedules.start"),
         ):
             return super().work(**options)
 
